@@ -30,6 +30,7 @@ class Batch(NamedTuple):
         steps: `[B]`, or None for single steps.
         client: `[B]`, on held-out rows: each row's position in the list of clients.
         rewards_seen: On training batches, for scaling the rewards.
+        env_steps: On training batches: the environment steps of all ranks so far.
     """
 
     observation: Observation
@@ -41,6 +42,7 @@ class Batch(NamedTuple):
     steps: Tensor | None = None
     client: Tensor | None = None
     rewards_seen: RewardSummary | None = None
+    env_steps: float | None = None
 
     def to(self, device: torch.device | str) -> "Batch":
         if self.action.device == device:

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from lightning_sac.errors import UsageError, require
 from lightning_sac.observations import describe, match_keys
-from lightning_sac.options import flatten, to_plain
+from lightning_sac.options import flatten, merge, nested, to_plain
+from lightning_sac.settings import RESOLVED
 from lightning_sac.spec import DataSpec
 
-VERSION = 1
+VERSION = 2
 HEADER_KEY, ABOUT_KEY = "_extra_state", "about"
 LAST, BEST = "last.ckpt", "best.ckpt"
 
@@ -27,9 +28,16 @@ CHANGEABLE = (
     *("*.lr", "*.betas", "*.gradient_clip", "*.dropout", "schedule.*", "federation.*"),
     *("actor.delay", "actor.q_reduction", "critic.target_subset", "critic.entropy_backup", "critic.tau"),
     *("temperature.target_entropy", "temperature.entropy_per_dim", "discount", "n_step", "updates_per_step"),
-    *("actor.noise_hold", "fast"),
+    *("actor.noise_hold", "fast", "camera.shift", "offline.cloning", "offline.cql*", "offline.fade_steps"),
 )
 """The settings that trained weights do not depend on."""
+
+ABSENT_FROM_VERSION_1 = {
+    "encoder": {"target": True},
+    "camera": {"shift": 0, "backbone": None, "frozen": True, "lr": 3e-5, "architecture": None},
+    "offline": {"cloning": 0.0, "adaptive": False, "cql": 0.0, "cql_actions": 4, "fade_steps": 50_000},
+}
+"""With these values, a model of that version trains on as it did."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +52,20 @@ class Header:
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     @staticmethod
+    def from_plain(values: dict[str, Any]) -> "Header":
+        settings = dict(values["settings"])
+        if values["version"] == 1:
+            settings = merge(ABSENT_FROM_VERSION_1, settings)
+        return Header(DataSpec.from_plain(values["spec"]), settings)
+
+    @staticmethod
     def of(state_dict: Any) -> "Header":
         stored = state_dict.get(HEADER_KEY) if hasattr(state_dict, "get") else None
         require(isinstance(stored, Tensor), "These weights are not those of a lightning_sac model.")
         try:
             values = json.loads(state_dict[HEADER_KEY].cpu().numpy().tobytes())
-            if values["version"] == VERSION:
-                return Header(DataSpec.from_plain(values["spec"]), dict(values["settings"]))
+            if values["version"] <= VERSION:
+                return Header.from_plain(values)
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"The checkpoint's description of its model is damaged: {error!r}.") from None
         raise UsageError(
@@ -104,6 +119,20 @@ def read_checkpoint(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any
     return checkpoint
 
 
+def with_choices(stored: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's settings with the user's choices applied. Those that cannot be are refused."""
+    wanted = merge(stored, chosen)
+    before, after = flatten(stored), flatten(wanted)
+    for name in RESOLVED:
+        if after[name] is None:
+            wanted = merge(wanted, nested(name, before[name]))
+    # A callback adds parts during `fit`, so a model that names none has not chosen to do without.
+    if not after["encoder.parts"]:
+        wanted = merge(wanted, nested("encoder.parts", before["encoder.parts"]))
+    refuse_changes(stored, wanted)
+    return wanted
+
+
 def refuse_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
     """Raise if `wanted` differs from `stored` in a setting that the weights depend on."""
     before, after = flatten(stored), flatten(wanted)
@@ -136,6 +165,12 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
         f"The model was trained on {describe(model.observations)} with actions {model.action_shape}, but "
         f"the data has {describe(data.observations)} with actions {data.action_shape}.",
     )
+    if data.bounds_from == "environment" and model.action_repeat != data.action_repeat:
+        warnings.warn(
+            f"The model was trained to hold each action for {model.action_repeat} steps, but "
+            f"gym.action_repeat is {data.action_repeat}.",
+            stacklevel=2,
+        )
     bounds = [[*spec.action_low, *spec.action_high] for spec in (model, data)]
     if data.bounds_from == "environment" and not np.allclose(bounds[0], bounds[1], rtol=0.02):
         warnings.warn(

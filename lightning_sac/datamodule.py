@@ -57,6 +57,7 @@ class ReplayDataModule(LightningDataModule):
         eval_episodes: Episodes in one evaluation.
         updates_per_epoch: The length of an epoch. By default Lightning validates after each.
         frame_stack: How many of the latest frames of each camera make an observation.
+        image_size: Resize every camera to this side, or to [height, width]. The policy will do so too.
         action_low: Lower action bounds, one or one a dimension. They override the environment's.
         action_high: Upper action bounds.
         read: How to read the data set.
@@ -82,6 +83,7 @@ class ReplayDataModule(LightningDataModule):
         eval_episodes: int = 10,
         updates_per_epoch: int = 1000,
         frame_stack: int = 1,
+        image_size: int | list[int] | None = None,
         action_low: float | list[float] | None = None,
         action_high: float | list[float] | None = None,
         read: ReadOptions = ReadOptions(),
@@ -107,6 +109,7 @@ class ReplayDataModule(LightningDataModule):
         self.index_dir = None if index_dir is None else Path(index_dir).expanduser().resolve()
         self.clients, self.action_bounds = clients, (action_low, action_high)
         self.batch_size, self.num_envs, self.frame_stack = batch_size, num_envs, frame_stack
+        self.image_size = image_size
         self.random_steps, self.max_env_steps = random_steps, max_env_steps
         self.eval_episodes, self.updates_per_epoch = eval_episodes, updates_per_epoch
         self.read = as_group(ReadOptions, read, "read")
@@ -163,10 +166,9 @@ class ReplayDataModule(LightningDataModule):
         if self.dataset is not None and (stage in ("fit", "predict") or self.index_dir or spaces is None):
             recording, splits = self._read(stage)
             rows = np.unique(np.concatenate([splits.joined("train"), splits.public]))
-        spec = make_spec(spaces, recording, rows, self.action_bounds, self.frame_stack)
-        self.spec = replace(
-            spec, mode="offline" if self.env is None else "online" if self.dataset is None else "mixed"
-        )
+        spec = make_spec(spaces, recording, rows, self.action_bounds, self.frame_stack, self.image_size)
+        mode: Any = "offline" if self.env is None else "online" if self.dataset is None else "mixed"
+        self.spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat)
         if self._eval_envs is not None:
             View(self._eval_envs, self.spec)  # Raises now if the two environments differ.
         if recording is not None and splits is not None:
@@ -184,7 +186,10 @@ class ReplayDataModule(LightningDataModule):
     def train_dataloader(self) -> Loader:
         trainer, learner = self._attached()
         settings = learner.settings
-        window = Window(settings.n_step or 1, settings.discount, self.frame_stack, self.spec.stacked_keys)
+        extractors = learner.agent.extractors(self.spec)
+        window = self._single_step()._replace(
+            n_step=settings.n_step or 1, discount=settings.discount, extractors=extractors
+        )
         if self._filled_by() is not learner or self._saved:
             self._online = None  # The same model may go on with its buffer, but another starts afresh.
         self._filled_by = weakref.ref(learner)
@@ -197,7 +202,15 @@ class ReplayDataModule(LightningDataModule):
         if self._envs is not None:
             self._start_online(self._envs, self._rng)
         self._saved = []
-        stream = TrainingStream(trainer, self._offline, self._online, window, self._rng, self.batch_size)
+        stream = TrainingStream(
+            trainer,
+            self._offline,
+            self._online,
+            window,
+            self._rng,
+            self.batch_size,
+            self.sampling.dataset_share,
+        )
         return Loader([stream.next_batch] * self.updates_per_epoch)
 
     def val_dataloader(self) -> Loader:
@@ -274,7 +287,9 @@ class ReplayDataModule(LightningDataModule):
 
     def _read(self, stage: str) -> tuple[Recording, Splits]:
         if isinstance(self.dataset, str | os.PathLike):
-            recording = formats.read(os.fspath(self.dataset), self.read)
+            # Resizing while reading spares the memory of the large frames.
+            options = replace(self.read, image_size=self.read.image_size or self.image_size)
+            recording = formats.read(os.fspath(self.dataset), options)
         else:
             require(
                 self.read == ReadOptions(), "The read options apply to files. Give them to ReplayBuffer.load."

@@ -19,11 +19,14 @@ class Federation:
         self, model: nn.Module, descents: Sequence[Descent], settings: FederationSettings, ranks: Ranks
     ) -> None:
         self.descents, self.every, self.ranks = descents, settings.every or 1, ranks
-        self._tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
+        parts = nn.ModuleList(
+            model.children()
+        )  # The model's own buffers describe the run, and are not saved.
+        self._tensors = [t for t in (*parts.parameters(), *parts.buffers()) if t.is_floating_point()]
         self._last_average = flat_copy(self._tensors)
         if settings.proximal:
-            parts = self._last_average.split([tensor.numel() for tensor in self._tensors])
-            anchors = {id(tensor): part for tensor, part in zip(self._tensors, parts, strict=True)}
+            values = self._last_average.split([tensor.numel() for tensor in self._tensors])
+            anchors = {id(tensor): part for tensor, part in zip(self._tensors, values, strict=True)}
             for descent in descents:
                 descent.pull = settings.proximal, [anchors[id(parameter)] for parameter in descent.parameters]
 

@@ -6,35 +6,43 @@ from contextlib import nullcontext
 from typing import IO, TYPE_CHECKING, Any, Self, cast
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Timer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from torch import Tensor
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor, nn
 
 from lightning_sac.callbacks.checkpoints import use_our_checkpoints
 from lightning_sac.callbacks.cores import OwnCores
 from lightning_sac.callbacks.monitor import Monitor
 from lightning_sac.callbacks.progress import calm_default_bar
-from lightning_sac.checkpoint import ABOUT_KEY, HEADER_KEY, Header, refuse_changes, refuse_other_task
+from lightning_sac.checkpoint import (
+    ABOUT_KEY,
+    HEADER_KEY,
+    Header,
+    refuse_changes,
+    refuse_other_task,
+    with_choices,
+)
 from lightning_sac.class_paths import already_imported, class_paths, refuse_untrusted
-from lightning_sac.errors import UsageError, require
+from lightning_sac.errors import require
 from lightning_sac.federation import Federation
 from lightning_sac.networks.agent import Agent
+from lightning_sac.networks.encoders.backbone import backbones, load_pretrained
 from lightning_sac.networks.ensemble import EnsembleBatchNorm
+from lightning_sac.networks.pretrained import architecture_of
 from lightning_sac.optimization import Descent, Guard, Polyak
-from lightning_sac.options import NOT_STORED, as_group, merge, to_plain
+from lightning_sac.options import NOT_STORED, as_group, merge, nested, to_plain
 from lightning_sac.policy import Policy
 from lightning_sac.protocols import Source
 from lightning_sac.ranks import Ranks
 from lightning_sac.settings import Settings
 from lightning_sac.shipping.folder import Stored
 from lightning_sac.shipping.hub import Pretrained
+from lightning_sac.spec import DataSpec
+from lightning_sac.trainers import limits_of, refuse_unsupported
 
 if TYPE_CHECKING:
     from lightning_sac.fast.capture import CapturedUpdate
     from lightning_sac.fast.update import FastUpdate
 
-PRECISIONS = ("32-true", "64-true", "bf16-mixed")
 RUN_KEY = "run"
 
 
@@ -131,7 +139,7 @@ class Lifecycle(LightningModule, Pretrained):
                 refuse_changes(header.settings, to_plain(self.settings))
                 refuse_other_task(header.spec, self.agent.spec)
             else:
-                self._apply_settings(self._over(header.settings))
+                self._apply_settings(with_choices(header.settings, self._chosen))
             if not self._built or header.spec != self.agent.spec:
                 with torch.random.fork_rng(devices=[]):
                     self.agent = Agent(header.spec, self.settings)
@@ -164,16 +172,13 @@ class Lifecycle(LightningModule, Pretrained):
         return []
 
     def setup(self, stage: str) -> None:
-        _refuse_unsupported(self.trainer)
+        refuse_unsupported(self.trainer)
         self.ranks, self._federation, self._generator = self._source.ranks, None, None
-        if self.settings.n_step is None:
-            # Later actions of a window are not the policy's. Online they are close; in logs they may not be.
-            n_step = 3 if self._source.spec.mode == "online" else 1
-            self._apply_settings(to_plain(self.settings) | {"n_step": n_step})
+        self._apply_settings(to_plain(self.settings.resolved(self._source.spec)))
         if self._built:
             refuse_other_task(self.agent.spec, self._source.spec)
         elif not self.trainer.ckpt_path:
-            self.agent = Agent(self._source.spec, self.settings)
+            self._build_new(self._source.spec)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         self.to(torch.float64 if self.trainer.precision == "64-true" else torch.float32)
@@ -182,10 +187,14 @@ class Lifecycle(LightningModule, Pretrained):
         self._guard = Guard(self.ranks, self.device)
         critics = [agent.critic_encoder, agent.critic]
         actor = [agent.actor] if agent.shared else [agent.encoder, agent.actor]
-        temperature = agent.temperature, settings.temperature.lr
-        self._critic_descent = Descent("critic", critics, settings.critic, ranks, self._guard)
-        self._actor_descent = Descent("actor", actor, settings.actor, ranks, self._guard, temperature)
-        self._polyak = Polyak(critics, [agent.target_encoder, agent.target_critic])
+        others: list[tuple[nn.Module, float]] = [(agent.temperature, settings.temperature.lr)]
+        others += [] if agent.behavior is None else [(agent.behavior, settings.actor.lr)]
+        others += [(part, settings.camera.lr) for part in backbones(nn.ModuleList(actor))]
+        tuned = [(part, settings.camera.lr) for part in backbones(agent.critic_encoder)]
+        self._critic_descent = Descent("critic", critics, settings.critic, ranks, self._guard, tuned)
+        self._actor_descent = Descent("actor", actor, settings.actor, ranks, self._guard, others)
+        targets = [part for part in (agent.target_encoder, agent.target_critic) if part is not None]
+        self._polyak = Polyak(critics[-len(targets) :], targets)
         synchronized = getattr(self.trainer.strategy, "_layer_sync", None) is not None
         for module in agent.modules():
             if isinstance(module, EnsembleBatchNorm):
@@ -243,14 +252,14 @@ class Lifecycle(LightningModule, Pretrained):
             own["federation"] = self._federation.state()
             with self._federation.averaged():
                 checkpoint["state_dict"] = {name: value.clone() for name, value in self.state_dict().items()}
-        run = {"limits": _limits(self.trainer), "precision": self.trainer.precision}
+        run = {"limits": limits_of(self.trainer), "precision": self.trainer.precision}
         checkpoint[RUN_KEY] = run | {"ranks": self.ranks.gather(own)}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = Header.of(checkpoint.get("state_dict"))
         refuse_untrusted(header.settings, self._trusted)
         refuse_other_task(header.spec, self._source.spec)
-        self._over(header.settings)
+        with_choices(header.settings, self._chosen)
         self._modules.pop("agent", None)  # `load_state_dict` builds it with the checkpoint's settings.
         fitting = self.trainer.state.fn == "fit"
         if not fitting:
@@ -266,6 +275,19 @@ class Lifecycle(LightningModule, Pretrained):
     @property
     def _built(self) -> bool:
         return "agent" in self._modules
+
+    def _build_new(self, spec: DataSpec) -> None:
+        camera = self.settings.camera
+        require(
+            spec.image_keys or not camera.shift, "camera.shift moves images, and the observation has none."
+        )
+        if camera.backbone:
+            described = nested("camera.architecture", architecture_of(camera.backbone))
+            self._apply_settings(merge(to_plain(self.settings), described))
+        agent = Agent(spec, self.settings)
+        if camera.backbone:
+            load_pretrained(agent, camera.backbone)
+        self.agent = agent
 
     def _ready(self) -> Agent:
         require(self._built, "The model has no networks yet. Fit it, or use SAC.load_from_checkpoint.")
@@ -283,42 +305,3 @@ class Lifecycle(LightningModule, Pretrained):
     def _apply_settings(self, values: dict[str, Any]) -> None:
         self.settings = as_group(Settings, values, "model")
         self.hparams.update(to_plain(self.settings))
-
-    def _over(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """A checkpoint's settings with the user's choices applied. Those that cannot be are refused."""
-        wanted = merge(stored, self._chosen)
-        wanted["n_step"] = wanted["n_step"] or stored["n_step"]
-        # A callback adds parts during `fit`, so a model that names none has not chosen to do without.
-        wanted["encoder"] = wanted["encoder"] | {
-            "parts": wanted["encoder"]["parts"] or stored["encoder"]["parts"]
-        }
-        refuse_changes(stored, wanted)
-        return wanted
-
-
-def _limits(trainer: Trainer) -> dict[str, Any]:
-    """As arguments of the Trainer."""
-    limits: dict[str, Any] = {"max_steps": trainer.max_steps, "max_epochs": trainer.max_epochs}
-    for timer in cast(Any, trainer).callbacks:
-        if isinstance(timer, Timer) and timer._duration is not None:
-            limits["max_time"] = {"seconds": round(timer._duration)}
-    return limits
-
-
-def _refuse_unsupported(trainer: Trainer) -> None:
-    if trainer.precision not in PRECISIONS:
-        reason = (
-            "its one loss scaler cannot serve two optimizers that step at different times"
-            if trainer.precision == "16-mixed"
-            else "the target networks' small steps would round to nothing"
-        )
-        raise UsageError(
-            f"The precision {trainer.precision} is not supported: {reason}. Use 32, 64 or bf16-mixed."
-        )
-    name = type(trainer.strategy).__name__
-    require(
-        isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
-        and not name.startswith(("DeepSpeed", "SingleDeviceXLA", "XLA")),
-        f"The strategy {name} is not supported: SAC needs whole networks on every rank, and averages their "
-        "gradients itself. Use one device, ddp, ddp_spawn or ddp_notebook.",
-    )

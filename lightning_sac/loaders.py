@@ -56,13 +56,11 @@ class TrainingStream:
         window: Window,
         rng: np.random.Generator,
         size: int,
+        dataset_share: float,
     ) -> None:
         self.trainer, self.learner = trainer, cast(Learner, trainer.lightning_module)
         self.offline, self.online, self.window, self.rng = offline, online, window, rng
-        self.stored = (
-            0 if offline is None else round(size * (offline.sampling.dataset_share if online else 1))
-        )
-        self.fresh = size - self.stored
+        self.size, self.demonstrated = size, round(size * (dataset_share if online else 1))
         self.stored_rewards = offline.reward_summary(window.discount) if offline else None
         if online is not None:
             envs, longest = online.collector.envs.count, self.learner.settings.actor.noise_hold
@@ -70,19 +68,32 @@ class TrainingStream:
             trainer.should_stop |= online.finished
 
     def next_batch(self) -> Batch:
-        parts, rewards, learner = [], self.stored_rewards, self.learner
+        parts, rewards, learner, steps = [], self.stored_rewards, self.learner, None
+        stored = self.demonstrated if self.offline else 0
         if (online := self.online) is not None:
             online.advance(1 / learner.settings.updates_per_step, self._explore if learner.trained else None)
             self.trainer.should_stop |= online.finished
-            parts.append(
-                online.ring.storage.gather(online.ring.random_rows(self.fresh, self.rng), self.window)
-            )
+            overridden = self._overridden_rows(online.interventions.ring.size)
+            stored = max(stored - overridden, 0)
+            if fresh := self.size - stored - overridden:
+                parts.append(online.ring.sample(fresh, self.window, self.rng))
+            if overridden:
+                as_stored = self.window._replace(stacked=())
+                parts.append(online.interventions.ring.sample(overridden, as_stored, self.rng))
             live = online.collector.rewards.summary()
             rewards = live if rewards is None else combine(rewards, live)
-        if self.offline is not None:
-            parts.append(self.offline.sample(self.stored, self.window, self.rng))
+            steps = online.scheduled * online.ranks.count
+        if self.offline is not None and stored:
+            parts.append(self.offline.sample(stored, self.window, self.rng))
         device = self.trainer.strategy.root_device
-        return concatenate([part.to(device) for part in parts])._replace(rewards_seen=rewards)
+        batch = concatenate([part.to(device) for part in parts])
+        return batch._replace(rewards_seen=rewards, env_steps=steps)
+
+    def _overridden_rows(self, held: int) -> int:
+        """Interventions count as further rows of the data set. Without one, a few do not fill its share."""
+        if self.offline is None or not held:
+            return min(self.demonstrated, held)
+        return int(self.rng.binomial(self.demonstrated, held / (held + self.offline.size)))
 
     def _explore(self, observation: Arrays) -> np.ndarray:
         return self.learner.explore(observation, self.noise.draw())

@@ -7,6 +7,9 @@
 import torch
 from torch import Tensor
 
+NARROW, BROAD = 0.4, 0.75
+"""Data that covers less of the action space than the first is cloned in full, and above the second not."""
+
 
 def bootstrap_weight(terminated: Tensor, discount: float, steps: Tensor | None, like: Tensor) -> Tensor:
     """`[B]`: how much of the next state's value counts."""
@@ -62,3 +65,34 @@ def actor_loss(q: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
 def temperature_loss(temperature: Tensor, log_prob: Tensor, target_entropy: float) -> Tensor:
     """`alpha * (entropy - target)`: the temperature falls while the policy is more random than asked."""
     return temperature * (-log_prob.detach().mean() - target_entropy)
+
+
+def behavior_loss(mean: Tensor, log_std: Tensor, action: Tensor) -> Tensor:
+    """The mean negative log-likelihood of `action` under a Gaussian, less a constant. All are `[B, A]`."""
+    return (((action - mean) / log_std.exp()).square() / 2 + log_std).mean()
+
+
+def narrowness(log_std: Tensor) -> Tensor:
+    """1 for data that tries few actions in each state, down to 0 for data that tries most.
+
+    `log_std` is `[B, A]`. Two deviations to each side count as covered, and the actions span [-1, 1].
+    The mean over the batch is deliberate: one state without cloning is enough for values to run away.
+    """
+    coverage = (2 * log_std.detach().exp().mean(0)).clamp(max=1).prod()
+    return ((BROAD - coverage) / (BROAD - NARROW)).clamp(0, 1)
+
+
+def cloning_loss(action: Tensor, data_action: Tensor, q: Tensor, least_size: Tensor) -> Tensor:
+    """`max(mean |Q|, least_size) * mean (a - a_data)^2`, after TD3+BC (Fujimoto and Gu, 2021).
+
+    The first factor makes it independent of the rewards' units. `q` is `[B]`, and the actions are `[B, A]`.
+    """
+    return q.detach().abs().mean().clamp(min=least_size) * (action - data_action).square().mean()
+
+
+def conservative_loss(q: Tensor, unit: Tensor) -> Tensor:
+    """CQL's penalty (Kumar et al., 2020): each critic's mean of `logsumexp Q(s, a) - Q(s, a_data)`, summed.
+
+    `q` is `[E, N, B]` with the data's action first. The soft maximum is taken in units of `unit`.
+    """
+    return (unit * (q / unit).logsumexp(1) - q[:, 0]).mean(1).sum()

@@ -1,25 +1,29 @@
 """`SAC`: Soft Actor-Critic as a LightningModule. `E` counts critics, `B` rows and `A` action dimensions."""
 
+from functools import reduce
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sac import losses
+from lightning_sac import losses, restraints
 from lightning_sac.batch import Batch, Observation, concatenate
 from lightning_sac.fast import choose_path
 from lightning_sac.inference import Inference
+from lightning_sac.networks.augment import shift_batch
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.observations import Arrays
-from lightning_sac.optimization import Step, rate_factor
+from lightning_sac.optimization import ACTOR_LOSSES, Step, rate_factor
 from lightning_sac.options import records_arguments
 from lightning_sac.settings import (
     ActorSettings,
+    CameraSettings,
     CriticSettings,
     EncoderSettings,
     FederationSettings,
     NormalizationSettings,
+    OfflineSettings,
     ScheduleSettings,
     TemperatureSettings,
 )
@@ -36,6 +40,8 @@ class SAC(Inference):
         critic: The ensemble of Q-functions.
         temperature: The weight of the entropy bonus.
         encoder: From observations to one vector.
+        camera: Augmentation and pretrained backbones.
+        offline: What holds the policy near the data.
         normalization: How observations are scaled before the encoder.
         schedule: A decay of all learning rates.
         federation: Ranks that train alone and average their models now and then.
@@ -55,6 +61,8 @@ class SAC(Inference):
         critic: CriticSettings = CriticSettings(),
         temperature: TemperatureSettings = TemperatureSettings(),
         encoder: EncoderSettings = EncoderSettings(),
+        camera: CameraSettings = CameraSettings(),
+        offline: OfflineSettings = OfflineSettings(),
         normalization: NormalizationSettings = NormalizationSettings(),
         schedule: ScheduleSettings = ScheduleSettings(),
         federation: FederationSettings = FederationSettings(),
@@ -66,16 +74,20 @@ class SAC(Inference):
         super().__init__(self._given)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
-        step = self.global_step
+        step, settings = self.global_step, self.settings
         if step % STATISTICS_INTERVAL == 0:
             self._refresh_statistics(batch)
         for descent in (self._critic_descent, self._actor_descent):
-            descent.set_rates(rate_factor(self.settings.schedule, step))
+            descent.set_rates(rate_factor(settings.schedule, step))
+        restraints.follow_run(self.agent, settings.offline, batch)
+        if settings.camera.shift:
+            batch = shift_batch(batch, self._source.spec.image_keys, settings.camera.shift, self._generator)
         update = self._update if self._fast is None else self._fast.update
-        draws = self._noise(2, len(batch.action)), self._target_critics()
+        actions = 2 + (2 * settings.offline.cql_actions if settings.offline.cql else 0)
+        draws = self._noise(actions, len(batch.action)), self._target_critics()
         # Only the critics' optimizer goes through Lightning's wrapper, so `global_step` counts their updates.
         counted = cast(Any, self.optimizers())[0].step
-        self.latest.update(update(batch, *draws, step % self.settings.actor.delay == 0, counted))
+        self.latest.update(update(batch, *draws, step % settings.actor.delay == 0, counted))
         # Reading the guard makes the host wait for a GPU, which the refresh does anyway.
         if self.device.type == "cpu" or step % STATISTICS_INTERVAL == 0:
             self._guard.check(step + 1, batch)
@@ -90,21 +102,29 @@ class SAC(Inference):
         """One update, and its figures. It waits for the device only if an encoder does, as for point clouds.
 
         Args:
-            noise: `[2, B, A]`: for the next action, and for the actor's own.
+            noise: `[2 or more, B, A]`: for the next action, for the actor's own, and the rest for CQL.
             subset: The critics of the target, or None for all.
             step: Steps the critics' optimizer.
         """
-        agent, size = self.agent, len(batch.action)
+        agent, size, cql = self.agent, len(batch.action), self.settings.offline.cql
         both = agent.prepare(concatenate([batch.observation, batch.next_observation]))
+        action = agent.action_scaler.to_unit(batch.action)
 
         loss, q, features = self._critic_loss(batch, both, noise[0], subset)
-        figures = {"critic_loss": loss, "q": q, "critic_grad_norm": self._critic_descent.minimize(loss, step)}
+        figures, actor_features = {"critic_loss": loss, "q": q}, features.detach()
+        if not agent.shared and (with_actor or cql):
+            actor_features = agent.encoder(_rows(both, slice(size)))
+        if cql:
+            figures["cql_loss"] = restraints.conservatism(
+                agent, cql, features, actor_features, action, noise[2:]
+            )
+            loss = loss + figures["cql_loss"]
+        figures["critic_grad_norm"] = self._critic_descent.minimize(loss, step)
 
         if with_actor:
-            own_features = features if agent.shared else agent.encoder(_rows(both, slice(size)))
-            figures |= self._actor_losses(own_features, features, noise[1])
-            # The two losses share no parameter, so one backward pass serves both.
-            loss = figures["actor_loss"] + figures["temperature_loss"]
+            figures |= self._actor_losses(actor_features, features.detach(), action, noise[1])
+            # The actor, the temperature and the model of the data share no parameter: one pass serves all.
+            loss = reduce(torch.add, [figures[name] for name in ACTOR_LOSSES if name in figures])
             figures["actor_grad_norm"] = self._actor_descent.minimize(loss)
 
         self._polyak.step(self.settings.critic.tau, self._guard)
@@ -114,29 +134,37 @@ class SAC(Inference):
         self, batch: Batch, both: Observation, noise: Tensor, subset: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The Bellman error, the Q-values and the features of the observations. `both` holds s, then s'."""
-        agent, settings, size = self.agent, self.settings.critic, len(batch.action)
-        following = _rows(both, slice(size, None))
+        agent, size = self.agent, len(batch.action)
+        following, action = _rows(both, slice(size, None)), agent.action_scaler.to_unit(batch.action)
         # Batch statistics must be those of (s, a) and (s', a') together, or the two would be on
         # different scales (Bhatt et al., 2024). So with them, each critic sees one joint batch.
-        joint = settings.norm == "batch"
-        features = agent.critic_encoder(both if joint else _rows(both, slice(size)))
-        action = agent.action_scaler.to_unit(batch.action)
+        joint = self.settings.critic.norm == "batch"
+        if joint and agent.target_encoder is not None:
+            features, next_features = agent.critic_encoder(both).split(size)
+        else:
+            features = agent.critic_encoder(_rows(both, slice(size)))
+            with torch.no_grad(), evaluating(agent.critic_encoder):
+                next_features = agent.critic_encoder(following)
 
         with torch.no_grad():
             with evaluating(agent.encoder, agent.actor):
-                next_features = features[size:] if joint and agent.shared else agent.encoder(following)
-                next_action, next_log_prob = agent.actor.sample(next_features, noise)
-            target_features = agent.target_encoder(following)
+                actor_features = next_features if agent.shared else agent.encoder(following)
+                next_action, next_log_prob = agent.actor.sample(actor_features, noise)
+            target_features = (
+                next_features if agent.target_encoder is None else agent.target_encoder(following)
+            )
             if joint:
                 action = next_action = torch.cat([action, next_action])
-                target_features = torch.cat([features[:size], target_features])
+                target_features = torch.cat([features, target_features])
             next_prediction = agent.target_critic(target_features, next_action)[:, -size:]
             next_prediction = next_prediction if subset is None else next_prediction[subset]
             target = agent.critic.target(next_prediction, *self._backup(batch, next_log_prob))
 
-        prediction = agent.critic(features, action)[:, :size]
+        prediction = agent.critic(torch.cat([features, next_features]) if joint else features, action)[
+            :, :size
+        ]
         q = agent.critic.value(prediction.detach())
-        return agent.critic.loss(prediction, target), q, features[:size].detach()
+        return agent.critic.loss(prediction, target), q, features
 
     def _backup(self, batch: Batch, next_log_prob: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The scaled reward, the weight of the next value, and the entropy bonus: `[B]` each."""
@@ -147,13 +175,16 @@ class SAC(Inference):
         temperature = self.agent.temperature() if self.settings.critic.entropy_backup else 0.0
         return reward, bootstrap, -temperature * next_log_prob
 
-    def _actor_losses(self, features: Tensor, critic_features: Tensor, noise: Tensor) -> dict[str, Tensor]:
+    def _actor_losses(
+        self, features: Tensor, critic_features: Tensor, data_action: Tensor, noise: Tensor
+    ) -> dict[str, Tensor]:
         agent, temperature = self.agent, self.agent.temperature()
-        action, log_prob = agent.actor.sample(features, noise)
+        mean, log_std = agent.actor.gaussian(features)
+        action, log_prob = agent.actor.draw(mean, log_std, noise)
         with evaluating(agent.critic):
             q = agent.critic.value(agent.critic(critic_features, action))
         q = q.amin(0) if self.settings.actor.q_reduction == "min" else q.mean(0)
-        return {
+        return restraints.cloning(agent, self.settings.offline, features, mean, data_action, q) | {
             "actor_loss": losses.actor_loss(q, log_prob, temperature),
             "temperature_loss": losses.temperature_loss(
                 temperature, log_prob, agent.temperature.target_entropy
@@ -176,7 +207,7 @@ class SAC(Inference):
     @torch.no_grad()
     def _refresh_statistics(self, batch: Batch) -> None:
         agent, ranks = self.agent, self._update_ranks
-        agent.normalizer.update(agent.own_keys(batch.observation), ranks)
+        agent.normalizer.update(agent.inputs(batch.observation), ranks)
         if self.settings.critic.scale_rewards and batch.rewards_seen is not None:
             with evaluating(agent):
                 q = agent.q_values(

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_sac.errors import UsageError, require
-from lightning_sac.spec import BARE_KEY, Feature, mask_key
+from lightning_sac.spec import BARE_KEY, Feature, height_axis, mask_key
 
 Arrays = dict[str, np.ndarray]
 
@@ -20,8 +21,23 @@ def flatten(observation: Any, features: Mapping[str, Feature]) -> Arrays:
         if feature.kind == "points" and name_of(mask_key(key), features[mask_key(key)], given) is None:
             flat[key], flat[mask_key(key)] = _pad(given[name], key, feature)
         else:
-            flat[key] = as_array(given[name])
+            flat[key] = fitted(as_array(given[name]), feature)
     return flat
+
+
+def fitted(images: np.ndarray, feature: Feature) -> np.ndarray:
+    """Images at the feature's size if it is `resized`, in their dtype and layout. Else they are unchanged."""
+    axis = height_axis(feature.shape)
+    size = feature.shape[axis:][:2]
+    if not feature.resized or images.ndim < -axis or images.shape[axis:][:2] == size:
+        return images
+    pictures = images.reshape(-1, *images.shape[axis:][:2], images.shape[-1] if axis == -3 else 1)
+    tensor = torch.from_numpy(
+        np.require(pictures, np.uint8 if images.dtype == np.uint8 else np.float32, ["C", "W"])
+    )
+    scaled = torch.nn.functional.interpolate(tensor.movedim(3, 1), size, mode="bilinear", antialias=True)
+    shape = (*images.shape[:axis], *size, *images.shape[axis:][2:])
+    return scaled.movedim(1, 3).numpy().reshape(shape).astype(images.dtype)
 
 
 def leaves(value: Any, features: Mapping[str, Feature], path: str = "") -> Iterator[tuple[str, Any]]:

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from lightning_sac.data.memory import CPU, choose_device
-from lightning_sac.data.ring import Ring
+from lightning_sac.data.ring import Layout, Ring
 from lightning_sac.data.segments import SegmentLog, dealt
 from lightning_sac.data.settings import BufferSettings
 from lightning_sac.data.statistics import RewardTracker
 from lightning_sac.envs.collector import Collector, layout_of
+from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import require
@@ -35,6 +36,7 @@ class OnlineData:
     """
 
     collector: Collector
+    interventions: Interventions
 
     def __init__(
         self,
@@ -54,7 +56,7 @@ class OnlineData:
         self.spec, self.settings, self.ranks = spec, settings, ranks
         self.warm_up_steps, self.limit = math.ceil(random_steps / ranks.count), limit
         self.scheduled, self.collected = 0.0, 0
-        self.log = SegmentLog(ranks.rank)
+        self.log, self._intervention_log = SegmentLog(ranks.rank), SegmentLog(ranks.rank)
 
     @property
     def ring(self) -> Ring:
@@ -110,6 +112,10 @@ class OnlineData:
             ring.end_episodes()
             first_episode, rewards = earlier.next_episode, earlier.rewards
         self.collector = Collector(envs, self.spec, ring, rng, discount, first_episode)
+        if not earlier:
+            self._start_interventions(layout_of(envs, self.spec, double, stacked=True), saved, near)
+        self.interventions.end_runs([])
+        self.collector.interventions = self.interventions
         if rewards is not None:
             self.collector.rewards = replace(rewards, running=[0.0] * envs.count)
 
@@ -129,6 +135,7 @@ class OnlineData:
         """Write the new transitions to `folder`, and return what a checkpoint needs to find them all."""
         return {
             "segments": self.log.save(self.ring, folder),
+            "interventions": self._intervention_log.save(self.interventions.ring, folder),
             "oldest": self.ring.count - self.ring.size,
             "size": self.ring.size,
             "scheduled": self.scheduled,
@@ -136,6 +143,11 @@ class OnlineData:
             "next_episode": self.collector.next_episode,
             "rewards": asdict(self.collector.rewards),
         }
+
+    def _start_interventions(self, layout: Layout, saved: list[dict[str, Any]], near: Path) -> None:
+        segments = [state.get("interventions", []) for state in saved]
+        self.interventions = Interventions(layout, 1 + sum(own[-1]["stop"] for own in segments if own))
+        self._intervention_log.restore(self.interventions.ring, segments, [0] * len(saved), near, self.ranks)
 
     def _restore_counters(self, saved: list[dict[str, Any]]) -> tuple[int, RewardTracker]:
         own = saved[self.ranks.rank % len(saved)]

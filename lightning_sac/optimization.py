@@ -14,6 +14,8 @@ from lightning_sac.ranks import Ranks
 from lightning_sac.settings import NetworkSettings, ScheduleSettings
 
 LOSSES = ("critic", "actor")
+ACTOR_LOSSES = ("actor_loss", "temperature_loss", "cloning_loss", "behavior_loss")
+"""What the actor's optimizer minimises the sum of."""
 Step = Callable[[], Any]
 
 
@@ -65,16 +67,19 @@ class Descent:
         settings: NetworkSettings,
         ranks: Ranks,
         guard: Guard,
-        extra: tuple[nn.Module, float] | None = None,
+        others: Sequence[tuple[nn.Module, float]] = (),
     ) -> None:
-        """`extra` is a module with a learning rate of its own, whose gradient is not clipped."""
+        """`others` have learning rates of their own and are not clipped. They may be parts of `modules`."""
         self.name, self.settings, self.ranks, self.guard = name, settings, ranks, guard
-        groups = [(_trainable(modules), settings.lr), *([(_trainable(extra[:1]), extra[1])] if extra else [])]
+        groups = [(_trainable([module]), lr) for module, lr in others]
+        apart = {parameter for parameters, _ in groups for parameter in parameters}
+        groups.insert(0, ([p for p in _trainable(modules) if p not in apart], settings.lr))
         groups = [(parameters, lr) for parameters, lr in groups if parameters]
+        modules = [*modules, *(module for module, _ in others)]
         self.rates = [lr for _, lr in groups]
         self.parameters = [parameter for parameters, _ in groups for parameter in parameters]
         self.optimizer = torch.optim.Adam([{"params": p, "lr": lr} for p, lr in groups], fused=True)
-        self.statistics = [b for module in modules for b in module.buffers() if b.is_floating_point()]
+        self.statistics = [b for b in nn.ModuleList(modules).buffers() if b.is_floating_point()]
         self.unit_norm = [
             w for m in modules for w in getattr(getattr(m, "mlp", None), "unit_norm_weights", list)()
         ]

@@ -71,6 +71,12 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def nested(name: str, value: Any) -> dict[str, Any]:
+    """One dotted name as nested groups."""
+    first, _, rest = name.partition(".")
+    return {first: nested(rest, value) if rest else value}
+
+
 def records_arguments(init: Init) -> Init:
     """Keep the arguments that the caller really gave in `self._given`, apart from the defaults."""
     signature = inspect.signature(init)

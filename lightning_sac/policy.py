@@ -124,6 +124,7 @@ class Policy(Pretrained):
         rows = {
             "Observations": "\n".join(f"{key}: {f.kind} {f.shape}" for key, f in self._features.items()),
             "Stacked frames": spec.frame_stack if spec.stacked_keys else None,
+            "Action held for": f"{spec.action_repeat} steps" if spec.action_repeat > 1 else None,
             "Action": f"{spec.action_shape}, within {min(spec.action_low):g} to {max(spec.action_high):g}",
             "Parameters": f"{count_parameters(self._controller):,} on {self._device}",
             "Environment": self._about.get("env"),

@@ -1,12 +1,15 @@
 """The learner's settings. Wherever a group is expected, a dict of some of its fields will do."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lightning_sac.errors import require
+from lightning_sac.spec import DataSpec
 
 Activation = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "mish", "tanh", "sigmoid", "identity"]
 Normalization = Literal["auto", "mean_std", "min_max", "running", "none"]
+
+ADAPTIVE_CLONING = 0.07
 
 
 @dataclass(frozen=True)
@@ -159,6 +162,7 @@ class EncoderSettings:
         latent: The size of each key's latent vector, and of their joint projection.
         channels: The channels of each convolution.
         shared: One encoder for actor and critic, trained by the critic only.
+        target: The target critics have their own copy of it. None is so unless there are cameras.
         encode_states: Encode even if there are only state vectors, which else go straight to the MLPs.
         class_path: Your own `nn.Module` for the whole observation, built as `cls(features, **init_args)`.
         init_args: Its further arguments.
@@ -172,12 +176,66 @@ class EncoderSettings:
     class_path: str | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
     parts: list[dict[str, Any]] = field(default_factory=list)
+    target: bool | None = None
 
     def __post_init__(self) -> None:
         require(self.latent > 1 and self.channels > 0, "latent must be above 1 and channels positive.")
         for part in self.parts:
             known = {"keys", "class_path"} <= set(part) <= {"keys", "class_path", "init_args"}
             require(known, f"a part has keys, class_path and optionally init_args, not {list(part)}.")
+
+
+@dataclass(frozen=True)
+class CameraSettings:
+    """How images are treated.
+
+    Args:
+        shift: Shift each training image at random by up to so many pixels, repeating its edges.
+        backbone: A pretrained network in place of the convolutions: a Hugging Face id or a folder.
+        frozen: Keep the backbone's weights, and compute each stored frame's features only once.
+        lr: Adam's learning rate for a backbone that is not frozen.
+        architecture: The backbone's description, as JSON. It is filled in, so that loading needs no download.
+    """
+
+    shift: int = 0
+    backbone: str | None = None
+    frozen: bool = True
+    lr: float = 3e-5
+    architecture: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.shift >= 0 and self.lr >= 0, "shift and lr cannot be negative.")
+        require(
+            not (self.shift and self.backbone and self.frozen),
+            "a frozen backbone sees each frame once, so frames cannot be shifted. Set shift to 0, or frozen "
+            "to false.",
+        )
+
+
+@dataclass(frozen=True)
+class OfflineSettings:
+    """What holds the policy near the data.
+
+    Args:
+        cloning: The weight of the squared distance to the data's actions, relative to the size of Q.
+            0 is plain SAC. None is 0.07 if `adaptive`, and else 0.
+        adaptive: Clone only as far as the data's actions are narrow. None is so with a data set alone,
+            unless `cloning` or `cql` is given.
+        cql: The weight of a penalty on the values of other actions than the data's.
+        cql_actions: How many of those come from the policy for each row, and how many at random.
+        fade_steps: With an environment, both weights fall to 0 over so many of its steps. None keeps them.
+    """
+
+    cloning: float | None = None
+    adaptive: bool | None = None
+    cql: float = 0.0
+    cql_actions: int = 4
+    fade_steps: int | None = 50_000
+
+    def __post_init__(self) -> None:
+        require((self.cloning or 0) >= 0 and self.cql >= 0, "cloning and cql cannot be negative.")
+        require(self.cql_actions >= 1, f"cql_actions must be at least 1, not {self.cql_actions}.")
+        require(self.fade_steps is None or self.fade_steps > 0, "fade_steps must be positive, or null.")
 
 
 @dataclass(frozen=True)
@@ -245,8 +303,28 @@ class Settings:
     n_step: int | None = None
     updates_per_step: float = 1.0
     fast: bool = True
+    camera: CameraSettings = field(default_factory=CameraSettings)
+    offline: OfflineSettings = field(default_factory=OfflineSettings)
 
     def __post_init__(self) -> None:
         require(0 <= self.discount <= 1, f"discount must be in [0, 1], not {self.discount}.")
         require(self.n_step is None or self.n_step >= 1, f"n_step must be at least 1, not {self.n_step}.")
         require(self.updates_per_step > 0, f"updates_per_step must be positive, not {self.updates_per_step}.")
+
+    def resolved(self, spec: DataSpec) -> "Settings":
+        """With the choices made that depend on the data."""
+        offline, encoder = self.offline, self.encoder
+        if offline.adaptive is None:
+            unconstrained = offline.cloning is None and not offline.cql
+            offline = replace(offline, adaptive=spec.mode == "offline" and unconstrained)
+        if offline.cloning is None:
+            offline = replace(offline, cloning=ADAPTIVE_CLONING if offline.adaptive else 0.0)
+        if encoder.target is None:
+            encoder = replace(encoder, target=not spec.image_keys)
+        # Later actions of a window are not the policy's. Online they are close; in logs they may not be.
+        n_step = self.n_step or (3 if spec.mode == "online" else 1)
+        return replace(self, offline=offline, encoder=encoder, n_step=n_step)
+
+
+RESOLVED = ("n_step", "offline.cloning", "offline.adaptive", "encoder.target", "camera.architecture")
+"""The settings whose None is decided as a run starts. On loading, None means the stored value."""

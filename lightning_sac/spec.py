@@ -27,6 +27,7 @@ class Feature:
         mean: The mean of the training rows.
         std: Their standard deviation.
         alias: The environment's name for this key, where the data set has another.
+        resized: Images of another size are brought to this one.
     """
 
     shape: tuple[int, ...]
@@ -36,6 +37,7 @@ class Feature:
     mean: list[float] | None = None
     std: list[float] | None = None
     alias: str | None = None
+    resized: bool = False
 
     @property
     def size(self) -> int:
@@ -55,6 +57,7 @@ class DataSpec:
         bounds_from: Where the action bounds come from.
         mode: Whether batches come from a data set, an environment or both.
         frame_stack: If above 1, images have this many frames on a first axis, the newest last.
+        action_repeat: Steps of the bare environment that each action is held for.
     """
 
     observations: dict[str, Feature]
@@ -65,15 +68,19 @@ class DataSpec:
     bounds_from: Literal["user", "environment", "metadata", "data"] = "environment"
     mode: Literal["offline", "online", "mixed"] = "online"
     frame_stack: int = 1
+    action_repeat: int = 1
 
     @property
     def action_size(self) -> int:
         return prod(self.action_shape)
 
     @property
+    def image_keys(self) -> list[str]:
+        return [key for key, feature in self.observations.items() if feature.kind == "image"]
+
+    @property
     def stacked_keys(self) -> list[str]:
-        images = [key for key, feature in self.observations.items() if feature.kind == "image"]
-        return images if self.frame_stack > 1 else []
+        return self.image_keys if self.frame_stack > 1 else []
 
     def unstacked(self) -> dict[str, Feature]:
         """The observations as an environment gives them, one frame at a time."""
@@ -108,6 +115,11 @@ def _typed(values: dict[str, Any], shape: str, floats: tuple[str, ...]) -> dict[
 def mask_key(key: str) -> str:
     """The key that marks the real rows of a padded point set."""
     return f"{key}.mask"
+
+
+def height_axis(shape: tuple[int, ...]) -> int:
+    """Where an image's height is, counted from the end: -3 for `...HWC`, and -2 for `...HW`."""
+    return -3 if len(shape) >= 3 and shape[-1] < min(shape[-3:-1]) else -2
 
 
 def is_image(shape: tuple[int, ...], dtype: np.dtype) -> bool:

@@ -1,6 +1,9 @@
 """SAC written a second time, as plainly as possible and in float64: one critic at a time, torch's own
 distributions, a loop for the projection, and Adam by hand. It shares no code with the package."""
 
+import math
+
+import numpy as np
 import torch
 from torch.distributions import Normal, TanhTransform
 
@@ -11,7 +14,7 @@ class Reference:
         self.s, self.moments, self.losses = settings, {}, {}
 
     def mlp(self, net, member, x, batch_statistics):
-        settings = self.s.actor if net == "actor" else self.s.critic
+        settings = self.s.actor if net in ("actor", "behavior") else self.s.critic
 
         def get(name):
             return self.w[f"{net}.mlp.{name}"][member]
@@ -39,6 +42,7 @@ class Reference:
     def act(self, state, noise, batch_statistics):
         mean, raw = self.mlp("actor", 0, state, batch_statistics).chunk(2, 1)
         low, high = self.s.actor.log_std_bounds
+        self.mode = mean.tanh()
         std = (low + (raw.tanh() + 1) / 2 * (high - low)).exp()
         u = mean + std * noise
         return u.tanh(), (
@@ -86,7 +90,10 @@ class Reference:
             t, m, v = self.moments.get(n, (0, 0, 0))
             t, m, v = self.moments[n] = t + 1, 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
             self.w[n] = parameter.detach() - lr * m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-8)
-            if n.endswith("linear.weight") and getattr(self.s, name).unit_norm:
+            if (
+                n.endswith("linear.weight")
+                and (self.s.critic if name == "critic" else self.s.actor).unit_norm
+            ):
                 self.w[n] = self.w[n] / self.w[n].norm(dim=2, keepdim=True)
 
     def update(self, batch, noise, with_actor):
@@ -105,18 +112,37 @@ class Reference:
             "critic", "critic.", lambda: self.critic_loss(*arguments), s.critic.lr, s.critic.gradient_clip
         )
 
+        def behavior_loss():
+            mean, raw = self.mlp("behavior", 0, state, True).chunk(2, 1)
+            std = (2 * raw.tanh() - 1.5).exp()
+            covered = math.prod(min(4 * column.mean().item(), 2) / 2 for column in std.T)
+            self.narrowness = float(np.interp(covered, [0.4, 0.75], [1, 0]))
+            return -Normal(mean, std).log_prob(action).mean() - math.log(2 * math.pi) / 2
+
+        def cloning_loss(q):
+            weight, size = s.offline.cloning, q.abs().mean().item()
+            if s.offline.adaptive:
+                weight *= self.narrowness
+                size = max(size, batch.rewards_seen.return_peak / w["reward_scale.value"].item())
+            return weight * size * torch.nn.functional.mse_loss(self.mode, action)
+
         def actor_loss():
-            action, log_prob = self.act(state, noise[1], True)
-            q = torch.stack([self.value(out) for out in self.critics("critic", state, action, False)])
+            own, log_prob = self.act(state, noise[1], True)
+            q = torch.stack([self.value(out) for out in self.critics("critic", state, own, False)])
             self.entropy = -log_prob.mean().item()
             q = q.min(0).values if s.actor.q_reduction == "min" else q.mean(0)
-            return (w["temperature.log_value"].exp() * log_prob - q).mean()
+            self.cloning = cloning_loss(q)
+            return (w["temperature.log_value"].exp() * log_prob - q).mean() + self.cloning
 
         def temperature_loss():
             return w["temperature.log_value"].exp() * (self.entropy + action.shape[1] / 2)
 
         if with_actor:
+            if s.offline.adaptive:
+                self.descend("behavior", "behavior.", behavior_loss, s.actor.lr)
             self.descend("actor", "actor.", actor_loss, s.actor.lr, s.actor.gradient_clip)
+            self.losses["cloning"] = self.cloning.item()
+            self.losses["actor"] -= self.cloning.item()
             self.descend("temperature", "temperature.", temperature_loss, s.temperature.lr)
         for name in [n for n in w if n.startswith("critic.")]:
             w[f"target_{name}"] = (1 - s.critic.tau) * w[f"target_{name}"] + s.critic.tau * w[name]

@@ -33,3 +33,8 @@ def test_it_resumes_with_its_replay(stored, tmp_path):
     assert fit(SAC(), data, tmp_path, steps=6, ckpt_path=path).global_step == 6
     assert len(data.replay) == 26
     assert data.replay.recording().rewards[:24].tolist() == answers["rewards"]
+
+
+def test_a_model_of_version_1_keeps_its_target_encoder_and_gets_no_cloning():
+    settings = SAC.load_from_checkpoint(Path(__file__).parent / "version_1" / "last.ckpt").settings
+    assert (settings.encoder.target, settings.offline.adaptive, settings.offline.cloning) == (True, False, 0)

@@ -14,6 +14,7 @@ PLAIN = {"norm": "none", "unit_norm": False}
 VARIANTS = {
     "default": {},
     "textbook": {"actor": PLAIN | {"delay": 1}, "critic": PLAIN | {"bins": None, "scale_rewards": False}},
+    "fixed cloning": {"offline": {"cloning": 3.0}, "actor": PLAIN, "critic": PLAIN | {"output_init": 1.0}},
     "others": {
         "actor": {
             "norm": "layer",
@@ -40,6 +41,11 @@ class Checked(SAC):
 
     reference = None
 
+    def on_train_start(self):
+        if self.agent.behavior is not None:
+            self.agent.behavior.mlp.output.bias.data[..., 2:] = 0.25  # Between narrow and broad.
+        super().on_train_start()
+
     def _update(self, batch, noise, subset, with_actor, step):
         self.reference = self.reference or Reference(weights(self), self.settings)
         self.reference.update(batch, noise, with_actor)
@@ -62,8 +68,10 @@ def test_updates_match_an_independent_calculation(variant, precision, steps, tol
     fit(model, data, steps=steps, precision=precision)
     for name, loss in model.reference.losses.items():
         assert float(model.latest[f"{name}_loss"]) == pytest.approx(loss, rel=tolerance, abs=tolerance)
-    assert len(model.reference.losses) == 3
+    assert set(model.reference.losses) == {name[:-5] for name in model.latest if name.endswith("_loss")}
     for name, value in weights(model).items():
+        if name == "agent.behavior.mlp.input_norm.bias" and precision == "32-true":
+            continue  # A batch norm follows it, so its gradient is rounding alone, which Adam blows up.
         expected = model.reference.w[name.removeprefix("agent.")]
         torch.testing.assert_close(value.double(), expected, rtol=0, atol=tolerance, msg=name)
 
@@ -167,7 +175,7 @@ def test_rewards_in_a_column_give_the_same_update():
 
 
 def test_under_bf16_every_weight_gets_a_finite_gradient_and_the_target_moves():
-    model, seen = tiny(encoder={"shared": False, "channels": 4}), Snapshots()
+    model, seen = tiny(encoder={"shared": False, "channels": 4, "target": True}), Snapshots()
     data = ReplayDataModule(env=Spot, random_steps=20, batch_size=8)
     gradients = {}
     seen.on_train_batch_end = lambda *_: gradients.update(
@@ -192,6 +200,7 @@ def test_the_schedule_sets_every_rate_and_stays_at_its_end():
         1e-3,
         0.01,
         0.02,
+        0.01,
     ]
     assert rate_factor(ScheduleSettings(100, 0.2), 25) == pytest.approx(0.8)
     assert rate_factor(ScheduleSettings(300, 0.0, "cosine"), 100) == pytest.approx(0.75)

@@ -82,6 +82,42 @@ class Spot(gym.Env):
         return self.image, float(self.side * action[0]), True, False, {}
 
 
+class Drawn(Counter):
+    """Renders a picture whose brightness is 40 times the step."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        self.render_mode = render_mode
+
+    def render(self):
+        return np.full((32, 32, 3), 40 * self.t, np.uint8)
+
+
+class TwoCameras(Counter):
+    """The observation of gym-hil's Panda, whose options it ignores. Each camera sees one bright pixel."""
+
+    camera = spaces.Box(0, 255, (24, 32, 3), np.uint8)
+    observation_space = spaces.Dict(pixels=spaces.Dict(front=camera, wrist=camera), agent_pos=unit_box(2))
+
+    def __init__(self, **options):
+        super().__init__()
+
+    def reset(self, **options):
+        super().reset(**options)
+        return self.observe(), {}
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return self.observe(), *rest
+
+    def observe(self):
+        image = np.zeros(self.camera.shape, np.uint8)
+        image[5, 7] = 255
+        return {"pixels": {"front": image, "wrist": image}, "agent_pos": np.float32([self.t / 5, 1])}
+
+
 class Sampled(gym.Env):
     """Random observations from any space."""
 

@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from lightning_sac.callbacks.checkpoints import Checkpoints
     from lightning_sac.callbacks.graph import GraphEncoder
     from lightning_sac.callbacks.profile import Profile
+    from lightning_sac.callbacks.videos import Videos
 
-__all__ = ["Checkpoints", "GraphEncoder", "Profile"]
+__all__ = ["Checkpoints", "GraphEncoder", "Profile", "Videos"]
 __getattr__, __dir__ = lazy_exports(
-    __name__, {"Checkpoints": ".checkpoints", "GraphEncoder": ".graph", "Profile": ".profile"}
+    __name__,
+    {"Checkpoints": ".checkpoints", "GraphEncoder": ".graph", "Profile": ".profile", "Videos": ".videos"},
 )

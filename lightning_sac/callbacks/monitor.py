@@ -2,14 +2,19 @@
 
 import time
 import uuid
+import warnings
 from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from lightning_sac.batch import RewardSummary
 from lightning_sac.options import flatten
 from lightning_sac.protocols import Learner, Source
+
+VALUE_SLACK = 0.05
+"""How far values may overshoot without a warning, as a part of their possible range."""
 
 
 class Monitor(Callback):
@@ -34,6 +39,7 @@ class Monitor(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._mark: tuple[float, int, float] | None = None
+        self._warned = False
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._paused = time.perf_counter()
@@ -42,10 +48,14 @@ class Monitor(Callback):
         if (mark := getattr(self, "_mark", None)) is not None:
             self._mark = (mark[0] + time.perf_counter() - self._paused, *mark[1:])
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
+    ) -> None:
         step, every = trainer.global_step, cast(Any, trainer).log_every_n_steps
         if self._mark is None or (every and step % every == 0) or step == trainer.max_steps:
             figures = self._figures(cast(Learner, pl_module), cast(Any, trainer).datamodule, step)
+            if not self._warned and trainer.is_global_zero and batch.rewards_seen is not None:
+                self._warned = _warn_of_values(figures, batch.rewards_seen, cast(Learner, pl_module), step)
             named = {f"train/{name}": value for name, value in figures.items()}
             tensors = {name: torch.tensor(value) for name, value in named.items()}
             trainer.callback_metrics.update(tensors)
@@ -77,6 +87,29 @@ class Monitor(Callback):
                 figures["updates_per_env_step"] = updates * learner.ranks.count / collected
         self._mark = now, step, steps
         return figures
+
+
+def _warn_of_values(figures: dict[str, float], seen: RewardSummary, learner: Learner, step: int) -> bool:
+    """Warn if the batch's mean value is clearly one that no sequence of rewards could give."""
+    settings = learner.settings
+    if settings.discount == 1 or seen.lowest == seen.highest == 0:
+        return False
+    horizon, scale = 1 / (1 - settings.discount), figures["reward_scale"]
+    # An episode may end at any time, so 0 is always within reach.
+    low, high = min(seen.lowest, 0) * horizon, max(seen.highest, 0) * horizon
+    bonus = (
+        figures["temperature"] * max(abs(figures.get("entropy", 0)), learner.agent.spec.action_size) * scale
+    )
+    slack = VALUE_SLACK * (high - low) + bonus * horizon * settings.critic.entropy_backup
+    if low - slack <= figures["q"] <= high + slack:
+        return False
+    warnings.warn(
+        f"At update {step} the critics' mean value is {figures['q']:.4g}, but rewards from "
+        f"{seen.lowest:.4g} to {seen.highest:.4g} allow only {low:.4g} to {high:.4g}. They are diverging. "
+        "With a data set, raise offline.cloning or offline.cql; else lower critic.lr.",
+        stacklevel=2,
+    )
+    return True
 
 
 def _update_figures(learner: Learner) -> dict[str, Tensor]:

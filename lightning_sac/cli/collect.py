@@ -43,6 +43,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--gym", type=yaml.safe_load, default={}, help="as --data.gym, such as '{max_episode_steps: 50}'"
     )
+    parser.add_argument("--image_size", type=int, help="resize images to this side, for random actions")
     parser.add_argument("--format", choices=list(formats.WRITERS), help="default: hdf5 for .h5, else replay")
     parser.add_argument("--video", action="store_true", help="store a LeRobot set's images as video")
     parser.add_argument("--seed", type=int, default=0)
@@ -63,7 +64,9 @@ def _collect(options: argparse.Namespace) -> None:
     envs = Environments(str(env), 1, replace(gym, asynchronous=False), training=True)
     spaces = Spaces(envs.features, envs.action_space.low, envs.action_space.high)
     bounds = stored.get("action_low"), stored.get("action_high")
-    spec = make_spec(spaces, None, np.zeros(0), bounds, stored.get("frame_stack", 1))
+    size = options.image_size or stored.get("image_size")
+    spec = make_spec(spaces, None, np.zeros(0), bounds, stored.get("frame_stack", 1), size)
+    spec = replace(spec, action_repeat=gym.action_repeat)
 
     act: Act | None = None
     if checkpoint:

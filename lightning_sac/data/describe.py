@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_sac.data.formats.options import MAX_IMAGE_SIDE
 from lightning_sac.data.recording import Recording
 from lightning_sac.data.statistics import describe_rows
 from lightning_sac.errors import UsageError, require
-from lightning_sac.observations import describe, match_keys, name_of
-from lightning_sac.spec import LARGEST_BOUND, DataSpec, Feature
+from lightning_sac.observations import describe, fitted, match_keys, name_of
+from lightning_sac.spec import LARGEST_BOUND, DataSpec, Feature, height_axis
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +33,17 @@ def make_spec(
     rows: np.ndarray,
     bounds: tuple[Any, Any],
     frame_stack: int = 1,
+    image_size: int | list[int] | None = None,
 ) -> DataSpec:
     """Statistics come from `rows`; action bounds from the user, the environment, metadata or the data."""
     candidates: list[tuple[Any, Any, Any]] = [("user", *bounds)]
     if spaces is not None:
-        features, like = spaces.observations, spaces.action_low
+        features, like = _resized(spaces.observations, image_size), spaces.action_low
         candidates.append(("environment", spaces.action_low, spaces.action_high))
     if recording is not None:
-        features = describe_rows(recording, rows)
+        stored = _resized(describe_rows(recording, rows), image_size)
         if spaces is None:
+            features = stored
             like = np.zeros(
                 recording.actions.shape[1:],
                 np.float64 if recording.actions.dtype == np.float64 else np.float32,
@@ -49,25 +52,27 @@ def make_spec(
             candidates.append(("metadata", recording.metadata.action_low, recording.metadata.action_high))
             candidates.append(("data", actions.min(0), actions.max(0)))
         else:
-            features = _with_environment(features, spaces.observations)
+            features = _with_environment(stored, features)
             sizes = prod(recording.actions.shape[1:]), like.size
             require(
                 sizes[0] == sizes[1],
                 f"Actions have {sizes[0]} values in the data set and {sizes[1]} in the environment.",
             )
     source, low, high = _bounds(candidates, like.size)
+    images = {key: feature for key, feature in features.items() if feature.kind == "image"}
+    require(images or not image_size, f"image_size needs images, and there is none in {describe(features)}.")
     if frame_stack > 1:
-        images = {key: feature for key, feature in features.items() if feature.kind == "image"}
         require(images, f"frame_stack stacks images, and there are none among {describe(features)}.")
         features = features | {key: replace(f, shape=(frame_stack, *f.shape)) for key, f in images.items()}
     return DataSpec(features, like.shape, low, high, like.dtype.name, source, frame_stack=frame_stack)
 
 
 def conform(recording: Recording, spec: DataSpec) -> Recording:
-    """The recording with the spec's shapes, which may differ from its own by axes of length 1."""
-    shapes = {key: feature.shape for key, feature in spec.unstacked().items()}
+    """The recording with the spec's shapes. Its own may differ in image size, and by axes of length 1."""
+    features = spec.unstacked()
     observations = {
-        key: array.reshape(len(array), *shapes[key]) for key, array in recording.observations.items()
+        key: fitted(array, features[key]).reshape(len(array), *features[key].shape)
+        for key, array in recording.observations.items()
     }
     actions = recording.actions.reshape(recording.num_rows, *spec.action_shape)
     return replace(recording, observations=observations, actions=actions)
@@ -120,6 +125,26 @@ def _bounds(candidates: list[tuple[Any, Any, Any]], size: int) -> tuple[Any, lis
             f"{high.round(3).tolist()}. To choose others, set {BOUNDS_OPTIONS}."
         )
     return "user" if "user" in sources else sources[0], low.tolist(), high.tolist()
+
+
+def _resized(features: dict[str, Feature], size: int | list[int] | None) -> dict[str, Feature]:
+    if size is None:
+        return features
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    require(
+        len(sides) == 2 and all(8 <= side <= MAX_IMAGE_SIDE for side in sides),
+        f"image_size is one side or [height, width], from 8 to {MAX_IMAGE_SIDE} pixels, not {size}.",
+    )
+
+    def resized(feature: Feature) -> Feature:
+        axis = height_axis(feature.shape)
+        return replace(
+            feature, shape=(*feature.shape[:axis], *sides, *feature.shape[axis:][2:]), resized=True
+        )
+
+    return {
+        key: resized(feature) if feature.kind == "image" else feature for key, feature in features.items()
+    }
 
 
 def _with_environment(stored: dict[str, Feature], live: dict[str, Feature]) -> dict[str, Feature]:

@@ -59,6 +59,11 @@ class OfflineData:
         device = CPU if recording.memory_mapped else choose_device(nbytes, device, on_device)
         self.storage = Storage.of(recording, device, group)
 
+    @property
+    def size(self) -> int:
+        """This rank's training rows."""
+        return len(self._train) + len(self._public)
+
     def reward_summary(self, discount: float) -> RewardSummary:
         """Over the training rows of all ranks."""
         return summarize_rewards(*self._outcomes, discount)

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_sac.batch import Batch
 from lightning_sac.data.memory import CPU, allocate, require_room
 from lightning_sac.data.recording import Metadata, Recording
-from lightning_sac.data.storage import Storage
+from lightning_sac.data.storage import Storage, Window
 from lightning_sac.observations import Arrays
 
 Column = tuple[tuple[int, ...], np.dtype]
@@ -73,6 +74,9 @@ class Ring:
 
     def random_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return rng.integers(self.count - self.size, self.count, count) % self.capacity
+
+    def sample(self, count: int, window: Window, rng: np.random.Generator) -> Batch:
+        return self.storage.gather(self.random_rows(count, rng), window)
 
     def append(
         self,
@@ -172,6 +176,7 @@ class Ring:
         storage = self.storage
         for key, array in storage.observations.items():
             _write(array, rows, observation[key])
+        storage.forget(rows)
         targets = (storage.actions, storage.rewards, storage.terminated, storage.truncated)
         for target, values in zip(
             (*targets, storage.following, storage.previous), (*columns, rows, rows), strict=True
@@ -207,6 +212,7 @@ class Ring:
         slots = np.array([self._free.pop() for _ in range(len(rows))], np.int64)
         for key, array in self.storage.observations.items():
             _write(array, slots, next_observation[key])
+        self.storage.forget(slots)
         self._successor[rows] = slots
         _write(self.storage.successor, rows, slots)
 

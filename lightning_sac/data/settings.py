@@ -13,7 +13,7 @@ class SamplingSettings:
     Args:
         clients: `size` makes every row equally likely, and `equal` every client.
         public_share: The part of the data set's rows that comes from the public pool, if there is one.
-        dataset_share: With both a data set and an environment, the part that comes from the data set.
+        dataset_share: With an environment, the part that comes from the data set and from interventions.
     """
 
     clients: Literal["size", "equal"] = "size"

@@ -1,8 +1,8 @@
 """Transitions as tensors, and the gather that makes batches of them."""
 
 import warnings
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +10,21 @@ import torch
 from torch import Tensor
 
 from lightning_sac.batch import Batch, Observation
+from lightning_sac.data.features import Extractor, FeatureCache
 from lightning_sac.data.recording import Recording
 
 
 class Window(NamedTuple):
-    """How far a sampled transition reaches: `n_step` steps ahead, and `frames` back for `stacked` keys."""
+    """How far a sampled transition reaches: `n_step` steps ahead, and `frames` back for `stacked` keys.
+
+    Keys with `extractors` come as the features that those make of each frame.
+    """
 
     n_step: int = 1
     discount: float = 1.0
     frames: int = 1
     stacked: Collection[str] = ()
+    extractors: Mapping[str, Extractor] = {}
 
 
 SINGLE_STEP = Window()
@@ -44,6 +49,7 @@ class Storage:
     successor: Tensor
     following: Tensor
     previous: Tensor
+    _caches: dict[str, FeatureCache] = field(default_factory=dict, init=False)
 
     @staticmethod
     def of(
@@ -93,22 +99,36 @@ class Storage:
         index = self._index(rows)
         return self._frames(index, window), self.actions.index_select(0, index)
 
+    def forget(self, slots: np.ndarray) -> None:
+        """Call it when these observations are overwritten."""
+        for key, cache in self._caches.items():
+            if cache.frames is self.observations[key]:  # A ring that has grown gets a new cache.
+                cache.forget(slots)
+
+    def _select(self, key: str, slots: Tensor, window: Window) -> Tensor:
+        frames, cache = self.observations[key], self._caches.get(key)
+        if key not in window.extractors:
+            return frames.index_select(0, slots)
+        if cache is None or cache.frames is not frames or cache.extract is not window.extractors[key]:
+            cache = self._caches[key] = FeatureCache(frames, window.extractors[key])
+        return cache.select(slots)
+
     def _index(self, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(rows).to(self.actions.device, non_blocking=self.actions.is_cuda)
 
     def _frames(self, newest: Tensor, window: Window, before: Tensor | None = None) -> Observation:
         """The observations at `newest`. A next observation may have no row, so it brings the one `before`."""
         if not window.stacked:
-            return {key: array.index_select(0, newest) for key, array in self.observations.items()}
+            return {key: self._select(key, newest, window) for key in self.observations}
         history = [newest] if before is None else [before, newest]
         while len(history) < window.frames:
             history.insert(0, self.previous.index_select(0, history[0]))
         stack = torch.stack(history, dim=1)
         return {
-            key: array.index_select(0, stack.flatten()).unflatten(0, stack.shape)
+            key: self._select(key, stack.flatten(), window).unflatten(0, stack.shape)
             if key in window.stacked
-            else array.index_select(0, newest)
-            for key, array in self.observations.items()
+            else self._select(key, newest, window)
+            for key in self.observations
         }
 
 

@@ -7,20 +7,22 @@ import numpy as np
 from lightning_sac.data.recording import Metadata
 from lightning_sac.data.ring import Layout, Ring
 from lightning_sac.data.statistics import RewardTracker
+from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act, View
-from lightning_sac.envs.vector import Environments
+from lightning_sac.envs.vector import Environments, Step
 from lightning_sac.errors import require
+from lightning_sac.observations import Arrays
 from lightning_sac.spec import DataSpec
 
 
-def layout_of(envs: Environments, spec: DataSpec, double: bool) -> Layout:
+def layout_of(envs: Environments, spec: DataSpec, double: bool, stacked: bool = False) -> Layout:
     """How a ring stores these environments' steps. Without `double`, float64 is narrowed to float32."""
 
     def stored(dtype: np.dtype) -> np.dtype:
         return np.dtype(np.float32) if dtype == np.float64 and not double else dtype
 
-    names = View(envs, spec).names
-    columns = {key: (envs.features[name].shape, stored(envs.dtypes[name])) for key, name in names.items()}
+    names, features = View(envs, spec).names, spec.observations if stacked else spec.unstacked()
+    columns = {key: (features[key].shape, stored(envs.dtypes[name])) for key, name in names.items()}
     return Layout(
         columns, (spec.action_shape, stored(np.dtype(spec.action_dtype))), stored(np.dtype(np.float64))
     )
@@ -32,6 +34,7 @@ class Collector:
     Attributes:
         next_episode: The number that the next episode gets.
         finished: The return and length of the latest episodes, until someone takes them.
+        interventions: If it is set, overridden steps go there too.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class Collector:
         )
         self.envs, self.spec, self.ring, self.rng, self.discount = envs, spec, ring, rng, discount
         self.view = View(envs, spec)
+        self.interventions: Interventions | None = None
         self.rewards = RewardTracker([0.0] * envs.count)
         self.finished: deque[tuple[float, int]] = deque(maxlen=10_000)
         self.next_episode = first_episode + envs.count
@@ -76,7 +80,9 @@ class Collector:
         else:
             actions = self.spec.clip(act(self._stacked))
         step = self.envs.step(actions)
-        valid = np.flatnonzero(step.valid)
+        for env, taken in step.overrides.items():
+            actions[env] = self.spec.clip(taken[None])[0]
+        outcome, valid = self.view.renamed(step.next_observation), np.flatnonzero(step.valid)
         if len(valid):
             rows = slice(None) if len(valid) == self.envs.count else valid
             self.ring.append(
@@ -84,15 +90,30 @@ class Collector:
                 {key: array[rows] for key, array in self._observation.items()},
                 actions[rows],
                 step.reward[rows],
-                {key: array[rows] for key, array in self.view.renamed(step.next_observation).items()},
+                {key: array[rows] for key, array in outcome.items()},
                 step.terminated[rows],
                 step.truncated[rows],
             )
         for env in valid.tolist():
             self._count(env, float(step.reward[env]), bool(step.terminated[env]), bool(step.truncated[env]))
-        self._observation = self.view.renamed(step.observation)
+        if self.interventions is not None:
+            self._keep_overridden(self.interventions, step, actions, outcome)
+        same = step.observation is step.next_observation
+        self._observation = outcome if same else self.view.renamed(step.observation)
         self._stacked = self.view.stack.push(self._observation, step.first)
         return len(valid)
+
+    def _keep_overridden(self, kept: Interventions, step: Step, actions: np.ndarray, outcome: Arrays) -> None:
+        overridden = [env for env in step.overrides if step.valid[env]]
+        for env in overridden:
+            before, after = (
+                {key: array[[env]] for key, array in o.items()} for o in (self._stacked, outcome)
+            )
+            for key in self.spec.stacked_keys:
+                after[key] = np.concatenate([before[key][:, 1:], after[key][:, None]], axis=1)
+            ends = step.terminated[[env]], step.truncated[[env]]
+            kept.add(env, before, actions[[env]], step.reward[[env]], after, *ends)
+        kept.end_runs([env for env in overridden if not (step.terminated[env] or step.truncated[env])])
 
     def _count(self, env: int, reward: float, terminated: bool, truncated: bool) -> None:
         self.rewards.add(env, reward, terminated, self.discount)

@@ -1,8 +1,10 @@
 """From an id or a callable to a vector environment."""
 
+import inspect
 import multiprocessing
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -13,6 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from lightning_sac.envs import tasks  # noqa: F401  (registers the built-in ids)
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import Flat, action_box
+from lightning_sac.envs.wrappers import ActionRepeat, Pixels, render_offscreen
 from lightning_sac.errors import UsageError, require
 
 EnvSource = str | Callable[..., Any]
@@ -42,6 +45,32 @@ def make_vector(
 
 
 def make_one(source: EnvSource, settings: GymSettings) -> Any:
+    settings = rendering(source, settings) if settings.pixels else settings
+    if settings.kwargs.get("render_mode") == "rgb_array":
+        render_offscreen()
+    env = _bare(source, settings)
+    require(
+        isinstance(env, gym.Env) or not (settings.pixels or settings.action_repeat > 1),
+        "pixels and action_repeat cannot be applied to a vector environment. Give one, and set num_envs.",
+    )
+    if settings.action_repeat > 1:
+        env = ActionRepeat(env, settings.action_repeat)
+    return Pixels(env, settings.keep_state) if settings.pixels else env
+
+
+def rendering(source: EnvSource, settings: GymSettings) -> GymSettings:
+    """The settings that ask for `rgb_array`, unless `source` is a callable that has no such argument."""
+    render_offscreen()
+    maker = _class_named(source) if isinstance(source, str) else source
+    try:
+        if callable(maker):
+            inspect.signature(maker).bind_partial(render_mode=None)
+    except TypeError:
+        return settings
+    return replace(settings, kwargs=settings.kwargs | {"render_mode": "rgb_array"})
+
+
+def _bare(source: EnvSource, settings: GymSettings) -> Any:
     limit = settings.max_episode_steps
     if isinstance(source, str) and (factory := _class_named(source)) is None:
         try:

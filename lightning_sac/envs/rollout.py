@@ -8,7 +8,7 @@ import torch
 from lightning_sac.batch import Episodes
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import UsageError
-from lightning_sac.observations import Arrays, FrameStack, match_keys
+from lightning_sac.observations import Arrays, FrameStack, fitted, match_keys
 from lightning_sac.spec import DataSpec
 
 Act = Callable[[Arrays], np.ndarray]
@@ -18,14 +18,15 @@ LONGEST_EPISODE = 100_000
 
 
 class View:
-    """An environment's observations as the learner gets them: under its keys, with frames stacked."""
+    """An environment's observations as the learner gets them: under its keys, frames resized and stacked."""
 
     def __init__(self, envs: Environments, spec: DataSpec) -> None:
         self.names = match_keys(envs.features, spec.observations)
+        self._features = spec.unstacked()
         self.stack = FrameStack(spec.stacked_keys, spec.frame_stack)
 
     def renamed(self, observation: Arrays) -> Arrays:
-        return {key: observation[name] for key, name in self.names.items()}
+        return {key: fitted(observation[name], self._features[key]) for key, name in self.names.items()}
 
 
 def play(envs: Environments, spec: DataSpec, act: Act, seeds: range) -> Episodes:

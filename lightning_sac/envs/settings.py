@@ -16,6 +16,9 @@ class GymSettings:
         asynchronous: Run each training environment in a process of its own.
         eval_copies: How many copies of `eval_env` play at once.
         max_points: The most points in an observation from a Sequence or Graph space.
+        action_repeat: Hold each action for so many steps and sum their rewards. They count as one step.
+        pixels: Observe the picture from `render()` in place of the environment's own observation.
+        keep_state: With `pixels`, observe both, under the keys `pixels` and `state`.
     """
 
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -23,8 +26,12 @@ class GymSettings:
     asynchronous: bool = False
     eval_copies: int = 10
     max_points: int = 128
+    action_repeat: int = 1
+    pixels: bool = False
+    keep_state: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("max_episode_steps", "eval_copies", "max_points"):
+        for name in ("max_episode_steps", "eval_copies", "max_points", "action_repeat"):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be positive, not {value}.")
+        require(self.pixels or not self.keep_state, "keep_state applies with pixels only.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from lightning_sac.envs.interventions import overrides
 from lightning_sac.envs.make import EnvSource, make_vector
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import action_box, describe_space
@@ -25,6 +26,7 @@ class Step(NamedTuple):
         success: What an episode reported as it ended, else NaN.
         observation: What to act on next.
         first: Where `observation` begins an episode.
+        overrides: The action that was taken in each environment where a person intervened.
     """
 
     next_observation: Arrays
@@ -35,6 +37,7 @@ class Step(NamedTuple):
     success: np.ndarray
     observation: Arrays
     first: np.ndarray
+    overrides: dict[int, np.ndarray]
 
 
 class Environments:
@@ -72,6 +75,7 @@ class Environments:
             raw, reward, terminated, truncated, info = self.env.step(actions.copy())
             observation = outcome = self._arrays(raw)
             terminated, truncated = as_array(terminated).astype(bool), as_array(truncated).astype(bool)
+            taken = overrides(info, self.action_space.shape)
             valid, first = ~self._resetting, terminated | truncated
             success = np.full(self.count, np.nan)
             if (done := first).any():
@@ -89,7 +93,7 @@ class Environments:
         self._checked(outcome | {"the reward": reward})
         if outcome is not observation:
             self._checked(observation)
-        return Step(outcome, reward, terminated, truncated, valid, success, observation, first)
+        return Step(outcome, reward, terminated, truncated, valid, success, observation, first, taken)
 
     def close(self) -> None:
         self.env.close()

@@ -53,7 +53,7 @@ class CapturedUpdate:
     def update(
         self, batch: Batch, noise: Tensor, subset: Tensor | None, with_actor: bool, step: Step
     ) -> Figures:
-        given = batch._replace(rewards_seen=None), noise, subset
+        given = batch._replace(rewards_seen=None, env_steps=None), noise, subset
         sources = _tensors(given)
         layout = [(t.shape, t.dtype) for t in sources], addresses(self._tensors, self._descents)
         if layout != self._layout:

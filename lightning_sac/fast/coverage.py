@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_sac.networks.actor import Actor
 from lightning_sac.networks.agent import Agent
+from lightning_sac.networks.behavior import Behavior
 from lightning_sac.networks.critic import CategoricalCritic, Critic
 from lightning_sac.networks.encoders.camera import CameraEncoder
 from lightning_sac.networks.encoders.joint import Concatenate, JointEncoder
@@ -30,7 +31,7 @@ from lightning_sac.networks.temperature import Temperature
 from lightning_sac.optimization import Descent
 
 DERIVED = {
-    *(Agent, Actor, Critic, CategoricalCritic, Temperature, Concatenate),
+    *(Agent, Actor, Behavior, Critic, CategoricalCritic, Temperature, Concatenate),
     *(ObservationNormalizer, Affine, Running, ActionScaler, RewardScale),
     *(MLP, HiddenLayer, EnsembleLinear, EnsembleBatchNorm, EnsembleLayerNorm, nn.ReLU, nn.ModuleList),
 }
@@ -49,7 +50,7 @@ def obstacle(learner: Any, reference: type, descents: Sequence[Descent], device:
     agent, settings = learner.agent, learner.settings
     modules, known = list(agent.modules()), DERIVED if device == "cpu" else STATIC
     unknown = sorted({type(module).__name__ for module in modules if type(module) not in known})
-    weights = [*agent.actor.parameters(), *agent.critic.parameters()]
+    weights = list(nn.ModuleList([agent.actor, agent.critic, agent.behavior]).parameters())
     reasons = {
         "fast is off": not settings.fast,
         "the device is neither a CPU nor CUDA": device not in ("cpu", "cuda"),
@@ -67,6 +68,7 @@ def obstacle(learner: Any, reference: type, descents: Sequence[Descent], device:
         reasons |= {
             "the precision is not 32": learner.trainer.precision != "32-true",
             "the networks have dropout": settings.actor.dropout or settings.critic.dropout,
+            "there is a CQL penalty": settings.offline.cql,
             "a batch norm has its own momentum": any("momentum" in vars(module) for module in modules),
         }
     else:

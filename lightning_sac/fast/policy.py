@@ -35,9 +35,16 @@ class Sampler:
         self._actor.forward()
         _sample(self._output, noise, *self._bounds, self._squash, self._work, self.log_prob)
 
-    def backward(self, input_gradient: ndarray, log_prob_gradient: float) -> None:
-        """Find the actor's gradients from those of the critics' inputs `[E, F + A, B]`."""
-        _backward(self._output, input_gradient, float32(log_prob_gradient), self._squash, self._work)
+    def mode(self) -> tuple[ndarray, ndarray | int]:
+        """After `sample`: the deterministic action `[A, B]`, and its slope in the mean."""
+        mean = self._output[: len(self.action)]
+        return (action := np.tanh(mean), 1 - action * action) if self._squash else (mean.copy(), 1)
+
+    def backward(self, inputs: ndarray, log_prob: float, mean: ndarray | None = None) -> None:
+        """Find the actor's gradients from those of the critics' `inputs` `[E, F + A, B]` and the others."""
+        _backward(self._output, inputs, float32(log_prob), self._squash, self._work)
+        if mean is not None:
+            self._output[: len(mean)] += mean
         self._actor.backward()
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_sac.batch import Batch
 from lightning_sac.fast import critics
+from lightning_sac.fast.cloning import fit_behavior
 from lightning_sac.fast.compiling import Table, view
 from lightning_sac.fast.descent import FlatDescent, polyak
 from lightning_sac.fast.network import Pass
@@ -18,7 +19,7 @@ from lightning_sac.fast.policy import Sampler
 from lightning_sac.fast.scaling import Scaling, place, rows
 from lightning_sac.networks.agent import Agent
 from lightning_sac.observations import Arrays
-from lightning_sac.optimization import Descent, Step, addresses
+from lightning_sac.optimization import ACTOR_LOSSES, Descent, Step, addresses
 from lightning_sac.settings import Settings
 
 Figures = dict[str, Any]
@@ -51,7 +52,7 @@ class FastUpdate:
         figures["critic_grad_norm"] = self._critic_descent.step(loss, step)
         if with_actor:
             figures |= self._actor_gradient(own_noise)
-            loss = figures["actor_loss"] + figures["temperature_loss"]
+            loss = sum(figures.get(name, 0) for name in ACTOR_LOSSES)
             figures["actor_grad_norm"] = self._actor_descent.step(loss)
         if not self._descents[0].guard.tripped:
             polyak(self._polyak.cells, float32(self.settings.critic.tau))
@@ -99,12 +100,28 @@ class FastUpdate:
         place(self._features, actor.action, 0, critic.input)
         minimum = self.settings.actor.q_reduction == "min"
         value = critics.followed_value(critic.forward(), self._atoms, minimum, self._q, self._work)
-        actor.backward(critic.backward(), temperature / self._size)
+        gradient, offline = critic.backward(), self.settings.offline
+        figures, mean_gradient = self._cloning() if offline.cloning or offline.adaptive else ({}, None)
+        actor.backward(gradient, temperature / self._size, mean_gradient)
 
         entropy, target = -float(actor.log_prob.sum()) / self._size, self.agent.temperature.target_entropy
         self._temperature_gradient[0] = temperature_loss = temperature * (entropy - target)
         actor_loss = -temperature * entropy - value
-        return {"actor_loss": actor_loss, "temperature_loss": temperature_loss, "entropy": entropy}
+        return figures | {"actor_loss": actor_loss, "temperature_loss": temperature_loss, "entropy": entropy}
+
+    def _cloning(self) -> tuple[Figures, ndarray]:
+        """The figures, and the gradient of the actor's mean. `_q` holds the values of the actor's actions."""
+        weight, figures = float(self._restraint[0]) * (self.settings.offline.cloning or 0), {}
+        q = self._q.min(0) if self.settings.actor.q_reduction == "min" else self._q.mean(0)
+        size = np.abs(q).mean()
+        if self._behavior is not None:
+            figures["behavior_loss"], narrowness = fit_behavior(self._behavior, self._features, self._action)
+            weight, size = weight * narrowness, max(size, self._return_peak[0] / self._reward_scale[0])
+        action, slope = self._actor.mode()
+        distance = action - self._action
+        pull = distance * float32(weight * size / distance.size)
+        figures |= {"cloning_loss": float(np.vdot(pull, distance)), "cloning_weight": weight}
+        return figures, 2 * pull * slope
 
     def _bind(self) -> None:
         """Make the views of the model's and the optimizers' memory."""
@@ -112,6 +129,7 @@ class FastUpdate:
         self._critic_descent, self._actor_descent = map(FlatDescent, self._descents)
         self._scaling, self._reward_scale = Scaling(agent), view(agent.reward_scale.value)
         self._atoms = view(agent.critic.atoms if self.settings.critic.bins else torch.zeros(1))
+        self._restraint, self._return_peak = view(agent.restraint), view(agent.return_peak)
         log_temperature = agent.temperature.log_value
         self._log_temperature = view(log_temperature)
         self._temperature_gradient = view(self._actor_descent.slots.get(log_temperature, torch.zeros(1)))
@@ -135,6 +153,11 @@ class FastUpdate:
         self._next_actor = Sampler(Pass(actor, size, actors, training=False), settings.actor)
         trained = Pass(actor, size, actors, training=True, slots=self._actor_descent.slots)
         self._actor = Sampler(trained, settings.actor)
+        self._behavior: Pass | None = None
+        if agent.behavior is not None:
+            self._behavior = Pass(
+                agent.behavior.mlp, size, {}, training=True, slots=self._actor_descent.slots
+            )
         heights = agent.width, agent.spec.action_size, critic.members, 3, len(self._atoms)
         buffers = (np.zeros((height, size), float32) for height in heights)
         self._features, self._action, self._q, self._work, self._goal = buffers

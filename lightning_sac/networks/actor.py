@@ -32,12 +32,17 @@ class Actor(nn.Module):
     def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:
         """The action for standard normal `noise`; without noise, the deterministic one."""
         mean, log_std = self.gaussian(features)
-        action = mean if noise is None else torch.addcmul(mean, log_std.exp(), noise)
+        return self.squashed(mean if noise is None else torch.addcmul(mean, log_std.exp(), noise))
+
+    def squashed(self, action: Tensor) -> Tensor:
         return action.tanh() if self.settings.squash else action
 
     def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """An action and its log-probability `[B]`, both differentiable."""
-        mean, log_std = self.gaussian(features)
+        return self.draw(*self.gaussian(features), noise)
+
+    def draw(self, mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """`sample`, from the result of `gaussian`."""
         action = torch.addcmul(mean, log_std.exp(), noise)
         log_prob = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
         if self.settings.squash:

@@ -1,6 +1,9 @@
 """All networks of one learner, and the part of them that is enough to act."""
 
 import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,9 @@ from torch import Tensor, nn
 
 from lightning_sac.batch import Observation
 from lightning_sac.networks.actor import Actor
+from lightning_sac.networks.behavior import Behavior
 from lightning_sac.networks.critic import CategoricalCritic, Critic
+from lightning_sac.networks.encoders.backbone import FrozenCameras
 from lightning_sac.networks.encoders.joint import build_encoder, output_size, prepared
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.networks.normalizers import ActionScaler, ObservationNormalizer, RewardScale
@@ -26,9 +31,16 @@ class Controller(nn.Module):
     def __init__(self, spec: DataSpec, settings: Settings) -> None:
         super().__init__()
         self.spec = spec
-        self.normalizer = ObservationNormalizer(spec, settings.normalization)
+        camera, normalization = settings.camera, settings.normalization
+        self.cameras = None
+        if camera.backbone and camera.frozen and spec.image_keys:
+            self.cameras = FrozenCameras(spec, camera.architecture)
+            spec = replace(spec, observations=spec.observations | self.cameras.features)
+            running: dict[str, Any] = dict.fromkeys(self.cameras.features, "running")
+            normalization = replace(normalization, per_key=running | normalization.per_key)
+        self.normalizer = ObservationNormalizer(spec, normalization)
         self.action_scaler = ActionScaler(spec)
-        self.encoder = build_encoder(self.normalizer.features, settings.encoder)
+        self.encoder = build_encoder(self.normalizer.features, settings.encoder, camera)
         self.width = output_size(self.encoder, self.normalizer.features)
         self.actor = Actor(self.width, spec.action_size, settings.actor)
 
@@ -38,6 +50,18 @@ class Controller(nn.Module):
         if observation.keys() == features.keys():
             return observation
         return {key: observation[name] for key, name in match_keys(observation, features).items()}
+
+    def inputs(self, observation: Observation) -> Observation:
+        """What the normaliser takes: the networks' keys, with a frozen backbone's features for images."""
+        observation = self.own_keys(observation)
+        return observation if self.cameras is None else self.cameras(observation)
+
+    def extractors(self, data: DataSpec) -> dict[str, Callable[[Tensor], Tensor]]:
+        """For each of the data's keys that a frozen backbone takes: from its frames to their features."""
+        if (cameras := self.cameras) is None:
+            return {}
+        names = match_keys(data.observations, self.spec.observations)
+        return {names[key]: partial(cameras.extract, key) for key in cameras.features}
 
     def batch_of(self, raw: Any) -> tuple[Observation, tuple[int, ...]]:
         """A user's observation as tensors with one batch axis, and the batch dimensions that it had."""
@@ -53,7 +77,7 @@ class Controller(nn.Module):
 
     def prepare(self, observation: Observation) -> Observation:
         """What every encoder takes: normalised, with all that is computed once a batch."""
-        return prepared(self.encoder, self.normalizer(self.own_keys(observation)))
+        return prepared(self.encoder, self.normalizer(self.inputs(observation)))
 
     def forward(self, observation: Observation, noise: Tensor | None = None) -> Tensor:
         return self.action_scaler.to_environment(self.actor(self.encoder(self.prepare(observation)), noise))
@@ -71,18 +95,33 @@ class Agent(Controller):
     """The controller with its critics, their targets, the temperature and the reward scale.
 
     `encoder` is the actor's. The critics use it too, unless they have an `own_encoder`.
+
+    Attributes:
+        restraint: How much is left of the offline weights, from 1 to 0.
+        return_peak: The largest discounted return seen. Both are tensors, so that a CUDA graph reads them.
     """
+
+    restraint: Tensor
+    return_peak: Tensor
 
     def __init__(self, spec: DataSpec, settings: Settings) -> None:
         super().__init__(spec, settings)
         self.shared = settings.encoder.shared
-        self.own_encoder = None if self.shared else build_encoder(self.normalizer.features, settings.encoder)
+        self.own_encoder = (
+            None
+            if self.shared
+            else build_encoder(self.normalizer.features, settings.encoder, settings.camera)
+        )
         critic = CategoricalCritic if settings.critic.bins else Critic
         self.critic = critic(self.width, spec.action_size, settings.critic)
-        self.target_encoder = _target_copy(self.critic_encoder)
+        self.target_encoder = None if settings.encoder.target is False else _target_copy(self.critic_encoder)
         self.target_critic = _target_copy(self.critic)
         self.temperature = Temperature(spec.action_size, settings.temperature)
         self.reward_scale = RewardScale(settings.critic.support, settings.discount)
+        adaptive = settings.offline.adaptive
+        self.behavior = Behavior(self.width, spec.action_size, settings.actor) if adaptive else None
+        self.register_buffer("restraint", torch.ones(()), persistent=False)
+        self.register_buffer("return_peak", torch.zeros(()), persistent=False)
 
     @property
     def critic_encoder(self) -> nn.Module:
@@ -90,9 +129,8 @@ class Agent(Controller):
 
     def q_values(self, observation: Observation, action: Tensor, target: bool = False) -> Tensor:
         """`[E, B]` in the units of the rewards, for a prepared observation and an action in [-1, 1]."""
-        encoder, critic = (
-            (self.target_encoder, self.target_critic) if target else (self.critic_encoder, self.critic)
-        )
+        encoder = self.target_encoder if target and self.target_encoder is not None else self.critic_encoder
+        critic = self.target_critic if target else self.critic
         return critic.value(critic(encoder(observation), action)) * self.reward_scale.value
 
 

@@ -30,7 +30,7 @@ class Affine(nn.Module):
         self.register_buffer("spread", _usable(spread))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.to(self.center.dtype) - self.center) / self.spread
+        return x.to(self.center.dtype, copy=True).sub_(self.center).div_(self.spread)
 
 
 class Running(Affine):

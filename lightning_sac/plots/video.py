@@ -14,9 +14,10 @@ import numpy as np
 from PIL import Image
 
 from lightning_sac.data.formats.video import VideoWriter
-from lightning_sac.envs.make import EnvSource, make_one
+from lightning_sac.envs.make import EnvSource, make_one, rendering
 from lightning_sac.envs.settings import GymSettings
-from lightning_sac.errors import UsageError, require
+from lightning_sac.envs.wrappers import render
+from lightning_sac.errors import require
 from lightning_sac.utils.files import atomic_write
 
 MOST_GIF_FPS = 20
@@ -74,14 +75,16 @@ def rollout_video(
     act = getattr(policy, "to_policy", lambda: policy)()
     with ExitStack() as stack:
         if not isinstance(env, gym.Env):
-            env = stack.enter_context(make_one(env, GymSettings({"render_mode": "rgb_array"})))
+            env = stack.enter_context(make_one(env, rendering(env, GymSettings())))
         assert isinstance(env, gym.Env)
-        require(env.render_mode == "rgb_array", 'Make the environment with render_mode="rgb_array".')
         getattr(act, "reset", lambda: None)()
         observation, _ = env.reset(seed=seed)
         frames, total = [_frame(env, size)], 0.0
-        for _ in range(max_steps):
-            observation, reward, terminated, truncated, _ = env.step(act(observation))
+        repeat = getattr(getattr(act, "spec", None), "action_repeat", 1)
+        for step in range(max_steps):
+            if step % repeat == 0:
+                action = act(observation)
+            observation, reward, terminated, truncated, _ = env.step(action)
             frames.append(_frame(env, size))
             total += float(reward)
             if terminated or truncated:
@@ -90,9 +93,6 @@ def rollout_video(
 
 
 def _frame(env: gym.Env[Any, Any], size: int) -> np.ndarray:
-    try:
-        picture = Image.fromarray(np.asarray(env.render())).convert("RGB")
-    except gym.error.DependencyNotInstalled as error:
-        raise UsageError(f"The environment cannot render: {error}") from None
+    picture = Image.fromarray(render(env)).convert("RGB")
     picture.thumbnail((size, size))
     return np.asarray(picture)

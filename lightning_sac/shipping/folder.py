@@ -12,11 +12,10 @@ from torch import Tensor
 from lightning_sac.checkpoint import ABOUT_KEY, HEADER_KEY, Header, read_checkpoint
 from lightning_sac.errors import UsageError, require
 from lightning_sac.options import to_plain
-from lightning_sac.spec import DataSpec
 from lightning_sac.utils.files import atomic_write
 from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
 
-FORMAT, VERSION = "lightning_sac.model", 1
+FORMAT, VERSION = "lightning_sac.model", 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
@@ -96,7 +95,7 @@ def _read_folder(folder: Path) -> Stored:
             f"{folder} has format version {values['version']}, and this release reads up to {VERSION}. "
             "Upgrade lightning-sac.",
         )
-        header = Header(DataSpec.from_plain(values["spec"]), dict(values["settings"]))
+        header = Header.from_plain(values)
         about = dict(values.get("about") or {})
     except UsageError:
         raise

@@ -102,6 +102,8 @@ def test_every_preset_runs_through_the_command_and_changes_the_weights(command, 
     }
     options = [*QUICK, "--data.updates_per_epoch=1", "--trainer.limit_val_batches=0", "--trainer.max_steps=7"]
     options += ["--trainer.log_every_n_steps=1", "--model.actor.delay=2"]
+    if preset == "gym_hil":  # That package pins MuJoCo, so the tests do not have it.
+        options.append("--data.env=tests.toys:TwoCameras")
     path = checkpoint_in(
         call("fit", "--config", preset, *options, f"--trainer.callbacks+={json.dumps(saves)}")
     )

@@ -64,7 +64,8 @@ def cameras():
 
 CASES = {
     "default": (SCHEDULED | {"n_step": 2, "critic": {"gradient_clip": 0.1}}, offline),
-    "camera": ({"encoder": {"channels": 2, "latent": 4}}, cameras),
+    "camera": ({"encoder": {"channels": 2, "latent": 4}, "camera": {"shift": 1}}, cameras),
+    "cql": ({"offline": {"cql": 1.0, "cloning": 0.5}}, offline),
     **{name: (preset(name), offline) for name in ("redq", "droq", "flashsac")},
 }
 

@@ -52,6 +52,7 @@ DECLINED = {
     "OneHot": learner,
     "ResidualBlock": lambda: learner(critic={"blocks": 1}),
     "dropout": lambda: learner(critic={"dropout": 0.1}),
+    "CQL": lambda: learner(offline={"cql": 1.0}),
     "precision": learner,
     "anomaly": learner,
     "overridden": lambda: learner(OwnLoss),
@@ -86,9 +87,10 @@ def test_every_setting_has_been_considered():
         "critic.": f"{network} num_critics target_subset entropy_backup tau bins support scale_rewards",
         "temperature.": "initial learn target_entropy entropy_per_dim lr",
         "federation.": "every proximal",
+        "offline.": "cloning adaptive cql cql_actions fade_steps",
         "": "discount n_step updates_per_step fast",
     }
-    outside_the_update = ("encoder.", "normalization.", "schedule.")
+    outside_the_update = ("encoder.", "camera.", "normalization.", "schedule.")
     present = {name for name in flatten(to_plain(Settings())) if not name.startswith(outside_the_update)}
     assert present == {prefix + name for prefix, names in groups.items() for name in names.split()}
 

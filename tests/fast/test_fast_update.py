@@ -37,6 +37,9 @@ VARIANTS = {
     "delay": {"actor": {"delay": 3}, "temperature": {"lr": 0.1, "target_entropy": 1.0}},
     "fixed temperature": {"temperature": {"learn": False}, "critic": {"entropy_backup": False, "tau": 1}},
     "proximal": {"federation": {"every": 4, "proximal": 3.0}},
+    "plain SAC": {"offline": {"cloning": 0}},
+    "fixed cloning": {"offline": {"cloning": 2.0}, "actor": {"q_reduction": "mean", "squash": False}},
+    "strong adaptive cloning": {"offline": {"cloning": 2.0, "adaptive": True}, "actor": {"std": 0.4}},
     "running": {"normalization": {"default": "running"}},
 }
 
@@ -52,6 +55,13 @@ def test_every_norm_and_critic_agrees(actor, critic, bins):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_setting_agrees(variant):
     assert_paths_agree(VARIANTS[variant])
+
+
+def test_fading_cloning_agrees():
+    mixed = partial(
+        offline, env=lambda: Sampled(spaces.Box(-9, 9, (4,)), spaces.Box(-3, 5, (2,))), random_steps=4
+    )
+    assert_paths_agree({"offline": {"cloning": 2.0, "adaptive": True, "fade_steps": 8}}, mixed)
 
 
 def test_textbook_settings_agree_with_adams_own_epsilon():

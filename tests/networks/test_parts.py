@@ -17,7 +17,13 @@ from lightning_sac.networks.mlp import MLP
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.networks.normalizers import ActionScaler, ObservationNormalizer, RewardScale, Running
 from lightning_sac.ranks import Ranks
-from lightning_sac.settings import ActorSettings, EncoderSettings, NetworkSettings, NormalizationSettings
+from lightning_sac.settings import (
+    ActorSettings,
+    CameraSettings,
+    EncoderSettings,
+    NetworkSettings,
+    NormalizationSettings,
+)
 from lightning_sac.spec import DataSpec, Feature, is_image
 
 T = torch.tensor
@@ -167,7 +173,7 @@ def test_the_reward_scale_grows_while_values_press_and_rewards_allow_more():
 def test_cameras_of_any_size_and_layout_join_a_state(shape):
     assert is_image(shape, np.dtype(np.uint8))
     encoder = build_encoder(
-        {"a.camera": Feature(shape, "image"), "state": Feature((3,))}, EncoderSettings(7, 4)
+        {"a.camera": Feature(shape, "image"), "state": Feature((3,))}, EncoderSettings(7, 4), CameraSettings()
     )
     convolutions = [layer for layer in encoder.modules() if isinstance(layer, nn.Conv2d)]
     assert [(c.kernel_size[0], c.stride[0]) for c in convolutions] == [(7, 2), (5, 2), (3, 2), (3, 2)]
@@ -187,7 +193,7 @@ def test_cameras_of_any_size_and_layout_join_a_state(shape):
 )
 def test_a_bad_class_path_is_named(path, message):
     with pytest.raises(UsageError, match=message):
-        build_encoder({"state": Feature((3,))}, EncoderSettings(class_path=path))
+        build_encoder({"state": Feature((3,))}, EncoderSettings(class_path=path), CameraSettings())
 
 
 def test_residual_blocks_add_to_their_input_and_end_in_an_rms_norm():

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lightning_sac.batch import Observation
 from lightning_sac.networks.init import activation_init
-from lightning_sac.spec import Feature
+from lightning_sac.spec import Feature, height_axis
 
 KERNELS = (7, 5, 3, 3)
 
@@ -17,7 +17,7 @@ class CameraEncoder(nn.Module):
         super().__init__()
         ((self.key, feature),) = features.items()
         shape = feature.shape
-        self.channels_last = len(shape) >= 3 and shape[-1] < min(shape[-3:-1])
+        self.channels_last = height_axis(shape) == -3
         height, width = shape[-3:-1] if self.channels_last else shape[-2:]
         inputs = feature.size // (height * width)
         self.layers = nn.Sequential()
@@ -33,5 +33,7 @@ class CameraEncoder(nn.Module):
             activation_init(convolution, "relu")
 
     def forward(self, observation: Observation) -> Tensor:
-        pattern = "b ... h w c -> b (... c) h w" if self.channels_last else "b ... h w -> b (...) h w"
-        return self.layers(rearrange(observation[self.key], pattern)).flatten(1)
+        pattern = "b ... h w c -> b h w (... c)" if self.channels_last else "b ... h w -> b h w (...)"
+        # With the channels last in memory, convolutions are up to twice as fast.
+        images = rearrange(observation[self.key], pattern).contiguous().permute(0, 3, 1, 2)
+        return self.layers(images).flatten(1)

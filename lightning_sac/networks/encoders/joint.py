@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from lightning_sac.batch import Observation
 from lightning_sac.class_paths import import_class
 from lightning_sac.errors import UsageError, require
+from lightning_sac.networks.encoders.backbone import TunedCamera
 from lightning_sac.networks.encoders.camera import CameraEncoder
 from lightning_sac.networks.encoders.points import PooledPoints
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.observations import describe
-from lightning_sac.settings import EncoderSettings
+from lightning_sac.settings import CameraSettings, EncoderSettings
 from lightning_sac.spec import Feature, mask_key
 
 
@@ -31,10 +32,12 @@ class Concatenate(nn.Module):
 class JointEncoder(nn.Module):
     """Each key becomes a latent vector. The vectors are joined and projected to one."""
 
-    def __init__(self, features: dict[str, Feature], settings: EncoderSettings) -> None:
+    def __init__(
+        self, features: dict[str, Feature], settings: EncoderSettings, camera: CameraSettings
+    ) -> None:
         super().__init__()
         self.parts, self.latents = nn.ModuleList(), nn.ModuleList()
-        for part, own in _parts(features, settings):
+        for part, own in _parts(features, settings, camera):
             self.parts.append(part)
             self.latents.append(_latent(output_size(part, own), settings.latent))
         many = len(self.parts) > 1
@@ -52,14 +55,16 @@ class JointEncoder(nn.Module):
         return self.projection(torch.cat(latents, dim=1))
 
 
-def build_encoder(features: dict[str, Feature], settings: EncoderSettings) -> nn.Module:
+def build_encoder(
+    features: dict[str, Feature], settings: EncoderSettings, camera: CameraSettings
+) -> nn.Module:
     if settings.class_path:
         require(not settings.parts, "encoder.class_path replaces the whole encoder, so it cannot have parts.")
         return _instantiate(settings.class_path, features, settings.init_args)
     only_states = all(feature.kind == "vector" for feature in features.values())
-    if only_states and not settings.encode_states and not settings.parts:
+    if only_states and not (settings.encode_states or settings.parts or camera.backbone):
         return Concatenate(features)
-    return JointEncoder(features, settings)
+    return JointEncoder(features, settings, camera)
 
 
 @torch.no_grad()
@@ -88,7 +93,7 @@ def _latent(inputs: int, size: int) -> nn.Module:
 
 
 def _parts(
-    features: dict[str, Feature], settings: EncoderSettings
+    features: dict[str, Feature], settings: EncoderSettings, camera: CameraSettings
 ) -> list[tuple[nn.Module, dict[str, Feature]]]:
     parts, left = [], dict(features)
     for part in settings.parts:
@@ -102,9 +107,12 @@ def _parts(
     for key, feature in left.items():
         own = {key: feature}
         require(feature.kind != "mask", f"{key} marks a point set's real rows: add it to that part's keys.")
-        parts.append(
-            (CameraEncoder(own, settings.channels) if feature.kind == "image" else Concatenate(own), own)
-        )
+        if feature.kind != "image":
+            parts.append((Concatenate(own), own))
+        elif camera.backbone:
+            parts.append((TunedCamera(own, camera.architecture), own))
+        else:
+            parts.append((CameraEncoder(own, settings.channels), own))
     return parts
 
 

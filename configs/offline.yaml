@@ -1,0 +1,10 @@
+# Learn from a data set alone: give --data.dataset. Adaptive cloning is the default there, so this adds only a
+# longer run whose learning rates decay, which steadies the last weights.
+trainer:
+  max_steps: 30000
+model:
+  offline:
+    adaptive: true
+  schedule:
+    updates: 30000
+    shape: cosine

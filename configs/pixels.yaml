@@ -1,0 +1,24 @@
+# Learn from the picture that any environment renders, after DrQ-v2 (arXiv:2107.09645).
+# Departures, to suit a CPU: 48 pixels a side for 84, 16 channels for 32, batches of 64, and SAC's exploration.
+trainer:
+  callbacks:
+    - class_path: lightning_sac.callbacks.Videos
+      init_args:
+        every: 5
+model:
+  critic:
+    lr: 1.0e-3
+  camera:
+    shift: 2
+  encoder:
+    channels: 16
+  discount: 0.96
+data:
+  image_size: 48
+  frame_stack: 3
+  batch_size: 64
+  buffer:
+    capacity: 100000
+  gym:
+    pixels: true
+    action_repeat: 2

@@ -1,0 +1,85 @@
+"""Filming evaluation episodes."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from lightning_sac.envs.make import make_one, rendering
+from lightning_sac.envs.wrappers import render
+from lightning_sac.errors import require
+from lightning_sac.plots.video import Video, rollout_video
+
+
+class Videos(Callback):
+    """Films one episode of `eval_env` on evaluation, for TensorBoard and as a file. It needs no display.
+
+    Args:
+        every: During `fit`, film every so many validations.
+        format: The files' format. `mp4` needs the extra [video].
+        size: Shrink frames to so many pixels along their longer side.
+        max_steps: Stop filming here if the episode has not ended.
+        dirpath: The folder. By default, `videos` in the logger's folder.
+    """
+
+    def __init__(
+        self,
+        every: int = 1,
+        format: Literal["gif", "mp4"] = "gif",
+        size: int = 256,
+        max_steps: int = 1000,
+        dirpath: str | None = None,
+    ) -> None:
+        require(min(every, size, max_steps) >= 1, "every, size and max_steps must be at least 1.")
+        require(format in ("gif", "mp4"), f"The format of videos is gif or mp4, not {format}.")
+        self.every, self.format, self.size, self.max_steps = every, format, size, max_steps
+        self.dirpath, self._validations = dirpath, 0
+        self._env: Any = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "predict":
+            return
+        data = cast(Any, trainer).datamodule
+        require(data.eval_env is not None, "Videos needs an environment to film: give eval_env.")
+        self._folder = Path(self.dirpath or Path(trainer.log_dir or ".") / "videos").expanduser()
+        if trainer.is_global_zero:
+            # The film shows every step. `rollout_video` holds the actions.
+            self._env = make_one(data.eval_env, rendering(data.eval_env, replace(data.gym, action_repeat=1)))
+            self._env.reset()
+            render(self._env)  # Better to fail now than after the first epoch.
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        self._validations += 1
+        if trainer.state.fn != "fit" or self._validations % self.every == 0:
+            self._film(trainer, pl_module, "val")
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._film(trainer, pl_module, "test")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._env is not None:
+            self._env.close()
+        self._env = None
+
+    def _film(self, trainer: Trainer, pl_module: LightningModule, split: str) -> None:
+        if self._env is None:
+            return
+        video = rollout_video(pl_module, self._env, max_steps=self.max_steps, size=self.size)
+        video.save(self._folder / f"{split}-{trainer.global_step:08d}.{self.format}")
+        for logger in trainer.loggers:
+            if isinstance(logger, TensorBoardLogger):
+                _log(logger, f"{split}/video", video, trainer.global_step)
+
+
+def _log(logger: TensorBoardLogger, tag: str, video: Video, step: int) -> None:
+    """TensorBoard plays a GIF that it is given as an image. torch's `add_video` would need moviepy."""
+    _, height, width, channels = video.frames.shape
+    image = Summary.Image(height=height, width=width, colorspace=channels, encoded_image_string=video._gif())
+    logger.experiment._get_file_writer().add_summary(
+        Summary(value=[Summary.Value(tag=tag, image=image)]), step
+    )

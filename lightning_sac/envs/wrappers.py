@@ -1,0 +1,72 @@
+"""Holding actions, and seeing through `render()`."""
+
+import os
+import sys
+from ctypes.util import find_library
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from lightning_sac.errors import UsageError, require
+
+OFFSCREEN_LIBRARIES = {"EGL_nvidia": "egl", "OSMesa": "osmesa", "EGL": "egl"}
+
+
+class ActionRepeat(gym.Wrapper):
+    """Holds each action for some steps, or until the episode ends, and sums the rewards."""
+
+    def __init__(self, env: gym.Env[Any, Any], steps: int) -> None:
+        super().__init__(env)
+        self.steps = steps
+        if fps := env.metadata.get("render_fps"):
+            self.metadata = env.metadata | {"render_fps": fps / steps}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for _ in range(self.steps):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
+
+
+class Pixels(gym.ObservationWrapper):
+    """The rendered picture as the observation, or as `pixels` beside the former `state`."""
+
+    def __init__(self, env: gym.Env[Any, Any], keep_state: bool) -> None:
+        super().__init__(env)
+        self.keep_state = keep_state
+        env.reset()
+        picture = gym.spaces.Box(0, 255, render(env).shape, np.uint8)
+        both = gym.spaces.Dict(pixels=picture, state=env.observation_space)
+        self.observation_space = both if keep_state else picture
+
+    def observation(self, observation: Any) -> Any:
+        picture = render(self.env)
+        return {"pixels": picture, "state": observation} if self.keep_state else picture
+
+
+def render(env: gym.Env[Any, Any]) -> np.ndarray:
+    """The environment's picture. If it gives one for each of several cameras, they are side by side."""
+    require(env.render_mode == "rgb_array", 'The environment must be made with render_mode="rgb_array".')
+    try:
+        frame: Any = env.render()
+    except Exception as error:
+        hint = " Without a display, MuJoCo needs EGL or OSMesa (libosmesa6)." * ("mujoco" in sys.modules)
+        cause = str(error) or type(error).__name__
+        raise UsageError(f"The environment cannot render: {cause.rstrip('.')}.{hint}") from error
+    picture = np.hstack(frame) if np.ndim(frame) == 4 else np.asarray(frame)
+    require(picture.dtype == np.uint8 and picture.ndim > 1, "render() must return a picture of bytes.")
+    return picture
+
+
+def render_offscreen() -> None:
+    """Where there is no display, choose a backend for MuJoCo that needs none. Its default needs one."""
+    if sys.platform != "linux" or any(map(os.environ.get, ("MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"))):
+        return
+    for library, backend in OFFSCREEN_LIBRARIES.items():
+        if find_library(library):
+            os.environ["MUJOCO_GL"] = backend
+            return
