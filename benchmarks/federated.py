@@ -4,8 +4,8 @@
 
 The logs are partitioned by return, so the last client has only episodes that began near the top. Every
 model gets the same number of updates and is scored on the same 100 episodes. Federated training uses
-configs/federated.yaml with one rank a client, and the others the default networks. Results are appended to
-results/federated.csv.
+configs/federated.yaml with one rank a client, and the others the default networks. All are plain SAC, without
+cloning. Results are appended to results/federated.csv.
 """
 
 import argparse
@@ -34,7 +34,10 @@ def run(method: str, seed: int, splits: Path, options: argparse.Namespace) -> fl
         settings = preset if method == "federated" else {"federation": preset["federation"]}
         ranks = {"devices": options.clients, "strategy": "ddp_fork"}
     clients = [int(method.removeprefix("client "))] if method.startswith("client") else None
-    model, data = SAC(**settings), ReplayDataModule(options.dataset, index_dir=splits, clients=clients)
+    model, data = (
+        SAC(**settings, offline={"cloning": 0}),
+        ReplayDataModule(options.dataset, index_dir=splits, clients=clients),
+    )
     lightning.Trainer(max_steps=options.updates, **QUIET, **ranks).fit(model, datamodule=data)
     episodes = ReplayDataModule(eval_env="Pendulum-v1", eval_episodes=100)
     return lightning.Trainer(**QUIET).test(model, datamodule=episodes, verbose=False)[0]["test/return"]

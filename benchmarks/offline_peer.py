@@ -1,0 +1,36 @@
+"""One d3rlpy run of offline.py, in d3rlpy's own environment. It prints the number of updates.
+
+Both learners have the settings of d3rlpy's reproduction scripts, apart from IQL's decay of the actor's rate,
+which is laid out for 500,000 updates.
+"""
+
+import contextlib
+import io
+import sys
+import time
+
+import d3rlpy
+import numpy as np
+from d3rlpy import preprocessing
+
+arrays, learner, seed, seconds, output = sys.argv[1:]
+with contextlib.redirect_stdout(io.StringIO()):
+    d3rlpy.seed(int(seed))
+    data = dict(np.load(arrays))
+    scalers = {
+        "observation_scaler": preprocessing.StandardObservationScaler(),
+        "action_scaler": preprocessing.MinMaxActionScaler(data.pop("low"), data.pop("high")),
+    }
+    if learner == "td3+bc":
+        config = d3rlpy.algos.TD3PlusBCConfig(**scalers)
+    else:
+        rewards = preprocessing.ReturnBasedRewardScaler(multiplier=1000.0)
+        config = d3rlpy.algos.IQLConfig(weight_temp=3.0, expectile=0.7, reward_scaler=rewards, **scalers)
+    algorithm, dataset = config.create(device="cpu:0"), d3rlpy.dataset.MDPDataset(**data)
+    d3rlpy.algos.utility.build_scalers_with_transition_picker(algorithm, dataset)
+    algorithm.build_with_dataset(dataset)
+    end = time.process_time() + float(seconds)
+    while time.process_time() < end:
+        algorithm.update(dataset.sample_transition_batch(config.batch_size))
+    algorithm.save_policy(output)
+print(algorithm.grad_step)

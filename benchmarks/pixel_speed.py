@@ -1,0 +1,90 @@
+"""Milliseconds for one update from pixels, beside Stable-Baselines3's CnnPolicy, on one thread.
+
+    python benchmarks/pixel_speed.py
+
+Both take 3 stacked RGB frames of 84x84 through SB3's NatureCNN to 256x256 networks with two critics, and
+update the actor every time. Ours is the `sac` preset in a Trainer, and also shifts its images. Sampling is
+timed, and the environment is not stepped. Each result is appended to results/pixel_speed.csv.
+"""
+
+import argparse
+import time
+from typing import Any
+
+import gymnasium as gym
+import lightning
+import numpy as np
+import stable_baselines3
+import torch
+from records import QUIET, RESULTS, append
+from scoring import preset
+from stable_baselines3.common.logger import configure
+from stable_baselines3.common.torch_layers import NatureCNN
+
+from lightning_sac import SAC, ReplayDataModule
+from lightning_sac.options import merge
+
+STORED, WARM_UP, UPDATES = 500, 3, 15
+
+
+class Noise(gym.Env):
+    observation_space = gym.spaces.Box(0, 255, (9, 84, 84), np.uint8)
+    action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        return self.observation_space.sample(), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        return self.observation_space.sample(), float(action[0]), False, False, {}
+
+
+class Nature(NatureCNN):
+    def __init__(self, _: Any) -> None:
+        super().__init__(Noise.observation_space)
+
+    def forward(self, observation: dict[str, torch.Tensor]) -> torch.Tensor:
+        return super().forward(observation["observation"])
+
+
+def ours(batch_size: int, shared: bool) -> float:
+    class Clock(lightning.Callback):
+        def on_train_batch_end(self, *_: Any) -> None:
+            times.append(time.perf_counter())
+
+    times: list[float] = []
+    changes = {"encoder": {"class_path": "__main__.Nature", "shared": shared}, "camera": {"shift": 4}}
+    model = SAC(**merge(preset("sac")["model"], changes | {"updates_per_step": 1e6}))
+    data = ReplayDataModule(env=Noise, batch_size=batch_size, random_steps=STORED)
+    lightning.Trainer(max_steps=WARM_UP + UPDATES, callbacks=Clock(), **QUIET).fit(model, datamodule=data)
+    return (times[-1] - times[WARM_UP - 1]) / UPDATES
+
+
+def sb3(batch_size: int, shared: bool) -> float:
+    options = {"net_arch": [256, 256], "share_features_extractor": shared}
+    model = stable_baselines3.SAC(
+        "CnnPolicy", Noise(), buffer_size=STORED, learning_starts=STORED, policy_kwargs=options, device="cpu"
+    )
+    model.set_logger(configure(format_strings=[]))
+    model.learn(STORED).train(WARM_UP, batch_size)
+    start = time.perf_counter()
+    model.train(UPDATES, batch_size)
+    return (time.perf_counter() - start) / UPDATES
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--batch_size", type=int, default=64)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    for seed in options.seeds:
+        for shared in (True, False):
+            lightning.seed_everything(seed, verbose=False)
+            times = {run.__name__: round(1000 * run(options.batch_size, shared), 1) for run in (ours, sb3)}
+            row = {"seed": seed, "batch_size": options.batch_size, "shared_encoder": shared} | times
+            append(RESULTS / "pixel_speed.csv", row)
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()
