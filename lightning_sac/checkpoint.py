@@ -163,7 +163,9 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
     require(
         shapes_agree and model.action_size == data.action_size,
         f"The model was trained on {describe(model.observations)} with actions {model.action_shape}, but "
-        f"the data has {describe(data.observations)} with actions {data.action_shape}.",
+        f"the data has {describe(data.observations)} with actions {data.action_shape}."
+        + " Give the image_size, frame_stack and gym settings of its training."
+        * bool(model.image_keys),
     )
     if data.bounds_from == "environment" and model.action_repeat != data.action_repeat:
         warnings.warn(

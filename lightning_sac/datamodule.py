@@ -289,7 +289,10 @@ class ReplayDataModule(LightningDataModule):
         if isinstance(self.dataset, str | os.PathLike):
             # Resizing while reading spares the memory of the large frames.
             options = replace(self.read, image_size=self.read.image_size or self.image_size)
-            recording = formats.read(os.fspath(self.dataset), options)
+            with warnings.catch_warnings():
+                if self.image_size:  # `conform` resizes the others.
+                    warnings.filterwarnings("ignore", "No observation is a uint8 image")
+                recording = formats.read(os.fspath(self.dataset), options)
         else:
             require(
                 self.read == ReadOptions(), "The read options apply to files. Give them to ReplayBuffer.load."

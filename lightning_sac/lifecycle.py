@@ -1,5 +1,6 @@
 """Building, saving and restoring the learner. The algorithm is in module.py."""
 
+import math
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -7,8 +8,10 @@ from typing import IO, TYPE_CHECKING, Any, Self, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from lightning_sac.batch import Batch
 from lightning_sac.callbacks.checkpoints import use_our_checkpoints
 from lightning_sac.callbacks.cores import OwnCores
 from lightning_sac.callbacks.monitor import Monitor
@@ -211,6 +214,12 @@ class Lifecycle(LightningModule, Pretrained):
         if self.settings.federation.every:
             descents = self._critic_descent, self._actor_descent
             self._federation = Federation(self.agent, descents, self.settings.federation, self.ranks)
+        decayed = self.global_step >= (self.settings.schedule.updates or math.inf)
+        if decayed and self.agent.spec.mode == "offline" != self._source.spec.mode:
+            rank_zero_warn(
+                "The offline run's learning rates have decayed, and stay so online. To have them back, give "
+                "--model.schedule.updates null."
+            )
         saved, self._saved_ranks = self._saved_ranks, []
         assert self._generator is not None
         if len(saved) == self.ranks.count and saved[self.ranks.rank]["device"] == self.device.type:
@@ -261,6 +270,7 @@ class Lifecycle(LightningModule, Pretrained):
         refuse_other_task(header.spec, self._source.spec)
         with_choices(header.settings, self._chosen)
         self._modules.pop("agent", None)  # `load_state_dict` builds it with the checkpoint's settings.
+        self._about = dict(checkpoint.get(ABOUT_KEY, {}))
         fitting = self.trainer.state.fn == "fit"
         if not fitting:
             checkpoint.pop("callbacks", None)  # Or Lightning asks for the callbacks of the training run.
@@ -288,6 +298,14 @@ class Lifecycle(LightningModule, Pretrained):
         if camera.backbone:
             load_pretrained(agent, camera.backbone)
         self.agent = agent
+
+    def _count_env_steps(self, batch: Batch) -> float:
+        """All that the model has learned from, over earlier buffers too. It is 0 in an offline run."""
+        if batch.env_steps is None:
+            return 0
+        counted = self._about.get("env_steps", 0) + self.ranks.count / self.settings.updates_per_step
+        self._about["env_steps"] = max(counted, batch.env_steps)
+        return self._about["env_steps"]
 
     def _ready(self) -> Agent:
         require(self._built, "The model has no networks yet. Fit it, or use SAC.load_from_checkpoint.")

@@ -79,7 +79,7 @@ class SAC(Inference):
             self._refresh_statistics(batch)
         for descent in (self._critic_descent, self._actor_descent):
             descent.set_rates(rate_factor(settings.schedule, step))
-        restraints.follow_run(self.agent, settings.offline, batch)
+        restraints.follow_run(self.agent, settings.offline, batch, self._count_env_steps(batch))
         if settings.camera.shift:
             batch = shift_batch(batch, self._source.spec.image_keys, settings.camera.shift, self._generator)
         update = self._update if self._fast is None else self._fast.update
@@ -145,6 +145,10 @@ class SAC(Inference):
             features = agent.critic_encoder(_rows(both, slice(size)))
             with torch.no_grad(), evaluating(agent.critic_encoder):
                 next_features = agent.critic_encoder(following)
+            if joint:
+                # Batch statistics send s' a gradient that balances that of s. Dropped, it would let the
+                # features drift until they saturate. So s takes it, which spares a backward pass through s'.
+                next_features = next_features + (features - features.detach())
 
         with torch.no_grad():
             with evaluating(agent.encoder, agent.actor):

@@ -29,9 +29,11 @@ def fitted(images: np.ndarray, feature: Feature) -> np.ndarray:
     """Images at the feature's size if it is `resized`, in their dtype and layout. Else they are unchanged."""
     axis = height_axis(feature.shape)
     size = feature.shape[axis:][:2]
-    if not feature.resized or images.ndim < -axis or images.shape[axis:][:2] == size:
+    given = images.shape[axis:][:2]
+    # A side of up to 4 is a channel axis out of place, which the caller will report.
+    if not feature.resized or images.ndim < -axis or given == size or min(given) <= 4:
         return images
-    pictures = images.reshape(-1, *images.shape[axis:][:2], images.shape[-1] if axis == -3 else 1)
+    pictures = images.reshape(-1, *given, images.shape[-1] if axis == -3 else 1)
     tensor = torch.from_numpy(
         np.require(pictures, np.uint8 if images.dtype == np.uint8 else np.float32, ["C", "W"])
     )

@@ -12,10 +12,10 @@ from lightning_sac.networks.modes import evaluating
 from lightning_sac.settings import OfflineSettings
 
 
-def follow_run(agent: Agent, settings: OfflineSettings, batch: Batch) -> None:
+def follow_run(agent: Agent, settings: OfflineSettings, batch: Batch, env_steps: float) -> None:
     """Note how far the weights have faded, and how large returns are."""
     if settings.cloning or settings.cql:
-        agent.restraint.fill_(max(1 - (batch.env_steps or 0) / (settings.fade_steps or math.inf), 0))
+        agent.restraint.fill_(max(1 - env_steps / (settings.fade_steps or math.inf), 0))
         agent.return_peak.fill_(batch.rewards_seen.return_peak if batch.rewards_seen else 0)
 
 

@@ -111,6 +111,8 @@ def test_small_frames_are_stored_and_the_policy_takes_the_cameras_own(tmp_path):
     action = policy(TwoCameras().reset()[0])
     policy.reset()
     np.testing.assert_array_equal(action, policy(stored))
+    with pytest.warns(UserWarning, match=r"resized already: pixels.front \(2, 12, 16, 3\)"):
+        policy.export("policy.pt2")
 
 
 @pytest.mark.parametrize("loaded", [False, True])
@@ -124,6 +126,17 @@ def test_a_data_set_and_an_environment_of_other_sizes_meet_at_one(loaded):
     fit(model := tiny(encoder={"channels": 2}), data, steps=2)
     shapes = [feature.shape for feature in model.agent.spec.observations.values()]
     assert sorted(shapes) == [(2,), (8, 8, 3), (8, 8, 3)]
+
+
+@pytest.mark.filterwarnings("error::UserWarning:lightning_sac")
+@pytest.mark.parametrize(("channels", "dtype"), [(6, np.uint8), (1, np.float32)])
+def test_stereo_and_depth_frames_in_a_file_are_resized(channels, dtype):
+    buffer, frame = ReplayBuffer(), np.ones((32, 32, channels), dtype)
+    for reward in (0.0, 1.0):
+        buffer.add(frame, np.float32([reward]), reward, frame, True, False)
+    buffer.save("logs")
+    (data := ReplayDataModule("logs", image_size=16)).setup()
+    assert data.spec.observations["observation"].shape == (16, 16, channels)
 
 
 def test_a_held_action_sums_rewards_and_stops_with_the_episode():

@@ -118,6 +118,24 @@ def test_going_online_keeps_the_restraint_then_lets_it_fade_and_never_acts_at_ra
     assert np.ravel(env.actions[:4]) == pytest.approx([-0.5] * 4, abs=0.2)
 
 
+def test_what_has_faded_stays_so_with_a_new_buffer(tmp_path):
+    def data():
+        return ReplayDataModule(env=Counter, random_steps=2, batch_size=4)
+
+    model, seen = tiny(offline={"cloning": 10.0, "fade_steps": 10}, actor={"delay": 1}), Weights()
+    path = last(fit(model, data(), tmp_path, steps=3, callbacks=[seen]))
+    fit(SAC.load_from_checkpoint(path), data(), steps=2, callbacks=[seen])
+    assert seen.seen == pytest.approx([7, 6, 5, 4, 3])
+
+
+def test_going_online_with_decayed_rates_is_pointed_out(tmp_path):
+    path = last(
+        fit(tiny(schedule={"updates": 2}), ReplayDataModule(bandit(0.1), eval_env=Counter), tmp_path, 2)
+    )
+    with pytest.warns(UserWarning, match="schedule.updates null"):
+        fit(SAC(), ReplayDataModule(env=Counter, random_steps=4), steps=3, ckpt_path=path)
+
+
 def test_the_weight_may_change_on_resume_but_not_whether_it_adapts(tmp_path):
     path = last(fit(tiny(), ReplayDataModule(logs()), tmp_path, steps=2))
     model = SAC(offline={"cloning": 0.5})
@@ -145,10 +163,10 @@ def test_values_that_the_rewards_do_not_allow_give_one_warning(bias, warns):
         def on_train_start(self, trainer, pl_module):
             pl_module.agent.critic.mlp.output.bias.data.fill_(bias)
 
-    model = tiny(critic={"bins": None, "scale_rewards": False})
+    model = tiny(critic={"bins": None, "scale_rewards": False, "lr": 0})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        fit(model, ReplayDataModule(bandit(0.1)), steps=3, callbacks=[Shift()], log_every_n_steps=1)
+        fit(model, ReplayDataModule(bandit(0.1)), steps=102, callbacks=[Shift()], log_every_n_steps=1)
     found = [str(warning.message) for warning in caught if "diverging" in str(warning.message)]
     assert len(found) == warns
     assert all("allow only -59.9" in message or "allow only -60" in message for message in found)

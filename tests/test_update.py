@@ -8,7 +8,7 @@ from lightning_sac import SAC, ReplayBuffer, ReplayDataModule, TrainingError, Us
 from lightning_sac.optimization import rate_factor
 from lightning_sac.settings import ScheduleSettings
 from tests.reference import Reference
-from tests.toys import Counter, Spot, differing, fit, logs, tiny, tiny_settings, weights
+from tests.toys import IDLE, Counter, Spot, differing, fit, logs, tiny, tiny_settings, weights
 
 PLAIN = {"norm": "none", "unit_norm": False}
 VARIANTS = {
@@ -70,8 +70,8 @@ def test_updates_match_an_independent_calculation(variant, precision, steps, tol
         assert float(model.latest[f"{name}_loss"]) == pytest.approx(loss, rel=tolerance, abs=tolerance)
     assert set(model.reference.losses) == {name[:-5] for name in model.latest if name.endswith("_loss")}
     for name, value in weights(model).items():
-        if name == "agent.behavior.mlp.input_norm.bias" and precision == "32-true":
-            continue  # A batch norm follows it, so its gradient is rounding alone, which Adam blows up.
+        if name == IDLE and precision == "32-true":
+            continue
         expected = model.reference.w[name.removeprefix("agent.")]
         torch.testing.assert_close(value.double(), expected, rtol=0, atol=tolerance, msg=name)
 

@@ -14,6 +14,8 @@ from lightning_sac import SAC, ReplayBuffer
 
 PUBLIC_DATA = Path(os.environ.get("LIGHTNING_SAC_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 """Data sets that others published. They are not in the repository, and their tests skip without them."""
+IDLE = "agent.behavior.mlp.input_norm.bias"
+"""A batch norm follows this bias, so it does nothing. Its gradient is rounding alone, which Adam blows up."""
 
 
 def unit_box(*shape, dtype=np.float32):

@@ -15,6 +15,8 @@ from lightning_sac.protocols import Learner, Source
 
 VALUE_SLACK = 0.05
 """How far values may overshoot without a warning, as a part of their possible range."""
+SETTLING = 100
+"""Updates in which values are still those of the random weights."""
 
 
 class Monitor(Callback):
@@ -54,7 +56,7 @@ class Monitor(Callback):
         step, every = trainer.global_step, cast(Any, trainer).log_every_n_steps
         if self._mark is None or (every and step % every == 0) or step == trainer.max_steps:
             figures = self._figures(cast(Learner, pl_module), cast(Any, trainer).datamodule, step)
-            if not self._warned and trainer.is_global_zero and batch.rewards_seen is not None:
+            if not self._warned and step >= SETTLING and trainer.is_global_zero and batch.rewards_seen:
                 self._warned = _warn_of_values(figures, batch.rewards_seen, cast(Learner, pl_module), step)
             named = {f"train/{name}": value for name, value in figures.items()}
             tensors = {name: torch.tensor(value) for name, value in named.items()}

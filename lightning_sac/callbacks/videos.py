@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
+from gymnasium import Env
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -48,6 +49,7 @@ class Videos(Callback):
         if trainer.is_global_zero:
             # The film shows every step. `rollout_video` holds the actions.
             self._env = make_one(data.eval_env, rendering(data.eval_env, replace(data.gym, action_repeat=1)))
+            require(isinstance(self._env, Env), "Videos films one environment, and eval_env is a vector one.")
             self._env.reset()
             render(self._env)  # Better to fail now than after the first epoch.
 

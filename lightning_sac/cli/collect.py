@@ -106,6 +106,10 @@ def _collect(options: argparse.Namespace) -> None:
     finally:
         envs.close()
     _write(ring, returns, options)
+    if gym.action_repeat > 1:
+        print(
+            f"Each spans {gym.action_repeat} steps: train with --data.gym.action_repeat {gym.action_repeat}"
+        )
 
 
 def _write(ring: Ring, returns: list[float], options: argparse.Namespace) -> None:

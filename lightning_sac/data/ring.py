@@ -71,6 +71,7 @@ class Ring:
             self._allocate_frames(),
             *(allocate((capacity, *shape), dtype, device) for shape, dtype in columns),
         )
+        self.storage.directory = directory
 
     def random_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return rng.integers(self.count - self.size, self.count, count) % self.capacity

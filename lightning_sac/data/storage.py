@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ class Storage:
         successor: Where in `observations` each row's next observation is.
         following: The row that continues each row's n-step window, or the row itself where that ends.
         previous: The row before in the episode, or the row itself for a first one.
+        directory: Where features are kept, if not beside the observations in memory.
     """
 
     observations: Observation
@@ -49,6 +51,7 @@ class Storage:
     successor: Tensor
     following: Tensor
     previous: Tensor
+    directory: Path | None = None
     _caches: dict[str, FeatureCache] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -110,7 +113,7 @@ class Storage:
         if key not in window.extractors:
             return frames.index_select(0, slots)
         if cache is None or cache.frames is not frames or cache.extract is not window.extractors[key]:
-            cache = self._caches[key] = FeatureCache(frames, window.extractors[key])
+            cache = self._caches[key] = FeatureCache(frames, window.extractors[key], self.directory)
         return cache.select(slots)
 
     def _index(self, rows: np.ndarray) -> Tensor:

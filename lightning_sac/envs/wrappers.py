@@ -8,13 +8,17 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from lightning_sac.envs.interventions import ACTION_KEYS, FLAG
 from lightning_sac.errors import UsageError, require
 
 OFFSCREEN_LIBRARIES = {"EGL_nvidia": "egl", "OSMesa": "osmesa", "EGL": "egl"}
 
 
 class ActionRepeat(gym.Wrapper):
-    """Holds each action for some steps, or until the episode ends, and sums the rewards."""
+    """Holds each action for some steps, or until the episode ends, and sums the rewards.
+
+    If a person overrode any of those steps, it reports the last action that they took.
+    """
 
     def __init__(self, env: gym.Env[Any, Any], steps: int) -> None:
         super().__init__(env)
@@ -23,13 +27,15 @@ class ActionRepeat(gym.Wrapper):
             self.metadata = env.metadata | {"render_fps": fps / steps}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        total = 0.0
+        total, overridden = 0.0, {}
         for _ in range(self.steps):
             observation, reward, terminated, truncated, info = self.env.step(action)
             total += float(reward)
+            if info.get(FLAG):
+                overridden = {key: info[key] for key in (FLAG, *ACTION_KEYS) if key in info}
             if terminated or truncated:
                 break
-        return observation, total, terminated, truncated, info
+        return observation, total, terminated, truncated, info | overridden
 
 
 class Pixels(gym.ObservationWrapper):

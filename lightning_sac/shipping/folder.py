@@ -25,7 +25,8 @@ class Stored:
 
     Attributes:
         weights: Under the names of `SAC.state_dict`. A policy has only those that it acts with.
-        about: The `env` and the `scores` of the latest evaluation of these weights, if they had one.
+        about: The `env` and the `scores` of the latest evaluation of these weights, if they had one, and
+            the `env_steps` that they have learned from.
     """
 
     header: Header

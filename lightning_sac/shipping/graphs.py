@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_sac.errors import UsageError
 from lightning_sac.networks.agent import Controller
-from lightning_sac.observations import example_batch
+from lightning_sac.observations import describe, example_batch
 
 OUTPUT, METADATA_KEY = "action", "lightning_sac"
 OPSET = 18
@@ -68,6 +68,12 @@ def write_onnx(controller: Controller, config: str, path: Path) -> None:
 
 @torch.no_grad()
 def _trace(controller: Controller) -> torch.export.ExportedProgram:
+    if resized := {key: feature for key, feature in controller.spec.observations.items() if feature.resized}:
+        warnings.warn(
+            f"The graph takes images that are resized already: {describe(resized)}. Training used bilinear "
+            "filtering with antialiasing, as in Pillow.",
+            stacklevel=2,
+        )
     example = example_batch(controller.spec.observations, 3)
     inputs = tuple(torch.from_numpy(array) for array in example.values())
     batch = torch.export.Dim("batch", min=1)

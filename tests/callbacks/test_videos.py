@@ -6,6 +6,7 @@ from ctypes.util import find_library
 from pathlib import Path
 
 import av
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -23,9 +24,12 @@ def brightness(file):
     return [np.asarray(frame.convert("L")).max() for frame in ImageSequence.Iterator(Image.open(file))]
 
 
-@pytest.mark.parametrize("gym", [{}, {"pixels": True, "action_repeat": 2}])
-def test_every_step_of_an_episode_goes_to_tensorboard_and_to_a_file(tmp_path, gym):
-    data, options = ReplayDataModule(env=Drawn, gym=gym, **SMALL), {"logger": True, "log_every_n_steps": 1}
+@pytest.mark.parametrize("options", [{}, {"pixels": True, "action_repeat": 2}])
+def test_every_step_of_an_episode_goes_to_tensorboard_and_to_a_file(tmp_path, options):
+    data, options = (
+        ReplayDataModule(env=Drawn, gym=options, **SMALL),
+        {"logger": True, "log_every_n_steps": 1},
+    )
     run = fit(model := tiny(), data, tmp_path, steps=8, callbacks=[Videos(every=2)], **options)
     run.test(model, data, verbose=False)
     files = sorted(Path(run.log_dir, "videos").iterdir())
@@ -47,7 +51,14 @@ def test_filming_as_mp4_changes_no_weight():
         assert len(list(film.decode(video=0))) == 6
 
 
-@pytest.mark.parametrize(("env", "message"), [(None, "give eval_env"), (Counter, "render_mode")])
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (None, "give eval_env"),
+        (Counter, "render_mode"),
+        (lambda: gym.make_vec("Pendulum-v1"), "a vector one"),
+    ],
+)
 def test_with_nothing_to_film_the_run_does_not_start(env, message):
     with pytest.raises(UsageError, match=message):
         fit(tiny(), ReplayDataModule(None if env else logs(), env), callbacks=[Videos()])

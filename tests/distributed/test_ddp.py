@@ -15,8 +15,9 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_sac import SAC, Policy, ReplayDataModule, TrainingError, UsageError
 from lightning_sac.batch import concatenate
 from lightning_sac.callbacks import Checkpoints
-from lightning_sac.lifecycle import _refuse_unsupported
+from lightning_sac.trainers import refuse_unsupported
 from tests.toys import (
+    IDLE,
     Counter,
     Delayed,
     Sampled,
@@ -120,7 +121,7 @@ def test_one_update_on_two_ranks_equals_one_on_the_joined_batch(tmp_path, norm, 
     joined = Joined(**settings)
     joined.copies = copies
     alone = fit(joined, data(), steps=1)
-    torch.testing.assert_close(first["weights"], weights(joined), rtol=0, atol=1e-5)
+    torch.testing.assert_close(first["weights"] | {IDLE: 0}, weights(joined) | {IDLE: 0}, rtol=0, atol=1e-5)
     # Adam's first step shows only the gradient's sign, and its moments show the rest.
     for saved, optimizer in zip(
         torch.load(tmp_path / LAST)["optimizer_states"], alone.optimizers, strict=True
@@ -298,9 +299,9 @@ def test_trouble_on_one_rank_ends_the_job_with_its_cause_and_it_resumes(tmp_path
 
 def test_a_strategy_that_shards_is_refused():
     with pytest.raises(UsageError, match="ModelParallelStrategy is not supported"):
-        _refuse_unsupported(trainer(strategy=ModelParallelStrategy()))
+        refuse_unsupported(trainer(strategy=ModelParallelStrategy()))
     with pytest.raises(UsageError, match="16-mixed is not supported: its one loss scaler"):
-        _refuse_unsupported(trainer(plugins=lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu")))
+        refuse_unsupported(trainer(plugins=lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu")))
 
 
 class Cores(lightning.Callback):

@@ -92,6 +92,12 @@ def test_a_demonstration_has_the_frames_from_before_the_person_took_over():
     }
 
 
+def test_an_intervention_early_in_a_held_action_counts():
+    data = ReplayDataModule(env=Helped, gym={"action_repeat": 4}, random_steps=1, batch_size=4)
+    fit(tiny(), data, steps=1, limit_val_batches=0)
+    assert helped_steps(data) == [1 + 2 + 3 + 4, 5]
+
+
 def test_collect_records_what_the_person_did():
     main(["collect", "logs", "--env=tests.envs.test_interventions:Helped", "--episodes=1"])
     actions = ReplayBuffer.load("logs").recording().actions[:, 0]

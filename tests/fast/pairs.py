@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lightning_sac import SAC, ReplayBuffer, ReplayDataModule
-from tests.toys import fit, weights
+from tests.toys import IDLE, fit, weights
 
 PLAIN = {"norm": "none", "unit_norm": False}
 EPS = 1e-2
@@ -64,12 +64,13 @@ class Trace(lightning.Callback):
 
 
 def state_of(trainer):
+    names = {parameter: name for name, parameter in trainer.lightning_module.named_parameters()}
     optimizers = [
         {
-            place: {key: value.clone() for key, value in state.items()}
-            for place, state in saved["state"].items()
+            names[parameter]: {key: value.clone() for key, value in state.items()}
+            for parameter, state in optimizer.state.items()
         }
-        for saved in (optimizer.state_dict() for optimizer in trainer.optimizers)
+        for optimizer in trainer.optimizers
     ]
     step = torch.tensor(trainer.global_step)
     return {"weights": weights(trainer.lightning_module), "adam": optimizers, "step": step}
@@ -105,5 +106,5 @@ def assert_alike(ours, theirs, name=""):
         return
     ours, theirs = (dict(enumerate(side)) if isinstance(side, list) else side for side in (ours, theirs))
     assert ours.keys() == theirs.keys(), name
-    for key in theirs:
+    for key in theirs.keys() - {IDLE}:
         assert_alike(ours[key], theirs[key], f"{name}/{key}")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_sac import spec
 from lightning_sac.data.formats.columns import Column, block_rows
 from lightning_sac.data.formats.parsing import check_size, reading
 from lightning_sac.errors import UsageError
@@ -20,7 +21,7 @@ CODECS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
 
 def height_axis(shape: tuple[int, ...], dtype: np.dtype) -> int | None:
     """The axis of an image's height, which its width follows, or None if this is no image."""
-    axis = len(shape) - (3 if len(shape) >= 3 and shape[-1] in CHANNELS else 2)
+    axis = len(shape) + (-3 if len(shape) >= 3 and shape[-1] in CHANNELS else spec.height_axis(shape))
     return axis if dtype == UINT8 and axis >= 0 and min(shape[axis : axis + 2]) >= MIN_SIDE else None
 
 

@@ -37,6 +37,10 @@ class Backbone(nn.Module):
             x = self.network((pictures.expand(-1, 3, -1, -1) - self.mean) / self.std, **self._options)[0]
         if x.ndim == 3:  # A transformer's tokens, of which the patches come last.
             rows, columns = (side // self.network.config.patch_size for side in pictures.shape[-2:])
+            require(
+                0 < rows * columns <= x.shape[1],
+                "A backbone must give a feature map, as ResNets do, or a token for each patch, as ViTs do.",
+            )
             x = x[:, -rows * columns :].mT.unflatten(2, (rows, columns))
         return nn.functional.adaptive_avg_pool2d(x, GRID).flatten(1)
 
