@@ -4,7 +4,7 @@ LeRobotDataset, fit from that, and test.
     apt-get install libosmesa6 && pip install gym-hil .     # in an environment of its own: it pins MuJoCo
     python benchmarks/panda.py FOLDER
 
-Each test is appended to results/panda.csv.
+Further options go to both fits. Each test is appended to results/panda.csv.
 """
 
 import argparse
@@ -51,11 +51,11 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=2, help="to test on, and to collect")
     parser.add_argument("--updates", type=int, default=1000, help="of the offline fit")
     parser.add_argument("--output", type=Path, default=RESULTS / "panda.csv")
-    options = parser.parse_args()
+    options, further = parser.parse_known_args()
     for seed in options.seeds:
         folder, labels = options.folder / str(seed), {"seed": seed, "minutes": options.minutes}
         limit = f"--trainer.max_time={{minutes: {options.minutes}}}"
-        online = fit_and_test(folder / "online", seed, options.episodes, limit)
+        online = fit_and_test(folder / "online", seed, options.episodes, limit, *further)
         append(options.output, labels | {"stage": "online"} | online)
 
         policy = next((folder / "online").rglob("last.ckpt"))
@@ -66,7 +66,7 @@ def main() -> None:
             f"--episodes={options.episodes}",
             "--format=lerobot",
         )
-        data = f"--data.dataset={folder / 'logs'}", "--data.env=null", f"--data.eval_env={ENV}"
+        data = *further, f"--data.dataset={folder / 'logs'}", "--data.env=null", f"--data.eval_env={ENV}"
         offline = fit_and_test(
             folder / "offline", seed, options.episodes, *data, f"--trainer.max_steps={options.updates}"
         )

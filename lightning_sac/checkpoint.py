@@ -35,7 +35,7 @@ CHANGEABLE = (
 ABSENT_FROM_VERSION_1 = {
     "encoder": {"target": True},
     "camera": {"shift": 0, "backbone": None, "frozen": True, "lr": 3e-5, "architecture": None},
-    "offline": {"cloning": 0.0, "adaptive": False, "cql": 0.0, "cql_actions": 4, "fade_steps": 50_000},
+    "offline": {"cloning": 0.0, "adaptive": False, "cql": 0.0, "cql_actions": 4, "fade_steps": 10_000},
 }
 """With these values, a model of that version trains on as it did."""
 

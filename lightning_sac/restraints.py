@@ -15,7 +15,8 @@ from lightning_sac.settings import OfflineSettings
 def follow_run(agent: Agent, settings: OfflineSettings, batch: Batch, env_steps: float) -> None:
     """Note how far the weights have faded, and how large returns are."""
     if settings.cloning or settings.cql:
-        agent.restraint.fill_(max(1 - env_steps / (settings.fade_steps or math.inf), 0))
+        # It never quite reaches 0: with none left, a policy that is young online has sudden falls.
+        agent.restraint.fill_(1 / (1 + env_steps / (settings.fade_steps or math.inf)))
         agent.return_peak.fill_(batch.rewards_seen.return_peak if batch.rewards_seen else 0)
 
 

@@ -223,14 +223,14 @@ class OfflineSettings:
             unless `cloning` or `cql` is given.
         cql: The weight of a penalty on the values of other actions than the data's.
         cql_actions: How many of those come from the policy for each row, and how many at random.
-        fade_steps: With an environment, both weights fall to 0 over so many of its steps. None keeps them.
+        fade_steps: With an environment, both weights are divided by 1 + its steps / this. None keeps them.
     """
 
     cloning: float | None = None
     adaptive: bool | None = None
     cql: float = 0.0
     cql_actions: int = 4
-    fade_steps: int | None = 50_000
+    fade_steps: int | None = 10_000
 
     def __post_init__(self) -> None:
         require((self.cloning or 0) >= 0 and self.cql >= 0, "cloning and cql cannot be negative.")

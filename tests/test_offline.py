@@ -114,7 +114,7 @@ def test_going_online_keeps_the_restraint_then_lets_it_fade_and_never_acts_at_ra
         callbacks=[seen],
         limit_val_batches=0,
     )
-    assert seen.seen == pytest.approx([25, 20, 15, 10, 5, 0, 0, 0])
+    assert seen.seen == pytest.approx([500 / (10 + steps) for steps in range(5, 13)])
     assert np.ravel(env.actions[:4]) == pytest.approx([-0.5] * 4, abs=0.2)
 
 
@@ -125,7 +125,7 @@ def test_what_has_faded_stays_so_with_a_new_buffer(tmp_path):
     model, seen = tiny(offline={"cloning": 10.0, "fade_steps": 10}, actor={"delay": 1}), Weights()
     path = last(fit(model, data(), tmp_path, steps=3, callbacks=[seen]))
     fit(SAC.load_from_checkpoint(path), data(), steps=2, callbacks=[seen])
-    assert seen.seen == pytest.approx([7, 6, 5, 4, 3])
+    assert seen.seen == pytest.approx([100 / (10 + steps) for steps in range(3, 8)])
 
 
 def test_going_online_with_decayed_rates_is_pointed_out(tmp_path):
