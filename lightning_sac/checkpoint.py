@@ -28,14 +28,22 @@ CHANGEABLE = (
     *("*.lr", "*.betas", "*.gradient_clip", "*.dropout", "schedule.*", "federation.*"),
     *("actor.delay", "actor.q_reduction", "critic.target_subset", "critic.entropy_backup", "critic.tau"),
     *("temperature.target_entropy", "temperature.entropy_per_dim", "discount", "n_step", "updates_per_step"),
-    *("actor.noise_hold", "fast", "camera.shift", "offline.cloning", "offline.cql*", "offline.fade_steps"),
+    *("actor.noise_hold", "fast", "camera.shift"),
+    *("offline.cloning", "offline.cql*", "offline.fade_steps", "offline.online_rate"),
 )
 """The settings that trained weights do not depend on."""
 
 ABSENT_FROM_VERSION_1 = {
     "encoder": {"target": True},
     "camera": {"shift": 0, "backbone": None, "frozen": True, "lr": 3e-5, "architecture": None},
-    "offline": {"cloning": 0.0, "adaptive": False, "cql": 0.0, "cql_actions": 4, "fade_steps": 10_000},
+    "offline": {
+        "cloning": 0.0,
+        "adaptive": False,
+        "cql": 0.0,
+        "cql_actions": 4,
+        "fade_steps": 10_000,
+        "online_rate": 1.0,
+    },
 }
 """With these values, a model of that version trains on as it did."""
 

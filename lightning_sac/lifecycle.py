@@ -64,7 +64,7 @@ class Lifecycle(LightningModule, Pretrained):
         )
         self._apply_settings(self._chosen)
         self._trusted = set(class_paths(self._chosen))
-        self.ranks, self.trained = Ranks(), False
+        self.ranks, self.trained, self._went_online = Ranks(), False, False
         self.latest: dict[str, Any] = {}
         self._about: dict[str, Any] = {}
         self._federation: Federation | None = None
@@ -214,8 +214,9 @@ class Lifecycle(LightningModule, Pretrained):
         if self.settings.federation.every:
             descents = self._critic_descent, self._actor_descent
             self._federation = Federation(self.agent, descents, self.settings.federation, self.ranks)
+        self._went_online = self.agent.spec.mode == "offline" != self._source.spec.mode
         decayed = self.global_step >= (self.settings.schedule.updates or math.inf)
-        if decayed and self.agent.spec.mode == "offline" != self._source.spec.mode:
+        if decayed and self._went_online:
             rank_zero_warn(
                 "The offline run's learning rates have decayed, and stay so online. To have them back, give "
                 "--model.schedule.updates null."

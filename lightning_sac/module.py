@@ -77,8 +77,9 @@ class SAC(Inference):
         step, settings = self.global_step, self.settings
         if step % STATISTICS_INTERVAL == 0:
             self._refresh_statistics(batch)
-        for descent in (self._critic_descent, self._actor_descent):
-            descent.set_rates(rate_factor(settings.schedule, step))
+        rate = rate_factor(settings.schedule, step)
+        self._critic_descent.set_rates(rate)
+        self._actor_descent.set_rates(rate * (settings.offline.online_rate if self._went_online else 1))
         restraints.follow_run(self.agent, settings.offline, batch, self._count_env_steps(batch))
         if settings.camera.shift:
             batch = shift_batch(batch, self._source.spec.image_keys, settings.camera.shift, self._generator)

@@ -224,6 +224,7 @@ class OfflineSettings:
         cql: The weight of a penalty on the values of other actions than the data's.
         cql_actions: How many of those come from the policy for each row, and how many at random.
         fade_steps: With an environment, both weights are divided by 1 + its steps / this. None keeps them.
+        online_rate: Once a model that was trained offline goes online, the actor's rates are times this.
     """
 
     cloning: float | None = None
@@ -231,9 +232,11 @@ class OfflineSettings:
     cql: float = 0.0
     cql_actions: int = 4
     fade_steps: int | None = 10_000
+    online_rate: float = 0.25
 
     def __post_init__(self) -> None:
         require((self.cloning or 0) >= 0 and self.cql >= 0, "cloning and cql cannot be negative.")
+        require(self.online_rate >= 0, f"online_rate cannot be negative: {self.online_rate}.")
         require(self.cql_actions >= 1, f"cql_actions must be at least 1, not {self.cql_actions}.")
         require(self.fade_steps is None or self.fade_steps > 0, "fade_steps must be positive, or null.")
 

@@ -106,7 +106,7 @@ def test_going_online_keeps_the_restraint_then_lets_it_fade_and_never_acts_at_ra
     env, seen = Counter(length=2), Weights()
     env.observation_space = type(env.observation_space)(-9, 9, (2,))
     data = ReplayDataModule(bandit(0.05), lambda: env, random_steps=4, **bounds)
-    fit(
+    run = fit(
         SAC(offline={"fade_steps": 10}),
         data,
         steps=158,
@@ -115,6 +115,7 @@ def test_going_online_keeps_the_restraint_then_lets_it_fade_and_never_acts_at_ra
         limit_val_batches=0,
     )
     assert seen.seen == pytest.approx([500 / (10 + steps) for steps in range(5, 13)])
+    assert [optimizer.param_groups[0]["lr"] for optimizer in run.optimizers] == [2e-3, 1e-2 / 4]
     assert np.ravel(env.actions[:4]) == pytest.approx([-0.5] * 4, abs=0.2)
 
 

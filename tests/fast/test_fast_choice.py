@@ -87,7 +87,7 @@ def test_every_setting_has_been_considered():
         "critic.": f"{network} num_critics target_subset entropy_backup tau bins support scale_rewards",
         "temperature.": "initial learn target_entropy entropy_per_dim lr",
         "federation.": "every proximal",
-        "offline.": "cloning adaptive cql cql_actions fade_steps",
+        "offline.": "cloning adaptive cql cql_actions fade_steps online_rate",
         "": "discount n_step updates_per_step fast",
     }
     outside_the_update = ("encoder.", "camera.", "normalization.", "schedule.")
