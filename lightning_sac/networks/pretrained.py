@@ -57,9 +57,14 @@ def build(config: dict[str, Any]) -> nn.Module:
     flat = not any(key.endswith("_config") for key in plain)
     require(kind in transformers.CONFIG_MAPPING, f"transformers does not know the model type {kind}.")
     require(flat and "num_channels" in plain, f"A backbone takes images alone, which {kind} does not.")
-    return transformers.AutoModel.from_config(
-        transformers.AutoConfig.for_model(**plain), trust_remote_code=False
-    )
+    try:
+        described = transformers.AutoConfig.for_model(**plain)
+        return transformers.AutoModel.from_config(described, trust_remote_code=False)
+    except Exception as error:  # Its checks raise types of their own.
+        cause = " ".join(str(error).split())[:200]
+        raise UsageError(
+            f"The backbone's config.json is not valid: {type(error).__name__}: {cause}"
+        ) from None
 
 
 def weights_of(name: str, network: Any) -> dict[str, Tensor]:

@@ -135,6 +135,7 @@ def test_a_stored_architecture_cannot_ask_for_code():
         ("{", Spot, "config.json is damaged"),
         ('{"model_type": "bert"}', Spot, "takes images alone"),
         ('{"model_type": "swin", "num_channels": 3, "depths": [1, 1], "window_size": 1}', Spot, "each patch"),
+        ('{"model_type": "dinov2", "num_channels": 3, "hidden_size": "n/a"}', Spot, "is not valid"),
         ('{"model_type": "mine"}', Spot, "does not know the model type mine"),
         ('{"architecture": "vgg16", "pretrained_cfg": {}}', Spot, "resnet18, .* are supported"),
         ('{"architecture": "resnet18", "pretrained_cfg": {}}', Spot, "weights do not fit"),
