@@ -51,7 +51,7 @@ class Storage:
     successor: Tensor
     following: Tensor
     previous: Tensor
-    directory: Path | None = None
+    directory: Path | None = field(default=None, init=False)
     _caches: dict[str, FeatureCache] = field(default_factory=dict, init=False)
 
     @staticmethod
