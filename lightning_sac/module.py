@@ -165,9 +165,8 @@ class SAC(Inference):
             next_prediction = next_prediction if subset is None else next_prediction[subset]
             target = agent.critic.target(next_prediction, *self._backup(batch, next_log_prob))
 
-        prediction = agent.critic(torch.cat([features, next_features]) if joint else features, action)[
-            :, :size
-        ]
+        inputs = torch.cat([features, next_features]) if joint else features
+        prediction = agent.critic(inputs, action)[:, :size]
         q = agent.critic.value(prediction.detach())
         return agent.critic.loss(prediction, target), q, features
 

@@ -27,11 +27,12 @@ def flatten(observation: Any, features: Mapping[str, Feature]) -> Arrays:
 
 def fitted(images: np.ndarray, feature: Feature) -> np.ndarray:
     """Images at the feature's size if it is `resized`, in their dtype and layout. Else they are unchanged."""
+    if not feature.resized:
+        return images
     axis = height_axis(feature.shape)
-    size = feature.shape[axis:][:2]
-    given = images.shape[axis:][:2]
+    size, given = feature.shape[axis:][:2], images.shape[axis:][:2]
     # A side of up to 4 is a channel axis out of place, which the caller will report.
-    if not feature.resized or images.ndim < -axis or given == size or min(given) <= 4:
+    if images.ndim < -axis or given == size or min(given) <= 4:
         return images
     pictures = images.reshape(-1, *given, images.shape[-1] if axis == -3 else 1)
     tensor = torch.from_numpy(

@@ -8,7 +8,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
-from lightning_sac.errors import UsageError, require
+from lightning_sac.errors import UsageError, import_extra, require
 from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -44,12 +44,7 @@ def architecture_of(name: str) -> str:
 
 def build(config: dict[str, Any]) -> nn.Module:
     """The network, with random weights."""
-    try:
-        import transformers
-    except ImportError:
-        raise UsageError(
-            "A pretrained backbone needs transformers. Install lightning-sac with the extra [backbone]."
-        ) from None
+    transformers = import_extra("transformers", "backbone")
     # Some entries name code to fetch and run.
     risky = re.compile(r"^_|auto_map|implementation|quantization|backbone|dtype")
     plain = {key: value for key, value in config.items() if not risky.search(key)}
