@@ -163,7 +163,7 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(name):
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_stored_versions_open(version):
     """Never regenerate these folders: add a version. They hold the model of the checkpoint of version 1."""
-    answers = json.loads((Path(__file__).parents[1] / "version_1" / "answers.json").read_text())
+    answers = json.loads((Path(__file__).parents[1] / "released" / "version_1" / "answers.json").read_text())
     folder = Path(__file__).parent / f"version_{version}"
     assert Policy.load(folder)(answers["observation"]) == pytest.approx(answers["action"], abs=1e-6)
     values = SAC.from_pretrained(folder).q_values(answers["observation"], answers["action"])

@@ -8,6 +8,7 @@ import pytest
 
 from lightning_sac import SAC, Policy, ReplayDataModule
 from lightning_sac.checkpoint import VERSION
+from tests.released import kinds
 from tests.toys import fit
 
 
@@ -38,3 +39,18 @@ def test_it_resumes_with_its_replay(stored, tmp_path):
 def test_a_model_of_version_1_keeps_its_target_encoder_and_gets_no_cloning():
     settings = SAC.load_from_checkpoint(Path(__file__).parent / "version_1" / "last.ckpt").settings
     assert (settings.encoder.target, settings.offline.adaptive, settings.offline.cloning) == (True, False, 0)
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_each_kind_of_model_opens_and_resumes_as_it_did_in_its_release(kind, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "version_2" / kind, tmp_path / "stored")
+    path, expected = folder / "last.ckpt", json.loads((folder / "answers.json").read_text())
+    kinds.train(kind, resumed := SAC(), tmp_path, kinds.RESUMED_TO, path)
+    for model, answers in (
+        (SAC.load_from_checkpoint(path), expected["saved"]),
+        (resumed, expected["resumed"]),
+    ):
+        for name, values in kinds.answers(kind, model).items():
+            assert values == pytest.approx(answers[name], rel=1e-3, abs=1e-4)
+    action = Policy.load(path)(kinds.observations(kind)[0])
+    assert action == pytest.approx(expected["saved"]["action"], abs=1e-5)
