@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_sac.data import formats
-from lightning_sac.data.recording import Metadata, Recording
+from lightning_sac.data.episodes import EpisodeTable, Metadata
 
 CAMERA = "observation.images.top"
 TASKS = ["lift the cube", "rangé à côté"]
@@ -55,7 +55,7 @@ def record_with_lerobot(python: str, root: Path, episodes: int, steps: int, side
     run_peer(python, "record", root, source)
 
 
-def example(fps: float, action_size: int, height: int) -> Recording:
+def example(fps: float, action_size: int, height: int) -> EpisodeTable:
     """Three episodes of ten steps: terminated, truncated and unfinished."""
     rng, rows = np.random.default_rng(0), np.arange(30)
     observations = {
@@ -71,11 +71,13 @@ def example(fps: float, action_size: int, height: int) -> Recording:
         rng.normal(size=30).astype(np.float32),
     )
     successor = np.where(rows % 10 == 9, 30 + rows // 10, rows + 1)
-    recording = Recording(observations, actions, rewards, rows == 9, rows == 19, successor, rows // 10, rows)
+    recording = EpisodeTable(
+        observations, actions, rewards, rows == 9, rows == 19, successor, rows // 10, rows
+    )
     return replace(recording, task=rows // 10 % 2, metadata=Metadata(fps=fps, tasks=TASKS))
 
 
-def compare(python: str, root: Path, recording: Recording, tolerance: float) -> None:
+def compare(python: str, root: Path, recording: EpisodeTable, tolerance: float) -> None:
     """`tolerance` is the mean difference that a frame may have, in grey levels."""
     run_peer(python, "dump", root, root.with_suffix(".npz"))
     theirs, rows = np.load(root.with_suffix(".npz")), recording.num_rows

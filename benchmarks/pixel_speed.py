@@ -22,7 +22,7 @@ from stable_baselines3.common.logger import configure
 from stable_baselines3.common.torch_layers import NatureCNN
 
 from lightning_sac import SAC, ReplayDataModule
-from lightning_sac.options import merge
+from lightning_sac.core.options import merge
 
 STORED, WARM_UP, UPDATES = 500, 3, 15
 

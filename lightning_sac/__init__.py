@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from lightning_sac._lazy import lazy_exports
+from lightning_sac.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lightning_sac.callbacks.graph import GraphEncoder
-    from lightning_sac.data.buffer import ReplayBuffer
     from lightning_sac.data.indices import (
         create_dataloader_from_indices,
         load_client_indices,
         load_public_indices,
     )
+    from lightning_sac.data.replay.buffer import ReplayBuffer
     from lightning_sac.datamodule import ReplayDataModule
     from lightning_sac.errors import TrainingError, UsageError
     from lightning_sac.knn import knn_graph
@@ -40,7 +40,7 @@ __getattr__, __dir__ = lazy_exports(
         "SAC": ".module",
         "GraphEncoder": ".callbacks.graph",
         "Policy": ".policy",
-        "ReplayBuffer": ".data.buffer",
+        "ReplayBuffer": ".data.replay.buffer",
         "ReplayDataModule": ".datamodule",
         "TrainingError": ".errors",
         "UsageError": ".errors",

@@ -15,27 +15,28 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_sac.batch import Batch, Episodes
-from lightning_sac.data import formats, segments
-from lightning_sac.data.buffer import ReplayBuffer
-from lightning_sac.data.clients import NO_ROWS, Splits, load_splits, whole
+from lightning_sac.core.batch import Batch, Episodes
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.options import NOT_STORED, as_group, to_plain
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.data import formats
+from lightning_sac.data.clients.splits import NO_ROWS, Splits, load_splits, single_client
 from lightning_sac.data.describe import Spaces, check_actions, conform, make_spec
+from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.map_style import read_map_style
 from lightning_sac.data.offline import OfflineData, every_row
-from lightning_sac.data.recording import Recording
+from lightning_sac.data.replay import segments
+from lightning_sac.data.replay.buffer import ReplayBuffer
+from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.settings import BufferSettings, SamplingSettings
-from lightning_sac.data.storage import Window
-from lightning_sac.envs.rollout import View, play
+from lightning_sac.envs.rollout import ObservationAdapter, play
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import require
-from lightning_sac.loaders import Loader, TrainingStream, episode_waves, no_episodes
-from lightning_sac.online import OnlineData
-from lightning_sac.options import NOT_STORED, as_group, to_plain
-from lightning_sac.protocols import Learner
-from lightning_sac.ranks import Ranks
-from lightning_sac.spec import DataSpec
+from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, no_episodes
+from lightning_sac.training.online import OnlineData
+from lightning_sac.training.protocols import Learner
 
 log = logging.getLogger(__name__)
 
@@ -123,11 +124,11 @@ class ReplayDataModule(LightningDataModule):
         resolved = {name: getattr(self, name) for name in ("index_dir", "read", "sampling", "buffer", "gym")}
         self.hparams.update(to_plain(arguments | resolved))
 
-        self.ranks = Ranks()
+        self.ranks = DistributedContext()
         self.replay_folder: Path | None = None
         self._offline: OfflineData | None = None
         self._online: OnlineData | None = None
-        self._all_rows: Recording | None = None
+        self._all_rows: EpisodeTable | None = None
         self._envs: Environments | None = None
         self._eval_envs: Environments | None = None
         self._rng: np.random.Generator | None = None
@@ -153,7 +154,9 @@ class ReplayDataModule(LightningDataModule):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning, "lightning")
         trainer = self.trainer
         self.ranks = (
-            Ranks(trainer.global_rank, trainer.world_size, 1 / trainer.world_size) if trainer else Ranks()
+            DistributedContext(trainer.global_rank, trainer.world_size, 1 / trainer.world_size)
+            if trainer
+            else DistributedContext()
         )
         needs = {"fit": ("dataset", "env"), "predict": ("dataset",)}.get(stage, ("dataset", "eval_env"))
         stage = getattr(stage, "value", stage)
@@ -170,7 +173,7 @@ class ReplayDataModule(LightningDataModule):
         mode: Any = "offline" if self.env is None else "online" if self.dataset is None else "mixed"
         self.spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat)
         if self._eval_envs is not None:
-            View(self._eval_envs, self.spec)  # Raises now if the two environments differ.
+            ObservationAdapter(self._eval_envs, self.spec)  # Raises now if the two environments differ.
         if recording is not None and splits is not None:
             self._keep(conform(recording, self.spec), splits, rows, stage)
 
@@ -285,7 +288,7 @@ class ReplayDataModule(LightningDataModule):
         envs = self._envs or self._eval_envs
         return None if envs is None else Spaces(envs.features, envs.action_space.low, envs.action_space.high)
 
-    def _read(self, stage: str) -> tuple[Recording, Splits]:
+    def _read(self, stage: str) -> tuple[EpisodeTable, Splits]:
         if isinstance(self.dataset, str | os.PathLike):
             # Resizing while reading spares the memory of the large frames.
             options = replace(self.read, image_size=self.read.image_size or self.image_size)
@@ -302,12 +305,12 @@ class ReplayDataModule(LightningDataModule):
         split = {"validate": "val", "test": "test"}.get(stage, "train")
         if self.index_dir is not None and stage != "predict":
             return recording, load_splits(recording, self.index_dir, self.clients, split)
-        splits = whole(recording)
+        splits = single_client(recording)
         if split != "train":
-            log.info("Without index_dir or eval_env, the figures are for all rows, trained on or not.")
+            log.info("Without index_dir or eval_env, the metrics are for all rows, trained on or not.")
         return recording, replace(splits, rows=splits.rows | {split: splits.rows["train"]})
 
-    def _keep(self, recording: Recording, splits: Splits, training_rows: np.ndarray, stage: str) -> None:
+    def _keep(self, recording: EpisodeTable, splits: Splits, training_rows: np.ndarray, stage: str) -> None:
         if stage == "predict":
             self._all_rows = recording
             return
@@ -347,8 +350,8 @@ class ReplayDataModule(LightningDataModule):
             near=Path(trainer.ckpt_path or ".").resolve().parent / segments.FOLDER,
         )
 
-    def _single_step(self) -> Window:
-        return Window(frames=self.frame_stack, stacked=self.spec.stacked_keys)
+    def _single_step(self) -> SampleWindow:
+        return SampleWindow(frames=self.frame_stack, stacked=self.spec.stacked_keys)
 
     def _evaluation_loader(self, split: str) -> Loader:
         trainer, learner = self._attached()

@@ -7,15 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sac import losses, restraints
-from lightning_sac.batch import Batch, Observation, concatenate
-from lightning_sac.fast import choose_path
-from lightning_sac.inference import Inference
-from lightning_sac.networks.augment import shift_batch
+from lightning_sac import losses
+from lightning_sac.algorithm import regularizers
+from lightning_sac.core.batch import Batch, Observation, concatenate
+from lightning_sac.core.observations import Arrays
+from lightning_sac.core.options import records_arguments
+from lightning_sac.data.replay.transforms import shift_batch
 from lightning_sac.networks.modes import evaluating
-from lightning_sac.observations import Arrays
-from lightning_sac.optimization import ACTOR_LOSSES, Step, rate_factor
-from lightning_sac.options import records_arguments
 from lightning_sac.settings import (
     ActorSettings,
     CameraSettings,
@@ -27,6 +25,9 @@ from lightning_sac.settings import (
     ScheduleSettings,
     TemperatureSettings,
 )
+from lightning_sac.training.backends import choose_path
+from lightning_sac.training.inference import Inference
+from lightning_sac.training.optimization import ACTOR_LOSSES, Step, rate_factor
 
 STATISTICS_INTERVAL = 16
 """Updates between two refreshes of the running normalisers and the reward scale."""
@@ -80,7 +81,7 @@ class SAC(Inference):
         rate = rate_factor(settings.schedule, step)
         self._critic_descent.set_rates(rate)
         self._actor_descent.set_rates(rate * (settings.offline.online_rate if self._went_online else 1))
-        restraints.follow_run(self.agent, settings.offline, batch, self._count_env_steps(batch))
+        regularizers.follow_run(self.agent, settings.offline, batch, self._count_env_steps(batch))
         if settings.camera.shift:
             batch = shift_batch(batch, self._source.spec.image_keys, settings.camera.shift, self._generator)
         update = self._update if self._fast is None else self._fast.update
@@ -88,13 +89,13 @@ class SAC(Inference):
         draws = self._noise(actions, len(batch.action)), self._target_critics()
         # Only the critics' optimizer goes through Lightning's wrapper, so `global_step` counts their updates.
         counted = cast(Any, self.optimizers())[0].step
-        self.latest.update(update(batch, *draws, step % settings.actor.delay == 0, counted))
+        self.last_metrics.update(update(batch, *draws, step % settings.actor.delay == 0, counted))
         # Reading the guard makes the host wait for a GPU, which the refresh does anyway.
         if self.device.type == "cpu" or step % STATISTICS_INTERVAL == 0:
             self._guard.check(step + 1, batch)
         if self._federation is not None:
             self._federation.after_update(step + 1)
-        self._about.pop("scores", None)  # They were those of other weights.
+        self.metadata.pop("scores", None)  # They were those of other weights.
         self.trained = True
 
     def _update(
@@ -112,24 +113,24 @@ class SAC(Inference):
         action = agent.action_scaler.to_unit(batch.action)
 
         loss, q, features = self._critic_loss(batch, both, noise[0], subset)
-        figures, actor_features = {"critic_loss": loss, "q": q}, features.detach()
+        metrics, actor_features = {"critic_loss": loss, "q": q}, features.detach()
         if not agent.shared and (with_actor or cql):
             actor_features = agent.encoder(_rows(both, slice(size)))
         if cql:
-            figures["cql_loss"] = restraints.conservatism(
+            metrics["cql_loss"] = regularizers.conservatism(
                 agent, cql, features, actor_features, action, noise[2:]
             )
-            loss = loss + figures["cql_loss"]
-        figures["critic_grad_norm"] = self._critic_descent.minimize(loss, step)
+            loss = loss + metrics["cql_loss"]
+        metrics["critic_grad_norm"] = self._critic_descent.minimize(loss, step)
 
         if with_actor:
-            figures |= self._actor_losses(actor_features, features.detach(), action, noise[1])
+            metrics |= self._actor_losses(actor_features, features.detach(), action, noise[1])
             # The actor, the temperature and the model of the data share no parameter: one pass serves all.
-            loss = reduce(torch.add, [figures[name] for name in ACTOR_LOSSES if name in figures])
-            figures["actor_grad_norm"] = self._actor_descent.minimize(loss)
+            loss = reduce(torch.add, [metrics[name] for name in ACTOR_LOSSES if name in metrics])
+            metrics["actor_grad_norm"] = self._actor_descent.minimize(loss)
 
         self._polyak.step(self.settings.critic.tau, self._guard)
-        return {name: value.detach() for name, value in figures.items()}
+        return {name: value.detach() for name, value in metrics.items()}
 
     def _critic_loss(
         self, batch: Batch, both: Observation, noise: Tensor, subset: Tensor | None
@@ -188,7 +189,7 @@ class SAC(Inference):
         with evaluating(agent.critic):
             q = agent.critic.value(agent.critic(critic_features, action))
         q = q.amin(0) if self.settings.actor.q_reduction == "min" else q.mean(0)
-        return restraints.cloning(agent, self.settings.offline, features, mean, data_action, q) | {
+        return regularizers.cloning(agent, self.settings.offline, features, mean, data_action, q) | {
             "actor_loss": losses.actor_loss(q, log_prob, temperature),
             "temperature_loss": losses.temperature_loss(
                 temperature, log_prob, agent.temperature.target_entropy

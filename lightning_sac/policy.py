@@ -7,17 +7,17 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from lightning_sac.class_paths import refuse_untrusted
+from lightning_sac.core.class_paths import refuse_untrusted
+from lightning_sac.core.observations import FrameStack, describe, example_batch, flatten, leading_shape
+from lightning_sac.core.options import as_group
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import UsageError, require
-from lightning_sac.networks.agent import Controller
-from lightning_sac.networks.folded import Folded
-from lightning_sac.observations import FrameStack, describe, example_batch, flatten, leading_shape
-from lightning_sac.options import as_group
+from lightning_sac.export import graphs
+from lightning_sac.export.folder import SavedModel, read_model
+from lightning_sac.export.hub import HubMixin
+from lightning_sac.networks.agent import PolicyNetwork
+from lightning_sac.networks.numpy_policy import NumpyPolicy
 from lightning_sac.settings import Settings
-from lightning_sac.shipping import graphs
-from lightning_sac.shipping.folder import Stored, read_model
-from lightning_sac.shipping.hub import Pretrained
-from lightning_sac.spec import DataSpec
 from lightning_sac.utils.display import html_table
 from lightning_sac.utils.files import atomic_write, refuse_existing
 from lightning_sac.utils.profiling import count_parameters, measure_latency, size_in_mb
@@ -26,16 +26,16 @@ SUFFIXES = {".onnx": "onnx", ".pt2": "pt2", "": "safetensors"}
 FORMATS = tuple(SUFFIXES.values())
 
 
-class Policy(Pretrained):
+class Policy(HubMixin):
     """Raw observations in, NumPy actions in the environment's units out.
 
     Make one with `Policy.load`, `Policy.from_pretrained` or `SAC.to_policy`.
     """
 
-    def __init__(self, stored: Stored, device: torch.device | str = "cpu", trust: bool = False) -> None:
-        self._header, self._about, self._device = stored.header, dict(stored.about), torch.device(device)
-        self._controller = load_controller(stored, trust).to(device).eval().requires_grad_(False)
-        self._folded = Folded(self._controller) if Folded.covers(self._controller) else None
+    def __init__(self, stored: SavedModel, device: torch.device | str = "cpu", trust: bool = False) -> None:
+        self._header, self.metadata, self._device = stored.header, dict(stored.metadata), torch.device(device)
+        self._network = load_network(stored, trust).to(device).eval().requires_grad_(False)
+        self._numpy_policy = NumpyPolicy(self._network) if NumpyPolicy.covers(self._network) else None
         self._features = self.spec.unstacked()
         self._shapes = {key: feature.shape for key, feature in self._features.items()}
         self._stack = FrameStack(self.spec.stacked_keys, self.spec.frame_stack)
@@ -64,9 +64,9 @@ class Policy(Pretrained):
             {key: array.reshape(-1, *self._shapes[key]) for key, array in arrays.items()}
         )
         if deterministic:
-            actions = (self._folded or self._controller.act)(batch)
+            actions = (self._numpy_policy or self._network.act)(batch)
         else:
-            actions = self._controller.act(batch, torch.randn(int(np.prod(leading)), self.spec.action_size))
+            actions = self._network.act(batch, torch.randn(int(np.prod(leading)), self.spec.action_size))
         return self.spec.clip(actions).reshape((*leading, *self.spec.action_shape))
 
     def __call__(self, observation: Any, deterministic: bool = True) -> np.ndarray:
@@ -93,7 +93,7 @@ class Policy(Pretrained):
         require(not target.is_dir(), f"An export to {chosen} is a file, and {target} is a folder.")
         write = graphs.write_onnx if chosen == "onnx" else graphs.write_pt2
         with atomic_write(target, overwrite) as partial:
-            write(self._controller, self._to_stored().config(), partial)
+            write(self._network, self._to_saved().config(), partial)
 
     def profile(self, batch_size: int = 256, seconds: float = 1.0) -> dict[str, float]:
         """Its size, the latency of one action, and its throughput in batches, each timed for `seconds`."""
@@ -109,8 +109,8 @@ class Policy(Pretrained):
         finally:
             self._stack = episode
         return {
-            "parameters": count_parameters(self._controller),
-            "size_mb": size_in_mb(self._controller),
+            "parameters": count_parameters(self._network),
+            "size_mb": size_in_mb(self._network),
             "latency_median_ms": single.median_ms,
             "latency_p99_ms": single.p99_ms,
             "actions_per_second": batch_size * batched.calls_per_second,
@@ -126,33 +126,35 @@ class Policy(Pretrained):
             "Stacked frames": spec.frame_stack if spec.stacked_keys else None,
             "Action held for": f"{spec.action_repeat} steps" if spec.action_repeat > 1 else None,
             "Action": f"{spec.action_shape}, within {min(spec.action_low):g} to {max(spec.action_high):g}",
-            "Parameters": f"{count_parameters(self._controller):,} on {self._device}",
-            "Environment": self._about.get("env"),
+            "Parameters": f"{count_parameters(self._network):,} on {self._device}",
+            "Environment": self.metadata.get("env"),
         }
-        return html_table("Policy", rows | {n: f"{v:.5g}" for n, v in self._about.get("scores", {}).items()})
+        return html_table(
+            "Policy", rows | {n: f"{v:.5g}" for n, v in self.metadata.get("scores", {}).items()}
+        )
 
-    def _to_stored(self) -> Stored:
-        weights = {f"agent.{name}": value for name, value in self._controller.state_dict().items()}
-        return Stored(self._header, weights, self._about)
+    def _to_saved(self) -> SavedModel:
+        weights = {f"agent.{name}": value for name, value in self._network.state_dict().items()}
+        return SavedModel(self._header, weights, self.metadata)
 
     @classmethod
-    def _from_stored(cls, stored: Stored, **options: Any) -> Self:
+    def _from_saved(cls, stored: SavedModel, **options: Any) -> Self:
         return cls(stored, **options)
 
 
-def load_controller(stored: Stored, trust: bool) -> Controller:
+def load_network(stored: SavedModel, trust: bool) -> PolicyNetwork:
     """The part of a model that acts, with its own copy of the weights."""
     spec, settings = stored.header.spec, stored.header.settings
     if not trust:
         refuse_untrusted(settings)
     try:
         with torch.random.fork_rng(devices=[]):  # Loading should not shift the caller's random numbers.
-            controller = Controller(spec, as_group(Settings, settings, "checkpoint"))
-        weights = {name: stored.weights[f"agent.{name}"] for name in controller.state_dict()}
-        controller.to(weights["action_scaler.low"].dtype).load_state_dict(weights)
+            network = PolicyNetwork(spec, as_group(Settings, settings, "checkpoint"))
+        weights = {name: stored.weights[f"agent.{name}"] for name in network.state_dict()}
+        network.to(weights["action_scaler.low"].dtype).load_state_dict(weights)
     except KeyError as error:
         raise UsageError(f"The model lacks some of the actor's weights, such as {error}.") from None
     except (RuntimeError, TypeError) as error:
         cause = str(error).splitlines()[-1].strip()
         raise UsageError(f"The model's weights do not fit its settings: {cause}") from None
-    return controller
+    return network

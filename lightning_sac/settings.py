@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import require
-from lightning_sac.spec import DataSpec
 
 Activation = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "mish", "tanh", "sigmoid", "identity"]
 Normalization = Literal["auto", "mean_std", "min_max", "running", "none"]

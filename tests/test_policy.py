@@ -9,12 +9,12 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_sac import Policy, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.callbacks import Profile
-from lightning_sac.checkpoint import Header
-from lightning_sac.networks.agent import Controller
-from lightning_sac.options import as_group, to_plain
+from lightning_sac.core.options import as_group, to_plain
+from lightning_sac.core.spec import DataSpec, Feature
+from lightning_sac.export.checkpoint import Header
+from lightning_sac.export.folder import SavedModel
+from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.settings import Settings
-from lightning_sac.shipping.folder import Stored
-from lightning_sac.spec import DataSpec, Feature
 from tests.toys import Counter, Spot, differing, fit, logs, tiny, weights
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -36,12 +36,12 @@ def test_the_policy_acts_as_its_networks_do(actor, normalization, leading):
     spec = DataSpec(features, (1, 2), [0.0, -3.0], [5.0, 1.0])
     chosen = as_group(Settings, {"actor": actor, "normalization": {"default": normalization}}, "model")
     torch.manual_seed(0)
-    networks = Controller(spec, chosen)
+    networks = PolicyNetwork(spec, chosen)
     for name, value in networks.state_dict().items():
         if value.is_floating_point() and "action_scaler" not in name:
             value.uniform_(*(0.5, 2) if name.endswith(("var", "spread")) else (-0.5, 0.5))
     state = {f"agent.{name}": value for name, value in networks.state_dict().items()}
-    policy, rng = Policy(Stored(Header(spec, to_plain(chosen)), state)), np.random.default_rng(0)
+    policy, rng = Policy(SavedModel(Header(spec, to_plain(chosen)), state)), np.random.default_rng(0)
     raw = {key: rng.normal(0, 9, (*leading, *feature.shape)) for key, feature in features.items()}
     expected = networks.act({key: raw[key].reshape(-1, *f.shape) for key, f in features.items()})
     action = policy.select_action(raw)

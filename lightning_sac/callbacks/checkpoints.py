@@ -16,10 +16,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sac.callbacks.signals import DeferredSignals, exit_for
-from lightning_sac.checkpoint import BEST, LAST
-from lightning_sac.data import segments
+from lightning_sac.data.replay import segments
 from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError, require
-from lightning_sac.protocols import Learner, Source
+from lightning_sac.export.checkpoint import BEST, LAST
+from lightning_sac.training.protocols import DataSource, Learner
 from lightning_sac.utils.files import atomic_write
 
 log = logging.getLogger(__name__)
@@ -197,5 +197,5 @@ def _dry_run(trainer: Trainer) -> bool:
     return bool(cast(Any, trainer).fast_dev_run)
 
 
-def _source(trainer: Trainer) -> Source:
+def _source(trainer: Trainer) -> DataSource:
     return cast(Any, trainer).datamodule

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 THREADS = Path("/proc/self/task")
 
 
-class OwnCores(Callback):
+class PinCores(Callback):
     """When ranks fill the cores, an all-reduce takes some milliseconds for no reason but scheduling.
 
     gloo's socket thread wakes, takes the core of the thread whose lock it needs, and spins for a whole time

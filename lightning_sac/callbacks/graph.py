@@ -7,16 +7,16 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_sac.batch import Batch
 from lightning_sac.callbacks.graph_report import degree_statistics, picture
+from lightning_sac.core.batch import Batch
+from lightning_sac.core.observations import describe, name_of
+from lightning_sac.core.options import NOT_STORED, to_plain
+from lightning_sac.core.spec import Feature, mask_key
 from lightning_sac.errors import require
 from lightning_sac.networks.encoders.graph import GraphNetwork
 from lightning_sac.networks.encoders.graph_layer import EDGE_CONV, layer_class
 from lightning_sac.networks.encoders.points import CHANNELS
-from lightning_sac.observations import describe, name_of
-from lightning_sac.options import NOT_STORED, to_plain
-from lightning_sac.protocols import Learner
-from lightning_sac.spec import Feature, mask_key
+from lightning_sac.training.protocols import Learner
 
 
 class GraphEncoder(Callback):
@@ -83,17 +83,17 @@ class GraphEncoder(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
         step = trainer.global_step
-        with_figures, with_picture = (
+        with_metrics, with_picture = (
             every and (step == 1 or step % every == 0)
             for every in (cast(Any, trainer).log_every_n_steps, self.picture_every)
         )
-        if not (trainer.is_global_zero and trainer.loggers and (with_figures or with_picture)):
+        if not (trainer.is_global_zero and trainer.loggers and (with_metrics or with_picture)):
             return
         graph, prefix = self._graph_of(cast(Learner, pl_module), batch), f"graph/{self._keys[0]}"
         for logger in trainer.loggers:
-            if with_figures:
-                figures = degree_statistics(*graph)
-                logger.log_metrics({f"{prefix}/{name}": value for name, value in figures.items()}, step)
+            if with_metrics:
+                metrics = degree_statistics(*graph)
+                logger.log_metrics({f"{prefix}/{name}": value for name, value in metrics.items()}, step)
             if with_picture and isinstance(logger, TensorBoardLogger):
                 logger.experiment.add_image(f"{prefix}/picture", picture(*graph), step, dataformats="HWC")
 

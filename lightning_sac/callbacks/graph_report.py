@@ -1,4 +1,4 @@
-"""Figures and a picture of a batch of graphs.
+"""Metrics and a picture of a batch of graphs.
 
 Both take coordinates `[B, P, D]`, a mask `[B, P]`, and neighbours `[B, P, k]` padded with -1.
 """
@@ -12,17 +12,17 @@ from torch import Tensor
 
 def degree_statistics(position: Tensor, mask: Tensor, neighbours: Tensor) -> dict[str, float]:
     """A point's degree counts its neighbours, and its reverse degree the points that chose it."""
-    figures = {"points": mask.sum(1).float().mean()}
+    metrics = {"points": mask.sum(1).float().mean()}
     cloud, centre, slot = (neighbours >= 0).nonzero(as_tuple=True)
     chosen = neighbours[cloud, centre, slot]
     if mask.any():
         degree = (neighbours >= 0).sum(2)[mask].float()
-        figures |= {"degree_mean": degree.mean(), "degree_min": degree.min(), "degree_max": degree.max()}
-        figures["isolated"] = (degree == 0).float().mean()
-        figures["reverse_degree_max"] = torch.bincount(cloud * mask.shape[1] + chosen, minlength=1).max()
+        metrics |= {"degree_mean": degree.mean(), "degree_min": degree.min(), "degree_max": degree.max()}
+        metrics["isolated"] = (degree == 0).float().mean()
+        metrics["reverse_degree_max"] = torch.bincount(cloud * mask.shape[1] + chosen, minlength=1).max()
     if len(chosen):
-        figures["edge_length"] = (position[cloud, centre] - position[cloud, chosen]).norm(dim=1).mean()
-    return {name: float(value) for name, value in figures.items()}
+        metrics["edge_length"] = (position[cloud, centre] - position[cloud, chosen]).norm(dim=1).mean()
+    return {name: float(value) for name, value in metrics.items()}
 
 
 def picture(position: Tensor, mask: Tensor, neighbours: Tensor) -> np.ndarray:

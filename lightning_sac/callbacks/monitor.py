@@ -1,4 +1,4 @@
-"""The training figures. docs/metrics.md explains each."""
+"""The training metrics. docs/metrics.md explains each."""
 
 import time
 import uuid
@@ -9,9 +9,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_sac.batch import RewardSummary
-from lightning_sac.options import flatten
-from lightning_sac.protocols import Learner, Source
+from lightning_sac.core.batch import RewardSummary
+from lightning_sac.core.options import dotted
+from lightning_sac.training.protocols import DataSource, Learner
 
 VALUE_SLACK = 0.05
 """How far values may overshoot without a warning, as a part of their possible range."""
@@ -37,7 +37,7 @@ class Monitor(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         settings = {"model": dict(pl_module.hparams), "data": dict(cast(Any, trainer).datamodule.hparams)}
         for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
-            logger.log_hyperparams(flatten(settings) | {"run": self._run})
+            logger.log_hyperparams(dotted(settings) | {"run": self._run})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._mark: tuple[float, int, float] | None = None
@@ -55,58 +55,58 @@ class Monitor(Callback):
     ) -> None:
         step, every = trainer.global_step, cast(Any, trainer).log_every_n_steps
         if self._mark is None or (every and step % every == 0) or step == trainer.max_steps:
-            figures = self._figures(cast(Learner, pl_module), cast(Any, trainer).datamodule, step)
+            metrics = self._metrics(cast(Learner, pl_module), cast(Any, trainer).datamodule, step)
             if not self._warned and step >= SETTLING and trainer.is_global_zero and batch.rewards_seen:
-                self._warned = _warn_of_values(figures, batch.rewards_seen, cast(Learner, pl_module), step)
-            named = {f"train/{name}": value for name, value in figures.items()}
+                self._warned = _warn_of_values(metrics, batch.rewards_seen, cast(Learner, pl_module), step)
+            named = {f"train/{name}": value for name, value in metrics.items()}
             tensors = {name: torch.tensor(value) for name, value in named.items()}
             trainer.callback_metrics.update(tensors)
             trainer.logged_metrics.update(tensors)
-            if "return" in figures:
-                trainer.progress_bar_metrics["train/return"] = figures["return"]
+            if "return" in metrics:
+                trainer.progress_bar_metrics["train/return"] = metrics["return"]
             for logger in trainer.loggers if every else ():
                 logger.log_metrics(named, step)
 
     @torch.no_grad()
-    def _figures(self, learner: Learner, source: Source, step: int) -> dict[str, float]:
-        local, progress = _update_figures(learner), source.take_progress()
+    def _metrics(self, learner: Learner, source: DataSource, step: int) -> dict[str, float]:
+        local, progress = _update_metrics(learner), source.take_progress()
         steps, episodes = progress or (0, [])
         counts = [steps, len(episodes), sum(total for total, _ in episodes), sum(n for _, n in episodes)]
         values = torch.stack([value.float() for value in local.values()]) * learner.ranks.share
         summed = learner.ranks.sum_(torch.cat([values, values.new_tensor(counts)])).tolist()
-        figures = dict(zip(local, summed, strict=False))
+        metrics = dict(zip(local, summed, strict=False))
         steps, count, returns, lengths = summed[len(local) :]
         if progress is not None:
-            figures["env_steps"] = steps
+            metrics["env_steps"] = steps
         if count:
-            figures |= {"return": returns / count, "episode_length": lengths / count}
+            metrics |= {"return": returns / count, "episode_length": lengths / count}
         now = time.perf_counter()
         if self._mark is not None:
             seconds, updates, collected = now - self._mark[0], step - self._mark[1], steps - self._mark[2]
-            figures["updates_per_second"] = updates / seconds
+            metrics["updates_per_second"] = updates / seconds
             if collected:
-                figures["env_steps_per_second"] = collected / seconds
-                figures["updates_per_env_step"] = updates * learner.ranks.count / collected
+                metrics["env_steps_per_second"] = collected / seconds
+                metrics["updates_per_env_step"] = updates * learner.ranks.count / collected
         self._mark = now, step, steps
-        return figures
+        return metrics
 
 
-def _warn_of_values(figures: dict[str, float], seen: RewardSummary, learner: Learner, step: int) -> bool:
+def _warn_of_values(metrics: dict[str, float], seen: RewardSummary, learner: Learner, step: int) -> bool:
     """Warn if the batch's mean value is clearly one that no sequence of rewards could give."""
     settings = learner.settings
     if settings.discount == 1 or seen.lowest == seen.highest == 0:
         return False
-    horizon, scale = 1 / (1 - settings.discount), figures["reward_scale"]
+    horizon, scale = 1 / (1 - settings.discount), metrics["reward_scale"]
     # An episode may end at any time, so 0 is always within reach.
     low, high = min(seen.lowest, 0) * horizon, max(seen.highest, 0) * horizon
     bonus = (
-        figures["temperature"] * max(abs(figures.get("entropy", 0)), learner.agent.spec.action_size) * scale
+        metrics["temperature"] * max(abs(metrics.get("entropy", 0)), learner.agent.spec.action_size) * scale
     )
     slack = VALUE_SLACK * (high - low) + bonus * horizon * settings.critic.entropy_backup
-    if low - slack <= figures["q"] <= high + slack:
+    if low - slack <= metrics["q"] <= high + slack:
         return False
     warnings.warn(
-        f"At update {step} the critics' mean value is {figures['q']:.4g}, but rewards from "
+        f"At update {step} the critics' mean value is {metrics['q']:.4g}, but rewards from "
         f"{seen.lowest:.4g} to {seen.highest:.4g} allow only {low:.4g} to {high:.4g}. They are diverging. "
         "With a data set, raise offline.cloning or offline.cql; else lower critic.lr.",
         stacklevel=2,
@@ -114,9 +114,11 @@ def _warn_of_values(figures: dict[str, float], seen: RewardSummary, learner: Lea
     return True
 
 
-def _update_figures(learner: Learner) -> dict[str, Tensor]:
+def _update_metrics(learner: Learner) -> dict[str, Tensor]:
     scale = learner.agent.reward_scale.value
-    figures = {name: torch.as_tensor(value, device=scale.device) for name, value in learner.latest.items()}
-    q = figures.pop("q") * scale
-    figures |= {"q": q.mean(), "q_spread": (q.amax(0) - q.amin(0)).mean()}
-    return figures | {"temperature": learner.agent.temperature(), "reward_scale": scale}
+    metrics = {
+        name: torch.as_tensor(value, device=scale.device) for name, value in learner.last_metrics.items()
+    }
+    q = metrics.pop("q") * scale
+    metrics |= {"q": q.mean(), "q_spread": (q.amax(0) - q.amin(0)).mean()}
+    return metrics | {"temperature": learner.agent.temperature(), "reward_scale": scale}

@@ -18,7 +18,7 @@ class Profile(Callback):
         seconds: How long the latency and the throughput are each timed.
 
     Attributes:
-        results: The figures, on rank 0.
+        results: The metrics, on rank 0.
     """
 
     def __init__(self, device: str | None = None, batch_size: int = 256, seconds: float = 1.0) -> None:

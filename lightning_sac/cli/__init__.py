@@ -8,8 +8,8 @@ from importlib import import_module
 
 from lightning_sac import __version__
 from lightning_sac.cli.overview import TOPICS, overview
+from lightning_sac.core.options import suggestion
 from lightning_sac.errors import TrainingError, UsageError
-from lightning_sac.options import suggestion
 
 TRAINER_COMMANDS = {
     "fit": "Train on a data set, in an environment or both. With no options it learns Pendulum-v1.",

@@ -10,19 +10,19 @@ import torch
 import yaml
 from tqdm.auto import tqdm
 
-from lightning_sac.checkpoint import find_checkpoint, read_checkpoint, refuse_other_task
 from lightning_sac.cli.parser import CommandParser
+from lightning_sac.core.options import NOT_STORED, as_group, merge
 from lightning_sac.data import formats
 from lightning_sac.data.describe import Spaces, make_spec
-from lightning_sac.data.ring import Ring
+from lightning_sac.data.replay.ring import RingBuffer
 from lightning_sac.envs.collector import Collector, layout_of
 from lightning_sac.envs.rollout import Act, refuse_endless
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import EnvironmentFailure, UsageError, require
-from lightning_sac.options import NOT_STORED, as_group, merge
-from lightning_sac.policy import load_controller
-from lightning_sac.shipping.folder import Stored
+from lightning_sac.export.checkpoint import find_checkpoint, read_checkpoint, refuse_other_task
+from lightning_sac.export.folder import SavedModel
+from lightning_sac.policy import load_network
 
 DEFAULT_STEPS = 10_000
 
@@ -70,18 +70,20 @@ def _collect(options: argparse.Namespace) -> None:
 
     act: Act | None = None
     if checkpoint:
-        controller = load_controller(Stored.of(checkpoint["state_dict"], {}), options.trust)
-        refuse_other_task(controller.spec, spec)
+        network = load_network(SavedModel.of(checkpoint["state_dict"], {}), options.trust)
+        refuse_other_task(network.spec, spec)
         generator = torch.Generator().manual_seed(options.seed)
         deviation = 0 if options.deterministic else 1
 
         def act(observation: dict[str, np.ndarray]) -> np.ndarray:
-            return controller.act(
+            return network.act(
                 observation, deviation * torch.randn(envs.count, spec.action_size, generator=generator)
             )
 
     steps = math.inf if options.episodes else options.steps or DEFAULT_STEPS
-    ring = Ring(1024 if options.episodes else int(steps) + envs.count, layout_of(envs, spec, double=True))
+    ring = RingBuffer(
+        1024 if options.episodes else int(steps) + envs.count, layout_of(envs, spec, double=True)
+    )
     collector = Collector(envs, spec, ring, np.random.default_rng(options.seed))
     returns: list[float] = []
     try:
@@ -112,7 +114,7 @@ def _collect(options: argparse.Namespace) -> None:
         )
 
 
-def _write(ring: Ring, returns: list[float], options: argparse.Namespace) -> None:
+def _write(ring: RingBuffer, returns: list[float], options: argparse.Namespace) -> None:
     ring.end_episodes()
     recording = ring.recording()
     recording = replace(recording, index=np.arange(recording.num_rows))

@@ -3,8 +3,8 @@
 import codecs
 from pathlib import Path
 
+from lightning_sac.core.options import suggestion
 from lightning_sac.errors import UsageError
-from lightning_sac.options import suggestion
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the presets inside the package, and a checkout beside it.

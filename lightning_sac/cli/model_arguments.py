@@ -2,7 +2,7 @@
 
 import argparse
 
-from lightning_sac.checkpoint import find_checkpoint
+from lightning_sac.export.checkpoint import find_checkpoint
 from lightning_sac.policy import Policy
 
 

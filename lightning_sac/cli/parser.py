@@ -3,8 +3,8 @@
 import argparse
 from typing import NoReturn
 
+from lightning_sac.core.options import suggestion
 from lightning_sac.errors import UsageError
-from lightning_sac.options import suggestion
 
 
 def flag_hint(message: str, arguments: list[str], parser: argparse.ArgumentParser) -> str:

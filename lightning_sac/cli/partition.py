@@ -7,8 +7,7 @@ import numpy as np
 
 from lightning_sac.cli.parser import CommandParser
 from lightning_sac.data import formats
-from lightning_sac.data.indices import SPLITS
-from lightning_sac.data.partition import (
+from lightning_sac.data.clients.partition import (
     SKEWS,
     Partition,
     PartitionSettings,
@@ -16,7 +15,8 @@ from lightning_sac.data.partition import (
     partition_episodes,
     write_partition,
 )
-from lightning_sac.data.recording import Recording
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.indices import SPLITS
 
 MAX_CLIENTS_SHOWN = 20
 
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _table(partition: Partition, recording: Recording) -> list[str]:
+def _table(partition: Partition, recording: EpisodeTable) -> list[str]:
     lengths, returns = np.diff(recording.episode_bounds()), recording.episode_returns()
 
     def row(name: str, splits: list[np.ndarray]) -> list[str]:
@@ -82,13 +82,15 @@ def _table(partition: Partition, recording: Recording) -> list[str]:
     return ["Episodes (rows):", *("  ".join(map(str.rjust, cells, widths)).rstrip() for cells in rows)]
 
 
-def _notes(partition: Partition, recording: Recording, settings: PartitionSettings) -> list[str]:
+def _notes(partition: Partition, recording: EpisodeTable, settings: PartitionSettings) -> list[str]:
     notes = []
     for split in ("val", "test"):
         without = sum(not len(client[split]) for client in partition.clients)
         if without and getattr(settings, split):
             notes.append(f"Clients with too few episodes for a {split} split: {without}.")
-    dealt = len(partition.public) + sum(len(part) for client in partition.clients for part in client.values())
-    if left_out := len(recording.episode_bounds()) - 1 - dealt:
+    assigned = len(partition.public) + sum(
+        len(part) for client in partition.clients for part in client.values()
+    )
+    if left_out := len(recording.episode_bounds()) - 1 - assigned:
         notes.append(f"Episodes left out because they hold no transition: {left_out}.")
     return notes

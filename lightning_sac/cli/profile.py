@@ -22,14 +22,14 @@ def main(argv: list[str]) -> None:
     except (RuntimeError, AssertionError) as error:
         raise UsageError(f"Cannot use the device {options.device}: {str(error).splitlines()[0]}") from None
     policy = load_policy(options, options.device)
-    figures = policy.profile(options.batch_size, options.seconds)
+    metrics = policy.profile(options.batch_size, options.seconds)
     if options.json:
-        print(json.dumps(figures, indent=2))
+        print(json.dumps(metrics, indent=2))
         return
     print(
         f"{policy} on {options.device}\n"
-        f"Parameters  {figures['parameters']:,} ({figures['size_mb']:.3g} MB)\n"
-        f"One action  {figures['latency_median_ms']:.3g} ms (median), "
-        f"{figures['latency_p99_ms']:.3g} ms (99th percentile)\n"
-        f"Throughput  {figures['actions_per_second']:,.0f} a second, in batches of {options.batch_size}"
+        f"Parameters  {metrics['parameters']:,} ({metrics['size_mb']:.3g} MB)\n"
+        f"One action  {metrics['latency_median_ms']:.3g} ms (median), "
+        f"{metrics['latency_p99_ms']:.3g} ms (99th percentile)\n"
+        f"Throughput  {metrics['actions_per_second']:,.0f} a second, in batches of {options.batch_size}"
     )

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from lightning_sac.metrics import ROW_METRICS
+from lightning_sac.training.evaluation import ROW_METRICS
 from lightning_sac.utils.files import atomic_write
 
 

@@ -11,17 +11,17 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_sac.callbacks.progress import RunProgress
-from lightning_sac.checkpoint import Header, find_checkpoint, newest_checkpoint, read_checkpoint
-from lightning_sac.class_paths import class_paths, refuse_untrusted
 from lightning_sac.cli.configs import resolve_configs
 from lightning_sac.cli.parser import flag_hint
 from lightning_sac.cli.report import print_results, write_predictions
+from lightning_sac.core.class_paths import class_paths, refuse_untrusted
+from lightning_sac.core.options import NOT_STORED, dotted, to_plain
 from lightning_sac.data.formats.options import names_function
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import UsageError, require
-from lightning_sac.lifecycle import RUN_KEY
+from lightning_sac.export.checkpoint import Header, find_checkpoint, newest_checkpoint, read_checkpoint
 from lightning_sac.module import SAC
-from lightning_sac.options import NOT_STORED, flatten, to_plain
+from lightning_sac.training.lifecycle import RUN_KEY
 from lightning_sac.utils.files import refuse_existing
 
 _say = rank_zero_only(logging.getLogger(__name__).info)
@@ -174,7 +174,7 @@ class Command(LightningCLI):
             refuse_untrusted(settings, set(class_paths(to_plain(given.as_dict()))))
         data = dict(checkpoint.get(ReplayDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}))
         refuse_untrusted(data)  # jsonargparse imports a `class_path` wherever it stands.
-        reward = flatten(data).get("read.reward")
+        reward = dotted(data).get("read.reward")
         require(
             given.trust or given.data.read.reward is not None or not names_function(reward),
             f"The checkpoint names the reward function {reward}, and would run its code. If you trust it, "
@@ -203,7 +203,7 @@ class Command(LightningCLI):
             data.env = data.max_env_steps = None
         if self._name == "predict":
             data.eval_env = None
-        for name, value in flatten(data.as_dict()).items():
+        for name, value in dotted(data.as_dict()).items():
             require(
                 value != NOT_STORED,
                 f"The run's {name} was a Python object, which a checkpoint cannot hold. Give "

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from lightning_sac._lazy import lazy_exports
+from lightning_sac.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lightning_sac.data.indices import (

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_sac.core.observations import describe, match_keys, name_of, resize_images
+from lightning_sac.core.spec import LARGEST_BOUND, DataSpec, Feature, height_axis
+from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.options import MAX_IMAGE_SIDE
-from lightning_sac.data.recording import Recording
 from lightning_sac.data.statistics import describe_rows
 from lightning_sac.errors import UsageError, require
-from lightning_sac.observations import describe, fitted, match_keys, name_of
-from lightning_sac.spec import LARGEST_BOUND, DataSpec, Feature, height_axis
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Spaces(NamedTuple):
 
 def make_spec(
     spaces: Spaces | None,
-    recording: Recording | None,
+    recording: EpisodeTable | None,
     rows: np.ndarray,
     bounds: tuple[Any, Any],
     frame_stack: int = 1,
@@ -67,18 +67,18 @@ def make_spec(
     return DataSpec(features, like.shape, low, high, like.dtype.name, source, frame_stack=frame_stack)
 
 
-def conform(recording: Recording, spec: DataSpec) -> Recording:
+def conform(recording: EpisodeTable, spec: DataSpec) -> EpisodeTable:
     """The recording with the spec's shapes. Its own may differ in image size, and by axes of length 1."""
     features = spec.unstacked()
     observations = {
-        key: fitted(array, features[key]).reshape(len(array), *features[key].shape)
+        key: resize_images(array, features[key]).reshape(len(array), *features[key].shape)
         for key, array in recording.observations.items()
     }
     actions = recording.actions.reshape(recording.num_rows, *spec.action_shape)
     return replace(recording, observations=observations, actions=actions)
 
 
-def check_actions(recording: Recording, rows: np.ndarray, spec: DataSpec) -> None:
+def check_actions(recording: EpisodeTable, rows: np.ndarray, spec: DataSpec) -> None:
     """The critic cannot learn the value of actions that the actor could never take."""
     actions = recording.actions.reshape(recording.num_rows, -1)[rows]
     low, high = np.array(spec.action_low), np.array(spec.action_high)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_sac.data.unpickle import Refused, read_numbers
+from lightning_sac.data.clients.unpickle import Refused, read_numbers
 from lightning_sac.errors import UsageError
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sac.data.buffer import ReplayBuffer
-from lightning_sac.data.recording import Recording
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.errors import UsageError, require
 
 NAMES = {
@@ -24,7 +24,7 @@ FORMS = (
 )
 
 
-def read_map_style(dataset: Any) -> Recording:
+def read_map_style(dataset: Any) -> EpisodeTable:
     """Every item once, in order. Items whose observations line up become one episode."""
     name = type(dataset).__name__
     sized = (

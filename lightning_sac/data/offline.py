@@ -6,14 +6,21 @@ from functools import partial
 import numpy as np
 import torch
 
-from lightning_sac.batch import Batch, RewardSummary, Rows
-from lightning_sac.data.clients import NO_ROWS, Client, Splits, assign_ranks, client_masses, deal
-from lightning_sac.data.memory import CPU, choose_device
-from lightning_sac.data.recording import Recording
+from lightning_sac.core.batch import Batch, RewardSummary, Rows
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.data.clients.splits import (
+    NO_ROWS,
+    Client,
+    Splits,
+    assign_ranks,
+    client_masses,
+    split_among_ranks,
+)
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.replay.memory import CPU, choose_device
+from lightning_sac.data.replay.storage import SampleWindow, Storage
 from lightning_sac.data.settings import SamplingSettings
 from lightning_sac.data.statistics import summarize_rewards
-from lightning_sac.data.storage import Storage, Window
-from lightning_sac.ranks import Ranks
 
 
 class OfflineData:
@@ -26,10 +33,10 @@ class OfflineData:
 
     def __init__(
         self,
-        recording: Recording,
+        recording: EpisodeTable,
         splits: Splits,
         sampling: SamplingSettings,
-        ranks: Ranks,
+        ranks: DistributedContext,
         device: torch.device = CPU,
         on_device: bool | None = None,
     ) -> None:
@@ -68,7 +75,7 @@ class OfflineData:
         """Over the training rows of all ranks."""
         return summarize_rewards(*self._outcomes, discount)
 
-    def sample(self, count: int, window: Window, rng: np.random.Generator) -> Batch:
+    def sample(self, count: int, window: SampleWindow, rng: np.random.Generator) -> Batch:
         public = rng.binomial(count, self.sampling.public_share) if len(self._public) else 0
         public = public if len(self._train) else count
         if self.sampling.clients == "size" or public == count:
@@ -81,7 +88,7 @@ class OfflineData:
             rows = np.concatenate([rows, self._public[rng.integers(len(self._public), size=public)]])
         return self.storage.gather(rows, window)
 
-    def held_out(self, split: str, batch_size: int, window: Window) -> list[Callable[[], Batch]]:
+    def held_out(self, split: str, batch_size: int, window: SampleWindow) -> list[Callable[[], Batch]]:
         """This rank's rows of a split, once each: a function for each batch."""
         own = self._rows[split]
         rows = np.concatenate([NO_ROWS, *own.values()])
@@ -95,7 +102,9 @@ class OfflineData:
         return [partial(batch, slice(start, start + batch_size)) for start in range(0, len(rows), batch_size)]
 
 
-def every_row(recording: Recording, starts: range, size: int, window: Window) -> list[Callable[[], Rows]]:
+def every_row(
+    recording: EpisodeTable, starts: range, size: int, window: SampleWindow
+) -> list[Callable[[], Rows]]:
     """A function for each batch that begins at `starts`. Rows without a transition are included."""
     storage = Storage.of(recording)
 
@@ -108,7 +117,7 @@ def every_row(recording: Recording, starts: range, size: int, window: Window) ->
 
 
 def _own_part(
-    splits: Splits, episode: np.ndarray, sampling: SamplingSettings, ranks: Ranks
+    splits: Splits, episode: np.ndarray, sampling: SamplingSettings, ranks: DistributedContext
 ) -> tuple[Splits, list[float]]:
     """This rank's rows, and the sampling mass of each of its training clients."""
     masses = client_masses(splits, sampling.clients)
@@ -119,12 +128,12 @@ def _own_part(
         for client, all_rows in clients.items():
             if ranks.rank not in owners[client]:
                 continue
-            hands = deal(all_rows, episode, len(owners[client]))
-            mine = hands[owners[client].index(ranks.rank)]
+            shares = split_among_ranks(all_rows, episode, len(owners[client]))
+            mine = shares[owners[client].index(ranks.rank)]
             if split == "train":
                 # Every rank must have something to sample, so too few rows to go round are replicated.
-                scarce = len(all_rows) < len(hands)
-                mine, part = (all_rows, 1 / len(hands)) if scarce else (mine, len(mine) / len(all_rows))
+                scarce = len(all_rows) < len(shares)
+                mine, part = (all_rows, 1 / len(shares)) if scarce else (mine, len(mine) / len(all_rows))
                 own_masses.append(masses[client] * part)
             rows[split][client] = mine
     return Splits(rows, splits.public), own_masses

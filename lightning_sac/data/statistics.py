@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sac.batch import RewardSummary
-from lightning_sac.data.recording import Recording
-from lightning_sac.spec import Feature, is_image, mask_key
+from lightning_sac.core.batch import RewardSummary
+from lightning_sac.core.spec import Feature, is_image, mask_key
+from lightning_sac.data.episodes import EpisodeTable
 
 MAX_VALUES = 2**25
 """More values of one key than this are thinned out evenly, so a huge set is not read for its mean."""
 
 
-def describe_rows(recording: Recording, rows: np.ndarray) -> dict[str, Feature]:
+def describe_rows(recording: EpisodeTable, rows: np.ndarray) -> dict[str, Feature]:
     """Each observation key's kind and shape, with its statistics over `rows`."""
     arrays = recording.observations
     clouds = [key for key, array in arrays.items() if array.ndim == 3 and mask_key(key) in arrays]

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sac.data.episodes import EpisodeTable, last_rows
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.data.recording import Recording, last_rows
 
 
-def summarize(recording: Recording) -> dict[str, Any]:
+def summarize(recording: EpisodeTable) -> dict[str, Any]:
     metadata, usable = recording.metadata, recording.usable
     last = last_rows(recording.episode)
     terminated = recording.terminated & last
@@ -75,7 +75,7 @@ def overview(summary: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def summarize_clients(recording: Recording, index_dir: str | Path) -> list[dict[str, Any]]:
+def summarize_clients(recording: EpisodeTable, index_dir: str | Path) -> list[dict[str, Any]]:
     """One entry for each file of an index folder. Its rows that were not read count as dropped."""
     from lightning_sac.data import indices
 

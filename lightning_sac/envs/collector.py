@@ -4,15 +4,15 @@ from collections import deque
 
 import numpy as np
 
-from lightning_sac.data.recording import Metadata
-from lightning_sac.data.ring import Layout, Ring
+from lightning_sac.core.observations import Arrays
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.episodes import Metadata
+from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.statistics import RewardTracker
 from lightning_sac.envs.interventions import Interventions
-from lightning_sac.envs.rollout import Act, View
-from lightning_sac.envs.vector import Environments, Step
+from lightning_sac.envs.rollout import Act, ObservationAdapter
+from lightning_sac.envs.vector import Environments, EnvStep
 from lightning_sac.errors import require
-from lightning_sac.observations import Arrays
-from lightning_sac.spec import DataSpec
 
 
 def layout_of(envs: Environments, spec: DataSpec, double: bool, stacked: bool = False) -> Layout:
@@ -21,7 +21,7 @@ def layout_of(envs: Environments, spec: DataSpec, double: bool, stacked: bool = 
     def stored(dtype: np.dtype) -> np.dtype:
         return np.dtype(np.float32) if dtype == np.float64 and not double else dtype
 
-    names, features = View(envs, spec).names, spec.observations if stacked else spec.unstacked()
+    names, features = ObservationAdapter(envs, spec).names, spec.observations if stacked else spec.unstacked()
     columns = {key: (features[key].shape, stored(envs.dtypes[name])) for key, name in names.items()}
     return Layout(
         columns, (spec.action_shape, stored(np.dtype(spec.action_dtype))), stored(np.dtype(np.float64))
@@ -41,7 +41,7 @@ class Collector:
         self,
         envs: Environments,
         spec: DataSpec,
-        ring: Ring,
+        ring: RingBuffer,
         rng: np.random.Generator,
         discount: float = 1.0,
         first_episode: int = 0,
@@ -50,7 +50,7 @@ class Collector:
             ring.capacity >= envs.count, f"The buffer's capacity must be at least num_envs ({envs.count})."
         )
         self.envs, self.spec, self.ring, self.rng, self.discount = envs, spec, ring, rng, discount
-        self.view = View(envs, spec)
+        self.view = ObservationAdapter(envs, spec)
         self.interventions: Interventions | None = None
         self.rewards = RewardTracker([0.0] * envs.count)
         self.finished: deque[tuple[float, int]] = deque(maxlen=10_000)
@@ -103,7 +103,9 @@ class Collector:
         self._stacked = self.view.stack.push(self._observation, step.first)
         return len(valid)
 
-    def _keep_overridden(self, kept: Interventions, step: Step, actions: np.ndarray, outcome: Arrays) -> None:
+    def _keep_overridden(
+        self, kept: Interventions, step: EnvStep, actions: np.ndarray, outcome: Arrays
+    ) -> None:
         overridden = [env for env in step.overrides if step.valid[env]]
         for env in overridden:
             before, after = (

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sac.data.ring import Layout, Ring
+from lightning_sac.core.observations import Arrays, as_array
+from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.errors import EnvironmentFailure
-from lightning_sac.observations import Arrays, as_array
 
 FLAG = "is_intervention"
 ACTION_KEYS = ("teleop_action", "action_intervention")
@@ -40,11 +40,11 @@ class Interventions:
     """
 
     def __init__(self, layout: Layout, capacity: int = 1) -> None:
-        self.ring = Ring(capacity, layout)
+        self.ring = RingBuffer(capacity, layout)
         self._runs: dict[int, int] = {}
 
     def add(self, env: int, observation: Arrays, *step: Any) -> None:
-        """One transition as `Ring.append` takes it, with a batch axis of 1."""
+        """One transition as `RingBuffer.append` takes it, with a batch axis of 1."""
         if self.ring.size == self.ring.capacity:
             self.ring = self.ring.copy(2 * self.ring.capacity)
         self.ring.append(np.array([self._runs.setdefault(env, self.ring.count)]), observation, *step)

@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from lightning_sac.envs import tasks  # noqa: F401  (registers the built-in ids)
 from lightning_sac.envs.settings import GymSettings
-from lightning_sac.envs.spaces import Flat, action_box
+from lightning_sac.envs.spaces import FlatObservation, action_box
 from lightning_sac.envs.wrappers import ActionRepeat, Pixels, render_offscreen
 from lightning_sac.errors import UsageError, require
 
@@ -40,7 +40,7 @@ def make_vector(
     if any(member.unwrapped is first.unwrapped for member in members[1:]):
         require(not training, "The callable returns the same environment each time, so num_envs must be 1.")
         members = [first]
-    flats = [partial(Flat, member, settings.max_points) for member in members]
+    flats = [partial(FlatObservation, member, settings.max_points) for member in members]
     return SyncVectorEnv(flats, copy=False, autoreset_mode=AutoresetMode.SAME_STEP), first
 
 
@@ -84,11 +84,11 @@ def _bare(source: EnvSource, settings: GymSettings) -> Any:
     return gym.wrappers.TimeLimit(env, limit) if limit and isinstance(env, gym.Env) else env
 
 
-def _make_flat(source: EnvSource, settings: GymSettings) -> Flat:
+def _make_flat(source: EnvSource, settings: GymSettings) -> FlatObservation:
     if multiprocessing.current_process().name.startswith("Worker<"):
         # Ctrl-C reaches Gymnasium's workers too, and they must live until the run has saved.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return Flat(make_one(source, settings), settings.max_points)
+    return FlatObservation(make_one(source, settings), settings.max_points)
 
 
 def _class_named(source: str) -> type | None:

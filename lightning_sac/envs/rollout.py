@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from lightning_sac.batch import Episodes
+from lightning_sac.core.batch import Episodes
+from lightning_sac.core.observations import Arrays, FrameStack, match_keys, resize_images
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import UsageError
-from lightning_sac.observations import Arrays, FrameStack, fitted, match_keys
-from lightning_sac.spec import DataSpec
 
 Act = Callable[[Arrays], np.ndarray]
 """From a batch of observations, frames stacked, to actions in the environment's units."""
@@ -17,7 +17,7 @@ Act = Callable[[Arrays], np.ndarray]
 LONGEST_EPISODE = 100_000
 
 
-class View:
+class ObservationAdapter:
     """An environment's observations as the learner gets them: under its keys, frames resized and stacked."""
 
     def __init__(self, envs: Environments, spec: DataSpec) -> None:
@@ -26,12 +26,14 @@ class View:
         self.stack = FrameStack(spec.stacked_keys, spec.frame_stack)
 
     def renamed(self, observation: Arrays) -> Arrays:
-        return {key: fitted(observation[name], self._features[key]) for key, name in self.names.items()}
+        return {
+            key: resize_images(observation[name], self._features[key]) for key, name in self.names.items()
+        }
 
 
 def play(envs: Environments, spec: DataSpec, act: Act, seeds: range) -> Episodes:
     """One episode for each seed, all at once. There can be as many seeds as environments."""
-    view = View(envs, spec)
+    view = ObservationAdapter(envs, spec)
     observation = envs.reset(seeds.start)
     returns, lengths, success = np.zeros(envs.count), np.zeros(envs.count), np.full(envs.count, np.nan)
     playing = np.arange(envs.count) < len(seeds)

@@ -7,9 +7,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from lightning_sac.core.observations import Arrays, flatten
+from lightning_sac.core.spec import BARE_KEY, LARGEST_BOUND, Feature, is_image, mask_key
 from lightning_sac.errors import UsageError, require
-from lightning_sac.observations import Arrays, flatten
-from lightning_sac.spec import BARE_KEY, LARGEST_BOUND, Feature, is_image, mask_key
 
 
 def describe_space(space: gym.Space[Any], max_points: int) -> dict[str, tuple[Feature, np.dtype]]:
@@ -30,7 +30,7 @@ def action_box(space: gym.Space[Any]) -> spaces.Box:
     return space
 
 
-class Flat(gym.ObservationWrapper):
+class FlatObservation(gym.ObservationWrapper):
     """Observations as one flat dict of fixed-size arrays, which vector environments can batch."""
 
     def __init__(self, env: gym.Env[Any, Any], max_points: int) -> None:

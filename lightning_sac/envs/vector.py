@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from lightning_sac.core.observations import Arrays, as_array, flatten
 from lightning_sac.envs.interventions import overrides
 from lightning_sac.envs.make import EnvSource, make_vector
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import action_box, describe_space
 from lightning_sac.errors import EnvironmentFailure, UsageError, require
-from lightning_sac.observations import Arrays, as_array, flatten
 
 SUCCESS_KEYS = ("is_success", "success", "succeed")
 
 
-class Step(NamedTuple):
+class EnvStep(NamedTuple):
     """One step of every environment, `[N, ...]` each.
 
     Attributes:
@@ -69,7 +69,7 @@ class Environments:
         with self._failures():
             return self._checked(self._arrays(self.env.reset(seed=seed)[0]))
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: np.ndarray) -> EnvStep:
         self._steps += 1
         with self._failures():
             raw, reward, terminated, truncated, info = self.env.step(actions.copy())
@@ -93,7 +93,7 @@ class Environments:
         self._checked(outcome | {"the reward": reward})
         if outcome is not observation:
             self._checked(observation)
-        return Step(outcome, reward, terminated, truncated, valid, success, observation, first, taken)
+        return EnvStep(outcome, reward, terminated, truncated, valid, success, observation, first, taken)
 
     def close(self) -> None:
         self.env.close()

@@ -46,8 +46,8 @@ class Pixels(gym.ObservationWrapper):
         self.keep_state = keep_state
         env.reset()
         picture = gym.spaces.Box(0, 255, render(env).shape, np.uint8)
-        both = gym.spaces.Dict(pixels=picture, state=env.observation_space)
-        self.observation_space = both if keep_state else picture
+        with_state = gym.spaces.Dict(pixels=picture, state=env.observation_space)
+        self.observation_space = with_state if keep_state else picture
 
     def observation(self, observation: Any) -> Any:
         picture = render(self.env)

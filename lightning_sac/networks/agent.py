@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_sac.batch import Observation
+from lightning_sac.core.batch import Observation
+from lightning_sac.core.observations import Arrays, flatten, leading_shape, match_keys
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.networks.actor import Actor
-from lightning_sac.networks.behavior import Behavior
+from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.critic import CategoricalCritic, Critic
 from lightning_sac.networks.encoders.backbone import FrozenCameras
 from lightning_sac.networks.encoders.joint import build_encoder, output_size, prepared
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.networks.normalizers import ActionScaler, ObservationNormalizer, RewardScale
 from lightning_sac.networks.temperature import Temperature
-from lightning_sac.observations import Arrays, flatten, leading_shape, match_keys
 from lightning_sac.settings import Settings
-from lightning_sac.spec import DataSpec
 from lightning_sac.utils.tensors import to_tensor
 
 
-class Controller(nn.Module):
+class PolicyNetwork(nn.Module):
     """Raw observations `[B, ...]` to actions in the environment's units."""
 
     def __init__(self, spec: DataSpec, settings: Settings) -> None:
@@ -91,17 +91,17 @@ class Controller(nn.Module):
         return action.cpu().numpy()
 
 
-class Agent(Controller):
+class Agent(PolicyNetwork):
     """The controller with its critics, their targets, the temperature and the reward scale.
 
     `encoder` is the actor's. The critics use it too, unless they have an `own_encoder`.
 
     Attributes:
-        restraint: How much is left of the offline weights, from 1 to 0.
+        regularizer_scale: How much is left of the offline weights, from 1 to 0.
         return_peak: The largest discounted return seen. Both are tensors, so that a CUDA graph reads them.
     """
 
-    restraint: Tensor
+    regularizer_scale: Tensor
     return_peak: Tensor
 
     def __init__(self, spec: DataSpec, settings: Settings) -> None:
@@ -119,8 +119,8 @@ class Agent(Controller):
         self.temperature = Temperature(spec.action_size, settings.temperature)
         self.reward_scale = RewardScale(settings.critic.support, settings.discount)
         adaptive = settings.offline.adaptive
-        self.behavior = Behavior(self.width, spec.action_size, settings.actor) if adaptive else None
-        self.register_buffer("restraint", torch.ones(()), persistent=False)
+        self.behavior = BehaviorModel(self.width, spec.action_size, settings.actor) if adaptive else None
+        self.register_buffer("regularizer_scale", torch.ones(()), persistent=False)
         self.register_buffer("return_peak", torch.zeros(()), persistent=False)
 
     @property

@@ -8,7 +8,7 @@ from lightning_sac.settings import NetworkSettings
 LOG_STD_CENTER, LOG_STD_RANGE = -1.5, 2.0
 
 
-class Behavior(nn.Module):
+class BehaviorModel(nn.Module):
     """Features `[B, F]` to the mean and the log deviation `[B, A]` of the data's actions there."""
 
     def __init__(self, features: int, actions: int, settings: NetworkSettings) -> None:

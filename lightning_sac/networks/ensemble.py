@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sac.ranks import Ranks
+from lightning_sac.core.distributed import DistributedContext
 
 
 class EnsembleLinear(nn.Module):
@@ -66,7 +66,7 @@ class EnsembleBatchNorm(_Norm):
     def __init__(self, members: int, width: int) -> None:
         super().__init__(members, width)
         self.track_running_stats = True
-        self.ranks = Ranks()
+        self.ranks = DistributedContext()
         self.register_buffer("running_mean", torch.zeros(members, 1, width))
         self.register_buffer("running_var", torch.ones(members, 1, width))
 

@@ -6,12 +6,12 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
-from lightning_sac.batch import Observation, RewardSummary
+from lightning_sac.core.batch import Observation, RewardSummary
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.options import suggestion
+from lightning_sac.core.spec import DataSpec, Feature
 from lightning_sac.errors import require
-from lightning_sac.options import suggestion
-from lightning_sac.ranks import Ranks
 from lightning_sac.settings import Normalization, NormalizationSettings
-from lightning_sac.spec import DataSpec, Feature
 
 CONSTANT = 1e-6
 """A dimension that spreads less than this is only shifted: dividing would blow up any later change."""
@@ -33,7 +33,7 @@ class Affine(nn.Module):
         return x.to(self.center.dtype, copy=True).sub_(self.center).div_(self.spread)
 
 
-class Running(Affine):
+class RunningNormalizer(Affine):
     """Standardises by the moments of all batches that `update` was given, and clips at `limit`."""
 
     limit = 10.0
@@ -48,7 +48,7 @@ class Running(Affine):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x).clamp(-self.limit, self.limit)
 
-    def update(self, x: Tensor, ranks: Ranks) -> None:
+    def update(self, x: Tensor, ranks: DistributedContext) -> None:
         x = x.to(self.center.dtype).reshape(-1, *self.center.shape)
         mean = ranks.mean(x.mean(0))
         variance = ranks.mean((x - mean).square().mean(0))
@@ -111,9 +111,9 @@ class ObservationNormalizer(nn.Module):
             for (key, feature), part in zip(self.features.items(), self.parts, strict=True)
         }
 
-    def update(self, observation: Observation, ranks: Ranks) -> None:
+    def update(self, observation: Observation, ranks: DistributedContext) -> None:
         for key, part in zip(self.features, self.parts, strict=True):
-            if isinstance(part, Running):
+            if isinstance(part, RunningNormalizer):
                 part.update(observation[key], ranks)
 
 
@@ -156,7 +156,7 @@ class RewardScale(nn.Module):
         self.register_buffer("value", torch.ones(()))
         self.register_buffer("floor", torch.zeros(()))
 
-    def update(self, seen: RewardSummary, q: Tensor, ranks: Ranks) -> None:
+    def update(self, seen: RewardSummary, q: Tensor, ranks: DistributedContext) -> None:
         """`q` holds the values of a recent batch, in the units of the rewards."""
         scale = float(self.value)
         edge = 0.9 * self.support * scale
@@ -193,7 +193,7 @@ def _normalizer(key: str, feature: Feature, method: str) -> nn.Module:
         return OneHot(feature)
     shape = () if feature.kind == "image" else feature.shape
     if method == "running":
-        return Running(shape)
+        return RunningNormalizer(shape)
     if method == "none":
         return Affine(torch.zeros(()), torch.ones(()))
     statistics = (feature.mean, feature.std) if method == "mean_std" else (feature.low, feature.high)

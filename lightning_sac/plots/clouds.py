@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from matplotlib.collections import LineCollection
 
+from lightning_sac.core.observations import as_array
 from lightning_sac.errors import require
 from lightning_sac.knn import knn
-from lightning_sac.observations import as_array
 from lightning_sac.plots.figure import Plot, panels
 
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lightning_sac.core.options import suggestion
 from lightning_sac.errors import require
-from lightning_sac.options import suggestion
 from lightning_sac.plots.figure import Plot, panels
 from lightning_sac.plots.runs import Run, find_runs
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from lightning_sac.data import formats
-from lightning_sac.data.buffer import ReplayBuffer
-from lightning_sac.data.clients import load_splits
+from lightning_sac.data.clients.splits import load_splits
+from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.plots.figure import Plot, panels
 
 MOST_LABELS = 40

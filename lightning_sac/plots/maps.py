@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sac.core.observations import describe
+from lightning_sac.core.spec import Feature
 from lightning_sac.errors import require
-from lightning_sac.observations import describe
 from lightning_sac.plots.figure import Plot, panels
-from lightning_sac.spec import Feature
 
 Range = tuple[float, float]
 

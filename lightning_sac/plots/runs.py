@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import yaml
 
+from lightning_sac.core.options import dotted
 from lightning_sac.errors import UsageError, require
-from lightning_sac.options import flatten
 
 EVENTS, TABLE = "events.out.tfevents.*", "metrics.csv"
 PULSE = "train/critic_loss"
@@ -96,7 +96,7 @@ def _table(folder: Path) -> dict[str, Series]:
 def _hparams(folder: Path) -> tuple[str, dict[str, Any]]:
     """The run's id and settings. If they are unknown, it is joined and grouped with no other."""
     with suppress(OSError, yaml.YAMLError, AttributeError):
-        stored = flatten(yaml.safe_load((folder / "hparams.yaml").read_bytes()))
+        stored = dotted(yaml.safe_load((folder / "hparams.yaml").read_bytes()))
         ours = [name for name in stored if name.startswith(("model.", "data.")) and not name.endswith(LIMITS)]
         return str(stored.get("run", folder)), {name: stored[name] for name in ours}
     return str(folder), {"folder": str(folder)}

@@ -91,7 +91,7 @@ def test_2000_clients_need_one_scan_and_few_handles(tmp_path, monkeypatch):
 def test_reading_imports_no_torch(tmp_path):
     write(tmp_path, 0, torch.tensor([3, 1]))
     code = (
-        "import sys, lightning_sac.utils.files, lightning_sac.data.partition;"
+        "import sys, lightning_sac.utils.files, lightning_sac.data.clients.partition;"
         "from lightning_sac.data import load_client_indices as load;"
         "print(load(sys.argv[1], 'train', 0), 'torch' in sys.modules)"
     )

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.cli import main
-from lightning_sac.data.ring import Layout, Ring
-from lightning_sac.data.storage import Window
+from lightning_sac.data.replay.ring import Layout, RingBuffer
+from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.networks import pretrained
 from lightning_sac.networks.encoders.backbone import Backbone, backbones, load_pretrained
 from tests.toys import Counter, Spot, TwoCameras, differing, fit, last, tiny, weights
@@ -86,8 +86,8 @@ def test_a_data_sets_frames_pass_a_frozen_backbone_once_and_give_what_raw_images
 @given(st.integers(2, 12), st.lists(st.booleans(), min_size=1, max_size=40))
 def test_features_follow_their_frames_as_the_ring_wraps_and_grows(capacity, ends):
     one, rng = np.zeros((1, 1), np.float32), np.random.default_rng(0)
-    ring, episode = Ring(capacity, Layout.like({"image": one}, one, one.dtype)), 0
-    window = Window(extractors={"image": torch.neg})
+    ring, episode = RingBuffer(capacity, Layout.like({"image": one}, one, one.dtype)), 0
+    window = SampleWindow(extractors={"image": torch.neg})
     for step, end in enumerate(ends):
         now, flag = one + step + 100 * episode, np.array([end])
         ring.append(np.array([episode]), {"image": now}, now, now[0], {"image": now + 1}, flag, flag)

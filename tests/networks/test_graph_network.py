@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_sac import UsageError
+from lightning_sac.core.spec import Feature
 from lightning_sac.networks.encoders.graph import GraphNetwork, find_neighbours
 from lightning_sac.networks.encoders.graph_layer import EDGE_CONV, GraphLayer
 from lightning_sac.networks.encoders.joint import prepared
 from lightning_sac.networks.encoders.points import PooledPoints
-from lightning_sac.spec import Feature
 
 FEATURES = {"x": Feature((9, 2), "points"), "m": Feature((9,), "mask")}
 PYG = "torch_geometric.nn."

@@ -8,15 +8,21 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_sac import UsageError
-from lightning_sac.batch import RewardSummary
+from lightning_sac.core.batch import RewardSummary
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.spec import DataSpec, Feature, is_image
 from lightning_sac.networks.actor import Actor
 from lightning_sac.networks.encoders.joint import build_encoder
 from lightning_sac.networks.ensemble import EnsembleLinear
 from lightning_sac.networks.init import activation_init, orthogonal_init, output_init, reset_weights
 from lightning_sac.networks.mlp import MLP
 from lightning_sac.networks.modes import evaluating
-from lightning_sac.networks.normalizers import ActionScaler, ObservationNormalizer, RewardScale, Running
-from lightning_sac.ranks import Ranks
+from lightning_sac.networks.normalizers import (
+    ActionScaler,
+    ObservationNormalizer,
+    RewardScale,
+    RunningNormalizer,
+)
 from lightning_sac.settings import (
     ActorSettings,
     CameraSettings,
@@ -24,7 +30,6 @@ from lightning_sac.settings import (
     NetworkSettings,
     NormalizationSettings,
 )
-from lightning_sac.spec import DataSpec, Feature, is_image
 
 T = torch.tensor
 
@@ -149,21 +154,23 @@ def test_running_moments_are_those_of_all_batches(seed, batches, offset):
     values = np.random.default_rng(seed).normal(
         offset + np.arange(batches)[:, None, None], 2, (batches, 9, 3)
     )
-    running = Running((3,))
+    running = RunningNormalizer((3,))
     for batch in values:
-        running.update(T(batch), Ranks())
+        running.update(T(batch), DistributedContext())
     np.testing.assert_allclose(running.center, values.mean((0, 1)), atol=1e-3)
     np.testing.assert_allclose(running.spread, values.std((0, 1)), atol=1e-3)
 
 
 def test_the_reward_scale_grows_while_values_press_and_rewards_allow_more():
     scale, seen = RewardScale(support=5, discount=0.9), RewardSummary(0.5, 5.0, 0.0, 2.0)
-    scale.update(seen, T([0.0]), Ranks())
+    scale.update(seen, T([0.0]), DistributedContext())
     assert scale.value == 1
-    scale.update(seen, T([-5.0]), Ranks())  # No reward is negative, so this is not for want of room.
+    scale.update(
+        seen, T([-5.0]), DistributedContext()
+    )  # No reward is negative, so this is not for want of room.
     assert scale.value == 1
     for _ in range(300):
-        scale.update(seen, 5 * scale.value[None], Ranks())
+        scale.update(seen, 5 * scale.value[None], DistributedContext())
     assert 20 < 5 * scale.value < 23  # No return can exceed 2 / (1 - 0.9).
 
 

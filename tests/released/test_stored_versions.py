@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lightning_sac import SAC, Policy, ReplayDataModule
-from lightning_sac.checkpoint import VERSION
+from lightning_sac.export.checkpoint import VERSION
 from tests.released import kinds
 from tests.toys import fit
 

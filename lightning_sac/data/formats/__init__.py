@@ -1,6 +1,6 @@
 """Reading and writing data sets. docs/formats.md says what each format keeps.
 
-A reader opens its files as a `Source` of lazy columns, and `assemble` applies the user's options to that.
+A reader opens its files as an `OpenDataset` of lazy columns, to which `assemble` applies the user's options.
 Each format's module is imported on first use, with the library that it needs.
 """
 
@@ -10,12 +10,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import replay
 from lightning_sac.data.formats.assemble import assemble
 from lightning_sac.data.formats.checks import require_rewards
 from lightning_sac.data.formats.locate import HDF5_SUFFIXES, is_data_set, locate
 from lightning_sac.data.formats.options import ReadOptions, option
-from lightning_sac.data.recording import Recording
 from lightning_sac.errors import UsageError
 from lightning_sac.utils.files import atomic_write, refuse_existing
 
@@ -37,7 +37,7 @@ WRITERS = {
 }
 
 
-def read(source: str | Path, options: ReadOptions | None = None, *, keep: bool = True) -> Recording:
+def read(source: str | Path, options: ReadOptions | None = None, *, keep: bool = True) -> EpisodeTable:
     """Read and check a data set, given its path, its Minari id or its Hugging Face id.
 
     With `keep=False` observations are checked and then dropped, so that describing a data set needs neither
@@ -81,7 +81,7 @@ def check_target(
 
 
 def write(
-    recording: Recording,
+    recording: EpisodeTable,
     path: str | Path,
     format: str | None = None,
     video: bool = False,

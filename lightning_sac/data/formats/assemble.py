@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, last_rows
 from lightning_sac.data.formats.checks import SKIP_REMEDY, checked_rows
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.observations import load_observations
@@ -17,12 +18,11 @@ from lightning_sac.data.formats.options import (
     option,
 )
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.data.formats.source import Link, Source, links_at_ends, read_scalars
-from lightning_sac.data.recording import NO_SUCCESSOR, Recording, last_rows
+from lightning_sac.data.formats.source import Link, OpenDataset, links_at_ends, read_scalars
 from lightning_sac.errors import UsageError
 
 
-def assemble(source: Source, options: ReadOptions, keep: bool) -> Recording:
+def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTable:
     if options.observation_after_action:
         source = _shifted(source)
     rows = _chosen_rows(source, options)
@@ -37,7 +37,7 @@ def assemble(source: Source, options: ReadOptions, keep: bool) -> Recording:
         metadata = replace(metadata, action_low=None, action_high=None)
     actions = _column(source, options.action or source.action, "action").read(rows)
     # The cheap columns are checked first, so that a mistake does not wait for the images.
-    recording = Recording(
+    recording = EpisodeTable(
         observations={},
         actions=actions[:, None] if actions.ndim == 1 else actions,
         rewards=_rewards(source, rows, options),
@@ -62,19 +62,19 @@ def _successors(link: np.ndarray, terminated: np.ndarray) -> np.ndarray:
     return successor
 
 
-def _shifted(source: Source) -> Source:
+def _shifted(source: OpenDataset) -> OpenDataset:
     """Pair each action with the row before it. An episode's first action has no observation, and goes."""
     before = np.maximum(np.arange(len(source.episode)) - 1, 0)
     return replace(
         source,
         observations={key: column.at(before) for key, column in source.observations.items()},
-        following=source.observations,
+        next_observations=source.observations,
         link=links_at_ends(source.episode, Link.STORED),
         present=~np.roll(last_rows(source.episode), 1),
     )
 
 
-def _chosen_rows(source: Source, options: ReadOptions) -> np.ndarray:
+def _chosen_rows(source: OpenDataset, options: ReadOptions) -> np.ndarray:
     name, wanted = source.metadata.source, options.episodes
     stored = source.episode[last_rows(source.episode)]
     if isinstance(wanted, str):
@@ -101,7 +101,7 @@ def _chosen_rows(source: Source, options: ReadOptions) -> np.ndarray:
     return rows
 
 
-def _end_flags(source: Source, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+def _end_flags(source: OpenDataset, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
     terminated = source.terminated
     done = terminated if source.done is None else terminated | source.done
     if options.done == "terminated":
@@ -124,7 +124,7 @@ def _end_flags(source: Source, options: ReadOptions) -> tuple[np.ndarray, np.nda
     return terminated, source.truncated | (done & ~terminated & last_rows(source.episode))
 
 
-def _column(source: Source, name: str, role: str) -> Column:
+def _column(source: OpenDataset, name: str, role: str) -> Column:
     available = source.observations | source.columns
     if name not in available:
         raise UsageError(
@@ -134,7 +134,7 @@ def _column(source: Source, name: str, role: str) -> Column:
     return available[name]
 
 
-def _rewards(source: Source, rows: np.ndarray, options: ReadOptions) -> np.ndarray | None:
+def _rewards(source: OpenDataset, rows: np.ndarray, options: ReadOptions) -> np.ndarray | None:
     if callable(options.reward):
         return _computed_rewards(source, rows, options.reward)
     if names_function(options.reward) and options.reward not in source.columns:
@@ -146,7 +146,7 @@ def _rewards(source: Source, rows: np.ndarray, options: ReadOptions) -> np.ndarr
     return rewards if rewards.dtype.kind == "f" else rewards.astype(np.float32)
 
 
-def _computed_rewards(source: Source, rows: np.ndarray, function: RewardFunction) -> np.ndarray:
+def _computed_rewards(source: OpenDataset, rows: np.ndarray, function: RewardFunction) -> np.ndarray:
     columns = source.observations | source.columns
     loaded: dict[str, np.ndarray] = {}
     rewards = []

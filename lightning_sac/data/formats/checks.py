@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.options import OutOfBounds, option
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.data.recording import Recording
 from lightning_sac.errors import UsageError
 
 SKIP_REMEDY = f"Repair the data, or leave the episode out with {option('skip_episodes')}."
@@ -38,7 +38,7 @@ def check_finite(
         pass
 
 
-def checked_rows(recording: Recording, out_of_bounds: OutOfBounds) -> Recording:
+def checked_rows(recording: EpisodeTable, out_of_bounds: OutOfBounds) -> EpisodeTable:
     """Check actions and rewards, and deal with actions outside the declared bounds."""
     metadata = recording.metadata
     for name, values in (("action", recording.actions), ("reward", recording.rewards)):
@@ -71,7 +71,7 @@ def checked_rows(recording: Recording, out_of_bounds: OutOfBounds) -> Recording:
     )
 
 
-def require_rewards(recording: Recording) -> None:
+def require_rewards(recording: EpisodeTable) -> None:
     """Raise if there are no rewards to train on, and warn if they are all zero."""
     metadata = recording.metadata
     choices = (

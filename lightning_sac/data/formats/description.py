@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.formats.parsing import entry, is_number
-from lightning_sac.data.recording import Metadata
 from lightning_sac.errors import UsageError
 
 VERSION = 1
 
 
-def describe(metadata: Metadata) -> dict[str, Any]:
+def encode_metadata(metadata: Metadata) -> dict[str, Any]:
     low, high = metadata.action_low, metadata.action_high
     return {
         "version": VERSION,
@@ -22,8 +22,8 @@ def describe(metadata: Metadata) -> dict[str, Any]:
     }
 
 
-def described(record: dict[str, Any], where: str | Path) -> dict[str, Any]:
-    """The `Metadata` fields that `describe` stored."""
+def decode_metadata(record: dict[str, Any], where: str | Path) -> dict[str, Any]:
+    """The `Metadata` fields that `encode_metadata` stored."""
     version = entry(record, "version", int, where)
     if version != VERSION:
         raise UsageError(

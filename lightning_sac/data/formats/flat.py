@@ -9,21 +9,21 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from lightning_sac.core.spec import BARE_KEY
+from lightning_sac.data.episodes import EpisodeTable, Metadata, last_rows
 from lightning_sac.data.formats import hdf5, npz, supplement
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.options import ReadOptions, option
 from lightning_sac.data.formats.parsing import listing
 from lightning_sac.data.formats.source import (
     Link,
-    Source,
+    OpenDataset,
     differs_from_next_row,
     first_rows,
     links_at_ends,
     read_flag,
 )
-from lightning_sac.data.recording import Metadata, Recording, last_rows
 from lightning_sac.errors import UsageError
-from lightning_sac.spec import BARE_KEY
 
 # The names that each role goes by. The first is D4RL's, and the one that we write.
 NAMES = {
@@ -39,7 +39,7 @@ NAMES = {
 }
 
 
-def open_hdf5(path: Path, options: ReadOptions, stack: ExitStack) -> Source:
+def open_hdf5(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     file = hdf5.open_file(path, stack)
     columns = hdf5.find_columns(file, path)
     ours = bool(hdf5.take_group(columns, supplement.GROUP))
@@ -52,7 +52,7 @@ def open_hdf5(path: Path, options: ReadOptions, stack: ExitStack) -> Source:
     return replace(source, episode=_numbered(last_rows(source.episode)))
 
 
-def open_npz(path: Path, options: ReadOptions, stack: ExitStack) -> Source:
+def open_npz(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     columns, pickled = npz.find_columns(path, stack)
     for name in pickled:
         if any(name in names for names in NAMES.values()):
@@ -65,7 +65,7 @@ def open_npz(path: Path, options: ReadOptions, stack: ExitStack) -> Source:
     return _source(path, "npz", columns, options)
 
 
-def write(recording: Recording, path: Path) -> None:
+def write(recording: EpisodeTable, path: Path) -> None:
     runs = supplement.Runs.of(recording)
     names = supplement.stored_names(recording)
     # A made-up next observation would be trained on. Without the column, readers drop the timeout rows.
@@ -83,7 +83,7 @@ def write(recording: Recording, path: Path) -> None:
         supplement.write(file.create_group(supplement.GROUP), recording, runs, names, finals=not complete)
 
 
-def _source(path: Path, format: str, columns: dict[str, Column], options: ReadOptions) -> Source:
+def _source(path: Path, format: str, columns: dict[str, Column], options: ReadOptions) -> OpenDataset:
     names = {role: _first(choices, columns) for role, choices in NAMES.items()}
     action = options.action if options.action in columns else names["actions"]
     if action not in columns:
@@ -99,8 +99,8 @@ def _source(path: Path, format: str, columns: dict[str, Column], options: ReadOp
                 "Save the file again with one row for each step in every array."
             )
     observations = hdf5.take_group(columns, names["observations"])
-    following = hdf5.take_group(columns, names["next_observations"])
-    for key, column in following.items():
+    next_observations = hdf5.take_group(columns, names["next_observations"])
+    for key, column in next_observations.items():
         if key not in observations or column.shape != observations[key].shape:
             raise UsageError(
                 f"{path}: the next observations do not match the observations at `{key}`. Repair the file."
@@ -117,8 +117,8 @@ def _source(path: Path, format: str, columns: dict[str, Column], options: ReadOp
     unmarked = not any(names[role] in columns for role in ("timeouts", "ends", "starts", "dones"))
     if options.time_limit:
         timeouts |= _limit_reached(last, options.time_limit) & ~terminals
-    elif unmarked and following and rows:
-        ends[:-1] |= differs_from_next_row(observations, following, np.arange(rows - 1))
+    elif unmarked and next_observations and rows:
+        ends[:-1] |= differs_from_next_row(observations, next_observations, np.arange(rows - 1))
     elif unmarked:
         warnings.warn(
             f"{path} marks no timeouts, so an episode that met a time limit runs on into the next one. "
@@ -126,16 +126,18 @@ def _source(path: Path, format: str, columns: dict[str, Column], options: ReadOp
             stacklevel=2,
         )
     episode = _numbered(last | timeouts | ends)
-    return Source(
+    return OpenDataset(
         Metadata(format=format, source=str(path)),
         files=[path],
         observations=observations,
-        following=following,
+        next_observations=next_observations,
         columns=columns,
         action=action,
         reward=names["rewards"],
         episode=episode,
-        link=np.full(rows, Link.STORED, np.int8) if following else links_at_ends(episode, Link.UNKNOWN),
+        link=np.full(rows, Link.STORED, np.int8)
+        if next_observations
+        else links_at_ends(episode, Link.UNKNOWN),
         terminated=(dones if guess else terminals) & ~timeouts,
         truncated=timeouts,
         done=last | ends,
@@ -143,7 +145,7 @@ def _source(path: Path, format: str, columns: dict[str, Column], options: ReadOp
     )
 
 
-def _imitation(path: Path, columns: dict[str, Column]) -> Source:
+def _imitation(path: Path, columns: dict[str, Column]) -> OpenDataset:
     """`indices` splits the steps into episodes, and `obs` has one more row for each of them."""
     rows = columns["acts"].length
     lengths = np.diff([0, *columns.pop("indices").read().astype(np.int64).reshape(-1), rows])
@@ -164,11 +166,11 @@ def _imitation(path: Path, columns: dict[str, Column]) -> Source:
     terminal = read_flag(columns, "terminal", str(path))[episode] & last
     columns.pop("terminal", None)
     position = np.arange(rows) + episode
-    return Source(
+    return OpenDataset(
         Metadata(format="npz", source=str(path)),
         files=[path],
         observations={key: column.at(position) for key, column in stored.items()},
-        following={key: column.at(position + 1) for key, column in stored.items()},
+        next_observations={key: column.at(position + 1) for key, column in stored.items()},
         columns={name: column for name, column in columns.items() if column.length == rows},
         action="acts",
         reward="rews",

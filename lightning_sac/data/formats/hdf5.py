@@ -9,9 +9,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from lightning_sac.core.spec import BARE_KEY
 from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column, fill, in_blocks
 from lightning_sac.data.formats.parsing import reading
-from lightning_sac.spec import BARE_KEY
 
 Decoder = Callable[[h5py.Dataset, str], Column | None]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_sac import spec
+from lightning_sac.core import spec
 from lightning_sac.data.formats.columns import Column, block_rows
 from lightning_sac.data.formats.parsing import check_size, reading
 from lightning_sac.errors import UsageError

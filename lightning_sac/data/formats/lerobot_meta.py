@@ -27,7 +27,7 @@ VIDEO_PATHS = {
 
 
 @dataclass(frozen=True)
-class Feature:
+class LeRobotFeature:
     dtype: str
     shape: tuple[int, ...]
     depth_video: bool
@@ -144,8 +144,8 @@ class Meta:
         return [texts.get(number, "") for number in range(max(texts, default=-1) + 1)]
 
 
-def _feature(record: Any, where: str) -> Feature:
+def _feature(record: Any, where: str) -> LeRobotFeature:
     dtype = entry(record, "dtype", str, where)
     details = entry(record, "info", dict, where, {}) | entry(record, "video_info", dict, where, {})
     depth = dtype == "video" and bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
-    return Feature(dtype, declared_shape(record, where) if record.get("shape") else (), depth)
+    return LeRobotFeature(dtype, declared_shape(record, where) if record.get("shape") else (), depth)

@@ -9,18 +9,25 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_sac.data.episodes import Metadata, last_rows
 from lightning_sac.data.formats import arrow, images, supplement, video
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.lerobot_frames import FrameFile
 from lightning_sac.data.formats.lerobot_meta import Clip, Meta
 from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.data.formats.parsing import entry, listing, numeric_order
-from lightning_sac.data.formats.source import Link, Source, first_rows, links_at_ends, read_flag, read_scalars
-from lightning_sac.data.recording import Metadata, last_rows
+from lightning_sac.data.formats.source import (
+    Link,
+    OpenDataset,
+    first_rows,
+    links_at_ends,
+    read_flag,
+    read_scalars,
+)
 from lightning_sac.errors import UsageError
 
 
-def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> Source:
+def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     meta = Meta(root)
     paths = sorted(meta.data_folder.rglob("[!.]*.parquet"), key=numeric_order)
     files = [file for file in map(FrameFile, paths) if file.length]
@@ -30,7 +37,7 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> Source:
         )
     episode = _episodes(files)
     columns = _columns(meta, files)
-    source = Source(
+    source = OpenDataset(
         Metadata(format="lerobot", source=str(root), version=meta.version, fps=meta.fps, tasks=meta.tasks),
         files=[meta.info_path, *paths, *sorted({path for _, path in meta.episodes.values()})],
         observations={},
@@ -123,7 +130,7 @@ def _integers(columns: dict[str, Column], name: str, where: Path) -> np.ndarray 
     return values.astype(np.int64)
 
 
-def _check_order(source: Source, frame: np.ndarray | None) -> None:
+def _check_order(source: OpenDataset, frame: np.ndarray | None) -> None:
     root = source.metadata.source
     if source.index is not None and (source.index[0] < 0 or (np.diff(source.index) < 1).any()):
         warnings.warn(
@@ -143,7 +150,7 @@ def _check_order(source: Source, frame: np.ndarray | None) -> None:
         )
 
 
-def _check_episode_table(source: Source, meta: Meta) -> None:
+def _check_episode_table(source: OpenDataset, meta: Meta) -> None:
     numbers, starts, lengths = np.unique(source.episode, return_index=True, return_counts=True)
     firsts = starts if source.index is None else source.index[starts]
     mismatches = []
@@ -165,7 +172,7 @@ def _check_episode_table(source: Source, meta: Meta) -> None:
         )
 
 
-def _interpret_done(source: Source) -> None:
+def _interpret_done(source: OpenDataset) -> None:
     """LeRobot's recorder sets `next.done` for terminals and timeouts alike, so other columns must tell."""
     columns, last = source.columns, last_rows(source.episode)
     flagged = "next.done" in columns
@@ -180,7 +187,9 @@ def _interpret_done(source: Source) -> None:
         source.terminated, source.assumed = source.done, "next.done"
 
 
-def _add_camera(source: Source, meta: Meta, key: str, frame: np.ndarray | None, options: ReadOptions) -> None:
+def _add_camera(
+    source: OpenDataset, meta: Meta, key: str, frame: np.ndarray | None, options: ReadOptions
+) -> None:
     numbers, inverse = np.unique(source.episode, return_inverse=True)
     found = {episode: meta.clip(key, episode) for episode in numbers.tolist()}
     clips = {episode: clip for episode, clip in found.items() if clip is not None}
@@ -204,7 +213,7 @@ def _add_camera(source: Source, meta: Meta, key: str, frame: np.ndarray | None, 
     source.columns[key] = video.video_column(list(paths), file, time, source.episode, meta.fps, size)
 
 
-def _times(source: Source, meta: Meta, frame: np.ndarray | None) -> np.ndarray:
+def _times(source: OpenDataset, meta: Meta, frame: np.ndarray | None) -> np.ndarray:
     """Seconds into each row's clip. Some writers' timestamps start late, but their video does not."""
     first = first_rows(last_rows(source.episode))
     frame = np.arange(len(first)) - first if frame is None else frame
@@ -216,7 +225,7 @@ def _times(source: Source, meta: Meta, frame: np.ndarray | None) -> np.ndarray:
 
 
 def _clip_faults(
-    source: Source, meta: Meta, key: str, clips: dict[int, Clip], time: np.ndarray
+    source: OpenDataset, meta: Meta, key: str, clips: dict[int, Clip], time: np.ndarray
 ) -> dict[int, str]:
     """Wrong offsets would silently give an episode the frames of its neighbour."""
     last = last_rows(source.episode)

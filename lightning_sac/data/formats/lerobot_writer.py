@@ -11,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lightning_sac.core.spec import BARE_KEY
+from lightning_sac.data.episodes import EpisodeTable, last_rows
 from lightning_sac.data.formats import arrow, images, supplement
 from lightning_sac.data.formats.columns import block_rows, in_blocks
 from lightning_sac.data.formats.lerobot_meta import VIDEO_PATHS
 from lightning_sac.data.formats.parsing import write_json
 from lightning_sac.data.formats.source import first_rows
 from lightning_sac.data.formats.video import VideoWriter, pixel_format
-from lightning_sac.data.recording import Recording, last_rows
 from lightning_sac.errors import UsageError
-from lightning_sac.spec import BARE_KEY
 
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 FILES_A_CHUNK = 1000
@@ -32,7 +32,7 @@ STATISTICS_VALUES = 2**24  # larger features are sampled
 IMAGE_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
-def write(recording: Recording, root: Path, video: bool) -> None:
+def write(recording: EpisodeTable, root: Path, video: bool) -> None:
     runs = supplement.Runs.of(recording)
     fps = float(recording.metadata.fps or DEFAULT_FPS)
     pictures = {
@@ -139,7 +139,7 @@ def _feature(name: str, shape: tuple[int, ...], kind: str, fps: float) -> dict[s
     return feature
 
 
-def _step_columns(recording: Recording, runs: supplement.Runs, fps: float) -> dict[str, np.ndarray]:
+def _step_columns(recording: EpisodeTable, runs: supplement.Runs, fps: float) -> dict[str, np.ndarray]:
     episode = np.repeat(np.arange(len(runs.bounds) - 1), np.diff(runs.bounds))
     frame = runs.rows - first_rows(last_rows(episode))
     return {
@@ -155,7 +155,7 @@ def _step_columns(recording: Recording, runs: supplement.Runs, fps: float) -> di
     }
 
 
-def _tasks(recording: Recording) -> tuple[list[str], np.ndarray]:
+def _tasks(recording: EpisodeTable) -> tuple[list[str], np.ndarray]:
     """LeRobot needs a text for every row's task, numbered from 0 without gaps."""
     known = dict(enumerate(recording.metadata.tasks))
     if recording.task is None:

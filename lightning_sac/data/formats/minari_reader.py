@@ -15,6 +15,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.formats import hdf5, images, supplement
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.episodic import Episode, count_steps, join
@@ -27,8 +28,7 @@ from lightning_sac.data.formats.parsing import (
     read_json,
     reading,
 )
-from lightning_sac.data.formats.source import Link, Source, links_at_ends, read_flag
-from lightning_sac.data.recording import Metadata
+from lightning_sac.data.formats.source import Link, OpenDataset, links_at_ends, read_flag
 from lightning_sac.errors import UsageError
 
 STANDARD = {"observations": 1, "actions": 0, "rewards": 0, "terminations": 0, "truncations": 0}
@@ -37,7 +37,7 @@ STORAGES = ("hdf5", "arrow", "parquet")
 MAX_NESTING = 32
 
 
-def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> Source:
+def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     data = root / "data" if (root / "data").is_dir() else root
     main, where = data / "main_data.hdf5", data / "metadata.json"
     if where.is_file():
@@ -74,17 +74,17 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> Source:
 
     joined = join(episodes, STANDARD, data)
     at_step, after_step = joined.at_step, joined.after_step
-    observations, following = (
+    observations, next_observations = (
         hdf5.take_group(at_step, "observations"),
         hdf5.take_group(after_step, "observations"),
     )
     low, high = _bounds(_embedded(record, "action_space", where), where)
     env_id = entry(_embedded(record, "env_spec", where), "id", str, where, None)
-    source = Source(
+    source = OpenDataset(
         Metadata("minari", str(root), low, high, env_id=env_id, version=version),
         files=files,
         observations=observations,
-        following=following | after_step,
+        next_observations=next_observations | after_step,
         # An info is an outcome, such as success, unless the user picks it as an observation.
         columns=at_step | after_step,
         as_observations={name: at_step[name] for name in after_step},

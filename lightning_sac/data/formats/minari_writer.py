@@ -9,17 +9,17 @@ from typing import Any
 import h5py
 import numpy as np
 
+from lightning_sac.core.spec import BARE_KEY
+from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import hdf5, supplement
 from lightning_sac.data.formats.locate import MINARI_ID, minari_root
 from lightning_sac.data.formats.parsing import write_json
-from lightning_sac.data.recording import Recording
 from lightning_sac.errors import UsageError
-from lightning_sac.spec import BARE_KEY
 
 VERSION = "0.5.0"  # Minari refuses any version above its own
 
 
-def write(recording: Recording, root: Path, target: Path) -> None:
+def write(recording: EpisodeTable, root: Path, target: Path) -> None:
     """Write into `root` the data set that will be moved to `target`."""
     runs = supplement.Runs.of(recording, _rows_with_successors(recording))
     if recording.rewards is None:
@@ -56,7 +56,7 @@ def write(recording: Recording, root: Path, target: Path) -> None:
     write_json(data / "metadata.json", record | _env_spec(metadata.env_id))
 
 
-def _rows_with_successors(recording: Recording) -> np.ndarray:
+def _rows_with_successors(recording: EpisodeTable) -> np.ndarray:
     """Minari has an observation after every action, and we invent none that would be trained on."""
     rows = np.flatnonzero(recording.usable)
     if not len(rows):
@@ -73,7 +73,9 @@ def _rows_with_successors(recording: Recording) -> np.ndarray:
     return rows
 
 
-def _observation_layout(recording: Recording, names: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+def _observation_layout(
+    recording: EpisodeTable, names: dict[str, str]
+) -> tuple[dict[str, Any], dict[str, str]]:
     """The observation space, and each key's path in an episode's group."""
     boxes = {names[key]: _box(array) for key, array in recording.observations.items()}
     if list(names) == [BARE_KEY]:

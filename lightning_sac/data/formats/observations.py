@@ -7,32 +7,34 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_sac.data.episodes import last_rows
 from lightning_sac.data.formats import cache, images
 from lightning_sac.data.formats.checks import finite
 from lightning_sac.data.formats.columns import Column, gather
 from lightning_sac.data.formats.options import ReadOptions, option
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.data.formats.source import Link, Source, differs_from_next_row
-from lightning_sac.data.recording import last_rows
+from lightning_sac.data.formats.source import Link, OpenDataset, differs_from_next_row
 from lightning_sac.errors import UsageError
 
 QUIET_BYTES = 2**28  # less than this loads without a progress bar
 
 
 def load_observations(
-    source: Source, rows: np.ndarray, index: np.ndarray, options: ReadOptions, keep: bool
+    source: OpenDataset, rows: np.ndarray, index: np.ndarray, options: ReadOptions, keep: bool
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The observations of `rows` with the stored successors behind them, and each row's `Link`."""
     columns = _chosen(source, options)
-    following = {key: source.following[key] for key in columns if key in source.following}
-    compared = following or source.following
+    next_observations = {
+        key: source.next_observations[key] for key in columns if key in source.next_observations
+    }
+    compared = next_observations or source.next_observations
     if size := options.height_width:
         if all(images.height_axis(column.shape, column.dtype) is None for column in columns.values()):
             warnings.warn(
                 f"No observation is a uint8 image, so {option('image_size')} is unused.", stacklevel=2
             )
         columns = {key: images.resized(column, size) for key, column in columns.items()}
-        following = {key: images.resized(column, size) for key, column in following.items()}
+        next_observations = {key: images.resized(column, size) for key, column in next_observations.items()}
     name, episode = source.metadata.source, source.episode[rows]
     nbytes = len(rows) * sum(column.row_bytes for column in columns.values())
 
@@ -40,7 +42,7 @@ def load_observations(
         link = source.link[rows]
         inner = np.flatnonzero((link == Link.STORED) & ~last_rows(episode))
         link[inner[~differs_from_next_row(source.observations, compared, rows[inner])]] = Link.NEXT_ROW
-        if len(following) < len(columns):
+        if len(next_observations) < len(columns):
             link[link == Link.STORED] = Link.UNKNOWN
         return link
 
@@ -50,7 +52,7 @@ def load_observations(
         column, extra = columns[key], np.flatnonzero(link == Link.STORED)
         blocks = finite(column.blocks(rows), key, name, episode, index)
         if len(extra):
-            behind = following[key].blocks(rows[extra])
+            behind = next_observations[key].blocks(rows[extra])
             blocks = chain(blocks, finite(behind, f"next {key}", name, episode[extra], index[extra]))
         total = len(rows) + len(extra)
         return _with_progress(blocks, key, total) if show else blocks, (total, *column.shape), column.dtype
@@ -82,7 +84,7 @@ def _discard(blocks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: np.dty
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
-def _chosen(source: Source, options: ReadOptions) -> dict[str, Column]:
+def _chosen(source: OpenDataset, options: ReadOptions) -> dict[str, Column]:
     available = source.columns | source.as_observations | source.observations
     remedy = f"Choose among {listing(available)} with {option('keys')}."
     if options.keys is None:

@@ -1,4 +1,4 @@
-"""Our own format: a folder with each array of a `Recording` as a .npy file, and one JSON file."""
+"""Our own format: a folder with each array of a `EpisodeTable` as a .npy file, and one JSON file."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sac.data.episodes import NO_SUCCESSOR, ROW_COLUMNS, EpisodeTable, Metadata
 from lightning_sac.data.formats import cache
 from lightning_sac.data.formats.checks import check_finite, checked_rows
 from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column, in_blocks
-from lightning_sac.data.formats.description import describe, described
+from lightning_sac.data.formats.description import decode_metadata, encode_metadata
 from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.data.formats.parsing import entry, read_json, write_json
-from lightning_sac.data.formats.source import Source, links_of
-from lightning_sac.data.recording import NO_SUCCESSOR, ROW_COLUMNS, Metadata, Recording
+from lightning_sac.data.formats.source import OpenDataset, links_of
 from lightning_sac.errors import UsageError
 
 MARKER = "replay.json"
@@ -23,7 +23,7 @@ OPTIONAL = ("rewards", "task")
 KINDS = {"actions": NUMERIC_KINDS, "rewards": NUMERIC_KINDS, "terminated": "b", "truncated": "b"}
 
 
-def write(recording: Recording, folder: Path) -> None:
+def write(recording: EpisodeTable, folder: Path) -> None:
     folder.mkdir()
     columns = {name: array for name in ROW_COLUMNS if (array := getattr(recording, name)) is not None}
     observations = {f"observation_{i}": array for i, array in enumerate(recording.observations.values())}
@@ -35,10 +35,10 @@ def write(recording: Recording, folder: Path) -> None:
         "columns": list(columns),
         "stored_rows": None if stored_rows is None else int(stored_rows),
     }
-    write_json(folder / MARKER, describe(recording.metadata) | contents)
+    write_json(folder / MARKER, encode_metadata(recording.metadata) | contents)
 
 
-def read_as_stored(folder: Path, options: ReadOptions) -> Recording:
+def read_as_stored(folder: Path, options: ReadOptions) -> EpisodeTable:
     """The recording exactly as it was written, with no copy in the cache."""
     recording = _open(folder)
     observations = recording.observations
@@ -57,15 +57,15 @@ def read_as_stored(folder: Path, options: ReadOptions) -> Recording:
     return checked_rows(recording, options.out_of_bounds)
 
 
-def open_source(folder: Path, options: ReadOptions, stack: ExitStack) -> Source:
+def open_source(folder: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     recording = _open(folder)
     arrays = recording.observations.items()
     columns = {"actions": recording.actions, "rewards": recording.rewards}
-    return Source(
+    return OpenDataset(
         recording.metadata,
         files=sorted(folder.glob("*.npy")),
         observations={key: Column.of(array[: recording.num_rows]) for key, array in arrays},
-        following={key: _successors(array, recording.successor) for key, array in arrays},
+        next_observations={key: _successors(array, recording.successor) for key, array in arrays},
         columns={name: Column.of(array) for name, array in columns.items() if array is not None},
         action="actions",
         reward="rewards",
@@ -84,10 +84,10 @@ def _successors(array: np.ndarray, successor: np.ndarray) -> Column:
     )
 
 
-def _open(folder: Path) -> Recording:
+def _open(folder: Path) -> EpisodeTable:
     where = folder / MARKER
     record = read_json(where)
-    fields = described(record, where)
+    fields = decode_metadata(record, where)
     keys = [str(key) for key in entry(record, "observations", list, where)]
     listed = entry(record, "columns", list, where)
     columns: dict[str, Any] = {
@@ -104,13 +104,13 @@ def _open(folder: Path) -> Recording:
         **fields,
     )
     observations = {key: cache.map_array(folder / f"observation_{i}.npy") for i, key in enumerate(keys)}
-    recording = Recording(observations=observations, metadata=metadata, **columns)
+    recording = EpisodeTable(observations=observations, metadata=metadata, **columns)
     if fault := _fault(recording):
         raise UsageError(f"{folder} is damaged: {fault}. Copy or save it again.")
     return recording
 
 
-def _fault(recording: Recording) -> str | None:
+def _fault(recording: EpisodeTable) -> str | None:
     for name in ROW_COLUMNS:
         if (array := getattr(recording, name)) is None:
             continue

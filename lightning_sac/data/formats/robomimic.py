@@ -7,19 +7,19 @@ from pathlib import Path
 
 import h5py
 
+from lightning_sac.data.episodes import Metadata, last_rows
 from lightning_sac.data.formats import hdf5
 from lightning_sac.data.formats.episodic import Episode, count_steps, join
 from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.data.formats.parsing import numeric_order, parse_object, reading
-from lightning_sac.data.formats.source import Link, Source, links_at_ends, read_flag
-from lightning_sac.data.recording import Metadata, last_rows
+from lightning_sac.data.formats.source import Link, OpenDataset, links_at_ends, read_flag
 from lightning_sac.errors import UsageError
 
 STANDARD = dict.fromkeys(("actions", "rewards", "dones", "obs", "next_obs"), 0)
 GYM_TYPE = 2  # in `env_args`; the other types are robosuite's and iGibson's names, which are no Gymnasium ids
 
 
-def open_source(path: Path, options: ReadOptions, stack: ExitStack) -> Source:
+def open_source(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     file = hdf5.open_file(path, stack)
     with reading(path):
         demos = {name: node for name, node in file["data"].items() if isinstance(node, h5py.Group)}
@@ -37,18 +37,18 @@ def open_source(path: Path, options: ReadOptions, stack: ExitStack) -> Source:
     joined = join(episodes, STANDARD, path)
     columns = joined.at_step
     observations = hdf5.take_group(columns, "obs") or hdf5.take_group(columns, "states")
-    following = hdf5.take_group(columns, "next_obs")
-    following = {key: column for key, column in following.items() if key in observations}
+    next_observations = hdf5.take_group(columns, "next_obs")
+    next_observations = {key: column for key, column in next_observations.items() if key in observations}
     link = links_at_ends(joined.episode, Link.UNKNOWN)
-    if following:
+    if next_observations:
         link[:] = Link.STORED
     size = math.prod(columns["actions"].shape) if "actions" in columns else 0
     dones = read_flag(columns, "dones", str(path))
-    return Source(
+    return OpenDataset(
         Metadata("robomimic", str(path), [-1.0] * size, [1.0] * size, env_id=_env_id(file)),
         files=[path],
         observations=observations,
-        following=following,
+        next_observations=next_observations,
         columns=columns,
         action="actions",
         reward="rewards",

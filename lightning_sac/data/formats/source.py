@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_sac.data.episodes import EpisodeTable, Metadata, last_rows
 from lightning_sac.data.formats.columns import Column, block_rows
-from lightning_sac.data.recording import Metadata, Recording, last_rows
 from lightning_sac.errors import UsageError
 
 
@@ -20,7 +20,7 @@ class Link(IntEnum):
 
 
 @dataclass
-class Source:
+class OpenDataset:
     """An open data set. Every column and array has one row for each stored action.
 
     Attributes:
@@ -35,7 +35,7 @@ class Source:
         truncated: Ends that the data itself calls timeouts.
         done: Further ends, of which the data does not say that they are timeouts.
         assumed: The name of the flag that `terminated` was taken from, if that was a guess.
-        following: The next observation of each key, readable at the rows whose link is `STORED`.
+        next_observations: The next observation of each key, readable at the rows whose link is `STORED`.
         as_observations: Columns that are aligned differently when they are chosen as observations.
         index: Each row's number for index pickles, if it is not its position.
         present: False at rows that cannot be read at all.
@@ -56,7 +56,7 @@ class Source:
     truncated: np.ndarray
     done: np.ndarray | None = None
     assumed: str | None = None
-    following: dict[str, Column] = field(default_factory=dict)
+    next_observations: dict[str, Column] = field(default_factory=dict)
     as_observations: dict[str, Column] = field(default_factory=dict)
     index: np.ndarray | None = None
     task: np.ndarray | None = None
@@ -81,7 +81,7 @@ def links_at_ends(episode: np.ndarray, link: Link) -> np.ndarray:
     return np.where(last_rows(episode), link, Link.NEXT_ROW).astype(np.int8)
 
 
-def links_of(recording: Recording) -> np.ndarray:
+def links_of(recording: EpisodeTable) -> np.ndarray:
     link = np.where(recording.successor >= recording.num_rows, Link.STORED, Link.UNKNOWN).astype(np.int8)
     link[recording.followed] = Link.NEXT_ROW
     return link
@@ -111,11 +111,11 @@ def read_flag(columns: dict[str, Column], name: str, where: str) -> np.ndarray:
 
 
 def differs_from_next_row(
-    observations: dict[str, Column], following: dict[str, Column], rows: np.ndarray
+    observations: dict[str, Column], next_observations: dict[str, Column], rows: np.ndarray
 ) -> np.ndarray:
     """For each of `rows`: is its stored next observation something other than the next row's observation?"""
     differs = np.zeros(len(rows), bool)
-    for key, column in following.items():
+    for key, column in next_observations.items():
         step = block_rows(column.shape, column.dtype)
         for start in range(0, len(rows), step):
             some = rows[start : start + step]

@@ -16,12 +16,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from lightning_sac.data.episodes import EpisodeTable, last_rows
 from lightning_sac.data.formats import hdf5
 from lightning_sac.data.formats.columns import Column
-from lightning_sac.data.formats.description import describe, described
+from lightning_sac.data.formats.description import decode_metadata, encode_metadata
 from lightning_sac.data.formats.parsing import entry, parse_object, reading
-from lightning_sac.data.formats.source import Link, Source, first_rows, links_of
-from lightning_sac.data.recording import Recording, last_rows
+from lightning_sac.data.formats.source import Link, OpenDataset, first_rows, links_of
 
 GROUP = "lightning_sac"
 FILE = "lightning_sac.h5"
@@ -37,7 +37,7 @@ class Runs:
     truncated: np.ndarray
 
     @staticmethod
-    def of(recording: Recording, rows: np.ndarray | None = None) -> "Runs":
+    def of(recording: EpisodeTable, rows: np.ndarray | None = None) -> "Runs":
         rows = np.arange(recording.num_rows) if rows is None else rows
         last = ~recording.followed[rows] | np.append(np.diff(rows) != 1, True)
         terminated = recording.terminated[rows]
@@ -48,7 +48,7 @@ class Runs:
         return [slice(start, stop) for start, stop in zip(self.bounds[:-1], self.bounds[1:], strict=True)]
 
 
-def stored_names(recording: Recording, rename: Callable[[str], str] = str) -> dict[str, str]:
+def stored_names(recording: EpisodeTable, rename: Callable[[str], str] = str) -> dict[str, str]:
     """A distinct name without a slash for each observation key."""
     names: dict[str, str] = {}
     for key in recording.observations:
@@ -59,14 +59,16 @@ def stored_names(recording: Recording, rename: Callable[[str], str] = str) -> di
     return names
 
 
-def write(group: h5py.Group, recording: Recording, runs: Runs, names: dict[str, str], finals: bool) -> None:
+def write(
+    group: h5py.Group, recording: EpisodeTable, runs: Runs, names: dict[str, str], finals: bool
+) -> None:
     """`finals` asks for the successors that are not rows to be stored here."""
     rows = runs.rows
     keys = [
         {"key": key, "name": names[key], "shape": array.shape[1:]}
         for key, array in recording.observations.items()
     ]
-    record = describe(recording.metadata) | {
+    record = encode_metadata(recording.metadata) | {
         "observations": keys,
         "has_rewards": recording.rewards is not None,
         "checksum": _checksum(recording.actions[rows]),
@@ -89,23 +91,25 @@ def write(group: h5py.Group, recording: Recording, runs: Runs, names: dict[str, 
             hdf5.write_rows(group, f"final_{number}", array, recording.successor[rows[link == Link.STORED]])
 
 
-def write_file(folder: Path, recording: Recording, runs: Runs, names: dict[str, str], finals: bool) -> None:
+def write_file(
+    folder: Path, recording: EpisodeTable, runs: Runs, names: dict[str, str], finals: bool
+) -> None:
     with h5py.File(folder / FILE, "w") as file:
         write(file, recording, runs, names, finals)
 
 
-def apply_file(source: Source, folder: Path, stack: ExitStack) -> Source:
+def apply_file(source: OpenDataset, folder: Path, stack: ExitStack) -> OpenDataset:
     path = folder / FILE
     if not path.exists():
         return source
     return apply(replace(source, files=[*source.files, path]), hdf5.open_file(path, stack), path)
 
 
-def apply(source: Source, group: h5py.Group, where: Path) -> Source:
+def apply(source: OpenDataset, group: h5py.Group, where: Path) -> OpenDataset:
     """The source as it was before it was exported."""
     with reading(where):
         record = parse_object(group["description"][()], where)
-        metadata = replace(source.metadata, **described(record, where))
+        metadata = replace(source.metadata, **decode_metadata(record, where))
         actions = source.columns.get(source.action)
         if actions is None or _checksum(actions.read()) != record.get("checksum"):
             warnings.warn(
@@ -118,7 +122,7 @@ def apply(source: Source, group: h5py.Group, where: Path) -> Source:
         rows = np.arange(len(source.episode))
         link, last, added = (stored[name].read(rows) for name in ("link", "last", "added_truncation"))
         final_of_row = np.cumsum(link == Link.STORED) - 1
-        observations, following = dict(source.observations), {}
+        observations, next_observations = dict(source.observations), {}
         originals = {}
         for number, item in enumerate(entry(record, "observations", list, where)):
             key, name, shape = item["key"], item["name"], tuple(item["shape"])
@@ -126,14 +130,14 @@ def apply(source: Source, group: h5py.Group, where: Path) -> Source:
                 continue
             originals[key] = _restored(observations.pop(name), shape)
             if (finals := stored.get(f"final_{number}")) is not None:
-                following[key] = finals.at(final_of_row)
-            elif name in source.following:
-                following[key] = source.following[name]
+                next_observations[key] = finals.at(final_of_row)
+            elif name in source.next_observations:
+                next_observations[key] = source.next_observations[name]
         return replace(
             source,
             metadata=metadata,
             observations=originals | observations,
-            following=following,
+            next_observations=next_observations,
             columns={n: c for n, c in source.columns.items() if record["has_rewards"] or n != source.reward},
             episode=source.episode[first_rows(last)],
             link=link,

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_sac.knn.checks import refuse_non_finite
 from lightning_sac.knn.cpu.forest import plant
 from lightning_sac.knn.cpu.pooling import argmax
-from lightning_sac.knn.cpu.query import Settings, make_scratch, query
+from lightning_sac.knn.cpu.query import SearchOptions, make_scratch, query
 from lightning_sac.knn.cpu.runtime import share
 from lightning_sac.knn.metric import rounding_margin
 
@@ -69,7 +69,7 @@ def _fill(
         refuse_non_finite(x)
     largest = int(sizes.max())
     k = min(index.shape[1] - loop, largest - 1)
-    settings = Settings(k, int(loop), sq_distance is None, sq_radius, *rounding_margin(x))
+    settings = SearchOptions(k, int(loop), sq_distance is None, sq_radius, *rounding_margin(x))
     distances = np.empty((0, 0), points.dtype) if sq_distance is None else sq_distance
     threads = min(torch.get_num_threads(), 1 + points.size // COORDINATES_PER_THREAD)
     forest = plant(points, order, sizes, k, threads)

@@ -36,7 +36,7 @@ LEAVES_PER_TASK = 8
 Vector = Any  # exists only inside compiled code
 
 
-class Settings(NamedTuple):
+class SearchOptions(NamedTuple):
     """What to search for."""
 
     k: int  # neighbours besides the point itself
@@ -80,7 +80,7 @@ def query(
     counter: np.ndarray,
     forest: Forest,
     x: np.ndarray,
-    settings: Settings,
+    settings: SearchOptions,
     scratch: Scratch,
     index: np.ndarray,
     sq_distance: np.ndarray,
@@ -100,7 +100,7 @@ def query(
 
 
 @helper
-def _walk(forest: Forest, leaf: int, settings: Settings, scratch: Scratch) -> tuple[int, Vector]:
+def _walk(forest: Forest, leaf: int, settings: SearchOptions, scratch: Scratch) -> tuple[int, Vector]:
     """Log the candidates of one leaf; return their number and each lane's final squared reach."""
     tiles, stack, nearest = forest.tiles, scratch.stack, scratch.nearest
     dims = forest.low.shape[1]
@@ -211,7 +211,7 @@ def _shortlist(scratch: Scratch, logged: int, reach: Vector) -> int:
 
 @helper
 def _rank(
-    x: np.ndarray, forest: Forest, leaf: int, longest: int, settings: Settings, scratch: Scratch
+    x: np.ndarray, forest: Forest, leaf: int, longest: int, settings: SearchOptions, scratch: Scratch
 ) -> int:
     """Insertion-sort the shortlists by exact (distance, row); return how many slots are filled."""
     distances, rows = scratch.distance, scratch.row
@@ -254,7 +254,7 @@ def _write(
     ids: np.ndarray,
     leaf: int,
     found: int,
-    settings: Settings,
+    settings: SearchOptions,
     scratch: Scratch,
     index: np.ndarray,
     sq_distance: np.ndarray,

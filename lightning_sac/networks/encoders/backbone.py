@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sac.batch import Observation
+from lightning_sac.core.batch import Observation
+from lightning_sac.core.spec import DataSpec, Feature, height_axis
 from lightning_sac.errors import UsageError, require
 from lightning_sac.networks import pretrained
 from lightning_sac.networks.modes import evaluating
-from lightning_sac.spec import DataSpec, Feature, height_axis
 
 GRID = 2
 """Features are pooled to so many cells a side. With one, they would hardly say where things are."""

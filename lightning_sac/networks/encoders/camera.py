@@ -3,9 +3,9 @@
 from einops import rearrange
 from torch import Tensor, nn
 
-from lightning_sac.batch import Observation
+from lightning_sac.core.batch import Observation
+from lightning_sac.core.spec import Feature, height_axis
 from lightning_sac.networks.init import activation_init
-from lightning_sac.spec import Feature, height_axis
 
 KERNELS = (7, 5, 3, 3)
 

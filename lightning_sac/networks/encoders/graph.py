@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sac.batch import Observation
+from lightning_sac.core.batch import Observation
+from lightning_sac.core.spec import Feature
 from lightning_sac.errors import require
 from lightning_sac.knn import knn, knn_padded
 from lightning_sac.networks.encoders.graph_layer import EDGE_CONV, GraphLayer
 from lightning_sac.networks.encoders.points import CHANNELS, CloudEncoder
-from lightning_sac.spec import Feature
 
 
 class GraphNetwork(CloudEncoder):

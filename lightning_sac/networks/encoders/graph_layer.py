@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sac.class_paths import import_class
+from lightning_sac.core.class_paths import import_class
 from lightning_sac.errors import UsageError, require
 from lightning_sac.knn import aggregate
 from lightning_sac.networks.encoders.points import linear_relu

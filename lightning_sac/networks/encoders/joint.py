@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sac.batch import Observation
-from lightning_sac.class_paths import import_class
+from lightning_sac.core.batch import Observation
+from lightning_sac.core.class_paths import import_class
+from lightning_sac.core.observations import describe
+from lightning_sac.core.spec import Feature, mask_key
 from lightning_sac.errors import UsageError, require
 from lightning_sac.networks.encoders.backbone import TunedCamera
 from lightning_sac.networks.encoders.camera import CameraEncoder
 from lightning_sac.networks.encoders.points import PooledPoints
 from lightning_sac.networks.modes import evaluating
-from lightning_sac.observations import describe
 from lightning_sac.settings import CameraSettings, EncoderSettings
-from lightning_sac.spec import Feature, mask_key
 
 
 class Concatenate(nn.Module):

@@ -6,24 +6,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_sac.batch import Observation
+from lightning_sac.core.batch import Observation
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.observations import describe
+from lightning_sac.core.spec import Feature
 from lightning_sac.errors import require
-from lightning_sac.networks.normalizers import CONSTANT, Running
-from lightning_sac.observations import describe
-from lightning_sac.ranks import Ranks
-from lightning_sac.spec import Feature
+from lightning_sac.networks.normalizers import CONSTANT, RunningNormalizer
 
 CHANNELS = (32, 32)
 
 
-class PointScale(Running):
+class PointScale(RunningNormalizer):
     """Standardises each column over real points. The `coordinates` share one scale, which keeps shapes."""
 
     def __init__(self, width: int, coordinates: Sequence[int]) -> None:
         super().__init__((width,))
         self.coordinates = list(coordinates)
 
-    def update(self, x: Tensor, ranks: Ranks) -> None:
+    def update(self, x: Tensor, ranks: DistributedContext) -> None:
         super().update(x, ranks)
         if self.coordinates:
             shared = self.variance[self.coordinates].mean().sqrt()
@@ -85,7 +85,7 @@ class CloudEncoder(nn.Module):
         # A target network runs without gradients, and follows by Polyak averaging. The optimizer's
         # step averages these statistics over the ranks.
         if self.training and torch.is_grad_enabled():
-            self.scale.update(points[mask], Ranks())
+            self.scale.update(points[mask], DistributedContext())
         weight = mask[..., None].to(points.dtype)
         x = self.transform(self.scale(points), observation) * weight
         count = weight.sum(1)

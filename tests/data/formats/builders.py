@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from lightning_sac.data.recording import NO_SUCCESSOR, Metadata, Recording
+from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, Metadata
 
 CAMERA = "observation.images.top"
 FPS = 10
@@ -36,7 +36,7 @@ def recording(episodes=EVERY_ENDING, features=None, action_shape=(2,), seed=0):
         return rng.integers(0, 2 if dtype is bool else 256, (frames, *shape)).astype(dtype)
 
     size = int(np.prod(action_shape))
-    return Recording(
+    return EpisodeTable(
         observations={
             key: values(*kind) for key, kind in (features or {"observation": ((3,), "f4")}).items()
         },

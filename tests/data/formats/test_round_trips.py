@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lightning_sac.data import formats
+from lightning_sac.data.episodes import ROW_COLUMNS
 from lightning_sac.data.formats import ReadOptions, lerobot_writer
-from lightning_sac.data.recording import ROW_COLUMNS
 from lightning_sac.errors import UsageError
 from tests.data.formats import builders
 from tests.data.formats.builders import assert_same_transitions

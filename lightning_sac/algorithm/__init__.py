@@ -1,0 +1,1 @@
+"""The parts of an update: loss terms, target networks and running statistics."""

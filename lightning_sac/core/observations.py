@@ -1,0 +1,171 @@
+"""From observations as environments give them to flat dicts of arrays."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_sac.core.spec import BARE_KEY, Feature, height_axis, mask_key
+from lightning_sac.errors import UsageError, require
+
+Arrays = dict[str, np.ndarray]
+
+
+def flatten(observation: Any, features: Mapping[str, Feature]) -> Arrays:
+    """The arrays of `features` from a raw observation, single or batched. Point sets come out padded."""
+    given = dict(leaves(observation, features))
+    flat = {}
+    for key, name in match_keys(given, features).items():
+        feature = features[key]
+        if feature.kind == "points" and name_of(mask_key(key), features[mask_key(key)], given) is None:
+            flat[key], flat[mask_key(key)] = _pad(given[name], key, feature)
+        else:
+            flat[key] = resize_images(as_array(given[name]), feature)
+    return flat
+
+
+def resize_images(images: np.ndarray, feature: Feature) -> np.ndarray:
+    """Images at the feature's size if it is `resized`, in their dtype and layout. Else they are unchanged."""
+    if not feature.resized:
+        return images
+    axis = height_axis(feature.shape)
+    size, given = feature.shape[axis:][:2], images.shape[axis:][:2]
+    # A side of up to 4 is a channel axis out of place, which the caller will report.
+    if images.ndim < -axis or given == size or min(given) <= 4:
+        return images
+    pictures = images.reshape(-1, *given, images.shape[-1] if axis == -3 else 1)
+    tensor = torch.from_numpy(
+        np.require(pictures, np.uint8 if images.dtype == np.uint8 else np.float32, ["C", "W"])
+    )
+    scaled = torch.nn.functional.interpolate(tensor.movedim(3, 1), size, mode="bilinear", antialias=True)
+    shape = (*images.shape[:axis], *size, *images.shape[axis:][2:])
+    return scaled.movedim(1, 3).numpy().reshape(shape).astype(images.dtype)
+
+
+def leaves(value: Any, features: Mapping[str, Feature], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each array inside dicts and tuples, under its dotted path."""
+    prefix = f"{path}." if path else ""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from leaves(item, features, f"{prefix}{name}")
+    elif isinstance(value, tuple) and not hasattr(value, "nodes") and not _is_leaf(path, features):
+        for position, item in enumerate(value):
+            yield from leaves(item, features, f"{prefix}{position}")
+    else:
+        yield path or BARE_KEY, value
+
+
+def match_keys(given: Collection[str], features: Mapping[str, Feature]) -> dict[str, str]:
+    """For each feature, the name that it has among `given`. A point set's mask may be absent."""
+    names = {key: name_of(key, feature, given) for key, feature in features.items()}
+    needed = [key for key, feature in features.items() if feature.kind != "mask"]
+    if len(needed) == len(given) == 1 and names[needed[0]] is None:
+        (key,), (name,) = needed, given
+        if name == BARE_KEY or (key == BARE_KEY and name.startswith(BARE_KEY)):
+            names[key] = name
+    if missing := [key for key in needed if names[key] is None]:
+        raise UsageError(
+            f"The observation has no {', '.join(missing)}. It has {', '.join(given) or 'no keys'}; "
+            f"expected {describe(features)}."
+        )
+    return {key: name for key, name in names.items() if name is not None}
+
+
+def name_of(key: str, feature: Feature, given: Collection[str]) -> str | None:
+    """`key` as `given` spells it: the same, the environment's name, or apart from LeRobot's prefixes."""
+    for name in (key, feature.alias):
+        if name is not None and name in given:
+            return name
+    return next((name for name in given if _short(name) == _short(key)), None)
+
+
+def leading_shape(arrays: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """The batch dimensions that all arrays have in front of their own shapes."""
+    found = set()
+    for key, array in arrays.items():
+        shape, own = tuple(array.shape), shapes[key]
+        cut = len(shape) - len(own)
+        if cut < 0 or shape[cut:] != own:
+            raise UsageError(
+                f"The observation {key} has the shape {shape}; expected {own}, or a batch of it."
+            )
+        found.add(shape[:cut])
+    if len(found) > 1:
+        raise UsageError(f"The observation's keys have different batch shapes: {sorted(found)}.")
+    return found.pop()
+
+
+def example_batch(features: Mapping[str, Feature], size: int) -> Arrays:
+    """Random observations within their bounds, in the dtypes that an exported graph takes."""
+    rng, batch = np.random.default_rng(0), {}
+    for key, feature in features.items():
+        low, high = (np.resize(ends, feature.shape) for ends in (feature.low or -1, feature.high or 1))
+        values = rng.uniform(low, high, (size, *feature.shape))
+        pixels = feature.kind == "image" and (feature.low, feature.high) == ([0], [255])
+        dtypes: dict[str, Any] = {"discrete": np.int64, "mask": bool}
+        batch[key] = values.astype(np.uint8 if pixels else dtypes.get(feature.kind, np.float32))
+    return batch
+
+
+def describe(features: Mapping[str, Feature]) -> str:
+    return ", ".join(f"{key} {feature.shape}" for key, feature in features.items())
+
+
+def as_array(value: Any) -> np.ndarray:
+    return value.detach().cpu().numpy() if hasattr(value, "detach") else np.asarray(value)
+
+
+class FrameStack:
+    """The latest frames of some keys for a batch of environments. A first frame fills the whole stack."""
+
+    def __init__(self, keys: Collection[str], size: int) -> None:
+        self.keys, self.size = keys, size
+        self._frames: Arrays = {}
+
+    def reset(self) -> None:
+        self._frames = {}
+
+    def push(self, observation: Arrays, first: np.ndarray | None = None) -> Arrays:
+        """Add `[B, ...]` frames and return `[B, size, ...]`. `first` marks episodes that have just begun."""
+        for key in self.keys:
+            new = observation[key][:, None]
+            old = self._frames.get(key)
+            if old is None:
+                old = new.repeat(self.size, axis=1)
+            require(len(old) == len(new), "The batch size changed within an episode. Call reset() first.")
+            self._frames[key] = np.concatenate([old[:, 1:], new], axis=1)
+            if first is not None:
+                self._frames[key][first] = new[first]
+        return observation | self._frames
+
+
+def _short(key: str) -> str:
+    return key.removeprefix(f"{BARE_KEY}.").removeprefix("images.")
+
+
+def _is_leaf(path: str, features: Mapping[str, Feature]) -> bool:
+    """Whether a tuple here is one value, such as a Sequence space's points, and not a Tuple space's."""
+    if not path:
+        return sum(feature.kind != "mask" for feature in features.values()) == 1 and not any(
+            (feature.alias or key).split(".")[0] == "0" for key, feature in features.items()
+        )
+    return any(name_of(key, feature, [path]) for key, feature in features.items())
+
+
+def _pad(cloud: Any, key: str, feature: Feature) -> tuple[np.ndarray, np.ndarray]:
+    cloud = getattr(cloud, "nodes", cloud)
+    limit, width = feature.shape
+    if len(cloud) and (hasattr(cloud[0], "nodes") or np.ndim(cloud[0]) == 2):
+        points, masks = zip(*(_pad(one, key, feature) for one in cloud), strict=True)
+        return np.stack(points), np.stack(masks)
+    count = len(cloud)
+    require(count <= limit, f"{key} has {count} points, but the limit is {limit} (--data.gym.max_points).")
+    padded = np.zeros(feature.shape, np.float32)
+    if count:
+        array = as_array(cloud).reshape(count, -1)
+        require(
+            array.shape[1] == width, f"The points of {key} have {array.shape[1]} values; expected {width}."
+        )
+        padded[:count] = array
+    return padded, np.arange(limit) < count

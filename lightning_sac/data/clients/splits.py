@@ -1,0 +1,130 @@
+"""Which rows each client holds, and which rank trains on them."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+
+from lightning_sac.data import indices
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.errors import require
+
+Client = int | str
+NO_ROWS = np.zeros(0, np.int64)
+EVERYONE = "all"
+"""The one client of a data set without an index folder."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Positions in a recording, all of which yield a transition.
+
+    Attributes:
+        rows: For "train", "val" and "test", each client's rows.
+        public: The rows that all clients share.
+        skipped: How many indices named a row that yields no transition.
+    """
+
+    rows: dict[str, dict[Client, np.ndarray]]
+    public: np.ndarray
+    skipped: int = 0
+
+    @property
+    def clients(self) -> list[Client]:
+        return list(dict.fromkeys(client for split in self.rows.values() for client in split))
+
+    def joined(self, *splits: str) -> np.ndarray:
+        return np.concatenate([NO_ROWS, *(rows for split in splits for rows in self.rows[split].values())])
+
+    def describe(self) -> str:
+        sizes = {split: len(self.joined(split)) for split in self.rows} | {"public": len(self.public)}
+        text = ", ".join(f"{size:,} {name}" for name, size in sizes.items() if size) + " transitions"
+        if self.clients != [EVERYONE]:
+            text += f" of {len(self.clients)} client{'s' if len(self.clients) != 1 else ''}"
+        return text + (f"; {self.skipped:,} rows yield none and are skipped." if self.skipped else ".")
+
+
+def single_client(recording: EpisodeTable) -> Splits:
+    usable = np.flatnonzero(recording.usable)
+    rows: dict[str, dict[Client, np.ndarray]] = {"train": {EVERYONE: usable}, "val": {}, "test": {}}
+    return Splits(rows, NO_ROWS, recording.num_rows - len(usable))
+
+
+def load_splits(
+    recording: EpisodeTable, folder: Path, chosen: Sequence[Client] | None, needed: str
+) -> Splits:
+    """Read an index folder. Each chosen client must have a file: for training, or of the `needed` split."""
+    size, named = recording.stored_rows, {}
+    for split in indices.SPLITS:
+        present = indices.find_clients(folder, split)
+        for client in present if chosen is None else dict.fromkeys(_spelled(c, present) for c in chosen):
+            if client in present or (split == "train" and client not in indices.find_clients(folder, needed)):
+                named[split, client] = indices.load_client_indices(folder, split, client, num_rows=size)
+    require(named, f"{folder} holds no client's indices, such as train_indices/client_0_indices.pkl.")
+    public = (
+        indices.load_public_indices(folder, num_rows=size) if indices.has_public_indices(folder) else NO_ROWS
+    )
+
+    lists = [*named.values(), public]
+    positions = recording.positions(np.concatenate(lists))
+    usable = (positions >= 0) & recording.usable[positions]
+    cuts = np.cumsum([len(rows) for rows in lists])[:-1]
+    *own, public = (
+        rows[keep] for rows, keep in zip(np.split(positions, cuts), np.split(usable, cuts), strict=True)
+    )
+    rows: dict[str, dict[Client, np.ndarray]] = {split: {} for split in indices.SPLITS}
+    for (split, client), client_rows in zip(named, own, strict=True):
+        if len(client_rows):
+            rows[split][client] = client_rows
+    splits = Splits(rows, public, int((~usable).sum()))
+    _warn_of_overlap(splits, folder)
+    return splits
+
+
+def client_masses(splits: Splits, rule: str) -> dict[Client, float]:
+    """The probability that a private row of a batch comes from each client."""
+    weights = {client: len(rows) if rule == "size" else 1 for client, rows in splits.rows["train"].items()}
+    total = sum(weights.values())
+    return {client: weight / total for client, weight in weights.items()}
+
+
+def assign_ranks(splits: Splits, masses: dict[Client, float], count: int) -> dict[Client, list[int]]:
+    """The ranks of each client: one, or several if there are fewer clients than ranks. Loads are balanced."""
+    largest_first = sorted(masses, key=lambda client: -masses[client])
+    owners: dict[Client, list[int]] = {}
+    load = np.zeros(count)
+    for client in largest_first:
+        owners[client] = [int(load.argmin())]
+        load[owners[client]] += masses[client]
+    for rank in range(len(masses), count if masses else 0):
+        owners[max(masses, key=lambda client: masses[client] / len(owners[client]))].append(rank)
+    held_out_only = [client for client in splits.clients if client not in owners]
+    return owners | {client: [place % count] for place, client in enumerate(held_out_only)}
+
+
+def split_among_ranks(rows: np.ndarray, episode: np.ndarray, shares: int) -> list[np.ndarray]:
+    """Share one client's rows among ranks: whole episodes in turn if there are enough, else runs of rows."""
+    if shares == 1:
+        return [rows]
+    numbers, turn = np.unique(episode[rows], return_inverse=True)
+    if len(numbers) < shares:
+        return np.array_split(rows, shares)
+    return [rows[turn % shares == share] for share in range(shares)]
+
+
+def _spelled(client: Client, present: list[Client]) -> Client:
+    return int(client) if client not in present and str(client).isdigit() else client
+
+
+def _warn_of_overlap(splits: Splits, folder: Path) -> None:
+    pools = {split: splits.joined(split) for split in indices.SPLITS} | {"public": splits.public}
+    for first, second in combinations(pools, 2):
+        if (first, second) != ("train", "public") and (shared := np.isin(pools[first], pools[second]).sum()):
+            warnings.warn(
+                f"The {first} and {second} indices in {folder} overlap in {shared:,} rows, so the held-out "
+                "metrics will look better than they are.",
+                stacklevel=2,
+            )

@@ -1,0 +1,142 @@
+"""The table that every format is read into and written from."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+NO_SUCCESSOR = -1
+
+
+def last_rows(episode: np.ndarray) -> np.ndarray:
+    """`[N]` bool: the last row of each episode, given each row's episode number."""
+    return np.append(episode[1:] != episode[:-1], True)[: len(episode)]
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a data set says about itself, as plain values.
+
+    Attributes:
+        format: The format that was read.
+        source: Where it was read from, for messages.
+        action_low: Declared lower action bounds, flattened.
+        action_high: Declared upper action bounds, flattened.
+        fps: Steps a second.
+        env_id: The environment that produced the data.
+        tasks: The text of each task number.
+        columns: Every column of the source, for the message when none holds rewards.
+        stored_rows: Rows in the source, which is more than were read if episodes were chosen.
+        version: The version of the format, where the source names one.
+    """
+
+    format: str = "memory"
+    source: str = "the data set"
+    action_low: list[float] | None = None
+    action_high: list[float] | None = None
+    fps: float | None = None
+    env_id: str | None = None
+    tasks: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    stored_rows: int | None = None
+    version: str | None = None
+
+
+@dataclass(frozen=True)
+class EpisodeTable:
+    """`N` rows, each an observation and the action taken there, with each episode's rows together.
+
+    An observation is stored once. `successor[i]` says where row i's next observation is:
+
+    - `i + 1`: the next row;
+    - `N` or more: one of the `F` extra observations behind the rows, such as an episode's last;
+    - `i`: the episode terminated and its last observation was not recorded (nothing bootstraps from it);
+    - `NO_SUCCESSOR`: it is unknown, so the row yields no transition.
+
+    Attributes:
+        observations: `[N + F, ...]` a key, in the stored dtype. Nested keys are joined with dots, and a
+            bare array is under `"observation"`. The arrays may be memory-mapped.
+        actions: `[N, ...]`, in the environment's units.
+        rewards: `[N]`, or None if the data has none.
+        terminated: `[N]` bool.
+        truncated: `[N]` bool. An unfinished episode's last row has neither flag.
+        successor: `[N]` int64.
+        episode: `[N]` int64, the episode's number in the source.
+        index: `[N]` int64, the row's number in the source: what an index pickle names.
+        task: `[N]` int64, or None.
+    """
+
+    observations: dict[str, np.ndarray]
+    actions: np.ndarray
+    rewards: np.ndarray | None
+    terminated: np.ndarray
+    truncated: np.ndarray
+    successor: np.ndarray
+    episode: np.ndarray
+    index: np.ndarray
+    task: np.ndarray | None = None
+    metadata: Metadata = field(default_factory=Metadata)
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.actions)
+
+    @property
+    def usable(self) -> np.ndarray:
+        """`[N]` bool: the rows that yield a transition."""
+        return self.successor != NO_SUCCESSOR
+
+    @property
+    def followed(self) -> np.ndarray:
+        """`[N]` bool: the rows whose successor is the next row of their episode."""
+        return (self.successor == np.arange(1, self.num_rows + 1)) & ~last_rows(self.episode)
+
+    @property
+    def memory_mapped(self) -> bool:
+        return any(isinstance(array, np.memmap) for array in self.observations.values())
+
+    @property
+    def stored_rows(self) -> int:
+        """How many rows of the source an index may name."""
+        return max(self.metadata.stored_rows or 0, int(self.index.max(initial=-1)) + 1)
+
+    def positions(self, index: np.ndarray) -> np.ndarray:
+        """Where rows of the source are in this table; -1 for those that were not read."""
+        # Most tables hold every row in order, and then no search is needed.
+        guess = np.minimum(index, self.num_rows - 1)
+        if (self.index[guess] == index).all():
+            return guess
+        order = np.argsort(self.index, kind="stable")
+        found = order[np.minimum(np.searchsorted(self.index, index, sorter=order), self.num_rows - 1)]
+        return np.where(self.index[found] == index, found, -1)
+
+    def episode_bounds(self) -> np.ndarray:
+        """`[episodes + 1]`: episode e is the rows `bounds[e]:bounds[e + 1]`."""
+        return np.append(0, np.flatnonzero(last_rows(self.episode)) + 1)
+
+    def episode_returns(self) -> np.ndarray | None:
+        """`[episodes]`: the sum of each episode's rewards."""
+        if self.rewards is None:
+            return None
+        return np.add.reduceat(self.rewards.astype(np.float64), self.episode_bounds()[:-1])
+
+    def select(self, rows: np.ndarray) -> "EpisodeTable":
+        """A copy of some rows, in the given order. A successor that is left out travels as an extra."""
+        successor = self.successor[rows]
+        own = np.arange(len(rows))
+        follows = np.append(rows[1:], NO_SUCCESSOR) == successor
+        known = successor != NO_SUCCESSOR
+        extra = known & ~follows & (successor != rows)
+        new_successor = np.where(known, own + follows, NO_SUCCESSOR)
+        new_successor[extra] = len(rows) + np.arange(extra.sum())
+        frames = np.concatenate([rows, successor[extra]])
+        columns: dict[str, Any] = {
+            name: None if (column := getattr(self, name)) is None else np.asarray(column[rows])
+            for name in ROW_COLUMNS
+        }
+        observations = {key: np.asarray(array[frames]) for key, array in self.observations.items()}
+        columns["successor"] = new_successor
+        return replace(self, observations=observations, **columns)
+
+
+ROW_COLUMNS = ("actions", "rewards", "terminated", "truncated", "successor", "episode", "index", "task")

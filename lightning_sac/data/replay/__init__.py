@@ -1,0 +1,1 @@
+"""Storing transitions, and drawing batches from them."""

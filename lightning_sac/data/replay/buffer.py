@@ -1,0 +1,209 @@
+"""`ReplayBuffer`: the public face of a data set or of an online buffer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_sac.core.batch import Batch
+from lightning_sac.core.observations import Arrays, as_array, leaves
+from lightning_sac.core.options import as_group
+from lightning_sac.data import formats
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.replay.ring import Layout, RingBuffer
+from lightning_sac.data.replay.storage import SampleWindow, Storage
+from lightning_sac.data.summary import overview, summarize
+from lightning_sac.errors import UsageError, require
+from lightning_sac.utils.display import html_table
+
+
+class ReplayBuffer:
+    """Transitions in preallocated tensors, each observation stored once.
+
+    A new buffer keeps the latest `capacity` transitions that `add` is given. A loaded one is read-only.
+    Both are map-style data sets: `buffer[i]` is the transition in row i.
+
+    Args:
+        capacity: The most transitions to keep.
+        device: Where to keep them.
+        directory: Keep observations in memory-mapped files in this folder.
+    """
+
+    def __init__(
+        self,
+        capacity: int = 1_000_000,
+        device: torch.device | str = "cpu",
+        directory: str | Path | None = None,
+    ) -> None:
+        require(capacity > 0, f"capacity must be positive, not {capacity}.")
+        self._capacity, self._device = capacity, torch.device(device)
+        self._directory = None if directory is None else Path(directory)
+        self._ring: RingBuffer | None = None
+        self._loaded: tuple[EpisodeTable, Storage, np.ndarray] | None = None
+        self._episode = 0
+        self._expected: Arrays | None = None
+
+    @classmethod
+    def load(
+        cls, source: str | Path, *, device: torch.device | str = "cpu", **options: Any
+    ) -> "ReplayBuffer":
+        """Read a data set from a path, a Minari id or a Hugging Face id. docs/formats.md has the options."""
+        recording = formats.read(source, as_group(formats.ReadOptions, options, "ReplayBuffer.load"))
+        buffer = cls(device=device)
+        buffer._loaded = recording, Storage.of(recording, device), np.flatnonzero(recording.usable)
+        return buffer
+
+    @classmethod
+    def _around(cls, ring: RingBuffer) -> "ReplayBuffer":
+        buffer = cls(ring.capacity, ring.device)
+        buffer._ring, buffer._episode = ring, -(2**62)  # Clear of the numbers that the ring's owner uses.
+        return buffer
+
+    def save(
+        self, path: str | Path, format: str | None = None, video: bool = False, overwrite: bool = False
+    ) -> None:
+        """Write a data set: "replay" (ours, the default), "lerobot", "minari" or "hdf5" (by suffix too)."""
+        formats.write(self.recording(), path, format, video, overwrite)
+
+    def add(
+        self,
+        observation: Any,
+        action: Any,
+        reward: float,
+        next_observation: Any,
+        terminated: bool,
+        truncated: bool = False,
+    ) -> None:
+        """Add one step, with observations as an environment gives them."""
+        require(self._loaded is None, "A loaded ReplayBuffer is read-only. Add to a new one.")
+        before, after = _batch_of_one(observation), _batch_of_one(next_observation)
+        actions, rewards = np.atleast_1d(as_array(action))[None], np.array(as_array(reward), float).reshape(1)
+        layout = Layout.like(before, actions, rewards.dtype) if self._ring is None else self._ring.layout
+        _check_step(layout, before, actions, rewards, after)
+        if self._ring is None:
+            self._ring = RingBuffer(self._capacity, layout, self._device, self._directory)
+        expected = self._expected
+        if expected is not None and not all(np.array_equal(before[key], expected[key]) for key in before):
+            self._episode += 1  # The environment was reset without a flag.
+        flags = np.array([terminated], bool).reshape(1), np.array([truncated], bool).reshape(1)
+        self._ring.append(np.array([self._episode]), before, actions, rewards, after, *flags)
+        self._episode += bool(terminated or truncated)
+        self._expected = None if terminated or truncated else after
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        discount: float = 0.99,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
+        """Uniformly random transitions. Without `rng`, torch's global generator draws them."""
+        require(len(self), "The buffer is empty.")
+        picks = (
+            torch.randint(len(self), (batch_size,)).numpy()
+            if rng is None
+            else rng.integers(len(self), size=batch_size)
+        )
+        if self._loaded is not None:
+            return self._loaded[1].gather(self._loaded[2][picks], SampleWindow(n_step, discount))
+        return self._gather_held(picks, SampleWindow(n_step, discount))
+
+    def recording(self) -> EpisodeTable:
+        """The contents as NumPy columns, episode by episode."""
+        if self._loaded is not None:
+            return self._loaded[0]
+        if self._ring is None:
+            raise UsageError("The buffer is empty.")
+        held = self._ring.recording()
+        episode = np.unique(held.episode, return_inverse=True)[1]
+        return replace(held, episode=episode, index=np.arange(held.num_rows))
+
+    def __len__(self) -> int:
+        """The number of transitions. A data set has more rows if some yield none."""
+        if self._loaded is not None:
+            return len(self._loaded[2])
+        return 0 if self._ring is None else self._ring.size
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        found = self.__getitems__([row])
+        if not found:
+            raise IndexError(f"Row {row} yields no transition: its next observation was not recorded.")
+        return found[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        """What a DataLoader calls. Rows that yield no transition are skipped."""
+        wanted = np.asarray(rows, np.int64)
+        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < self.num_rows:
+            raise IndexError(
+                f"The rows are 0 to {self.num_rows - 1}; asked for {wanted.min()} to {wanted.max()}."
+            )
+        if self._loaded is None:
+            batch = self._gather_held(wanted, SampleWindow())
+        else:
+            recording, storage, _ = self._loaded
+            positions = recording.positions(wanted)
+            batch = storage.gather(positions[(positions >= 0) & recording.usable[positions]])
+        columns = {name: column for name, column in batch._asdict().items() if column is not None}
+        return [{name: _row(column, i) for name, column in columns.items()} for i in range(len(batch.reward))]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for start in range(0, self.num_rows, 1024):
+            yield from self.__getitems__(range(start, min(start + 1024, self.num_rows)))
+
+    def __repr__(self) -> str:
+        source = "" if self._loaded is None else f" from {self._loaded[0].metadata.source}"
+        return f"ReplayBuffer({len(self):,} transitions{source})"
+
+    def _repr_html_(self) -> str:
+        if self._loaded is not None:
+            return html_table("ReplayBuffer", overview(summarize(self._loaded[0])))
+        rows = {"Transitions": f"{len(self):,} of at most {self._capacity:,}, on {self._device}"}
+        if self._ring is not None:  # A summary would copy all that it holds.
+            columns = self._ring.layout.observations | {"action": self._ring.layout.action}
+            rows["Columns"] = "\n".join(
+                f"{key}: {kind} {list(shape)}" for key, (shape, kind) in columns.items()
+            )
+        return html_table("ReplayBuffer", rows)
+
+    @property
+    def num_rows(self) -> int:
+        """The rows that an index may name."""
+        return len(self) if self._loaded is None else self._loaded[0].stored_rows
+
+    def _gather_held(self, positions: np.ndarray, window: SampleWindow) -> Batch:
+        ring = self._ring
+        assert ring is not None
+        return ring.storage.gather((positions + (ring.count - ring.size)) % ring.capacity, window)
+
+
+def _row(column: Any, row: int) -> Any:
+    return {key: value[row] for key, value in column.items()} if isinstance(column, dict) else column[row]
+
+
+def _batch_of_one(observation: Any) -> Arrays:
+    return {key: as_array(value)[None].copy() for key, value in leaves(observation, {})}
+
+
+def _check_step(
+    layout: Layout, before: Arrays, action: np.ndarray, reward: np.ndarray, after: Arrays
+) -> None:
+    keys = layout.observations.keys()
+    require(
+        keys == before.keys() == after.keys(), f"The buffer holds the observation keys {', '.join(keys)}."
+    )
+    values = [("the action", action, layout.action), ("the reward", reward, ((), layout.reward))]
+    values += [(key, arrays[key], layout.observations[key]) for arrays in (before, after) for key in keys]
+    for name, array, (shape, dtype) in values:
+        require(array.dtype.kind in "biuf", f"Cannot store {name}: it is not an array of numbers.")
+        require(array.shape[1:] == shape, f"The buffer holds {name} as {shape}, not {array.shape[1:]}.")
+        require(
+            np.can_cast(array.dtype, dtype, "same_kind"),
+            f"The buffer holds {name} as {dtype}, not {array.dtype}.",
+        )
+        require(
+            array.dtype.kind != "f" or np.isfinite(array).all(), f"Cannot store {name}: it is not finite."
+        )

@@ -1,0 +1,256 @@
+"""The online buffer: the latest transitions of any number of interleaved episodes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_sac.core.batch import Batch
+from lightning_sac.core.observations import Arrays
+from lightning_sac.data.episodes import EpisodeTable, Metadata
+from lightning_sac.data.replay.memory import CPU, allocate, require_room
+from lightning_sac.data.replay.storage import SampleWindow, Storage
+
+ColumnType = tuple[tuple[int, ...], np.dtype]
+"""The shape and dtype of one row's value."""
+
+PIECE_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Layout:
+    observations: dict[str, ColumnType]
+    action: ColumnType
+    reward: np.dtype
+
+    @staticmethod
+    def like(observation: Arrays, action: np.ndarray, reward: np.dtype) -> "Layout":
+        """From batches of values."""
+        columns = {key: (array.shape[1:], array.dtype) for key, array in observation.items()}
+        return Layout(columns, (action.shape[1:], action.dtype), reward)
+
+    def bytes_for(self, rows: int) -> int:
+        frame = sum(prod(shape) * dtype.itemsize for shape, dtype in self.observations.values())
+        rest = prod(self.action[0]) * self.action[1].itemsize + self.reward.itemsize + 34  # flags and links
+        return (rows + _spare_slots(rows)) * frame + rows * rest
+
+
+class RingBuffer:
+    """Transition number n is in row `n % capacity`.
+
+    A row's next observation waits in a spare slot behind the rows. It leaves when the episode's next
+    row arrives with the same observation, and stays if the episode ends. So every stored row is a whole
+    transition at all times, and only final observations take extra room.
+
+    Attributes:
+        count: The number of the next transition.
+        size: How many are held: those from `count - size` on.
+    """
+
+    def __init__(
+        self, capacity: int, layout: Layout, device: torch.device = CPU, directory: Path | None = None
+    ) -> None:
+        require_room(layout.bytes_for(capacity), device, directory)
+        self.capacity, self.layout, self.device, self.directory = capacity, layout, device, directory
+        self.count = self.size = 0
+        self.metadata = Metadata()
+        self._slots = capacity + _spare_slots(capacity)
+        self._free = list(reversed(range(capacity, self._slots)))
+        self._open: dict[int, int] = {}  # The last row of each unfinished episode.
+        # The host's own copy of the links, so that writing never waits for a device.
+        self._episode = np.empty(capacity, np.int64)
+        self._successor = np.empty(capacity, np.int64)
+        flag, link = ((), np.dtype(bool)), ((), np.dtype(np.int64))
+        columns = (layout.action, ((), layout.reward), flag, flag, link, link, link)
+        self.storage = Storage(
+            self._allocate_frames(),
+            *(allocate((capacity, *shape), dtype, device) for shape, dtype in columns),
+        )
+        self.storage.directory = directory
+
+    def random_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.integers(self.count - self.size, self.count, count) % self.capacity
+
+    def sample(self, count: int, window: SampleWindow, rng: np.random.Generator) -> Batch:
+        return self.storage.gather(self.random_rows(count, rng), window)
+
+    def append(
+        self,
+        episode: np.ndarray,
+        observation: Arrays,
+        action: np.ndarray,
+        reward: np.ndarray,
+        next_observation: Arrays,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+    ) -> None:
+        """Add one step of each of some episodes, at most `capacity` of them."""
+        rows = self._claim(episode, observation, action, reward, terminated, truncated)
+        self._join(rows, episode)
+        self._park(rows, next_observation)
+        self._leave_open(rows, episode, terminated | truncated)
+
+    def extend(self, recording: EpisodeTable) -> None:
+        """Add a recording's transitions in the order of its `index`. Open episodes of its numbers go on."""
+        assert recording.rewards is not None
+        usable = np.flatnonzero(recording.usable)
+        order = usable[np.argsort(recording.index[usable], kind="stable")]
+        step = min(self.capacity, self._piece_rows())
+        for start in range(0, len(order), step):
+            self._extend(recording, np.sort(order[start : start + step]))
+
+    def copy(self, capacity: int) -> "RingBuffer":
+        """A ring of another capacity with the same transitions, numbers and open episodes."""
+        other = RingBuffer(capacity, self.layout, self.device, self.directory)
+        other.take_over(self)
+        return other
+
+    def take_over(self, earlier: "RingBuffer") -> None:
+        """Fill this empty ring from another."""
+        self.count, self.metadata = earlier.count - earlier.size, earlier.metadata
+        for piece in earlier.pieces():
+            self.extend(piece)
+
+    def end_episodes(self) -> None:
+        """Mark the unfinished episodes truncated: their environments are gone."""
+        _write(self.storage.truncated, np.array(list(self._open.values()), np.int64), True)
+        self._open.clear()
+
+    def recording(self, start: int = 0, stop: int | None = None) -> EpisodeTable:
+        """A copy of the held transitions with numbers from `start` to `stop`, episode by episode."""
+        numbers = np.arange(max(start, self.count - self.size), self.count if stop is None else stop)
+        numbers = numbers[np.argsort(self._episode[numbers % self.capacity], kind="stable")]
+        rows = numbers % self.capacity
+        extra = self._successor[rows] != np.append(rows[1:], -1)[: len(rows)]
+        successor = np.where(extra, len(rows) + extra.cumsum() - 1, np.arange(1, len(rows) + 1))
+        frames = np.concatenate([rows, self._successor[rows[extra]]])
+        storage = self.storage
+        return EpisodeTable(
+            observations={key: _read(array, frames) for key, array in storage.observations.items()},
+            actions=_read(storage.actions, rows),
+            rewards=_read(storage.rewards, rows),
+            terminated=_read(storage.terminated, rows),
+            truncated=_read(storage.truncated, rows),
+            successor=successor,
+            episode=self._episode[rows],
+            index=numbers,
+            metadata=self.metadata,
+        )
+
+    def pieces(self, start: int = 0) -> Iterator[EpisodeTable]:
+        """`recording(start)` in parts that fit in memory."""
+        step = self._piece_rows()
+        for first in range(max(start, self.count - self.size), self.count, step):
+            yield self.recording(first, min(first + step, self.count))
+
+    def _extend(self, recording: EpisodeTable, source: np.ndarray) -> None:
+        part = recording.select(source)
+        assert part.rewards is not None
+        arrival = np.argsort(part.index, kind="stable")
+        rows = np.empty_like(arrival)
+        rows[arrival] = self._claim(
+            part.episode[arrival],
+            {key: array[arrival] for key, array in part.observations.items()},
+            *(column[arrival] for column in (part.actions, part.rewards, part.terminated, part.truncated)),
+        )
+        linked, bounds = part.followed, part.episode_bounds()
+        firsts, lasts = bounds[:-1], bounds[1:] - 1
+        self._join(rows[firsts], part.episode[firsts])
+        self._link(rows[linked], rows[np.flatnonzero(linked) + 1])
+        self._park(
+            rows[~linked], {key: array[part.successor[~linked]] for key, array in part.observations.items()}
+        )
+        self._leave_open(rows[lasts], part.episode[lasts], (part.terminated | part.truncated)[lasts])
+
+    def _claim(self, episode: np.ndarray, observation: Arrays, *columns: np.ndarray) -> np.ndarray:
+        """Write new rows over the oldest ones, each as an episode of its own so far."""
+        rows = np.arange(self.count, self.count + len(episode)) % self.capacity
+        if self.size + len(rows) > self.capacity:
+            self._evict(rows[self.capacity - self.size :])
+        self.count, self.size = self.count + len(rows), min(self.size + len(rows), self.capacity)
+        self._episode[rows] = episode
+        storage = self.storage
+        for key, array in storage.observations.items():
+            _write(array, rows, observation[key])
+        storage.forget(rows)
+        targets = (storage.actions, storage.rewards, storage.terminated, storage.truncated)
+        for target, values in zip(
+            (*targets, storage.continuation, storage.previous), (*columns, rows, rows), strict=True
+        ):
+            _write(target, rows, values)
+        return rows
+
+    def _evict(self, rows: np.ndarray) -> None:
+        successors = self._successor[rows]
+        spare = successors >= self.capacity
+        _write(self.storage.previous, successors[~spare], successors[~spare])
+        for row in rows[spare].tolist():
+            self._free.append(int(self._successor[row]))
+            if self._open.get(episode := int(self._episode[row])) == row:
+                del self._open[episode]
+
+    def _join(self, rows: np.ndarray, episode: np.ndarray) -> None:
+        """Make `rows` the next steps of their episodes, where those are open."""
+        before = np.array([self._open.pop(number, -1) for number in episode.tolist()])
+        joins = before >= 0
+        self._free += self._successor[before[joins]].tolist()
+        self._link(before[joins], rows[joins])
+
+    def _link(self, before: np.ndarray, after: np.ndarray) -> None:
+        self._successor[before] = after
+        _write(self.storage.successor, before, after)
+        _write(self.storage.continuation, before, after)
+        _write(self.storage.previous, after, before)
+
+    def _park(self, rows: np.ndarray, next_observation: Arrays) -> None:
+        while len(self._free) < len(rows):
+            self._grow()
+        slots = np.array([self._free.pop() for _ in range(len(rows))], np.int64)
+        for key, array in self.storage.observations.items():
+            _write(array, slots, next_observation[key])
+        self.storage.forget(slots)
+        self._successor[rows] = slots
+        _write(self.storage.successor, rows, slots)
+
+    def _leave_open(self, rows: np.ndarray, episode: np.ndarray, done: np.ndarray) -> None:
+        self._open.update(zip(episode[~done].tolist(), rows[~done].tolist(), strict=True))
+
+    def _grow(self) -> None:
+        """Double the spare slots. Only episodes of under 20 steps on average get here."""
+        old, used = self.storage.observations, self._slots
+        self._slots += used - self.capacity
+        self._free[:0] = reversed(range(used, self._slots))
+        self.storage.observations = self._allocate_frames()
+        for key, array in self.storage.observations.items():
+            array[:used] = old[key]
+
+    def _allocate_frames(self) -> dict[str, Tensor]:
+        return {
+            key: allocate((self._slots, *shape), dtype, self.device, self.directory)
+            for key, (shape, dtype) in self.layout.observations.items()
+        }
+
+    def _piece_rows(self) -> int:
+        return max(1, PIECE_BYTES * 1000 // self.layout.bytes_for(1000))
+
+
+def _spare_slots(capacity: int) -> int:
+    return capacity // 20 + 1
+
+
+def _write(target: Tensor, rows: np.ndarray, values: Any) -> None:
+    if target.is_cpu:
+        target.numpy()[rows] = values  # Several times as fast as torch for a few rows.
+    else:
+        parts = torch.from_numpy(rows), torch.tensor(values, dtype=target.dtype)
+        index, source = (part.to(target.device, non_blocking=target.is_cuda) for part in parts)
+        target[index] = source
+
+
+def _read(source: Tensor, rows: np.ndarray) -> np.ndarray:
+    return source.index_select(0, torch.from_numpy(rows).to(source.device)).cpu().numpy()

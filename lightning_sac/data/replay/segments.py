@@ -1,0 +1,140 @@
+"""The online buffer's side files. A checkpoint lists them, and each save adds only the new transitions."""
+
+import os
+import shutil
+import uuid
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.data import formats
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.replay.ring import RingBuffer
+from lightning_sac.errors import UsageError
+from lightning_sac.utils.files import atomic_write, remove
+
+FOLDER = "replay"
+"""The side files' folder, beside the checkpoints."""
+
+
+class Segment(TypedDict):
+    """A data set in our own format with one rank's transitions from number `start` up to `stop`."""
+
+    path: str
+    start: int
+    stop: int
+
+
+class SegmentLog:
+    """The segments that together hold one ring. They never change once written."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.segments: list[Segment] = []
+        self._expired: list[Path] = []
+
+    def save(self, ring: RingBuffer, folder: Path) -> list[Segment]:
+        oldest = ring.count - ring.size
+        expired = [Path(segment["path"]) for segment in self.segments if segment["stop"] <= oldest]
+        self._expired += [path for path in expired if path.parent == folder]
+        self.segments = [
+            _brought_into(folder, segment) for segment in self.segments if segment["stop"] > oldest
+        ]
+        for piece in ring.pieces(self.segments[-1]["stop"] if self.segments else 0):
+            start = int(piece.index.min())
+            path = folder / f"rank{self.rank}-{start:012d}-{uuid.uuid4().hex[:8]}"
+            formats.write(piece, path, "replay")
+            self.segments.append(Segment(path=str(path), start=start, stop=start + piece.num_rows))
+        return list(self.segments)
+
+    def prune(self) -> None:
+        """Delete what the ring has overwritten. Call it once a checkpoint that does without is on disk."""
+        while self._expired:
+            remove(self._expired.pop())
+
+    def restore(
+        self,
+        ring: RingBuffer,
+        saved: list[list[Segment]],
+        oldest: list[int],
+        near: Path,
+        ranks: DistributedContext,
+    ) -> None:
+        """Fill an empty ring from each former rank's segments, whose transitions count from `oldest` on."""
+        if len(saved) == ranks.count:
+            own, first = saved[ranks.rank], oldest[ranks.rank]
+            ring.count = first
+            for segment, recording in _readable(own, first, near):
+                if recording.index.min() != ring.count:
+                    ring.end_episodes()  # A segment is missing, and no episode may bridge the gap.
+                ring.extend(recording)
+                self.segments.append(segment)
+            if own and ring.count != own[-1]["stop"]:
+                self.segments = []  # The numbers have shifted, so the next save writes everything anew.
+        else:
+            for part in reshard(saved, oldest, near, ranks):
+                if part is None:
+                    ring.end_episodes()
+                else:
+                    ring.extend(part)
+        ring.end_episodes()
+
+
+def reshard(
+    saved: list[list[Segment]], oldest: list[int], near: Path, ranks: DistributedContext
+) -> Iterator[EpisodeTable | None]:
+    """This rank's part of what another number of ranks saved: whole episodes in turn. None marks a break."""
+    for source, (segments, first) in enumerate(zip(saved, oldest, strict=True)):
+        stop = None
+        for segment, recording in _readable(segments, first, near):
+            if segment["start"] != stop:
+                yield None
+            stop = segment["stop"]
+            own = recording.select(np.flatnonzero((recording.episode + source) % ranks.count == ranks.rank))
+            yield replace(own, episode=own.episode * len(saved) + source)
+
+
+def _readable(segments: list[Segment], first: int, near: Path) -> Iterator[tuple[Segment, EpisodeTable]]:
+    lost, reason = 0, ""
+    for segment in segments:
+        stored = Path(segment["path"])
+        path = near / stored.name if (near / stored.name).is_dir() else stored
+        try:
+            if not path.is_dir():
+                raise UsageError(f"{near / stored.name} is missing.")
+            recording = formats.read(path, formats.ReadOptions(out_of_bounds="keep"))
+        except UsageError as error:
+            lost, reason = lost + segment["stop"] - max(segment["start"], first), reason or str(error)
+            continue
+        if segment["start"] < first:
+            recording = recording.select(np.flatnonzero(recording.index >= first))
+        yield Segment(path=str(path), start=segment["start"], stop=segment["stop"]), recording
+    if lost:
+        warnings.warn(
+            f"Resuming without {lost:,} transitions of the replay buffer: {reason} Keep the folder "
+            f"{FOLDER} beside the checkpoint to resume with all of it.",
+            stacklevel=2,
+        )
+
+
+def _brought_into(folder: Path, segment: Segment) -> Segment:
+    """A resumed run takes the earlier run's segments along, so that each run folder stands alone."""
+    source = Path(segment["path"])
+    if source.parent == folder:
+        return segment
+    if not (target := folder / source.name).exists():
+        with atomic_write(target) as partial:
+            shutil.copytree(source, partial, copy_function=_link_or_copy)
+    return Segment(path=str(target), start=segment["start"], stop=segment["stop"])
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

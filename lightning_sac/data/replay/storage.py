@@ -1,0 +1,144 @@
+"""Transitions as tensors, and the gather that makes batches of them."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_sac.core.batch import Batch, Observation
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.replay.features import Extractor, FeatureCache
+
+
+class SampleWindow(NamedTuple):
+    """How far a sampled transition reaches: `n_step` steps ahead, and `frames` back for `stacked` keys.
+
+    Keys with `extractors` come as the features that those make of each frame.
+    """
+
+    n_step: int = 1
+    discount: float = 1.0
+    frames: int = 1
+    stacked: Collection[str] = ()
+    extractors: Mapping[str, Extractor] = {}
+
+
+SINGLE_STEP = SampleWindow()
+
+
+@dataclass(eq=False)
+class Storage:
+    """Rows that point at each other, so that no observation is stored twice.
+
+    Attributes:
+        observations: Each row's observation, then those that only ever are a next observation.
+        successor: Where in `observations` each row's next observation is.
+        continuation: The row that continues each row's n-step window, or the row itself where that ends.
+        previous: The row before in the episode, or the row itself for a first one.
+        directory: Where features are kept, if not beside the observations in memory.
+    """
+
+    observations: Observation
+    actions: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    successor: Tensor
+    continuation: Tensor
+    previous: Tensor
+    directory: Path | None = field(default=None, init=False)
+    _caches: dict[str, FeatureCache] = field(default_factory=dict, init=False)
+
+    @staticmethod
+    def of(
+        recording: EpisodeTable, device: torch.device | str = "cpu", group: np.ndarray | None = None
+    ) -> "Storage":
+        """Share a recording's memory where possible. N-step windows do not leave a row's `group`."""
+        rows = np.arange(recording.num_rows)
+        linked = recording.followed
+        continues = linked & ~recording.terminated & ~recording.truncated & np.roll(recording.usable, -1)
+        if group is not None:
+            continues &= group == np.roll(group, -1)
+        rewards = np.full(len(rows), np.nan, np.float32) if recording.rewards is None else recording.rewards
+        columns = (
+            recording.actions,
+            rewards if rewards.dtype.kind == "f" else rewards.astype(np.float32),
+            recording.terminated,
+            recording.truncated,
+            recording.successor,
+            rows + continues,
+            rows - np.roll(linked, 1),
+        )
+        observations = {key: _share(array, device) for key, array in recording.observations.items()}
+        return Storage(observations, *(_share(column, device) for column in columns))
+
+    def gather(self, rows: np.ndarray, window: SampleWindow = SINGLE_STEP) -> Batch:
+        first = last = self._index(rows)
+        reward, steps = self.rewards.index_select(0, first), None
+        if window.n_step > 1:
+            steps = torch.ones_like(first)
+            for step in range(1, window.n_step):
+                continuation = self.continuation.index_select(0, last)
+                moved, last = continuation != last, continuation
+                reward += self.rewards.index_select(0, last) * moved * window.discount**step
+                steps += moved
+        return Batch(
+            observation=self._frames(first, window),
+            action=self.actions.index_select(0, first),
+            reward=reward,
+            next_observation=self._frames(self.successor.index_select(0, last), window, before=last),
+            terminated=self.terminated.index_select(0, last),
+            truncated=self.truncated.index_select(0, last),
+            steps=steps,
+        )
+
+    def observe(self, rows: np.ndarray, window: SampleWindow = SINGLE_STEP) -> tuple[Observation, Tensor]:
+        """The observations and actions of any rows, whether or not they yield a transition."""
+        index = self._index(rows)
+        return self._frames(index, window), self.actions.index_select(0, index)
+
+    def forget(self, slots: np.ndarray) -> None:
+        """Call it when these observations are overwritten."""
+        for key, cache in self._caches.items():
+            if cache.frames is self.observations[key]:  # A ring that has grown gets a new cache.
+                cache.forget(slots)
+
+    def _select(self, key: str, slots: Tensor, window: SampleWindow) -> Tensor:
+        frames, cache = self.observations[key], self._caches.get(key)
+        if key not in window.extractors:
+            return frames.index_select(0, slots)
+        if cache is None or cache.frames is not frames or cache.extract is not window.extractors[key]:
+            cache = self._caches[key] = FeatureCache(frames, window.extractors[key], self.directory)
+        return cache.select(slots)
+
+    def _index(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(rows).to(self.actions.device, non_blocking=self.actions.is_cuda)
+
+    def _frames(self, newest: Tensor, window: SampleWindow, before: Tensor | None = None) -> Observation:
+        """The observations at `newest`. A next observation may have no row, so it brings the one `before`."""
+        if not window.stacked:
+            return {key: self._select(key, newest, window) for key in self.observations}
+        history = [newest] if before is None else [before, newest]
+        while len(history) < window.frames:
+            history.insert(0, self.previous.index_select(0, history[0]))
+        stack = torch.stack(history, dim=1)
+        return {
+            key: self._select(key, stack.flatten(), window).unflatten(0, stack.shape)
+            if key in window.stacked
+            else self._select(key, newest, window)
+            for key in self.observations
+        }
+
+
+def _share(array: np.ndarray, device: torch.device | str) -> Tensor:
+    if array.dtype == np.float64 and torch.device(device).type == "mps":
+        array = array.astype(np.float32)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # It is only read.
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.to(device)

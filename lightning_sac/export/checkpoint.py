@@ -1,0 +1,195 @@
+"""What a checkpoint says about its model, and which of that may change when it is loaded."""
+
+import json
+import os
+import pickle
+import warnings
+import zipfile
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_sac.core.observations import describe, match_keys
+from lightning_sac.core.options import dotted, merge, nested, to_plain
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.errors import UsageError, require
+from lightning_sac.settings import RESOLVED
+
+VERSION = 2
+HEADER_KEY, METADATA_KEY = "_extra_state", "about"
+LAST, BEST = "last.ckpt", "best.ckpt"
+
+CHANGEABLE = (
+    *("*.lr", "*.betas", "*.gradient_clip", "*.dropout", "schedule.*", "federation.*"),
+    *("actor.delay", "actor.q_reduction", "critic.target_subset", "critic.entropy_backup", "critic.tau"),
+    *("temperature.target_entropy", "temperature.entropy_per_dim", "discount", "n_step", "updates_per_step"),
+    *("actor.noise_hold", "fast", "camera.shift"),
+    *("offline.cloning", "offline.cql*", "offline.fade_steps", "offline.online_rate"),
+)
+"""The settings that trained weights do not depend on."""
+
+ABSENT_FROM_VERSION_1 = {
+    "encoder": {"target": True},
+    "camera": {"shift": 0, "backbone": None, "frozen": True, "lr": 3e-5, "architecture": None},
+    "offline": {
+        "cloning": 0.0,
+        "adaptive": False,
+        "cql": 0.0,
+        "cql_actions": 4,
+        "fade_steps": 10_000,
+        "online_rate": 1.0,
+    },
+}
+"""With these values, a model of that version trains on as it did."""
+
+
+@dataclass(frozen=True)
+class Header:
+    """All that is needed to build the networks. It is part of the `state_dict`, as bytes of JSON."""
+
+    spec: DataSpec
+    settings: dict[str, Any]
+
+    def encode(self) -> Tensor:
+        text = json.dumps({"version": VERSION} | to_plain(self))
+        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+    @staticmethod
+    def from_plain(values: dict[str, Any]) -> "Header":
+        settings = dict(values["settings"])
+        if values["version"] == 1:
+            settings = merge(ABSENT_FROM_VERSION_1, settings)
+        return Header(DataSpec.from_plain(values["spec"]), settings)
+
+    @staticmethod
+    def of(state_dict: Any) -> "Header":
+        stored = state_dict.get(HEADER_KEY) if hasattr(state_dict, "get") else None
+        require(isinstance(stored, Tensor), "These weights are not those of a lightning_sac model.")
+        try:
+            values = json.loads(state_dict[HEADER_KEY].cpu().numpy().tobytes())
+            if values["version"] <= VERSION:
+                return Header.from_plain(values)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"The checkpoint's description of its model is damaged: {error!r}.") from None
+        raise UsageError(
+            f"The checkpoint has format version {values['version']}, and this release reads up to {VERSION}. "
+            "Upgrade lightning-sac."
+        )
+
+
+def newest_checkpoint(root: str | os.PathLike[str] | None) -> Path | None:
+    files = Path(root or "lightning_logs").rglob(LAST)
+    return max(files, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def find_checkpoint(name: str, root: str | os.PathLike[str] | None = None) -> Path:
+    """A file's path. "last" and "best" mean those of the newest run under `root`."""
+    if name not in ("last", "best"):
+        return Path(name).expanduser()
+    if (last := newest_checkpoint(root)) is None:
+        raise UsageError(f"There is no {LAST} under {root or 'lightning_logs'}.")
+    path = last if name == "last" else last.with_name(BEST)
+    require(
+        path.is_file(), f"The newest run has no {BEST}, since it never validated on episodes. Use {last}."
+    )
+    return path
+
+
+def read_checkpoint(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
+    """Load a checkpoint onto the CPU without running any code from it."""
+    if isinstance(source, str | os.PathLike):
+        source = Path(source).expanduser()
+        require(source.is_file(), f"There is no checkpoint file at {source}.")
+    try:
+        checkpoint = torch.load(source, map_location="cpu", weights_only=True)
+    except (
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        OSError,
+        zipfile.BadZipFile,
+        IndexError,
+        KeyError,
+    ):
+        raise UsageError(
+            f"{source} is not a checkpoint of lightning_sac: it is cut short, or it holds more than tensors "
+            "and plain values."
+        ) from None
+    try:
+        Header.of(checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None)
+    except UsageError as error:
+        raise UsageError(f"{source}: {error}") from None
+    return checkpoint
+
+
+def with_choices(stored: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's settings with the user's choices applied. Those that cannot be are refused."""
+    wanted = merge(stored, chosen)
+    before, after = dotted(stored), dotted(wanted)
+    for name in RESOLVED:
+        if after[name] is None:
+            wanted = merge(wanted, nested(name, before[name]))
+    # A callback adds parts during `fit`, so a model that names none has not chosen to do without.
+    if not after["encoder.parts"]:
+        wanted = merge(wanted, nested("encoder.parts", before["encoder.parts"]))
+    refuse_changes(stored, wanted)
+    return wanted
+
+
+def refuse_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Raise if `wanted` differs from `stored` in a setting that the weights depend on."""
+    before, after = dotted(stored), dotted(wanted)
+    refused = [
+        f"{name} from {before.get(name)} to {after.get(name)}"
+        for name in sorted(before.keys() | after.keys())
+        if before.get(name) != after.get(name)
+        and (name.startswith("encoder.") or not any(fnmatch(name, pattern) for pattern in CHANGEABLE))
+    ]
+    require(
+        not refused,
+        f"The checkpoint's weights do not allow changing {'; '.join(refused)}. Keep its value, or start a "
+        "new run.",
+    )
+
+
+def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
+    """Raise if a model cannot take this data."""
+    try:
+        names = match_keys(data.observations, model.observations)
+    except UsageError:
+        names = None
+    shapes_agree = names is not None and all(
+        (ours := model.observations[key]).shape == (theirs := data.observations[name]).shape
+        or ours.size == theirs.size == 1
+        for key, name in names.items()
+    )
+    require(
+        shapes_agree and model.action_size == data.action_size,
+        f"The model was trained on {describe(model.observations)} with actions {model.action_shape}, but "
+        f"the data has {describe(data.observations)} with actions {data.action_shape}."
+        + " Give the image_size, frame_stack and gym settings of its training."
+        * bool(model.image_keys),
+    )
+    if data.bounds_from == "environment" and model.action_repeat != data.action_repeat:
+        warnings.warn(
+            f"The model was trained to hold each action for {model.action_repeat} steps, but "
+            f"gym.action_repeat is {data.action_repeat}.",
+            stacklevel=2,
+        )
+    bounds = [[*spec.action_low, *spec.action_high] for spec in (model, data)]
+    if data.bounds_from == "environment" and not np.allclose(bounds[0], bounds[1], rtol=0.02):
+        warnings.warn(
+            f"The model acts from {model.action_low} to {model.action_high}, as it was trained to, but the "
+            f"environment's bounds are {data.action_low} to {data.action_high}.",
+            stacklevel=2,
+        )
+    require(
+        data.bounds_from != "user" or bounds[0] == bounds[1],
+        f"The model was trained with action bounds {model.action_low} to {model.action_high}, and its "
+        "weights do not allow others. Leave out action_low and action_high, or start a new run.",
+    )

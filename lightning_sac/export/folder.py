@@ -1,0 +1,110 @@
+"""A model as a folder of `config.json` and `model.safetensors`, and finding one from a name."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import safetensors.torch
+from torch import Tensor
+
+from lightning_sac.core.options import to_plain
+from lightning_sac.errors import UsageError, require
+from lightning_sac.export.checkpoint import HEADER_KEY, METADATA_KEY, Header, read_checkpoint
+from lightning_sac.utils.files import atomic_write
+from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
+
+FORMAT, VERSION = "lightning_sac.model", 2
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A model's description and weights.
+
+    Attributes:
+        weights: Under the names of `SAC.state_dict`. A policy has only those that it acts with.
+        metadata: The `env` and the `scores` of the latest evaluation of these weights, if they had one, and
+            the `env_steps` that they have learned from.
+    """
+
+    header: Header
+    weights: dict[str, Tensor]
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(state_dict: dict[str, Any], metadata: dict[str, Any]) -> "SavedModel":
+        weights = {name: value for name, value in state_dict.items() if name != HEADER_KEY}
+        return SavedModel(Header.of(state_dict), weights, metadata)
+
+    @staticmethod
+    def from_checkpoint(source: str | os.PathLike[str] | IO[bytes]) -> "SavedModel":
+        checkpoint = read_checkpoint(source)
+        return SavedModel.of(checkpoint["state_dict"], checkpoint.get(METADATA_KEY, {}))
+
+    def config(self) -> str:
+        values = {"format": FORMAT, "version": VERSION} | to_plain(self.header) | {"about": self.metadata}
+        return json.dumps(values, indent=2) + "\n"
+
+
+def write_folder(stored: SavedModel, folder: Path) -> None:
+    """It replaces an earlier model of ours, and nothing else."""
+    require(not folder.is_file(), f"A model is saved as a folder, and {folder} is a file.")
+    ours = (folder / CONFIG).is_file() and f'"{FORMAT}"'.encode() in (folder / CONFIG).read_bytes()
+    for name in (CONFIG, WEIGHTS):
+        require(
+            ours or not (folder / name).exists(),
+            f"{folder} holds a {name} that is not from lightning_sac. Choose another folder.",
+        )
+    weights = {name: value.detach().cpu().contiguous().clone() for name, value in stored.weights.items()}
+    with atomic_write(folder / WEIGHTS, True) as tensors, atomic_write(folder / CONFIG, True) as config:
+        tensors.write_bytes(safetensors.torch.save(weights))
+        config.write_text(stored.config(), encoding="utf-8")
+
+
+def read_model(source: str | os.PathLike[str], **hub_options: Any) -> SavedModel:
+    """Read a checkpoint, a folder or a Hub id. Only a name that is nothing local goes to the network."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        require(
+            path.suffix not in (".onnx", ".pt2"),
+            f"{path} is an exported graph, which runs without lightning_sac. Load a checkpoint or a folder.",
+        )
+        if path.name not in (CONFIG, WEIGHTS):
+            return SavedModel.from_checkpoint(path)
+        path = path.parent
+    if path.is_dir():
+        return _read_folder(path)
+    name = HUB_ID.fullmatch(str(source))
+    if name is None or not may_be_remote(source, (".ckpt", ".safetensors", ".onnx", ".pt2")):
+        raise UsageError(f"There is no checkpoint file or model folder at {source}.")
+    return _read_folder(download(name, "model", allow_patterns=[CONFIG, WEIGHTS], **hub_options))
+
+
+def _read_folder(folder: Path) -> SavedModel:
+    for name in (CONFIG, WEIGHTS):
+        require(
+            (folder / name).is_file(),
+            f"{folder} has no {name}. Give a checkpoint file, or a folder from save_pretrained or export.",
+        )
+    try:
+        values = json.loads((folder / CONFIG).read_bytes())
+        require(values.get("format") == FORMAT, f"{folder} holds another library's model.")
+        require(
+            values["version"] <= VERSION,
+            f"{folder} has format version {values['version']}, and this release reads up to {VERSION}. "
+            "Upgrade lightning-sac.",
+        )
+        header = Header.from_plain(values)
+        metadata = dict(values.get("about") or {})
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{folder / CONFIG} is damaged: {type(error).__name__}: {error}.") from None
+    try:
+        return SavedModel(header, safetensors.torch.load((folder / WEIGHTS).read_bytes()), metadata)
+    except safetensors.SafetensorError as error:
+        raise UsageError(
+            f"{folder / WEIGHTS} is cut short or damaged ({error}). In a git clone, run `git lfs pull`."
+        ) from None

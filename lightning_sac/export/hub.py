@@ -1,0 +1,106 @@
+"""`save_pretrained`, `from_pretrained` and `push_to_hub`, and the model card."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData, ModelHubMixin
+
+from lightning_sac.export.folder import SavedModel, read_model, write_folder
+
+GENERATED = (
+    "<!-- Generated. In a local folder, save_pretrained rewrites this card while it has this line. -->"
+)
+
+
+class HubMixin(ModelHubMixin):
+    """A subclass says how it turns into a `SavedModel`, and back."""
+
+    _hub_mixin_config: Any = ()  # Or the mixin would keep a deep copy of the constructor's arguments.
+
+    def _to_saved(self) -> SavedModel:
+        raise NotImplementedError
+
+    @classmethod
+    def _from_saved(cls, stored: SavedModel, **options: Any) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | Path | None = None,
+        force_download: bool = False,
+        local_files_only: bool = False,
+        **options: Any,
+    ) -> Self:
+        """Load a folder, a Hub id or a checkpoint. `options` are `device`, `trust`, and `SAC`'s settings."""
+        stored = read_model(
+            pretrained_model_name_or_path,
+            revision=revision,
+            token=token,
+            cache_dir=cache_dir,
+            force_download=force_download,
+            local_files_only=local_files_only,
+        )
+        return cls._from_saved(stored, **options)
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        *,
+        repo_id: str | None = None,
+        push_to_hub: bool = False,
+        model_card_kwargs: dict[str, Any] | None = None,
+        **push_options: Any,
+    ) -> str | None:
+        """Write `config.json`, `model.safetensors` and a model card into a folder."""
+        # The mixin's own deletes any config.json, and keeps a card with the scores of other weights.
+        folder = Path(save_directory).expanduser()
+        write_folder(self._to_saved(), folder)
+        card = folder / "README.md"
+        if not card.exists() or GENERATED.encode() in card.read_bytes():
+            self.generate_model_card(**model_card_kwargs or {}).save(card)
+        if push_to_hub:
+            return self.push_to_hub(
+                repo_id or folder.name, model_card_kwargs=model_card_kwargs, **push_options
+            )
+        return None
+
+    def generate_model_card(self, **metadata: Any) -> ModelCard:
+        """The spaces, settings and scores. `metadata`, such as `license`, goes into the card's header."""
+        return _card(self._to_saved(), metadata)
+
+
+def _card(stored: SavedModel, metadata: dict[str, Any]) -> ModelCard:
+    spec, env, scores = stored.header.spec, stored.metadata.get("env"), stored.metadata.get("scores", {})
+    tags = ["soft-actor-critic", "deep-reinforcement-learning", *([env] if env else [])]
+    defaults: dict[str, Any] = {
+        "library_name": "lightning_sac",
+        "pipeline_tag": "reinforcement-learning",
+        "tags": tags,
+    }
+    spaces = [f"| `{key}` | {f.kind} | {f.shape} |" for key, f in spec.unstacked().items()]
+    low, high = ([float(f"{end:.6g}") for end in ends] for ends in (spec.action_low, spec.action_high))
+    results = ["| Metric | Value |", "|---|--:|", *(f"| `{n}` | {v:.5g} |" for n, v in scores.items())]
+    source = {"online": "online", "offline": "from logs", "mixed": "online and from logs"}[spec.mode]
+    lines = [
+        f"---\n{ModelCardData(**defaults | metadata).to_yaml()}\n---",
+        GENERATED,
+        f"\n# Soft Actor-Critic{f' for {env}' if env else ''}\n",
+        f"A policy that was trained {source} with lightning_sac.\n",
+        "```python\nfrom lightning_sac import Policy\n",
+        'policy = Policy.from_pretrained("OWNER/NAME")  # or this folder',
+        "policy.reset()  # as an episode begins\naction = policy.select_action(observation)\n```",
+        "\n## Spaces\n\n| Observation | Kind | Shape |\n|---|---|---|",
+        *spaces,
+        f"\nActions have the shape {spec.action_shape}, from {low} to {high}.",
+        "\n## Scores\n",
+        *(results if scores else ["These weights have not been evaluated."]),
+        f"\n## Settings\n\n```yaml\n{yaml.safe_dump(stored.header.settings, default_flow_style=None)}```\n",
+    ]
+    return ModelCard("\n".join(lines))

@@ -1,0 +1,87 @@
+"""A frozen state policy as a few NumPy calls. For one action, torch's dispatch costs more than the work."""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+from torch import Tensor, nn
+
+from lightning_sac.core.observations import Arrays
+from lightning_sac.networks.agent import PolicyNetwork
+from lightning_sac.networks.encoders.joint import Concatenate
+from lightning_sac.networks.ensemble import EnsembleBatchNorm, EnsembleLinear
+from lightning_sac.networks.mlp import HiddenLayer
+from lightning_sac.networks.normalizers import Affine, RunningNormalizer
+
+
+class NumpyPolicy:
+    """The deterministic `PolicyNetwork.act`, with each batch norm folded into the linear layer beside it."""
+
+    def __init__(self, network: PolicyNetwork) -> None:
+        features, mlp, scaler = network.normalizer.features, network.actor.mlp, network.action_scaler
+        self._dtype = scaler.low.numpy().dtype
+        self._sizes = {key: feature.size for key, feature in features.items()}
+        parts: Any = network.normalizer.parts
+        self._center = self._by_column([part.center for part in parts])
+        self._spread = self._by_column([part.spread for part in parts])
+        self._limit = self._by_column([part.limit for part in parts])
+        self._floor = -self._limit
+        hidden: Any = mlp.layers
+        layers = [*(_affine(layer.linear, layer.norm) for layer in hidden), _affine(mlp.output, None)]
+        if mlp.input_norm is not None:
+            (scale, shift), (weight, bias) = _scale_and_shift(mlp.input_norm), layers[0]
+            layers[0] = scale[:, None] * weight, shift @ weight + bias
+        actions, (weight, bias) = network.spec.action_size, layers[-1]
+        layers[-1] = weight[:, :actions], bias[:actions]
+        *self._hidden, self._mean = [[np.array(a, self._dtype, order="C") for a in pair] for pair in layers]
+        self._squash = network.actor.settings.squash
+        low, high = scaler.low.numpy(), scaler.high.numpy()
+        self._middle, self._radius = (low + high) / 2, (high - low) / 2
+
+    @staticmethod
+    def covers(network: PolicyNetwork) -> bool:
+        return (
+            network.action_scaler.low.device.type == "cpu"
+            and type(network.encoder) is Concatenate
+            and all(type(part) in (Affine, RunningNormalizer) for part in network.normalizer.parts)
+            and network.actor.settings.norm != "layer"
+            and all(
+                type(layer) is HiddenLayer and type(layer.activation) is nn.ReLU
+                for layer in network.actor.mlp.layers
+            )
+        )
+
+    def __call__(self, observation: Arrays) -> ndarray:
+        """Flat actions `[B, A]`, not yet clipped."""
+        x = np.concatenate(
+            [observation[key].reshape(-1, size) for key, size in self._sizes.items()], 1, dtype=self._dtype
+        )
+        x = np.minimum(np.maximum((x - self._center) / self._spread, self._floor), self._limit)
+        for weight, bias in self._hidden:
+            x = np.maximum(x @ weight + bias, 0)
+        x = x @ self._mean[0] + self._mean[1]
+        return self._middle + self._radius * (np.tanh(x) if self._squash else x)
+
+    def _by_column(self, values: list[Any]) -> ndarray:
+        """Each key's value or values, spread over its columns of the joined observation."""
+        pairs = zip(values, self._sizes.values(), strict=True)
+        return np.concatenate(
+            [np.resize(np.asarray(value), size) for value, size in pairs], dtype=self._dtype
+        )
+
+
+def _affine(linear: EnsembleLinear, norm: EnsembleBatchNorm | None) -> tuple[ndarray, ndarray]:
+    """`weight` and `bias` such that `norm(linear(x)) = x @ weight + bias`."""
+    weight = _first(linear.weight).T
+    bias = np.zeros(weight.shape[1]) if linear.bias is None else _first(linear.bias)[0]
+    scale, shift = (1, 0) if norm is None else _scale_and_shift(norm)
+    return weight * scale, bias * scale + shift
+
+
+def _scale_and_shift(norm: EnsembleBatchNorm) -> tuple[ndarray, ndarray]:
+    scale = _first(norm.weight)[0] / np.sqrt(_first(norm.running_var)[0] + norm.eps)
+    return scale, _first(norm.bias)[0] - _first(norm.running_mean)[0] * scale
+
+
+def _first(ensemble: Tensor) -> ndarray:
+    return ensemble[0].detach().double().numpy()

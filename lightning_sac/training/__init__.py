@@ -1,0 +1,1 @@
+"""What a run needs around the algorithm. Nothing below this package imports Lightning."""

@@ -1,0 +1,143 @@
+"""An `MLP`'s forward and backward pass, as two lists of calls on buffers that are made once."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import float32, ndarray
+from torch import Tensor
+
+from lightning_sac.networks.ensemble import EnsembleBatchNorm, EnsembleLayerNorm
+from lightning_sac.networks.mlp import MLP
+from lightning_sac.training.backends.cpu_kernels.compiling import Table, view
+from lightning_sac.training.backends.cpu_kernels.layers import affine, affine_backward, track
+
+LAYER_NORM_EPS = 1e-5
+
+
+class MLPPass:
+    """One way to run an MLP. The backward pass replaces every activation by its gradient, in place.
+
+    Attributes:
+        input: `[E, inputs, B]`. Fill it before `forward`.
+        output: `[E, outputs, kept]`. Replace it by its gradient before `backward`.
+    """
+
+    def __init__(
+        self,
+        mlp: MLP,
+        size: int,
+        buffers: dict[Any, Tensor],
+        *,
+        training: bool,
+        slots: dict[Tensor, Tensor] | None = None,
+        kept: slice = slice(None),
+    ) -> None:
+        """
+        Args:
+            size: The batch size.
+            buffers: Passes of one shape share these and so stay in the cache. Only one is valid at a time.
+            training: Normalise by the batch's statistics, not by the running ones.
+            slots: Where each parameter's gradient and each running statistic's change go. With them the
+                weights' gradients are computed, and without them the input's.
+            kept: The part of the batch whose output is needed. The rest only counts in the statistics.
+        """
+        self._buffers, self._training, self._slots = buffers, training, slots or {}
+        self._forward: list[Callable[[], Any]] = []
+        self._backward: list[Callable[[], Any]] = []
+        self._tracked: list[list[ndarray]] = []
+        self._depth = 0
+        layers: list[Any] = list(mlp.layers)
+        first = layers[0].linear if layers else mlp.output
+        x = self._input = self._buffer(mlp.members, first.weight.shape[2], size)
+        if mlp.input_norm is not None:
+            x = self._affine(x, mlp.input_norm, relu=False)
+        for layer in layers:
+            x = self._product(x, layer.linear.weight)
+            if isinstance(layer.norm, EnsembleLayerNorm):
+                x = self._standardize(self._affine(x, layer.linear, relu=False))
+            x = self._affine(x, layer.norm or layer.linear, relu=True)
+        if kept != slice(None):
+            rest = slice(kept.stop, None) if kept.start is None else slice(kept.start)
+            self._backward.append(partial(x.numpy()[..., rest].fill, 0))
+            x = x[..., kept]
+        x = self._affine(self._product(x, mlp.output.weight), mlp.output, relu=False)
+        if self._tracked:
+            self._table, momentum = Table(self._tracked), float32(EnsembleBatchNorm.momentum)
+            self._forward.append(partial(track, self._table.cells, float32(size / (size - 1)), momentum))
+        self.input, self.output = self._input.numpy(), x.numpy()
+
+    def forward(self) -> ndarray:
+        for call in self._forward:
+            call()
+        return self.output
+
+    def backward(self) -> ndarray:
+        for call in reversed(self._backward):
+            call()
+        return self.input
+
+    def _buffer(self, *shape: int) -> Tensor:
+        self._depth += 1
+        return self._buffers.setdefault((self._depth, shape), torch.zeros(shape, dtype=torch.float32))
+
+    def _product(self, x: Tensor, parameter: Tensor) -> Tensor:
+        """`y = W x`, so `dW = dy x^T` and `dx = W^T dy`."""
+        weight = parameter.detach()
+        y = self._buffer(*weight.shape[:2], x.shape[2])
+        self._forward.append(partial(torch.bmm, weight, x, out=y))
+        if not self._slots or x is not self._input:
+            self._backward.append(partial(torch.bmm, weight.mT, y, out=x))
+        if self._slots:
+            self._backward.append(partial(torch.bmm, y, x.mT, out=self._slots[parameter]))
+        return y
+
+    def _affine(self, x: Tensor, layer: Any, relu: bool) -> Tensor:
+        """A batch norm, a layer norm's gain and bias, or a linear layer's bias; then perhaps a ReLU."""
+        y, size = self._buffer(*x.shape), x.shape[2]
+        rows = x.numel() // size
+        gain, mean, variance = np.ones(rows, float32), np.zeros(rows, float32), np.ones(rows, float32)
+        gain_gradient, bias_gradient = np.zeros((2, rows), float32)
+        batch_norm = isinstance(layer, EnsembleBatchNorm)
+        if batch_norm or isinstance(layer, EnsembleLayerNorm):
+            gain = view(layer.weight)
+            gain_gradient = view(self._slots[layer.weight]) if self._slots else gain_gradient
+        bias_gradient = view(self._slots[layer.bias]) if self._slots else bias_gradient
+        if batch_norm and not self._training:
+            mean, variance = view(layer.running_mean), view(layer.running_var)
+        eps, floor = float32(layer.eps if batch_norm else 0), float32(0 if relu else -np.inf)
+        arrays = view(x, rows, size), view(y, rows, size), gain, view(layer.bias), mean, variance
+        arguments = (*arrays, eps, floor, batch_norm and self._training)
+        self._forward.append(partial(affine, *arguments))
+        self._backward.append(partial(affine_backward, *arguments, gain_gradient, bias_gradient))
+        if batch_norm and self._slots and layer.track_running_stats:
+            # Only the changes are noted. The optimizer's step applies them, if all is finite.
+            pairs = (mean, layer.running_mean), (variance, layer.running_var)
+            self._tracked.append([a for new, old in pairs for a in (new, view(old), view(self._slots[old]))])
+        return y
+
+    def _standardize(self, source: Tensor) -> Tensor:
+        """`y = (x - mean) / sigma` over the features, so `dx = (dy - mean(dy) - y mean(y dy)) / sigma`."""
+        result = self._buffer(*source.shape)
+        x, y = source.numpy(), result.numpy()
+        inverse = np.zeros_like(x[:, :1])
+
+        def mean_product(a: ndarray, b: ndarray) -> ndarray:
+            return np.einsum("efb,efb->eb", a, b)[:, None] / x.shape[1]
+
+        def forward() -> None:
+            x[:] -= x.mean(1, keepdims=True)
+            inverse[:] = (mean_product(x, x) + LAYER_NORM_EPS) ** -0.5
+            x[:] *= inverse
+            y[:] = x
+
+        def backward() -> None:
+            x[:] *= -mean_product(x, y)
+            x[:] += y - y.mean(1, keepdims=True)
+            x[:] *= inverse
+
+        self._forward.append(forward)
+        self._backward.append(backward)
+        return result

@@ -1,0 +1,72 @@
+"""The normalisers of networks/normalizers.py on arrays. They read the modules' own memory."""
+
+from typing import Any, cast
+
+import numpy as np
+from numpy import float32, ndarray
+
+from lightning_sac.networks.agent import Agent
+from lightning_sac.training.backends.cpu_kernels.compiling import kernel, view
+
+UNLIMITED = float32(np.inf)
+
+
+class Scaling:
+    def __init__(self, agent: Agent) -> None:
+        self._own_keys, self._shape = agent.own_keys, agent.action_scaler.shape
+        low, high = view(agent.action_scaler.low), view(agent.action_scaler.high)
+        self._middle, self._radius = (low + high) / 2, (high - low) / 2
+        self._divisor = np.where(self._radius > 0, self._radius, float32(0.5))
+        self._parts, first = [], 0
+        for (key, feature), part in zip(
+            agent.normalizer.features.items(), agent.normalizer.parts, strict=True
+        ):
+            limit = float32(cast(float, part.limit))
+            self._parts.append((key, (view(part.center), view(part.spread), limit, first)))
+            first += feature.size
+
+    def features(self, observation: dict[str, Any], out: ndarray) -> None:
+        """Fill `[F, B]` from raw observations, as arrays or tensors."""
+        observation = self._own_keys(observation)
+        for key, arguments in self._parts:
+            _standardize(rows(observation[key]), *arguments, out)
+
+    def to_unit(self, action: Any, out: ndarray) -> None:
+        """Fill `[A, B]` from the environment's actions."""
+        _standardize(rows(action), self._middle, self._divisor, UNLIMITED, 0, out)
+
+    def to_environment(self, action: ndarray) -> ndarray:
+        """The environment's actions from `[A, B]`. Whoever steps with them clips them."""
+        return (self._middle + action.T * self._radius).reshape(-1, *self._shape)
+
+
+def rows(values: Any) -> ndarray:
+    """An array or a tensor `[B, ...]` as float32 `[B, size]`."""
+    array = values if isinstance(values, ndarray) else values.numpy()
+    return np.ascontiguousarray(array, float32).reshape(len(array), -1)
+
+
+@kernel
+def _standardize(
+    x: ndarray, center: ndarray, spread: ndarray, limit: float32, first: int, out: ndarray
+) -> None:
+    """Column i of `x` goes to row `first + i`. `center` and `spread` have a value a column, or just one."""
+    size, width = x.shape
+    if size != out.shape[1] or first + width > len(out):
+        raise ValueError("A column of the batch has the wrong shape.")
+    for i in range(width):
+        shift, scale = center[i % len(center)], spread[i % len(spread)]
+        for b in range(size):
+            value = (x[b, i] - shift) / scale
+            out[first + i, b] = -limit if value < -limit else limit if value > limit else value
+
+
+@kernel
+def place(features: ndarray, action: ndarray, start: int, inputs: ndarray) -> None:
+    """Copy `[F, B]` and `[A, B]` into each critic's `[F + A, ...]`, from the column `start` on."""
+    width, size = features.shape
+    for critic in range(len(inputs)):
+        for i in range(inputs.shape[1]):
+            source, row = features[i] if i < width else action[i - width], inputs[critic, i, start:]
+            for b in range(size):
+                row[b] = source[b]

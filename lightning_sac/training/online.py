@@ -1,0 +1,164 @@
+"""One rank's online data: its ring, the pace at which it is filled, and its part of a checkpoint."""
+
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.replay.memory import CPU, choose_device
+from lightning_sac.data.replay.ring import Layout, RingBuffer
+from lightning_sac.data.replay.segments import SegmentLog, reshard
+from lightning_sac.data.settings import BufferSettings
+from lightning_sac.data.statistics import RewardTracker
+from lightning_sac.envs.collector import Collector, layout_of
+from lightning_sac.envs.interventions import Interventions
+from lightning_sac.envs.rollout import Act
+from lightning_sac.envs.vector import Environments
+from lightning_sac.errors import require
+
+DEFAULT_CAPACITY = 1_000_000
+RANDOM_STEPS_PER_DIMENSION, MOST_RANDOM_STEPS = 1000, 5000
+"""The default warm-up. After only 1,000 steps, a body with six joints often settles on a poor gait."""
+
+
+class OnlineData:
+    """Collects as many transitions as the updates so far are owed, however many environments there are.
+
+    Attributes:
+        scheduled: The transitions that each rank should have by now. It is the same on all ranks, so they
+            agree on when a limit is reached without asking each other.
+        collected: Those that this rank has. A vector environment overshoots by less than one step.
+    """
+
+    collector: Collector
+    interventions: Interventions
+
+    def __init__(
+        self,
+        spec: DataSpec,
+        settings: BufferSettings,
+        ranks: DistributedContext,
+        random_steps: int | None,
+        limit: int | None,
+    ) -> None:
+        if random_steps is None:
+            random_steps = min(RANDOM_STEPS_PER_DIMENSION * spec.action_size, MOST_RANDOM_STEPS)
+        require(
+            limit is None or limit > random_steps,
+            f"max_env_steps is {limit}, so the run would end within its {random_steps} steps of random "
+            "actions. Raise it, or lower random_steps.",
+        )
+        self.spec, self.settings, self.ranks = spec, settings, ranks
+        self.warm_up_steps, self.limit = math.ceil(random_steps / ranks.count), limit
+        self.scheduled, self.collected = 0.0, 0
+        self.log, self._intervention_log = SegmentLog(ranks.rank), SegmentLog(ranks.rank)
+
+    @property
+    def ring(self) -> RingBuffer:
+        return self.collector.ring
+
+    @property
+    def finished(self) -> bool:
+        return self.limit is not None and self.scheduled * self.ranks.count > self.limit - 1e-6
+
+    def start(
+        self,
+        envs: Environments,
+        rng: np.random.Generator,
+        discount: float,
+        horizon: float,
+        device: torch.device,
+        double: bool,
+        saved: list[dict[str, Any]],
+        near: Path,
+    ) -> None:
+        """Make the ring and begin episodes.
+
+        Args:
+            horizon: The most transitions that this rank can still collect in this run.
+            saved: Each former rank's `state`, to resume from.
+            near: Where the side files are if the checkpoint was moved.
+        """
+        earlier: Collector | None = getattr(self, "collector", None)
+        segments, oldest = [state["segments"] for state in saved], [state["oldest"] for state in saved]
+        held = earlier.ring.size if earlier else 0
+        if len(saved) == self.ranks.count:
+            held = saved[self.ranks.rank]["size"]
+        elif saved:
+            held = sum(part.num_rows for part in reshard(segments, oldest, near, self.ranks) if part)
+        capacity = math.ceil((self.settings.capacity or DEFAULT_CAPACITY) / self.ranks.count)
+        if self.settings.capacity is None:
+            capacity = int(min(capacity, held + horizon + envs.count))
+        if len(saved) != self.ranks.count:
+            capacity = max(capacity, held)  # Episodes do not share out evenly, and none may be lost.
+
+        layout = layout_of(envs, self.spec, double)
+        directory = Path(self.settings.directory).expanduser() if self.settings.directory else None
+        device = (
+            CPU if directory else choose_device(layout.bytes_for(capacity), device, self.settings.on_device)
+        )
+        ring = RingBuffer(capacity, layout, device, directory)
+        first_episode, rewards = 0, None
+        if saved:
+            self.log.restore(ring, segments, oldest, near, self.ranks)
+            first_episode, rewards = self._restore_counters(saved)
+        elif earlier:
+            ring.take_over(earlier.ring)
+            ring.end_episodes()
+            first_episode, rewards = earlier.next_episode, earlier.rewards
+        self.collector = Collector(envs, self.spec, ring, rng, discount, first_episode)
+        if not earlier:
+            self._start_interventions(layout_of(envs, self.spec, double, stacked=True), saved, near)
+        self.interventions.end_runs([])
+        self.collector.interventions = self.interventions
+        if rewards is not None:
+            self.collector.rewards = replace(rewards, running=[0.0] * envs.count)
+
+    def advance(self, steps: float, act: Act | None) -> None:
+        """Collect for one update, after warming up if the ring is empty."""
+        if self.scheduled == 0:
+            self.scheduled = self.warm_up_steps
+        elif self.ring.size == 0:
+            # Only this rank may have lost its replay, so the common schedule stays as it is.
+            while self.ring.size < min(max(self.warm_up_steps, 1), self.ring.capacity):
+                self.collector.step(act)
+        while self.collected < self.scheduled + steps - 1e-6:
+            self.collected += self.collector.step(act)
+        self.scheduled += steps
+
+    def state(self, folder: Path) -> dict[str, Any]:
+        """Write the new transitions to `folder`, and return what a checkpoint needs to find them all."""
+        return {
+            "segments": self.log.save(self.ring, folder),
+            "interventions": self._intervention_log.save(self.interventions.ring, folder),
+            "oldest": self.ring.count - self.ring.size,
+            "size": self.ring.size,
+            "scheduled": self.scheduled,
+            "collected": self.collected,
+            "next_episode": self.collector.next_episode,
+            "rewards": asdict(self.collector.rewards),
+        }
+
+    def _start_interventions(self, layout: Layout, saved: list[dict[str, Any]], near: Path) -> None:
+        segments = [state.get("interventions", []) for state in saved]
+        self.interventions = Interventions(layout, 1 + sum(own[-1]["stop"] for own in segments if own))
+        self._intervention_log.restore(self.interventions.ring, segments, [0] * len(saved), near, self.ranks)
+
+    def _restore_counters(self, saved: list[dict[str, Any]]) -> tuple[int, RewardTracker]:
+        own = saved[self.ranks.rank % len(saved)]
+        self.scheduled, self.collected, first_episode = (
+            own["scheduled"],
+            own["collected"],
+            own["next_episode"],
+        )
+        if len(saved) != self.ranks.count:
+            total = sum(state["collected"] for state in saved)
+            self.scheduled = total / self.ranks.count
+            self.collected = (total + self.ranks.rank) // self.ranks.count
+            first_episode = len(saved) * max(state["next_episode"] for state in saved)
+        return first_episode, RewardTracker(**own["rewards"])

@@ -1,0 +1,91 @@
+"""The ring against a plain list of the same transitions."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_sac import UsageError
+from lightning_sac.data.replay.ring import Layout, RingBuffer
+from lightning_sac.data.replay.storage import SampleWindow, Storage
+
+FLOAT = np.dtype(np.float32)
+LAYOUT = Layout({"x": ((2,), FLOAT)}, ((1,), FLOAT), FLOAT)
+ENDS = st.sampled_from([None, None, None, "terminated", "truncated"])
+SCRIPTS = st.integers(1, 3).flatmap(
+    lambda n: st.lists(st.lists(ENDS, min_size=n, max_size=n), min_size=1, max_size=25)
+)
+
+
+def fill(ring, script):
+    """Observations are (episode, t); actions and rewards are the transition's number."""
+    count = len(script[0])
+    history, episode, t, unused = [], np.arange(count), np.zeros(count), count
+    for ends in script:
+        numbers = np.arange(count) + len(history)
+        flags = [np.array([end == name for end in ends]) for name in ("terminated", "truncated")]
+        before, after = ({"x": np.stack([episode, t + shift], 1)} for shift in (0, 1))
+        ring.append(episode.copy(), before, numbers[:, None], numbers, after, *flags)
+        history += [(int(episode[i]), int(t[i]), ends[i]) for i in range(count)]
+        for i, end in enumerate(ends):
+            episode[i], t[i], unused = (unused, 0, unused + 1) if end else (episode[i], t[i] + 1, unused)
+    return history
+
+
+def check(storage, rows, history, first):
+    batch = storage.gather(rows, SampleWindow(3, 0.5, 3, ["x"]))
+    numbers = batch.action[:, 0].int().tolist()
+    for i, number in enumerate(numbers):
+        episode, t, _ = history[number]
+        own = [n for n in range(first, len(history)) if history[n][0] == episode]
+        window = [n for n in own if n >= number][:3]
+        oldest = history[own[0]][1]
+        assert batch.steps[i] == len(window)
+        assert batch.reward[i] == sum(n * 0.5**k for k, n in enumerate(window))
+        for frames, newest in ((batch.observation, t), (batch.next_observation, t + len(window))):
+            assert frames["x"][i].tolist() == [[episode, max(newest - back, oldest)] for back in (2, 1, 0)]
+        end = history[window[-1]][2]
+        assert (batch.terminated[i], batch.truncated[i]) == (end == "terminated", end == "truncated")
+    return set(numbers)
+
+
+@settings(max_examples=60)
+@given(SCRIPTS, st.integers(3, 30), st.integers(1, 9))
+def test_every_window_stays_in_its_episode_and_survives_a_round_trip(script, capacity, piece):
+    ring = RingBuffer(capacity, LAYOUT)
+    history = fill(ring, script)
+    first = max(0, len(history) - capacity)
+    held = set(range(first, len(history)))
+    assert set(ring.random_rows(600, np.random.default_rng(0))) == {number % capacity for number in held}
+    assert check(ring.storage, np.arange(ring.size), history, first) == held
+    assert check(Storage.of(ring.recording()), np.arange(ring.size), history, first) == held
+
+    smaller = RingBuffer(max(3, capacity // 2), LAYOUT)
+    for start in range(first, len(history), piece):
+        smaller.extend(ring.recording(start, min(start + piece, len(history))))
+    first = len(history) - smaller.size
+    assert check(smaller.storage, np.arange(smaller.size), history, first) == set(range(first, len(history)))
+
+
+def test_a_ring_on_disk_holds_the_same_and_leaves_no_file(tmp_path):
+    ring = RingBuffer(7, LAYOUT, directory=tmp_path / "ring")
+    history = fill(ring, [[None, "truncated"], ["terminated", None]] * 5)
+    assert len(check(ring.storage, np.arange(7), history, 13)) == 7
+    assert not list((tmp_path / "ring").iterdir())
+
+
+def test_frames_stay_bytes_and_are_stored_once():
+    ring = RingBuffer(1000, Layout({"camera": ((3, 8, 8), np.dtype(np.uint8))}, ((1,), FLOAT), FLOAT))
+    frame, no = {"camera": np.zeros((1, 3, 8, 8), np.uint8)}, np.array([False])
+    for step in range(2500):
+        ring.append(
+            np.array([step // 25]), frame, np.zeros((1, 1)), np.zeros(1), frame, no, no | (step % 25 == 24)
+        )
+    assert ring.storage.observations["camera"].nbytes < 1.06 * 1000 * 3 * 8 * 8
+
+
+@pytest.mark.parametrize("directory", [None, "disk"])
+def test_a_ring_that_cannot_fit_says_so_at_once(tmp_path, directory):
+    layout = Layout({"camera": ((3, 1000, 1000), np.dtype(np.uint8))}, ((1,), FLOAT), FLOAT)
+    with pytest.raises(UsageError, match=r"needs 3,150,0\d\d\.\d GB.*buffer\.capacity.*buffer\.directory"):
+        RingBuffer(10**9, layout, directory=directory and tmp_path / directory)

@@ -1,0 +1,135 @@
+"""When the fast path is taken, and what it costs to start."""
+
+import subprocess
+import sys
+
+import numba
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numba.core import caching
+
+from lightning_sac import SAC, ReplayDataModule
+from lightning_sac.core.options import dotted, to_plain
+from lightning_sac.settings import Settings
+from lightning_sac.training.backends.cpu_kernels import compiling, critics, layers, optimizer, policy, scaling
+from tests.toys import Sampled, fit
+from tests.training.backends.pairs import Trace, learner, offline
+
+
+class OwnLoss(SAC):
+    def _backup(self, batch, next_log_prob):
+        return super()._backup(batch._replace(reward=batch.reward.sign()), next_log_prob)
+
+
+class OwnOptimizer(SAC):
+    def configure_optimizers(self):
+        optimizers = super().configure_optimizers()
+        optimizers[0].param_groups[0]["weight_decay"] = 0.1
+        return optimizers
+
+
+class Prepared(SAC):
+    def setup(self, stage):
+        super().setup(stage)
+        self.prepare(self.agent)
+
+
+def prepared(action):
+    model = learner(Prepared)
+    model.prepare = action
+    return model
+
+
+def discrete():
+    return ReplayDataModule(env=lambda: Sampled(spaces.Discrete(3)), random_steps=4, batch_size=4)
+
+
+DECLINED = {
+    "fast is off": lambda: learner(fast=False),
+    "have SiLU": lambda: learner(actor={"final_activation": "silu"}),
+    "JointEncoder": lambda: learner(encoder={"encode_states": True}),
+    "OneHot": learner,
+    "ResidualBlock": lambda: learner(critic={"blocks": 1}),
+    "dropout": lambda: learner(critic={"dropout": 0.1}),
+    "CQL": lambda: learner(offline={"cql": 1.0}),
+    "precision": learner,
+    "anomaly": learner,
+    "overridden": lambda: learner(OwnLoss),
+    "customised": lambda: learner(OwnOptimizer),
+    "hooks": lambda: prepared(lambda agent: agent.critic.mlp.output.register_forward_hook(lambda *_: None)),
+    "frozen": lambda: prepared(lambda agent: agent.actor.mlp.layers[0].requires_grad_(False)),
+}
+
+
+@pytest.mark.parametrize("reason", DECLINED)
+def test_what_is_not_covered_runs_eagerly(reason, caplog):
+    options = {"precision": {"precision": "64-true"}, "anomaly": {"detect_anomaly": True}}.get(reason, {})
+    trace, data = Trace(), discrete() if reason == "OneHot" else offline()
+    with caplog.at_level("DEBUG", "lightning_sac.fast"):
+        fit(DECLINED[reason](), data, steps=1, callbacks=[trace], limit_val_batches=0, **options)
+    assert trace.fast == {False}
+    assert reason in caplog.text
+
+
+def test_a_subclass_that_leaves_the_update_alone_is_covered():
+    trace = Trace()
+    fit(prepared(lambda agent: None), offline(), steps=1, callbacks=[trace])
+    assert trace.fast == {True}
+
+
+def test_every_setting_has_been_considered():
+    """A new setting must be reproduced in lightning_sac/fast, or declined in coverage.py. Then list it."""
+    network = "hidden blocks expansion activation final_activation norm dropout unit_norm init output_init "
+    network += "lr betas gradient_clip"
+    groups = {
+        "actor.": f"{network} squash log_std_bounds soft_bounds std delay noise_hold q_reduction",
+        "critic.": f"{network} num_critics target_subset entropy_backup tau bins support scale_rewards",
+        "temperature.": "initial learn target_entropy entropy_per_dim lr",
+        "federation.": "every proximal",
+        "offline.": "cloning adaptive cql cql_actions fade_steps online_rate",
+        "": "discount n_step updates_per_step fast",
+    }
+    outside_the_update = ("encoder.", "camera.", "normalization.", "schedule.")
+    present = {name for name in dotted(to_plain(Settings())) if not name.startswith(outside_the_update)}
+    assert present == {prefix + name for prefix, names in groups.items() for name in names.split()}
+
+
+def test_each_kernel_compiles_once_and_a_new_process_finds_it_on_disk():
+    for settings in ({}, {"critic": {"norm": "layer", "bins": None, "tau": 1, "lr": 0}, "n_step": 2}):
+        fit(learner(**settings), offline(), steps=1)
+    modules = (critics, optimizer, layers, policy, scaling)
+    compiled = [value for module in modules for value in vars(module).values() if hasattr(value, "stats")]
+    kernels = [kernel for kernel in compiled if not kernel.targetoptions.get("no_cpython_wrapper")]
+    assert len(kernels) == 15
+    assert all(len(kernel.signatures) <= 1 for kernel in kernels)
+    script = (
+        "import numpy as np; from lightning_sac.training.backends.cpu_kernels.optimizer import _norm\n"
+        "print(_norm(np.float32([3, 4])), sum(_norm.stats.cache_hits.values()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["5.0", "1"]
+
+
+def test_kernels_work_with_nowhere_to_write(monkeypatch):
+    def refuse(self):
+        raise PermissionError
+
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
+    kernel = compiling.kernel(optimizer._norm.py_func)
+    assert kernel(np.float32([3, 4])) == 5
+    assert isinstance(kernel._cache, caching.NullCache)
+
+
+def test_exp_and_tanh_are_as_precise_as_float32():
+    @numba.njit
+    def both(values):
+        results = np.empty((len(values), 2), np.float32)
+        for row, x in enumerate(values):
+            results[row, 0], results[row, 1] = compiling.exp(x), compiling.tanh(x)
+        return results
+
+    values = np.linspace(-50, 88, 100_001, dtype=np.float32)
+    np.testing.assert_allclose(both(values)[:, 0], np.exp(values.astype(float)), rtol=2e-7)
+    np.testing.assert_allclose(both(values)[:, 1], np.tanh(values.astype(float)), rtol=0, atol=2e-7)
+    assert np.isnan(both(np.float32([np.nan]))).all()
+    assert both(np.float32([np.inf, -np.inf]))[:, 1].tolist() == [1, -1]
