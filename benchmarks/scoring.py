@@ -12,7 +12,7 @@ import numpy as np
 import yaml
 from records import QUIET, append
 
-from lightning_sac.cli.configs import PRESETS
+from lightning_sac.core.configs import PRESETS
 
 FIRST_SEED = 2_000_000
 VALIDATING = QUIET | {"limit_val_batches": 1.0, "max_epochs": -1}

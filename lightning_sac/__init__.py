@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING
 from lightning_sac.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_sac import losses, presets
+    from lightning_sac.algorithm import LossTerm, Update
     from lightning_sac.callbacks.graph import GraphEncoder
+    from lightning_sac.core.batch import Batch
+    from lightning_sac.core.spec import DataSpec
+    from lightning_sac.data import BatchTransform, Sampler
     from lightning_sac.data.indices import (
         create_dataloader_from_indices,
         load_client_indices,
@@ -21,16 +26,24 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "SAC",
+    "Batch",
+    "BatchTransform",
+    "DataSpec",
     "GraphEncoder",
+    "LossTerm",
     "Policy",
     "ReplayBuffer",
     "ReplayDataModule",
+    "Sampler",
     "TrainingError",
+    "Update",
     "UsageError",
     "create_dataloader_from_indices",
     "knn_graph",
     "load_client_indices",
     "load_public_indices",
+    "losses",
+    "presets",
 ]
 
 # Names resolve on first use, so that running a policy or reading a data set does not import Lightning.
@@ -38,6 +51,14 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "SAC": ".module",
+        "Batch": ".core.batch",
+        "BatchTransform": ".data",
+        "DataSpec": ".core.spec",
+        "LossTerm": ".algorithm",
+        "Sampler": ".data",
+        "Update": ".algorithm",
+        "losses": ".losses",
+        "presets": ".presets",
         "GraphEncoder": ".callbacks.graph",
         "Policy": ".policy",
         "ReplayBuffer": ".data.replay.buffer",

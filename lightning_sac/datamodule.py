@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -17,8 +17,8 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from lightning_sac.core.batch import Batch, Episodes
 from lightning_sac.core.distributed import DistributedContext
-from lightning_sac.core.options import NOT_STORED, as_group, to_plain
-from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.options import NOT_STORED, as_group, merge, to_plain
+from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.data import formats
 from lightning_sac.data.clients.splits import NO_ROWS, Splits, load_splits, single_client
 from lightning_sac.data.describe import Spaces, check_actions, conform, make_spec
@@ -28,20 +28,27 @@ from lightning_sac.data.map_style import read_map_style
 from lightning_sac.data.offline import OfflineData, every_row
 from lightning_sac.data.replay import segments
 from lightning_sac.data.replay.buffer import ReplayBuffer
+from lightning_sac.data.replay.samplers import ClientSampler, Sampler
 from lightning_sac.data.replay.storage import SampleWindow
+from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.data.settings import BufferSettings, SamplingSettings
+from lightning_sac.envs.collector import Collector
 from lightning_sac.envs.rollout import ObservationAdapter, play
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import require
+from lightning_sac.export.checkpoint import read_checkpoint
 from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, no_episodes
 from lightning_sac.training.online import OnlineData
-from lightning_sac.training.protocols import Learner
+from lightning_sac.training.protocols import DataSource, Learner
+from lightning_sac.training.stored_data import stored_data, without_code
+from lightning_sac.training.trainers import ranks_of
+from lightning_sac.utils.remembered import remember
 
 log = logging.getLogger(__name__)
 
 
-class ReplayDataModule(LightningDataModule):
+class ReplayDataModule(LightningDataModule, DataSource):
     """Serves batches of transitions: offline from `dataset`, online from `env`, or mixed from both.
 
     Args:
@@ -65,9 +72,11 @@ class ReplayDataModule(LightningDataModule):
         sampling: Where the rows of a batch come from.
         buffer: Where transitions are kept.
         gym: How environments are made.
+        extras: Further `info` keys or columns, to carry as `batch.extras`.
+        sampler: A `Sampler`: an object, a class, or a dict of `class_path` and `init_args`.
+        transforms: `BatchTransform`s for each training batch, given in the same ways.
+        collector: A subclass of `Collector`, or its `class_path` and `init_args`.
     """
-
-    spec: DataSpec
 
     def __init__(
         self,
@@ -91,6 +100,10 @@ class ReplayDataModule(LightningDataModule):
         sampling: SamplingSettings = SamplingSettings(),
         buffer: BufferSettings = BufferSettings(),
         gym: GymSettings = GymSettings(),
+        extras: list[str] | None = None,
+        sampler: dict[str, Any] | str | type | Sampler | None = None,
+        transforms: list[dict[str, Any] | str | type | BatchTransform] | None = None,
+        collector: dict[str, Any] | str | type | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
@@ -122,10 +135,20 @@ class ReplayDataModule(LightningDataModule):
         elif dataset is not None and Path(dataset).expanduser().exists():
             arguments["dataset"] = self.dataset = Path(dataset).expanduser().resolve()
         resolved = {name: getattr(self, name) for name in ("index_dir", "read", "sampling", "buffer", "gym")}
+        self.extras = [extras] if isinstance(extras, str) else list(extras or self.read.extras or ())
+        require(env is not None or collector is None, "A collector steps environments: give env too.")
+        self.sampler: Sampler = build_part(sampler or ClientSampler, Sampler)
+        self.transforms = [build_part(transform, BatchTransform) for transform in transforms or ()]
+        self.collector = collector or Collector
+        resolved |= {
+            name: describe_part(arguments[name]) for name in ("sampler", "collector") if arguments[name]
+        }
+        resolved |= {"transforms": [describe_part(part) for part in transforms or ()], "extras": self.extras}
         self.hparams.update(to_plain(arguments | resolved))
+        remember(self.env, self.eval_env, self.buffer.directory, self.read.cache_dir)
 
         self.ranks = DistributedContext()
-        self.replay_folder: Path | None = None
+        self._stream: TrainingStream | None = None
         self._offline: OfflineData | None = None
         self._online: OnlineData | None = None
         self._all_rows: EpisodeTable | None = None
@@ -134,6 +157,20 @@ class ReplayDataModule(LightningDataModule):
         self._rng: np.random.Generator | None = None
         self._saved: list[dict[str, Any]] = []
         self._filled_by: Callable[[], Any] = lambda: None
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        *,
+        weights_only: Any = None,
+        trust: bool = False,
+        **changes: Any,
+    ) -> Self:
+        """The data module of a stored run. `trust` lets it import what the file names."""
+        stored = stored_data(read_checkpoint(checkpoint_path), cls)
+        return cls(**merge(stored if trust else without_code(stored, to_plain(changes)), changes))
 
     @property
     def replay(self) -> ReplayBuffer:
@@ -152,12 +189,7 @@ class ReplayDataModule(LightningDataModule):
     def setup(self, stage: str = "fit") -> None:
         # Lightning 2.6 uses a name that torch 2.13 has deprecated. Users can do nothing about it.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning, "lightning")
-        trainer = self.trainer
-        self.ranks = (
-            DistributedContext(trainer.global_rank, trainer.world_size, 1 / trainer.world_size)
-            if trainer
-            else DistributedContext()
-        )
+        self.ranks = ranks_of(self.trainer)
         needs = {"fit": ("dataset", "env"), "predict": ("dataset",)}.get(stage, ("dataset", "eval_env"))
         stage = getattr(stage, "value", stage)
         require(
@@ -195,26 +227,26 @@ class ReplayDataModule(LightningDataModule):
         )
         if self._filled_by() is not learner or self._saved:
             self._online = None  # The same model may go on with its buffer, but another starts afresh.
+            self.sampler.reset()
         self._filled_by = weakref.ref(learner)
         if self._rng is None or self._online is None:
             self._rng = np.random.default_rng(self.ranks.new_seed())
         if len(self._saved) == self.ranks.count:
             self._rng.bit_generator.state = self._saved[self.ranks.rank]["rng"]
+            kind, state = self._saved[self.ranks.rank].get("sampler", (None, {}))
+            if kind == type(self.sampler).__name__:
+                self.sampler.load_state_dict(state)
+            elif state:
+                warnings.warn(f"The run sampled with {kind}. Give it again to go on with it.", stacklevel=2)
         elif self._saved:
+            if self._saved[0].get("sampler", (None, {}))[1]:
+                warnings.warn("On another number of ranks, the sampler starts afresh.", stacklevel=2)
             self._rng = np.random.default_rng([self.ranks.new_seed(), trainer.global_step])
         if self._envs is not None:
             self._start_online(self._envs, self._rng)
         self._saved = []
-        stream = TrainingStream(
-            trainer,
-            self._offline,
-            self._online,
-            window,
-            self._rng,
-            self.batch_size,
-            self.sampling.dataset_share,
-        )
-        return Loader([stream.next_batch] * self.updates_per_epoch)
+        self._stream = TrainingStream(self, self._offline, self._online, window, self._rng)
+        return Loader([self._stream.next_batch] * self.updates_per_epoch)
 
     def val_dataloader(self) -> Loader:
         return self._evaluation_loader("val")
@@ -239,6 +271,7 @@ class ReplayDataModule(LightningDataModule):
         if self._rng is None:
             return {}
         own: dict[str, Any] = {"rng": self._rng.bit_generator.state}
+        own["sampler"] = type(self.sampler).__name__, self.sampler.state_dict()
         if self._online is not None:
             root = Path(self._attached()[0].default_root_dir)
             own["online"] = self._online.state((self.replay_folder or root / segments.FOLDER).resolve())
@@ -247,6 +280,14 @@ class ReplayDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is not None and self.trainer.state.fn == "fit":
             self._saved = state_dict["ranks"]
+
+    @property
+    def wants_td_errors(self) -> bool:
+        return type(self.sampler).update is not Sampler.update
+
+    def report_td_errors(self, td_errors: torch.Tensor) -> None:
+        assert self._stream is not None
+        self._stream.report(td_errors.cpu().numpy())
 
     def prune_replay(self) -> None:
         if self._online is not None:
@@ -260,7 +301,7 @@ class ReplayDataModule(LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """What a spawned process gets: the settings, without environments or buffers."""
-        live = ("_offline", "_online", "_all_rows", "_envs", "_eval_envs", "_rng")
+        live = ("_offline", "_online", "_all_rows", "_envs", "_eval_envs", "_rng", "_stream")
         return vars(self) | dict.fromkeys(live) | {"_filled_by": type(None)}
 
     def _attached(self) -> tuple[Trainer, Learner]:
@@ -274,7 +315,7 @@ class ReplayDataModule(LightningDataModule):
     def _open_environments(self, stage: str) -> Spaces | None:
         self.teardown()
         if stage == "fit" and self.env is not None:
-            self._envs = Environments(self.env, self.num_envs, self.gym, training=True)
+            self._envs = Environments(self.env, self.num_envs, self.gym, training=True, extras=self.extras)
         unused = self._envs is not None and self.trainer is not None and self.trainer.limit_val_batches == 0
         if self.eval_env is not None and not unused:
             copies = min(self.gym.eval_copies, math.ceil(self.eval_episodes / self.ranks.count))
@@ -292,6 +333,7 @@ class ReplayDataModule(LightningDataModule):
         if isinstance(self.dataset, str | os.PathLike):
             # Resizing while reading spares the memory of the large frames.
             options = replace(self.read, image_size=self.read.image_size or self.image_size)
+            options = replace(options, extras=self.extras or None)
             with warnings.catch_warnings():
                 if self.image_size:  # `conform` resizes the others.
                     warnings.filterwarnings("ignore", "No observation is a uint8 image")
@@ -301,7 +343,13 @@ class ReplayDataModule(LightningDataModule):
                 self.read == ReadOptions(), "The read options apply to files. Give them to ReplayBuffer.load."
             )
             is_buffer = isinstance(self.dataset, ReplayBuffer)
-            recording = self.dataset.recording() if is_buffer else read_map_style(self.dataset)
+            recording = self.dataset.recording() if is_buffer else read_map_style(self.dataset, self.extras)
+        held = recording.extras
+        require(
+            held.keys() >= {*self.extras},
+            f"extras asks for {self.extras}, and the data set has {list(held)}.",
+        )
+        recording = replace(recording, extras={name: held[name] for name in self.extras})
         split = {"validate": "val", "test": "test"}.get(stage, "train")
         if self.index_dir is not None and stage != "predict":
             return recording, load_splits(recording, self.index_dir, self.clients, split)
@@ -332,7 +380,7 @@ class ReplayDataModule(LightningDataModule):
         trainer, learner = self._attached()
         if self._online is None:
             self._online = OnlineData(
-                self.spec, self.buffer, self.ranks, self.random_steps, self.max_env_steps
+                self.spec, self.buffer, self.ranks, self.random_steps, self.max_env_steps, self.collector
             )
         warm_up = self._online.warm_up_steps
         limits = [(self.max_env_steps or math.inf) / self.ranks.count]

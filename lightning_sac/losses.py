@@ -4,7 +4,6 @@
 `discount ** steps` for a transition that goes on or is truncated, and 0 for one that terminated.
 """
 
-import torch
 from torch import Tensor
 
 NARROW, BROAD = 0.4, 0.75
@@ -25,9 +24,14 @@ def soft_target(next_q: Tensor, reward: Tensor, bootstrap: Tensor, bonus: Tensor
     return reward + bootstrap * (next_q.amin(0) + bonus)
 
 
-def critic_loss(q: Tensor, target: Tensor) -> Tensor:
-    """Each critic's mean of `(Q(s, a) - y)^2`, summed. `q` is `[E, B]` and `target` is `[B]`."""
-    return (q - target).square().mean(1).sum()
+def critic_loss(q: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+    """Each critic's mean of `weight * (Q(s, a) - y)^2`, summed. `q` is `[E, B]`, and the others `[B]`."""
+    return ensemble_loss((q - target).square(), weight)
+
+
+def ensemble_loss(errors: Tensor, weight: Tensor | None = None) -> Tensor:
+    """Each critic's mean of `weight * errors`, summed. `errors` is `[E, B]` and `weight` is `[B]`."""
+    return (errors if weight is None else errors * weight).mean(1).sum()
 
 
 def categorical_target(
@@ -41,20 +45,23 @@ def categorical_target(
     probabilities = next_logits.softmax(-1)
     lowest = (probabilities * atoms).sum(-1).min(0).indices
     mass = probabilities.take_along_dim(lowest[None, :, None], dim=0)[0]
-    moved = reward[:, None] + bootstrap[:, None] * (atoms + bonus[:, None])
+    return project(mass, reward[:, None] + bootstrap[:, None] * (atoms + bonus[:, None]), atoms)
+
+
+def project(mass: Tensor, values: Tensor, atoms: Tensor) -> Tensor:
+    """`[B, K]`: the `mass` at each of `values`, both `[B, N]`, shared between the two atoms around it."""
     last = len(atoms) - 1
-    position = ((moved - atoms[0]) * (last / (atoms[-1] - atoms[0]))).clamp(0, last)
+    position = ((values - atoms[0]) * (last / (atoms[-1] - atoms[0]))).clamp(0, last)
     # NaN must reach the loss, where it is reported, and not the index, where it would crash.
     below = position.nan_to_num(0).long().clamp(max=last - 1)
     upper_mass = mass * (position - below)
-    return (
-        torch.zeros_like(mass).scatter_add(1, below, mass - upper_mass).scatter_add(1, below + 1, upper_mass)
-    )
+    empty = mass.new_zeros(len(mass), len(atoms))
+    return empty.scatter_add(1, below, mass - upper_mass).scatter_add(1, below + 1, upper_mass)
 
 
-def categorical_critic_loss(logits: Tensor, target: Tensor) -> Tensor:
+def categorical_critic_loss(logits: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
     """Each critic's mean cross-entropy, summed. `logits` is `[E, B, K]` and `target` is `[B, K]`."""
-    return -(target * logits.log_softmax(-1)).sum(-1).mean(1).sum()
+    return ensemble_loss(-(target * logits.log_softmax(-1)).sum(-1), weight)
 
 
 def actor_loss(q: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:

@@ -1,21 +1,35 @@
-"""`SAC`: Soft Actor-Critic as a LightningModule. `E` counts critics, `B` rows and `A` action dimensions."""
+"""`SAC`: Soft Actor-Critic as a LightningModule. Start reading at `SAC.update_networks`.
 
-from functools import reduce
-from typing import Any, cast
+docs/algorithm.md has the equations, and docs/extending.md shows how to change them.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import IO, Any, Self
 
 import numpy as np
 import torch
+from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
 
 from lightning_sac import losses
-from lightning_sac.algorithm import regularizers
-from lightning_sac.core.batch import Batch, Observation, concatenate
-from lightning_sac.core.observations import Arrays
-from lightning_sac.core.options import records_arguments
-from lightning_sac.data.replay.transforms import shift_batch
-from lightning_sac.networks.modes import evaluating
+from lightning_sac.algorithm import LossTerm, Update, polyak_update
+from lightning_sac.callbacks.defaults import add_default_callbacks
+from lightning_sac.core.batch import Batch, Episodes, Rows
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.observations import Arrays, as_array
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.map_style import as_batch
+from lightning_sac.errors import require
+from lightning_sac.export.checkpoint import HEADER_KEY, Header, metadata_of, refuse_other_task
+from lightning_sac.export.folder import SavedModel
+from lightning_sac.export.hub import HubMixin
+from lightning_sac.networks import Agent, evaluating
+from lightning_sac.policy import Policy
 from lightning_sac.settings import (
     ActorSettings,
+    BackendName,
     CameraSettings,
     CriticSettings,
     EncoderSettings,
@@ -23,36 +37,47 @@ from lightning_sac.settings import (
     NormalizationSettings,
     OfflineSettings,
     ScheduleSettings,
+    Settings,
     TemperatureSettings,
 )
-from lightning_sac.training.backends import choose_path
-from lightning_sac.training.inference import Inference
-from lightning_sac.training.optimization import ACTOR_LOSSES, Step, rate_factor
+from lightning_sac.training import legacy, trainers
+from lightning_sac.training.builder import ModelBuilder, load_model, records_arguments
+from lightning_sac.training.evaluation import Evaluation, predictions
+from lightning_sac.training.optimizers import default_optimizers, main_networks, trainable
+from lightning_sac.training.protocols import DataSource
+from lightning_sac.training.run import TrainingRun, describe_in
 
-STATISTICS_INTERVAL = 16
-"""Updates between two refreshes of the running normalisers and the reward scale."""
 
-
-class SAC(Inference):
+class SAC(LightningModule, HubMixin):
     """Soft Actor-Critic. Shapes come from the data and are saved with the model.
 
     Args:
-        actor: The Gaussian policy.
+        actor: The policy.
         critic: The ensemble of Q-functions.
         temperature: The weight of the entropy bonus.
         encoder: From observations to one vector.
         camera: Augmentation and pretrained backbones.
-        offline: What holds the policy near the data.
+        offline: The losses that keep the policy near the logged actions.
         normalization: How observations are scaled before the encoder.
         schedule: A decay of all learning rates.
         federation: Ranks that train alone and average their models now and then.
+        losses: Further `LossTerm`s: objects, classes, or dicts of `class_path` and `init_args`.
         discount: The weight of a reward one step later.
         n_step: Rewards summed before the target bootstraps. None is 3 online, and 1 with a data set.
         updates_per_step: Critic updates for each transition that a rank collects. It may be a fraction.
-        fast: Where they apply, use the hand-derived update on a CPU and a CUDA graph on a GPU.
+        backend: How the update is run. `auto` takes `cpu_kernels` or `cuda_graph` where they apply.
+        fast: False is the same as the backend `eager`.
+        spec: The task. With it the networks exist at once, and any DataLoader can supply the batches.
     """
 
-    _given: dict[str, Any]
+    agent: Agent
+    settings: Settings
+    loss_terms: Any
+    """The `LossTerm`s in `losses`, then those that the settings ask for."""
+    data_source: DataSource
+    default_callbacks: Sequence[Callback] = ()
+    """Added to a Trainer that has none of their kind."""
+    _init_calls: Any
 
     @records_arguments
     def __init__(
@@ -67,169 +92,232 @@ class SAC(Inference):
         normalization: NormalizationSettings = NormalizationSettings(),
         schedule: ScheduleSettings = ScheduleSettings(),
         federation: FederationSettings = FederationSettings(),
+        losses: list[dict[str, Any] | str | type | LossTerm] | None = None,
         discount: float = 0.99,
         n_step: int | None = None,
         updates_per_step: float = 1.0,
+        backend: BackendName = "auto",
         fast: bool = True,
+        spec: Any = None,
     ) -> None:
-        super().__init__(self._given)
+        super().__init__()
+        self.automatic_optimization = False
+        self.ranks, self.trained = DistributedContext(), False
+        self.last_metrics: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}
+        self._run: TrainingRun | None = None
+        self._builder = ModelBuilder(self, self._init_calls[-1])
 
-    def training_step(self, batch: Batch, batch_idx: int) -> None:
-        step, settings = self.global_step, self.settings
-        if step % STATISTICS_INTERVAL == 0:
-            self._refresh_statistics(batch)
-        rate = rate_factor(settings.schedule, step)
-        self._critic_descent.set_rates(rate)
-        self._actor_descent.set_rates(rate * (settings.offline.online_rate if self._went_online else 1))
-        regularizers.follow_run(self.agent, settings.offline, batch, self._count_env_steps(batch))
-        if settings.camera.shift:
-            batch = shift_batch(batch, self._source.spec.image_keys, settings.camera.shift, self._generator)
-        update = self._update if self._fast is None else self._fast.update
-        actions = 2 + (2 * settings.offline.cql_actions if settings.offline.cql else 0)
-        draws = self._noise(actions, len(batch.action)), self._target_critics()
-        # Only the critics' optimizer goes through Lightning's wrapper, so `global_step` counts their updates.
-        counted = cast(Any, self.optimizers())[0].step
-        self.last_metrics.update(update(batch, *draws, step % settings.actor.delay == 0, counted))
-        # Reading the guard makes the host wait for a GPU, which the refresh does anyway.
-        if self.device.type == "cpu" or step % STATISTICS_INTERVAL == 0:
-            self._guard.check(step + 1, batch)
-        if self._federation is not None:
-            self._federation.after_update(step + 1)
-        self.metadata.pop("scores", None)  # They were those of other weights.
-        self.trained = True
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__init__" in vars(cls):
+            cls.__init__ = records_arguments(cls.__init__)  # type: ignore[method-assign]
 
-    def _update(
-        self, batch: Batch, noise: Tensor, subset: Tensor | None, with_actor: bool, step: Step
-    ) -> dict[str, Tensor]:
-        """One update, and its figures. It waits for the device only if an encoder does, as for point clouds.
+    # The algorithm
 
-        Args:
-            noise: `[2 or more, B, A]`: for the next action, for the actor's own, and the rest for CQL.
-            subset: The critics of the target, or None for all.
-            step: Steps the critics' optimizer.
-        """
-        agent, size, cql = self.agent, len(batch.action), self.settings.offline.cql
-        both = agent.prepare(concatenate([batch.observation, batch.next_observation]))
-        action = agent.action_scaler.to_unit(batch.action)
-
-        loss, q, features = self._critic_loss(batch, both, noise[0], subset)
-        metrics, actor_features = {"critic_loss": loss, "q": q}, features.detach()
-        if not agent.shared and (with_actor or cql):
-            actor_features = agent.encoder(_rows(both, slice(size)))
-        if cql:
-            metrics["cql_loss"] = regularizers.conservatism(
-                agent, cql, features, actor_features, action, noise[2:]
-            )
-            loss = loss + metrics["cql_loss"]
-        metrics["critic_grad_norm"] = self._critic_descent.minimize(loss, step)
-
-        if with_actor:
-            metrics |= self._actor_losses(actor_features, features.detach(), action, noise[1])
-            # The actor, the temperature and the model of the data share no parameter: one pass serves all.
-            loss = reduce(torch.add, [metrics[name] for name in ACTOR_LOSSES if name in metrics])
-            metrics["actor_grad_norm"] = self._actor_descent.minimize(loss)
-
-        self._polyak.step(self.settings.critic.tau, self._guard)
-        return {name: value.detach() for name, value in metrics.items()}
-
-    def _critic_loss(
-        self, batch: Batch, both: Observation, noise: Tensor, subset: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The Bellman error, the Q-values and the features of the observations. `both` holds s, then s'."""
-        agent, size = self.agent, len(batch.action)
-        following, action = _rows(both, slice(size, None)), agent.action_scaler.to_unit(batch.action)
-        # Batch statistics must be those of (s, a) and (s', a') together, or the two would be on
-        # different scales (Bhatt et al., 2024). So with them, each critic sees one joint batch.
-        joint = self.settings.critic.norm == "batch"
-        if joint and agent.target_encoder is not None:
-            features, next_features = agent.critic_encoder(both).split(size)
-        else:
-            features = agent.critic_encoder(_rows(both, slice(size)))
-            with torch.no_grad(), evaluating(agent.critic_encoder):
-                next_features = agent.critic_encoder(following)
-            if joint:
-                # Batch statistics send s' a gradient that balances that of s. Dropped, it would let the
-                # features drift until they saturate. So s takes it, which spares a backward pass through s'.
-                next_features = next_features + (features - features.detach())
-
+    def update_networks(self, batch: Batch, update: Update) -> None:
+        """One update, in the order of the paper's algorithm. `update` holds what has been computed so far."""
+        parts = [self, *self.loss_terms]
+        update.evaluate_critics()
         with torch.no_grad():
-            with evaluating(agent.encoder, agent.actor):
-                actor_features = next_features if agent.shared else agent.encoder(following)
-                next_action, next_log_prob = agent.actor.sample(actor_features, noise)
-            target_features = (
-                next_features if agent.target_encoder is None else agent.target_encoder(following)
-            )
-            if joint:
-                action = next_action = torch.cat([action, next_action])
-                target_features = torch.cat([features, target_features])
-            next_prediction = agent.target_critic(target_features, next_action)[:, -size:]
-            next_prediction = next_prediction if subset is None else next_prediction[subset]
-            target = agent.critic.target(next_prediction, *self._backup(batch, next_log_prob))
+            update.target = self.td_target(batch, update)
+        update.minimize("critic", [part.critic_losses(batch, update) for part in parts])
+        if update.trains_actor:
+            update.evaluate_actor()
+            update.minimize("actor", [part.actor_losses(batch, update) for part in parts])
+        self.update_targets()
 
-        inputs = torch.cat([features, next_features]) if joint else features
-        prediction = agent.critic(inputs, action)[:, :size]
-        q = agent.critic.value(prediction.detach())
-        return agent.critic.loss(prediction, target), q, features
-
-    def _backup(self, batch: Batch, next_log_prob: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The scaled reward, the weight of the next value, and the entropy bonus: `[B]` each."""
-        reward = batch.reward.reshape(-1).to(next_log_prob.dtype) / self.agent.reward_scale.value
-        bootstrap = losses.bootstrap_weight(
-            batch.terminated.reshape(-1), self.settings.discount, batch.steps, reward
-        )
+    def td_target(self, batch: Batch, update: Update) -> Tensor:
+        """`y = r + discount * (min Q'(s', a') - alpha log pi(a'|s'))`, in the form of the critics' head."""
         temperature = self.agent.temperature() if self.settings.critic.entropy_backup else 0.0
-        return reward, bootstrap, -temperature * next_log_prob
+        bonus = -temperature * update.next_log_prob
+        return self.agent.critic.target(update.next_prediction, update.reward, update.bootstrap, bonus)
 
-    def _actor_losses(
-        self, features: Tensor, critic_features: Tensor, data_action: Tensor, noise: Tensor
-    ) -> dict[str, Tensor]:
-        agent, temperature = self.agent, self.agent.temperature()
-        mean, log_std = agent.actor.gaussian(features)
-        action, log_prob = agent.actor.draw(mean, log_std, noise)
-        with evaluating(agent.critic):
-            q = agent.critic.value(agent.critic(critic_features, action))
-        q = q.amin(0) if self.settings.actor.q_reduction == "min" else q.mean(0)
-        return regularizers.cloning(agent, self.settings.offline, features, mean, data_action, q) | {
-            "actor_loss": losses.actor_loss(q, log_prob, temperature),
-            "temperature_loss": losses.temperature_loss(
-                temperature, log_prob, agent.temperature.target_entropy
-            ),
-            "entropy": -log_prob.mean(),
+    def critic_losses(self, batch: Batch, update: Update) -> dict[str, Tensor]:
+        """How far `Q(s, a)` is from `y`. Every entry is minimised, and logged as `train/NAME`."""
+        return {"critic_loss": self.agent.critic.loss(update.prediction, update.target, batch.weight)}
+
+    def actor_losses(self, batch: Batch, update: Update) -> dict[str, Tensor]:
+        """`alpha log pi(a|s) - Q(s, a)` for the policy's own action, and `alpha (entropy - its target)`."""
+        temperature, target_entropy = self.agent.temperature(), self.agent.temperature.target_entropy
+        return {
+            "actor_loss": losses.actor_loss(update.policy_q, update.log_prob, temperature),
+            "temperature_loss": losses.temperature_loss(temperature, update.log_prob, target_entropy),
         }
 
-    def _target_critics(self) -> Tensor | None:
-        critics, subset = self.settings.critic.num_critics, self.settings.critic.target_subset
-        if subset is None or subset == critics:
-            return None
-        return torch.rand(critics, generator=self._generator, device=self.device).topk(subset).indices
+    def update_targets(self) -> None:
+        """Move each target network a step of `tau` towards its source."""
+        tau = (~self.agent.halted).to(self.dtype) * self.settings.critic.tau
+        for source, target in self.agent.target_pairs():
+            polyak_update(source, target, tau)
 
-    def _noise(self, *leading: int) -> Tensor:
-        shape = (*leading, self.agent.spec.action_size)
-        return torch.randn(
-            shape, generator=self._generator, device=self.device, dtype=self.agent.reward_scale.value.dtype
+    # What it trains
+
+    def build_agent(self, spec: DataSpec) -> Agent:
+        """The networks. Add your own here, to the agent or to `self`. The targets are copied afterwards."""
+        return Agent(spec, self.settings)
+
+    def actor_parameters(self) -> Iterator[Tensor]:
+        """The parameters that `actor_losses` train. `critic_losses` train all others."""
+        terms = [term for term in self.loss_terms if term.phase == "actor"]
+        yield from trainable(
+            main_networks(self.agent)[1], self.agent.temperature, self.agent.behavior, *terms
         )
 
+    def configure_optimizers(self) -> Any:
+        """The critics' and the actor's. Each optimizer steps in the phases that train its parameters."""
+        return default_optimizers(self._ready(), self.settings)
+
+    # Lightning's steps
+
+    def training_step(self, batch: Any, batch_idx: int) -> None:
+        """Refresh the statistics, draw the noise, and have a backend run `update_networks`."""
+        assert self._run is not None, "An own setup must call super().setup(stage)."
+        self._run.train_on(batch)
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if isinstance(batch, Episodes):
+            self._evaluation.add_episodes(batch)
+        else:
+            self._evaluation.add_rows(self, as_batch(batch, self.agent.spec))
+
+    test_step = validation_step
+
+    def predict_step(self, batch: Rows, batch_idx: int) -> dict[str, Tensor]:
+        return predictions(self.agent, batch)
+
+    # Asking a trained model
+
     @torch.no_grad()
-    def _refresh_statistics(self, batch: Batch) -> None:
-        agent, ranks = self.agent, self._update_ranks
-        agent.normalizer.update(agent.inputs(batch.observation), ranks)
-        if self.settings.critic.scale_rewards and batch.rewards_seen is not None:
-            with evaluating(agent):
-                q = agent.q_values(
-                    agent.prepare(batch.observation), agent.action_scaler.to_unit(batch.action)
-                )
-            agent.reward_scale.update(batch.rewards_seen, q if self.settings.critic.bins else q * 0, ranks)
+    def forward(self, observation: Any) -> Tensor:
+        """The deterministic action for a raw observation, single or batched, in the environment's units."""
+        batch, leading = self._ready().batch_of(observation)
+        with evaluating(self.agent):
+            return self.agent(batch).reshape((*leading, *self.agent.spec.action_shape))
+
+    @torch.no_grad()
+    def encode(self, observation: Any) -> Tensor:
+        """The critics' features of raw observations: `[..., features]`."""
+        batch, leading = self._ready().batch_of(observation)
+        with evaluating(self.agent):
+            return self.agent.critic_encoder(self.agent.prepare(batch)).reshape(*leading, -1)
+
+    @torch.no_grad()
+    def q_values(self, observation: Any, action: Any, target: bool = False) -> Tensor:
+        """`[critics, ...]` in the units of the rewards, for raw observations and actions."""
+        agent = self._ready()
+        (batch, leading), actions = agent.batch_of(observation), agent.tensor(as_array(action))
+        expected = (*leading, *agent.spec.action_shape)
+        require(
+            actions.numel() == np.prod(expected),
+            f"The actions have the shape {tuple(actions.shape)}; expected {expected}.",
+        )
+        with evaluating(agent):
+            q = agent.q_values(agent.prepare(batch), agent.action_scaler.to_unit(actions), target)
+        return q.reshape(-1, *leading)
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
-        if self._fast is not None:
-            return self._fast.explore(observation, noise)
+        """Actions in the environment's units, for raw observations and standard normal noise."""
+        if self._run is not None and self._run.backends is not None:
+            return self._run.backends.explore(observation, noise)
         return self.agent.act(observation, torch.from_numpy(noise))
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        # Chosen once a run: the two paths round differently, and a resumed run must repeat bit for bit.
-        self._fast = choose_path(self, SAC, (self._critic_descent, self._actor_descent))
+    def to_policy(self, device: torch.device | str = "cpu") -> Policy:
+        """A copy of the actor as it is now."""
+        return Policy(self._to_saved(), device, network=self.agent)
 
+    # Setting up, saving and loading
 
-def _rows(observation: Observation, rows: slice) -> Observation:
-    return {key: value[rows] for key, value in observation.items()}
+    def configure_callbacks(self) -> list[Callback]:
+        add_default_callbacks(self.trainer, self.default_callbacks)
+        return []  # Returning them would make Lightning drop the user's own callbacks of related types.
+
+    def setup(self, stage: str) -> None:
+        trainers.refuse_unsupported(self.trainer)
+        legacy.warn_of_old_hooks(self)
+        self.data_source = trainers.find_data_source(self.trainer, self._builder.chosen.get("n_step"))
+        self.ranks, self._evaluation = self.data_source.ranks, Evaluation()
+        self._builder.build_for(self.data_source.spec)
+        trainers.install(self.trainer, self._evaluation)
+        if stage == "fit":
+            self._run = TrainingRun(self)
+            trainers.install(self.trainer, self._run)
+
+    def add_encoder_part(self, part: dict[str, Any], raw_keys: list[str]) -> None:
+        """Encode some keys with a module of their own, and leave `raw_keys` unnormalised for it."""
+        self._builder.add_encoder_part(part, raw_keys)
+
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        """Inside it, the ranks of a federated run all hold their average."""
+        federation = self._run and self._run.federation
+        return federation.averaged() if federation else nullcontext()
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike[str] | IO[bytes],
+        map_location: torch.device | str | None = None,
+        *,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        trust: bool = False,
+        **changes: Any,
+    ) -> Self:
+        """Load a model, onto the CPU by default. It needs neither the data nor the callbacks.
+
+        Args:
+            checkpoint_path: The file.
+            map_location: The device to put the model on.
+            strict: Whether every weight must be there. True by default.
+            weights_only: Accepted as in Lightning. The file is always read without running code from it.
+            trust: Allow importing the classes that the checkpoint names outside this package.
+            changes: Arguments to change, such as `critic={"lr": 1e-4}`.
+        """
+        return load_model(
+            cls, SavedModel.from_checkpoint(checkpoint_path), map_location, strict, trust, **changes
+        )
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Build the networks first: the parent of a spawned run has none, and would keep nothing."""
+        if HEADER_KEY in state_dict or not self._builder.built:
+            self._builder.build_stored(state_dict, running=self._run is not None and self._run.active)
+        self.trained = True
+        self.metadata.pop("scores", None)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def get_extra_state(self) -> Tensor:
+        return self._builder.header().encode() if self._builder.built else torch.zeros(0, dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """`load_state_dict` has read it already."""
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        describe_in(checkpoint, self)
+        if self._run is not None:  # Lightning asks no callback when it saves the weights alone.
+            self._run.on_save_checkpoint(self.trainer, self, checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        header = Header.of(checkpoint.get("state_dict"))
+        self._builder.settings_for(header)
+        refuse_other_task(header.spec, self.data_source.spec)
+        del self.agent  # `load_state_dict` builds it with the checkpoint's settings.
+        self.metadata = metadata_of(checkpoint)
+        if self.trainer.state.fn != "fit":
+            checkpoint.pop("callbacks", None)  # Or Lightning asks for the callbacks of the training run.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a spawned process gets the model, without the state of a run."""
+        return super().__getstate__() | {"_run": None, "_evaluation": None, "data_source": None}
+
+    def _ready(self) -> Agent:
+        require(self._builder.built, "The model has no networks yet. Fit it, load it, or give it a spec.")
+        return self.agent
+
+    def _to_saved(self) -> SavedModel:
+        self._ready()
+        return SavedModel.of(self.state_dict(), dict(self.metadata))
+
+    _from_saved: Any = classmethod(load_model)
+    _critic_loss, _actor_losses, _backup = legacy.critic_loss, legacy.actor_losses, legacy.backup

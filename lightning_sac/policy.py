@@ -1,5 +1,6 @@
 """A trained actor, for use outside training. Nothing here imports Lightning."""
 
+import copy
 import os
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -32,9 +33,15 @@ class Policy(HubMixin):
     Make one with `Policy.load`, `Policy.from_pretrained` or `SAC.to_policy`.
     """
 
-    def __init__(self, stored: SavedModel, device: torch.device | str = "cpu", trust: bool = False) -> None:
+    def __init__(
+        self,
+        stored: SavedModel,
+        device: torch.device | str = "cpu",
+        trust: bool = False,
+        network: PolicyNetwork | None = None,
+    ) -> None:
         self._header, self.metadata, self._device = stored.header, dict(stored.metadata), torch.device(device)
-        self._network = load_network(stored, trust).to(device).eval().requires_grad_(False)
+        self._network = load_network(stored, trust, network).to(device).eval().requires_grad_(False)
         self._numpy_policy = NumpyPolicy(self._network) if NumpyPolicy.covers(self._network) else None
         self._features = self.spec.unstacked()
         self._shapes = {key: feature.shape for key, feature in self._features.items()}
@@ -142,19 +149,30 @@ class Policy(HubMixin):
         return cls(stored, **options)
 
 
-def load_network(stored: SavedModel, trust: bool) -> PolicyNetwork:
-    """The part of a model that acts, with its own copy of the weights."""
+def load_network(stored: SavedModel, trust: bool, live: PolicyNetwork | None = None) -> PolicyNetwork:
+    """The part of a model that acts, with its own copy of the weights. `live` is the model's, if at hand."""
     spec, settings = stored.header.spec, stored.header.settings
-    if not trust:
-        refuse_untrusted(settings)
+    require(
+        live is not None or not stored.metadata.get("own_policy"),
+        "This model's actor was changed in build_agent, which Policy cannot repeat. Load the model with its "
+        "class and call to_policy(), or give the actor by actor.class_path.",
+    )
+    if (
+        not trust and live is None
+    ):  # Acting needs no critic, optimizer or loss term, so those are not imported.
+        refuse_untrusted([settings["encoder"], settings["actor"] | {"optimizer": None}])
     try:
         with torch.random.fork_rng(devices=[]):  # Loading should not shift the caller's random numbers.
             network = PolicyNetwork(spec, as_group(Settings, settings, "checkpoint"))
+        for name in dict(network.named_children()) if stored.metadata.get("own_policy") else ():
+            setattr(network, name, copy.deepcopy(getattr(live, name)))
         weights = {name: stored.weights[f"agent.{name}"] for name in network.state_dict()}
         network.to(weights["action_scaler.low"].dtype).load_state_dict(weights)
     except KeyError as error:
         raise UsageError(f"The model lacks some of the actor's weights, such as {error}.") from None
-    except (RuntimeError, TypeError) as error:
-        cause = str(error).splitlines()[-1].strip()
+    except UsageError:
+        raise
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        cause = str(error).strip().rpartition("\n")[2].strip()
         raise UsageError(f"The model's weights do not fit its settings: {cause}") from None
     return network

@@ -3,12 +3,16 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from lightning_sac.core.options import to_plain
+from lightning_sac.core.parts import describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import require
 
 Activation = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "mish", "tanh", "sigmoid", "identity"]
 Normalization = Literal["auto", "mean_std", "min_max", "running", "none"]
+BackendName = Literal["auto", "eager", "compiled", "cpu_kernels", "cuda_graph"]
 
+PART_SETTINGS = ("head", "optimizer")
 ADAPTIVE_CLONING = 0.07
 
 
@@ -27,9 +31,13 @@ class NetworkSettings:
         unit_norm: Scale each hidden unit's weights back to length 1 after every update.
         init: Hidden weights start orthogonal, or with Xavier or Kaiming as suits the activation.
         output_init: Output weights start uniform within this bound. None treats them as hidden ones.
-        lr: Adam's learning rate.
+        lr: The learning rate.
         betas: Adam's decay rates.
         gradient_clip: The largest gradient norm.
+        class_path: Your own `nn.Module` in place of the MLP, built as `cls(inputs, outputs, **init_args)`.
+        init_args: Its further arguments.
+        head: Your own `ActionHead` or `CriticHead`, which gives the network's outputs their meaning.
+        optimizer: Another optimizer than Adam: a class, or a dict of `class_path` and `init_args`.
     """
 
     hidden: tuple[int, ...] = (128, 128)
@@ -45,8 +53,16 @@ class NetworkSettings:
     lr: float = 2e-3
     betas: tuple[float, float] = (0.9, 0.999)
     gradient_clip: float | None = None
+    class_path: str | type | None = field(default=None, kw_only=True)
+    init_args: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    head: dict[str, Any] | str | type | None = field(default=None, kw_only=True)
+    optimizer: dict[str, Any] | str | type | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        for name in PART_SETTINGS:
+            if (part := getattr(self, name)) is not None:
+                object.__setattr__(self, name, describe_part(part))
+        require(self.class_path or not self.init_args, "init_args needs a class_path.")
         widths = isinstance(self.hidden, list | tuple) and all(width > 0 for width in self.hidden)
         require(widths, f"hidden must be a list of positive widths, not {self.hidden}.")
         require(
@@ -162,7 +178,7 @@ class EncoderSettings:
         latent: The size of each key's latent vector, and of their joint projection.
         channels: The channels of each convolution.
         shared: One encoder for actor and critic, trained by the critic only.
-        target: The target critics have their own copy of it. None is so unless there are cameras.
+        target: The target critics have their own copy of it. None is true unless there are cameras.
         encode_states: Encode even if there are only state vectors, which else go straight to the MLPs.
         class_path: Your own `nn.Module` for the whole observation, built as `cls(features, **init_args)`.
         init_args: Its further arguments.
@@ -173,7 +189,7 @@ class EncoderSettings:
     channels: int = 32
     shared: bool = True
     encode_states: bool = False
-    class_path: str | None = None
+    class_path: str | type | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
     parts: list[dict[str, Any]] = field(default_factory=list)
     target: bool | None = None
@@ -214,17 +230,17 @@ class CameraSettings:
 
 @dataclass(frozen=True)
 class OfflineSettings:
-    """What holds the policy near the data.
+    """The losses that keep the policy near the logged actions.
 
     Args:
         cloning: The weight of the squared distance to the data's actions, relative to the size of Q.
             0 is plain SAC. None is 0.07 if `adaptive`, and else 0.
-        adaptive: Clone only as far as the data's actions are narrow. None is so with a data set alone,
+        adaptive: Clone less the more the logged actions vary. None is true with a data set alone,
             unless `cloning` or `cql` is given.
         cql: The weight of a penalty on the values of other actions than the data's.
         cql_actions: How many of those come from the policy for each row, and how many at random.
         fade_steps: With an environment, both weights are divided by 1 + its steps / this. None keeps them.
-        online_rate: Once a model that was trained offline goes online, the actor's rates are times this.
+        online_rate: Once a model that was trained offline goes online, this multiplies the actor's rates.
     """
 
     cloning: float | None = None
@@ -308,8 +324,14 @@ class Settings:
     fast: bool = True
     camera: CameraSettings = field(default_factory=CameraSettings)
     offline: OfflineSettings = field(default_factory=OfflineSettings)
+    losses: list[dict[str, Any]] = field(default_factory=list)
+    backend: BackendName = "auto"
 
     def __post_init__(self) -> None:
+        require(
+            self.fast or self.backend in ("auto", "eager"),
+            f"fast=False asks for the eager backend, and backend for {self.backend}. Give one of them.",
+        )
         require(0 <= self.discount <= 1, f"discount must be in [0, 1], not {self.discount}.")
         require(self.n_step is None or self.n_step >= 1, f"n_step must be at least 1, not {self.n_step}.")
         require(self.updates_per_step > 0, f"updates_per_step must be positive, not {self.updates_per_step}.")
@@ -331,3 +353,17 @@ class Settings:
 
 RESOLVED = ("n_step", "offline.cloning", "offline.adaptive", "encoder.target", "camera.architecture")
 """The settings whose None is decided as a run starts. On loading, None means the stored value."""
+
+
+def unused_settings(settings: Settings) -> list[str]:
+    """The changed settings that describe a built-in class, where the user has given their own."""
+    mlp = "hidden blocks expansion activation final_activation norm dropout unit_norm init output_init"
+    heads = {"actor": "squash log_std_bounds soft_bounds std", "critic": "bins"}
+    unused = []
+    for name, head in heads.items():
+        group, default = getattr(settings, name), getattr(Settings(), name)
+        keys = [*(mlp.split() if group.class_path else ()), *(head.split() if group.head else ())]
+        unused += [
+            f"{name}.{k}" for k in keys if to_plain(getattr(group, k)) != to_plain(getattr(default, k))
+        ]
+    return unused

@@ -15,13 +15,14 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch, tmp_path):
+def _isolated(monkeypatch, tmp_path, tmp_path_factory):
     """Each test has the same random numbers, its own folder and no variables left by Lightning."""
     import torch
 
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     before = dict(os.environ)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     yield
     os.environ.clear()
     os.environ.update(before)

@@ -19,7 +19,8 @@ from lightning_sac.callbacks.signals import DeferredSignals, exit_for
 from lightning_sac.data.replay import segments
 from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError, require
 from lightning_sac.export.checkpoint import BEST, LAST
-from lightning_sac.training.protocols import DataSource, Learner
+from lightning_sac.training import compat
+from lightning_sac.training.protocols import Learner, data_source
 from lightning_sac.utils.files import atomic_write
 
 log = logging.getLogger(__name__)
@@ -81,13 +82,12 @@ class Checkpoints(ModelCheckpoint):
                 with atomic_write(folder / BEST, overwrite=True) as partial:
                     shutil.copyfile(earlier, partial)
         folder, has_best = trainer.strategy.broadcast((folder, (folder / BEST).is_file()))
-        self.dirpath, _source(trainer).replay_folder = str(folder), folder / segments.FOLDER
+        self.dirpath, data_source(trainer).replay_folder = str(folder), folder / segments.FOLDER
         self.best_model_path = str(folder / BEST) if has_best else ""
         self._best = self._best if has_best else -math.inf
         self._saved_step, self._saved_time = -math.inf, time.monotonic()
         self._signals.install()
-        # Lightning asks rank 0 before every batch whether its own handler saw SIGTERM. With ours, it cannot.
-        vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = type(None)
+        compat.skip_sigterm_broadcast(trainer)  # Our handler has taken the place of Lightning's.
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         step, ranks = trainer.global_step, cast(Learner, pl_module).ranks
@@ -153,7 +153,7 @@ class Checkpoints(ModelCheckpoint):
     def _save_last(self, trainer: Trainer) -> None:
         self.last_model_path = self._write(trainer, LAST)
         self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
-        _source(trainer).prune_replay()
+        data_source(trainer).prune_replay()
 
     def _write(self, trainer: Trainer, name: str) -> str:
         if _dry_run(trainer):
@@ -179,23 +179,10 @@ def use_our_checkpoints(callbacks: list[Callback]) -> None:
     """Add `Checkpoints` to a Trainer that saves any, and drop Lightning's default callback."""
     if not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
         return
-    default = vars(ModelCheckpoint())
-
-    def is_default(callback: Callback) -> bool:
-        settings = ("filename", "monitor", "save_last", "save_top_k", "save_weights_only")
-        intervals = ("_every_n_epochs", "_every_n_train_steps", "_train_time_interval", "dirpath")
-        return type(callback) is ModelCheckpoint and all(
-            vars(callback)[n] == default[n] for n in settings + intervals
-        )
-
-    callbacks[:] = [callback for callback in callbacks if not is_default(callback)]
+    callbacks[:] = [callback for callback in callbacks if not compat.is_default_checkpoint(callback)]
     if not any(isinstance(callback, Checkpoints) for callback in callbacks):
         callbacks.append(Checkpoints())
 
 
 def _dry_run(trainer: Trainer) -> bool:
     return bool(cast(Any, trainer).fast_dev_run)
-
-
-def _source(trainer: Trainer) -> DataSource:
-    return cast(Any, trainer).datamodule

@@ -9,9 +9,11 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_sac.callbacks.graph_report import degree_statistics, picture
 from lightning_sac.core.batch import Batch
+from lightning_sac.core.class_paths import note_classes
 from lightning_sac.core.observations import describe, name_of
 from lightning_sac.core.options import NOT_STORED, to_plain
 from lightning_sac.core.spec import Feature, mask_key
+from lightning_sac.data.map_style import as_batch
 from lightning_sac.errors import require
 from lightning_sac.networks.encoders.graph import GraphNetwork
 from lightning_sac.networks.encoders.graph_layer import EDGE_CONV, layer_class
@@ -46,20 +48,22 @@ class GraphEncoder(Callback):
         coordinates: Sequence[int] | None = None,
         channels: Sequence[int] = CHANNELS,
         dynamic: bool = False,
-        layer: dict[str, Any] | str = EDGE_CONV,
+        layer: dict[str, Any] | str | type = EDGE_CONV,
         picture_every: int = 1000,
     ) -> None:
         require(isinstance(k, int) and k >= 1, f"k must be a whole number of at least 1, not {k}.")
         require(max_radius is None or max_radius > 0, f"max_radius must be positive, not {max_radius}.")
         require(picture_every >= 0, f"picture_every cannot be negative: {picture_every}.")
-        named = to_plain({"class_path": layer} if isinstance(layer, str) else layer)
+        given = {"class_path": layer} if isinstance(layer, str | type) else layer
+        named = to_plain(given)
         require(
             isinstance(named, dict)
             and {"class_path"} <= set(named) <= {"class_path", "init_args"}
             and NOT_STORED not in str(named),
             f"layer must be a class_path, or a dict of class_path and plain init_args, not {layer}.",
         )
-        layer_class(named["class_path"])  # Also what lets the parent of a spawned run trust the class.
+        note_classes(given)  # So the parent of a spawned run trusts the class too.
+        layer_class(named["class_path"])
         self.key, self.mask, self.picture_every = key, mask, picture_every
         graph = {"k": k, "max_radius": max_radius, "coordinates": coordinates, "dynamic": dynamic}
         self.arguments = to_plain(graph | {"channels": channels, "init_args": {}} | named)
@@ -101,7 +105,7 @@ class GraphEncoder(Callback):
         """The coordinates, the mask and the neighbours without loops, on the CPU."""
         networks = (module for module in learner.agent.encoder.modules() if isinstance(module, GraphNetwork))
         network = next(network for network in networks if network.key == self._keys[0])
-        observation = learner.agent.own_keys(batch.observation)
+        observation = learner.agent.own_keys(as_batch(batch, learner.agent.spec).observation)
         entries = network.prepare({key: observation[key].float() for key in self._keys})
         points, mask, neighbours = (entries[network.entry(n)].cpu() for n in ("points", "mask", "neighbours"))
         return points[..., network.coordinates], mask, neighbours[..., 1:]

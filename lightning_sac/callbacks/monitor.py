@@ -10,8 +10,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lightning_sac.core.batch import RewardSummary
-from lightning_sac.core.options import dotted
-from lightning_sac.training.protocols import DataSource, Learner
+from lightning_sac.core.options import dotted, to_plain
+from lightning_sac.training.protocols import DataSource, Learner, data_source
 
 VALUE_SLACK = 0.05
 """How far values may overshoot without a warning, as a part of their possible range."""
@@ -35,7 +35,10 @@ class Monitor(Callback):
         self._run = state_dict["run"]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        settings = {"model": dict(pl_module.hparams), "data": dict(cast(Any, trainer).datamodule.hparams)}
+        settings = {
+            "model": to_plain(pl_module.hparams),
+            "data": to_plain(getattr(data_source(trainer), "hparams", {})),
+        }
         for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
             logger.log_hyperparams(dotted(settings) | {"run": self._run})
 
@@ -55,9 +58,10 @@ class Monitor(Callback):
     ) -> None:
         step, every = trainer.global_step, cast(Any, trainer).log_every_n_steps
         if self._mark is None or (every and step % every == 0) or step == trainer.max_steps:
-            metrics = self._metrics(cast(Learner, pl_module), cast(Any, trainer).datamodule, step)
-            if not self._warned and step >= SETTLING and trainer.is_global_zero and batch.rewards_seen:
-                self._warned = _warn_of_values(metrics, batch.rewards_seen, cast(Learner, pl_module), step)
+            metrics = self._metrics(cast(Learner, pl_module), data_source(trainer), step)
+            seen = getattr(batch, "rewards_seen", None) if "q" in metrics else None
+            if not self._warned and step >= SETTLING and trainer.is_global_zero and seen:
+                self._warned = _warn_of_values(metrics, seen, cast(Learner, pl_module), step)
             named = {f"train/{name}": value for name, value in metrics.items()}
             tensors = {name: torch.tensor(value) for name, value in named.items()}
             trainer.callback_metrics.update(tensors)
@@ -119,6 +123,7 @@ def _update_metrics(learner: Learner) -> dict[str, Tensor]:
     metrics = {
         name: torch.as_tensor(value, device=scale.device) for name, value in learner.last_metrics.items()
     }
-    q = metrics.pop("q") * scale
-    metrics |= {"q": q.mean(), "q_spread": (q.amax(0) - q.amin(0)).mean()}
+    if "q" in metrics:
+        q = metrics.pop("q") * scale
+        metrics |= {"q": q.mean(), "q_spread": (q.amax(0) - q.amin(0)).mean()}
     return metrics | {"temperature": learner.agent.temperature(), "reward_scale": scale}

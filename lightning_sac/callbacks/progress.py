@@ -6,6 +6,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar, RichProgressBar
 from tqdm.auto import tqdm
 
+from lightning_sac.training import compat
+
 SHOWN = ("val/return", "train/return", "val/td_error")
 REFRESH_INTERVAL = 25
 
@@ -14,7 +16,7 @@ def calm_default_bar(callbacks: list[Callback]) -> None:
     """Lightning's bar redraws 100 times a second by default, which takes a quarter of a small run's time."""
     for bar in callbacks:
         if isinstance(bar, RichProgressBar) and bar.refresh_rate == RichProgressBar().refresh_rate:
-            bar._refresh_rate = 2
+            compat.set_refresh_rate(bar, 2)
 
 
 class RunProgress(ProgressBar):

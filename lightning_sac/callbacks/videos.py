@@ -13,6 +13,7 @@ from lightning_sac.envs.make import make_one, rendering
 from lightning_sac.envs.wrappers import render
 from lightning_sac.errors import require
 from lightning_sac.plots.video import Video, rollout_video
+from lightning_sac.training import compat
 
 
 class Videos(Callback):
@@ -44,7 +45,9 @@ class Videos(Callback):
         if stage == "predict":
             return
         data = cast(Any, trainer).datamodule
-        require(data.eval_env is not None, "Videos needs an environment to film: give eval_env.")
+        require(
+            getattr(data, "eval_env", None) is not None, "Videos needs an environment to film: give eval_env."
+        )
         self._folder = Path(self.dirpath or Path(trainer.log_dir or ".") / "videos").expanduser()
         if trainer.is_global_zero:
             # The film shows every step. `rollout_video` holds the actions.
@@ -82,6 +85,4 @@ def _log(logger: TensorBoardLogger, tag: str, video: Video, step: int) -> None:
     """TensorBoard plays a GIF that it is given as an image. torch's `add_video` would need moviepy."""
     _, height, width, channels = video.frames.shape
     image = Summary.Image(height=height, width=width, colorspace=channels, encoded_image_string=video._gif())
-    logger.experiment._get_file_writer().add_summary(
-        Summary(value=[Summary.Value(tag=tag, image=image)]), step
-    )
+    compat.add_summary(logger.experiment, Summary(value=[Summary.Value(tag=tag, image=image)]), step)

@@ -3,7 +3,6 @@
 import argparse
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +22,7 @@ from lightning_sac.errors import EnvironmentFailure, UsageError, require
 from lightning_sac.export.checkpoint import find_checkpoint, read_checkpoint, refuse_other_task
 from lightning_sac.export.folder import SavedModel
 from lightning_sac.policy import load_network
+from lightning_sac.training.stored_data import stored_data, without_code
 
 DEFAULT_STEPS = 10_000
 
@@ -57,8 +57,10 @@ def _collect(options: argparse.Namespace) -> None:
     require(isinstance(options.gym, dict), "--gym takes a dict, such as '{max_episode_steps: 50}'.")
     formats.check_target(options.output, options.format, options.video, options.overwrite)
     checkpoint = read_checkpoint(find_checkpoint(options.ckpt_path)) if options.ckpt_path else {}
-    stored: dict[str, Any] = checkpoint.get("datamodule_hyper_parameters", {})
+    stored = stored_data(checkpoint)
     env = options.env or stored.get("env") or stored.get("eval_env")
+    if not (options.trust or options.env):
+        without_code({"env": env}, {})
     require(isinstance(env, str) and env != NOT_STORED, "Name the environment with --env.")
     gym = as_group(GymSettings, merge(stored.get("gym", {}), options.gym), "--gym")
     envs = Environments(str(env), 1, replace(gym, asynchronous=False), training=True)
@@ -70,7 +72,7 @@ def _collect(options: argparse.Namespace) -> None:
 
     act: Act | None = None
     if checkpoint:
-        network = load_network(SavedModel.of(checkpoint["state_dict"], {}), options.trust)
+        network = load_network(SavedModel.of_checkpoint(checkpoint), options.trust)
         refuse_other_task(network.spec, spec)
         generator = torch.Generator().manual_seed(options.seed)
         deviation = 0 if options.deterministic else 1

@@ -1,6 +1,6 @@
 """The first page of help for the Trainer's commands, whose options would fill twenty screens."""
 
-from lightning_sac.cli.configs import PRESETS
+from lightning_sac.core.configs import preset_names
 
 TOPICS = ("model", "data", "trainer", "all")
 
@@ -24,6 +24,8 @@ _FIT = {
     "--trainer.devices N": "Train on so many GPUs or processes.",
     "--seed_everything N": "The seed.",
     "--ckpt_path PATH": "Resume from a file, last or best.",
+    "--init_from MODEL": "Start a new run from the weights of a checkpoint, a folder or a Hub id.",
+    "--model CLASS": "Train a subclass of SAC, such as my_package.MySAC.",
 }
 _PREDICT = _CHECKPOINT | {"--data.dataset PATH": "The rows.", "--output FILE": "The Parquet file to write."}
 
@@ -34,7 +36,7 @@ def _common_options(command: str) -> dict[str, str]:
 
 def overview(command: str, description: str) -> str:
     options = "\n".join(f"  {flag:<31} {text}" for flag, text in _common_options(command).items())
-    presets = f"Presets: {', '.join(sorted(path.stem for path in PRESETS.glob('*.yaml')))}.\n\n"
+    presets = f"Presets: {', '.join(preset_names())}.\n\n"
     return (
         f"usage: lightning-sac {command} [options]\n\n{description}\n\n{options}\n\n"
         f"{presets if command == 'fit' else ''}"

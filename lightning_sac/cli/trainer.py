@@ -2,29 +2,28 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from jsonargparse import set_parsing_settings
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_sac.callbacks.progress import RunProgress
-from lightning_sac.cli.configs import resolve_configs
+from lightning_sac.cli.configs import prepare_arguments
 from lightning_sac.cli.parser import flag_hint
 from lightning_sac.cli.report import print_results, write_predictions
-from lightning_sac.core.class_paths import class_paths, refuse_untrusted
-from lightning_sac.core.options import NOT_STORED, dotted, to_plain
-from lightning_sac.data.formats.options import names_function
-from lightning_sac.datamodule import ReplayDataModule
+from lightning_sac.cli.stored import BASES, StoredRun, is_limited, refuse_missing_objects, say
+from lightning_sac.core.class_paths import path_of, resolve_class
+from lightning_sac.core.options import NOT_STORED, merge
+from lightning_sac.core.parts import build_part
 from lightning_sac.errors import UsageError, require
-from lightning_sac.export.checkpoint import Header, find_checkpoint, newest_checkpoint, read_checkpoint
 from lightning_sac.module import SAC
-from lightning_sac.training.lifecycle import RUN_KEY
+from lightning_sac.training import compat
+from lightning_sac.training.builder import load_weights
 from lightning_sac.utils.files import refuse_existing
-
-_say = rank_zero_only(logging.getLogger(__name__).info)
 
 DEFAULT_ENV, DEFAULT_STEPS = "Pendulum-v1", 10_000
 
@@ -42,11 +41,13 @@ class Command(LightningCLI):
     model: SAC
 
     def __init__(self, arguments: list[str]) -> None:
-        self._name, self._arguments = arguments[0], resolve_configs(arguments[1:])
-        self._weights: dict[str, Any] | None = None
+        self._name, (self._arguments, early) = arguments[0], prepare_arguments(arguments[1:])
+        self._stored, self._early = StoredRun.find(self._name, early), early
+        self._classes = {group: self._class_of(group) for group in BASES}
+        compat.ignore_checkpoint_hparams(self)
         super().__init__(
-            SAC,
-            ReplayDataModule,
+            self._classes["model"],
+            self._classes["data"],
             seed_everything_default=0,
             parser_class=Parser,
             parser_kwargs={"prog": "lightning-sac"},
@@ -66,6 +67,13 @@ class Command(LightningCLI):
         parser.add_argument(
             "--trust", type=bool, default=False, help="Import the classes that the checkpoint names."
         )
+        for group, cls in self._classes.items():
+            default = None if cls is BASES[group] else path_of(cls)
+            parser.add_argument(
+                f"--{group}_class", type=str | None, default=default, help=f"As --{group} CLASS."
+            )
+        if self._name == "fit":
+            parser.add_argument("--init_from", type=str | None, help="Start a new run from these weights.")
         if self._name == "predict":
             parser.add_argument(
                 "--output", type=str | None, help="The Parquet file. By default, in the logger's folder."
@@ -77,28 +85,54 @@ class Command(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         if {"-h", "--help"} & {*self._arguments}:
             self._show_help(self._arguments[-1])
-        config = self._parse()
-        if config.ckpt_path is None:
-            require(self._name == "fit", f"{self._name} needs a checkpoint: give --ckpt_path.")
-        elif (path := self._find_checkpoint(config)) is not None:
-            config = self._parse("--config", json.dumps(self._stored_options(path, config)))
-            config.ckpt_path = str(path)
-            self._check_not_stored(config.data)
-        else:
-            config.ckpt_path = None
+        shown = [argument for argument in self._arguments if argument.startswith("--print_config")]
+        self._arguments = [argument for argument in self._arguments if argument not in shown]
+        own = self._stored.own_arguments(self._classes) if self._stored else {}
+        config = self._parse(
+            {group: {n: v for n, v in own[group].items() if v != NOT_STORED} for group in own}
+        )
+        self._given = given = config.as_dict()
+        require(
+            shown or self._name == "fit" or config.ckpt_path,
+            f"{self._name} needs a checkpoint: give --ckpt_path.",
+        )
+        require(
+            config.ckpt_path == "last" or not (config.ckpt_path and given.get("init_from")),
+            "--ckpt_path resumes a run, and --init_from starts a new one. Give one of them.",
+        )
+        options = given | {"trainer.default_root_dir": config.trainer.default_root_dir}
+        if any(options.get(name) != self._early.get(name) for name in ("ckpt_path", "init_from")):
+            self._stored = StoredRun.find(self._name, options)  # The flag was abbreviated.
+        if (stored := self._stored) is not None:
+            stored.trust = config.trust
+            if stored.resumes and config.ckpt_path == "last":
+                stored.refuse_other_run(given["data"])
+            config = self._parse_with(merge(stored.options(given, bool(shown)), own), shown)
+        elif shown:
+            self._parse({}, shown)
+        if self._name == "fit" and config.ckpt_path and not (stored and stored.resumes):
+            say("There is no checkpoint to resume from yet, so this is a new run.")
+        config.ckpt_path = str(stored.path) if stored and (stored.resumes or self._name != "fit") else None
         if self._name == "fit":
             self._fill_in_defaults(config)
 
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would let the checkpoint's settings silently override the command line."""
+    def instantiate_classes(self) -> None:
+        config = self.config
+        if self._stored is not None:  # The parser builds nothing then, so what the user named is built here.
+            self.config = config.clone()
+            data, given = self.config[self._name].data, self._given["data"]
+            if isinstance(given.get("dataset"), dict):
+                data.dataset = build_part(given["dataset"], object)
+            for key, value in given.get("gym", {}).get("kwargs", {}).items():
+                if isinstance(value, dict) and "class_path" in value:
+                    data.gym.kwargs[key] = build_part(value, object)
+        super().instantiate_classes()
+        self.config = config
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init[self._name].trainer
-        callbacks = (
-            config.callbacks
-            if isinstance(config.callbacks, list)
-            else [config.callbacks] * bool(config.callbacks)
-        )
+        callbacks = config.callbacks or []
+        callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
         if (
             config.enable_progress_bar is not False
             and not config.barebones
@@ -109,8 +143,13 @@ class Command(LightningCLI):
         return super().instantiate_trainer(**kwargs | quiet | {"callbacks": callbacks})
 
     def after_instantiate_classes(self) -> None:
-        if self._weights is not None:
-            self.model.load_state_dict(self._weights)
+        if (stored := self._stored) is None:
+            return
+        starts = self._name == "fit" and not stored.resumes
+        missing, unused = load_weights(self.model, stored.model, strict=not starts)
+        for keys, fate in ((missing, "start afresh"), (unused, "have no place in this model")):
+            if parts := sorted({".".join(key.split(".")[:2]) for key in keys}):
+                say(f"The weights {', '.join(parts)} {fate}.")
 
     def fit(self, **arguments: Any) -> None:
         self.trainer.fit(**arguments, weights_only=True)
@@ -138,7 +177,7 @@ class Command(LightningCLI):
             print(f"Wrote {write_predictions(batches, path):,} rows to {path}")
 
     def _show_help(self, topic: str) -> NoReturn:
-        parser = self._parser(self._name)
+        parser = compat.subcommand_parser(self, self._name)
         parser.usage = f"lightning-sac {self._name} [options]"
         parser._action_groups = [
             group
@@ -152,90 +191,51 @@ class Command(LightningCLI):
         if self.trainer.is_global_zero and results:
             print_results(results[0])
 
-    def _parse(self, *stored: str) -> Any:
+    def _class_of(self, group: str) -> Any:
+        if (named := self._early.get(f"{group}_class")) is not None:
+            return resolve_class(named, BASES[group])
+        return BASES[group] if self._stored is None else self._stored.class_of(group)
+
+    def _parse(self, stored: dict[str, Any], more: Sequence[str] = ()) -> Any:
+        first = [f"--config={json.dumps(stored)}"] if any(stored.values()) else []
         try:
-            self.config = self.parser.parse_args([self._name, *stored, *self._arguments])
+            self.config = self.parser.parse_args([self._name, *first, *self._arguments, *more])
         except UsageError as error:
-            hint = flag_hint(str(error), self._arguments, self._parser(self._name))
+            hint = flag_hint(str(error), self._arguments, compat.subcommand_parser(self, self._name))
             raise UsageError(f"{error}{hint}") from None
         return self.config[self._name]
 
-    def _find_checkpoint(self, config: Any) -> Path | None:
-        name, root = str(config.ckpt_path), config.trainer.default_root_dir
-        if self._name == "fit" and name == "last" and newest_checkpoint(root) is None:
-            _say("There is no checkpoint to resume from yet, so this is a new run.")
-            return None
-        return find_checkpoint(name, root)
-
-    def _stored_options(self, path: Path, given: Any) -> dict[str, Any]:
-        checkpoint = read_checkpoint(path)
-        self._weights, settings = checkpoint["state_dict"], Header.of(checkpoint["state_dict"]).settings
-        if not given.trust:
-            refuse_untrusted(settings, set(class_paths(to_plain(given.as_dict()))))
-        data = dict(checkpoint.get(ReplayDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}))
-        refuse_untrusted(data)  # jsonargparse imports a `class_path` wherever it stands.
-        reward = dotted(data).get("read.reward")
-        require(
-            given.trust or given.data.read.reward is not None or not names_function(reward),
-            f"The checkpoint names the reward function {reward}, and would run its code. If you trust it, "
-            "pass --trust true.",
+    def _parse_with(self, stored: dict[str, Any], more: Sequence[str]) -> Any:
+        """A subclass may fix some arguments, and those are no options of the command."""
+        defaults = compat.subcommand_parser(self, self._name).get_defaults()
+        for group in BASES:
+            stored[group] = {name: v for name, v in stored[group].items() if name in self._given[group]}
+            for name, value in list(stored[group].items()):
+                if value == NOT_STORED and self._given[group][name] != defaults[group].get(name):
+                    del stored[group][name]
+        refuse_missing_objects(
+            {group: {n: v for n, v in stored[group].items() if v == NOT_STORED} for group in BASES}
         )
-        for name in ("env", "eval_env"):
-            require(isinstance(data.get(name), str | None), f"{path} is damaged: its {name} is not a name.")
-        if self._name == "fit" and str(given.ckpt_path) == "last":
-            _refuse_other_run(path, data, given.data)
-        stored = {"model": settings, "data": data}
-        dataset = str(data.get("dataset"))
-        gone = dataset == NOT_STORED or (Path(dataset).is_absolute() and not Path(dataset).exists())
-        envs = [data.get("env"), data.get("eval_env"), given.data.env, given.data.eval_env]
-        if gone and given.data.dataset is None and self._name in ("validate", "test") and any(envs):
-            _say(f"The data set of the training run ({dataset}) is not here, so there are only rollouts.")
-            data |= {"dataset": None, "index_dir": None, "clients": None, "read": {}}
-        run = checkpoint.get(RUN_KEY)
-        if self._name == "fit" and run:
-            # A new limit replaces all stored ones, or one that has been reached would end the run at once.
-            stored["trainer"] = {"precision": run["precision"]} | ({} if _limited(given) else run["limits"])
-            data["max_env_steps"] = None if _limited(given) else data.get("max_env_steps")
-        return stored
-
-    def _check_not_stored(self, data: Any) -> None:
-        if self._name != "fit" and data.env == NOT_STORED and (data.eval_env or self._name == "predict"):
-            data.env = data.max_env_steps = None
-        if self._name == "predict":
-            data.eval_env = None
-        for name, value in dotted(data.as_dict()).items():
-            require(
-                value != NOT_STORED,
-                f"The run's {name} was a Python object, which a checkpoint cannot hold. Give "
-                f"--data.{name} again.",
-            )
+        # Or the parser would build whatever a stored text or dict names.
+        set_parsing_settings(instantiate_subclass_spec_in_any=False)
+        config = self._parse(stored, more)
+        refuse_missing_objects(config.as_dict())
+        return config
 
     def _fill_in_defaults(self, config: Any) -> None:
-        if config.data.dataset is None and config.data.env is None and config.ckpt_path is None:
-            config.data.env = config.data.eval_env or DEFAULT_ENV
-            _say(f"There is no --data.dataset or --data.env, so this run learns {config.data.env}.")
-        if not _limited(config):
+        data = config.data
+        if (
+            "env" in data
+            and data.env is None
+            and data.get("dataset", "fixed") is None
+            and not config.ckpt_path
+        ):
+            data.env = data.get("eval_env") or DEFAULT_ENV
+            say(f"There is no --data.dataset or --data.env, so this run learns {data.env}.")
+        if not is_limited(config.as_dict()):
             config.trainer.max_steps = DEFAULT_STEPS
         elif config.trainer.max_epochs is None:
             config.trainer.max_epochs = -1
-
-
-def _refuse_other_run(path: Path, stored: dict[str, Any], given: Any) -> None:
-    """The newest run under the root may be of another task with the same shapes."""
-    for name in ("env", "dataset"):
-        before, now = stored.get(name), to_plain(given[name])
-        if isinstance(before, str) and isinstance(now, str) and NOT_STORED not in (before, now):
-            require(
-                before in (now, str(Path(now).expanduser().resolve())),
-                f"The last checkpoint, {path}, has the {name} {before}, not {now}. Give this run its own "
-                "--trainer.default_root_dir, or name the file to go on from it all the same.",
-            )
-
-
-def _limited(config: Any) -> bool:
-    trainer = config.trainer
-    limits = (trainer.max_epochs, trainer.max_time, config.data.max_env_steps)
-    return trainer.max_steps != -1 or any(limit is not None for limit in limits)
 
 
 def main(arguments: list[str]) -> None:

@@ -1,5 +1,6 @@
 """What the loaders yield. `B` is the batch size."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,9 @@ class Batch(NamedTuple):
         client: `[B]`, on held-out rows: each row's position in the list of clients.
         rewards_seen: On training batches, for scaling the rewards.
         env_steps: On training batches: the environment steps of all ranks so far.
+        weight: `[B]`, if a sampler gives each row a weight in the critics' loss.
+        extras: `[B, ...]` a name: further `info` keys or columns, from each row's first step.
+        summed_extras: The same, discounted and summed over the steps as the reward is. Use it for costs.
     """
 
     observation: Observation
@@ -43,6 +47,9 @@ class Batch(NamedTuple):
     client: Tensor | None = None
     rewards_seen: RewardSummary | None = None
     env_steps: float | None = None
+    weight: Tensor | None = None
+    extras: Mapping[str, Tensor] = {}
+    summed_extras: Mapping[str, Tensor] = {}
 
     def to(self, device: torch.device | str) -> "Batch":
         if self.action.device == device:
@@ -70,7 +77,7 @@ class Rows(NamedTuple):
 def concatenate(parts: list[Any]) -> Any:
     """Join batches, observations or tensors along the batch axis."""
     first = parts[0]
-    if len(parts) == 1 or isinstance(first, RewardSummary | None):
+    if len(parts) == 1 or isinstance(first, RewardSummary | int | float | None):
         return first
     if isinstance(first, Batch):
         return Batch(*(concatenate(list(column)) for column in zip(*parts, strict=True)))

@@ -1,51 +1,85 @@
-"""Importing the modules that settings name by `class_path`."""
+"""From a `class_path` to its class. Importing runs code, so a stored file may name only some classes."""
 
-import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
-
-from torch import nn
 
 from lightning_sac.errors import UsageError, require
 
-ALWAYS_TRUSTED = ("lightning_sac.networks.", "torch.nn.", "torch_geometric.nn.")
+OWN_CLASSES = {
+    "lightning_sac.networks": "MLP GaussianHead ScalarHead CategoricalHead",
+    "lightning_sac.networks.encoders.camera": "CameraEncoder",
+    "lightning_sac.networks.encoders.backbone": "TunedCamera",
+    "lightning_sac.networks.encoders.graph": "GraphNetwork",
+    "lightning_sac.networks.encoders.joint": "Concatenate",
+    "lightning_sac.networks.encoders.points": "PooledPoints",
+    "lightning_sac.algorithm": "BehaviorCloning ConservativeQ",
+    "lightning_sac.data": "Sampler ClientSampler PrioritizedSampler RandomShift",
+}
+"""What any stored file may name, with the optimizers and graph layers that these two modules export."""
+LIBRARY_CLASSES = {"torch.optim.": "torch.optim", "torch_geometric.nn.": "torch_geometric.nn.conv"}
+
+given_classes: dict[str, type | None] = {}
+"""The paths that the user has named in this process, with the class itself where they gave that."""
 
 
-def import_class(path: str) -> type[nn.Module]:
-    module, _, name = path.rpartition(".")
-    try:
-        found = getattr(import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(
-            f"Cannot import the class_path {path}: {error}. Write it as package.module.Class."
-        ) from None
+def resolve_class(path: str | type, base: type = object, trusted: Collection[str] | None = None) -> Any:
+    """The subclass of `base` that `path` names. For a path from a stored file, pass what is `trusted`."""
+    found = path if isinstance(path, type) else _listed(path)
+    if found is None and isinstance(path, str):
+        require(
+            trusted is None or path in trusted,
+            f"The checkpoint names the class {path}, and importing it runs its code. If you trust it, pass "
+            "--trust true, or trust=True to Policy.load or load_from_checkpoint.",
+        )
+        try:
+            found = given_classes.get(path) or resolve_name(path)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UsageError(
+                f"Cannot import the class_path {path}: {error}. Write it as package.module.Class."
+            ) from None
     require(
-        isinstance(found, type) and issubclass(found, nn.Module), f"{path} is not a torch.nn.Module class."
+        isinstance(found, type) and issubclass(found, base), f"{path} is not a subclass of {base.__name__}."
     )
     return found
 
 
-def class_paths(settings: Any) -> Iterator[str]:
-    """Every `class_path` in plain settings, at any depth."""
-    if isinstance(settings, dict):
-        if settings.get("class_path") is not None:
-            yield str(settings["class_path"])
-        settings = list(settings.values())
-    if isinstance(settings, list):
-        for item in settings:
-            yield from class_paths(item)
-
-
-def already_imported(settings: Any) -> list[str]:
-    return [path for path in class_paths(settings) if path.rpartition(".")[0] in sys.modules]
-
-
 def refuse_untrusted(stored: Any, trusted: Collection[str] = ()) -> None:
-    """Raise if stored settings name a class that the user has not vouched for. Importing runs code."""
-    for path in class_paths(stored):
-        if not path.startswith(ALWAYS_TRUSTED) and path not in trusted:
-            raise UsageError(
-                f"The checkpoint names the class {path}, and importing it runs its code. "
-                "If you trust it, pass --trust true, or trust=True to Policy.load or load_from_checkpoint."
-            )
+    """Raise if stored settings name a class that is neither listed nor `trusted`."""
+    for path in find_class_paths(stored):
+        resolve_class(str(path), trusted=trusted)
+
+
+def find_class_paths(settings: Any) -> Iterator[Any]:
+    """Every `class_path` in nested dicts and lists."""
+    if isinstance(settings, Mapping):
+        if settings.get("class_path") is not None:
+            yield settings["class_path"]
+        settings = list(settings.values())
+    if isinstance(settings, list | tuple):
+        for item in settings:
+            yield from find_class_paths(item)
+
+
+def note_classes(settings: Any) -> dict[str, type | None]:
+    """Add the classes in the user's own settings to `given_classes`, and return them."""
+    named = {path_of(path): path if isinstance(path, type) else None for path in find_class_paths(settings)}
+    given_classes.update({path: cls or given_classes.get(path) for path, cls in named.items()})
+    return named
+
+
+def path_of(cls: Any) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}" if isinstance(cls, type) else str(cls)
+
+
+def _listed(path: str) -> Any:
+    """The class comes from the module on the list, so the module that `path` names is never imported."""
+    name = path.rpartition(".")[2]
+    for module, names in OWN_CLASSES.items():
+        if path.startswith("lightning_sac.") and name in names.split():
+            return getattr(import_module(module), name)
+    for prefix, module in LIBRARY_CLASSES.items():
+        if path.startswith(prefix) and name in import_module(module).__all__:
+            return getattr(import_module(module), name)
+    return None

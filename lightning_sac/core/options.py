@@ -2,16 +2,15 @@
 
 import difflib
 import functools
-import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
+from lightning_sac.core.class_paths import path_of
 from lightning_sac.errors import UsageError, require
 
 Group = TypeVar("Group")
-Init = TypeVar("Init", bound=Callable[..., None])
 
 NOT_STORED = "<not stored>"
 
@@ -21,45 +20,72 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def as_group(group: type[Group], value: Any, name: str) -> Group:
-    """A settings dataclass from itself or from a dict of some of its fields, nested groups included."""
-    values = _fields_of(value)
+def as_group(group: type[Group], value: Any, name: str, stored: bool = False) -> Group:
+    """A settings dataclass from itself or from a dict of some of its fields, nested groups included.
+
+    If the values are `stored` ones, each must have the type of its field.
+    """
+    values = fields_of(value)
     require(values is not None, f"{name} must be a dict or a {group.__name__}, not {value!r}.")
     types = {field.name: field.type for field in fields(cast(Any, group))}
     arguments = {}
     for key, item in (values or {}).items():
         if key not in types:
-            raise UsageError(f"{name} has no setting {key}.{suggestion(key, types)}")
+            raise UsageError(f"{name} has no setting {key}.{suggestion(str(key), types)}")
         kind = types[key]
         if get_origin(kind) is Literal and item not in get_args(kind):
             raise UsageError(f"{name}.{key} is {item!r}. Choose from {', '.join(map(str, get_args(kind)))}.")
-        nested = isinstance(kind, type) and is_dataclass(kind)
-        arguments[key] = as_group(cast(type, kind), item, f"{name}.{key}") if nested else item
+        if isinstance(kind, type) and is_dataclass(kind):
+            item = as_group(kind, item, f"{name}.{key}", stored)
+        elif stored:
+            item = validated(kind, item, f"{name}.{key}")
+        arguments[key] = item
     try:
         return group(**arguments)
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
 
 
-def to_plain(value: Any) -> Any:
-    """Dicts, lists, strings and numbers only. Anything else, such as a function, becomes `NOT_STORED`."""
-    if (items := _fields_of(value)) is not None:
-        return {str(key): to_plain(item) for key, item in items.items()}
-    if hasattr(value, "tolist"):
+def validated(annotation: Any, value: Any, name: str) -> Any:
+    """A stored value as the annotated type. One that has another type is refused."""
+    from pydantic import ValidationError  # Only reading a file waits for this import.
+
+    try:
+        return _validator(annotation).validate_python(value)
+    except ValidationError as error:
+        if any(fault["type"] == "int_from_float" and not fault["loc"][1:] for fault in error.errors()):
+            return value  # Python takes a count such as `steps / 3` as it is, so files hold some.
+        fault = error.errors()[0]
+        raise UsageError(f"The stored {name} is damaged. {fault['msg']}: {fault['input']!r:.100}.") from None
+
+
+def to_plain(value: Any, classes: bool = False) -> Any:
+    """Dicts, lists, strings and numbers only. Anything else, such as a function, becomes `NOT_STORED`.
+
+    A class that stands as a `class_path` becomes its path, unless `classes` keeps it.
+    """
+    if (items := fields_of(value)) is not None:
+        plain = {str(key): to_plain(item, classes) for key, item in items.items()}
+        if isinstance(cls := items.get("class_path"), type):
+            plain["class_path"] = cls if classes else path_of(cls)
+        return plain
+    if hasattr(value, "tolist") and not isinstance(value, type):
         return value.tolist()
     if isinstance(value, list | tuple | range | set):
-        return [to_plain(item) for item in value]
+        return [to_plain(item, classes) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value if isinstance(value, str | int | float | None) else NOT_STORED
 
 
 def merge(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, group by group."""
+    """`base` with `changes` laid over it, group by group. A class does not get the arguments of another."""
     merged = dict(base)
+    if base.get("class_path") not in (None, changes.get("class_path", base.get("class_path"))):
+        merged["init_args"] = {}
     for key, value in changes.items():
-        both_groups = isinstance(value, Mapping) and isinstance(base.get(key), dict)
-        merged[key] = merge(base[key], value) if both_groups else value
+        both_groups = isinstance(value, Mapping) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both_groups else value
     return merged
 
 
@@ -77,20 +103,14 @@ def nested(name: str, value: Any) -> dict[str, Any]:
     return {first: nested(rest, value) if rest else value}
 
 
-def records_arguments(init: Init) -> Init:
-    """Keep the arguments that the caller really gave in `self._given`, apart from the defaults."""
-    signature = inspect.signature(init)
-
-    @functools.wraps(init)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
-        _, *given = signature.bind(self, *args, **kwargs).arguments.items()
-        self.__dict__["_given"] = dict(given)
-        init(self, *args, **kwargs)
-
-    return cast(Init, wrapper)
-
-
-def _fields_of(value: Any) -> Mapping[str, Any] | None:
+def fields_of(value: Any) -> Mapping[str, Any] | None:
     if is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     return value if isinstance(value, Mapping) else None
+
+
+@functools.cache
+def _validator(annotation: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter
+
+    return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, Literal, get_args
+from pkgutil import resolve_name
+from typing import Any, Literal
 
 import numpy as np
+
+from lightning_sac.core.options import as_group, validated
+from lightning_sac.errors import require
 
 BARE_KEY = "observation"
 """The key of an observation that is a single array."""
@@ -95,21 +99,22 @@ class DataSpec:
         return flat.reshape(-1, *self.action_shape).astype(self.action_dtype)
 
     @classmethod
+    def from_spaces(cls, observation_space: Any, action_space: Any, max_points: int = 128) -> "DataSpec":
+        """The spec of a Gymnasium environment. `max_points` limits a Sequence or Graph observation."""
+        # The learner runs without Gymnasium, so the code that knows spaces is imported only here.
+        return resolve_name("lightning_sac.envs.spaces:spec_of")(observation_space, action_space, max_points)
+
+    @classmethod
     def from_plain(cls, values: dict[str, Any]) -> "DataSpec":
-        observations = {}
-        for key, feature in values["observations"].items():
-            if feature["kind"] not in get_args(Kind):
-                raise ValueError(f"{key} has the unknown kind {feature['kind']!r}")
-            observations[key] = Feature(**_typed(feature, "shape", ("low", "high", "mean", "std")))
-        typed = _typed(values, "action_shape", ("action_low", "action_high"))
-        typed["observations"] = observations
-        return cls(**typed)
-
-
-def _typed(values: dict[str, Any], shape: str, floats: tuple[str, ...]) -> dict[str, Any]:
-    """Tools that rewrite JSON do not keep 2 and 2.0 apart."""
-    lists = {name: list(map(float, values[name])) for name in floats if values.get(name) is not None}
-    return values | lists | {shape: tuple(map(int, values[shape]))}
+        """From stored values, which are checked."""
+        features = validated(dict[str, dict[str, Any]], values["observations"], "observations")
+        observations = {
+            key: as_group(Feature, feature, key, stored=True) for key, feature in features.items()
+        }
+        spec = as_group(cls, values | {"observations": {}}, "spec", stored=True)
+        fitting = len(spec.action_low) == len(spec.action_high) == spec.action_size
+        require(fitting and np.dtype(spec.action_dtype).kind in "fiu", "The stored actions are damaged.")
+        return replace(spec, observations=observations)
 
 
 def mask_key(key: str) -> str:

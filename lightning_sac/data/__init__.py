@@ -10,6 +10,25 @@ if TYPE_CHECKING:
         load_client_indices,
         load_public_indices,
     )
+    from lightning_sac.data.replay.prioritized import PrioritizedSampler
+    from lightning_sac.data.replay.samplers import ClientSampler, RowPool, Sampler
+    from lightning_sac.data.replay.transforms import BatchTransform, RandomShift
 
-__all__ = ["create_dataloader_from_indices", "load_client_indices", "load_public_indices"]
-__getattr__, __dir__ = lazy_exports(__name__, dict.fromkeys(__all__, ".indices"))
+__all__ = [
+    "BatchTransform",
+    "ClientSampler",
+    "PrioritizedSampler",
+    "RandomShift",
+    "RowPool",
+    "Sampler",
+    "create_dataloader_from_indices",
+    "load_client_indices",
+    "load_public_indices",
+]
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    dict.fromkeys(__all__, ".indices")
+    | dict.fromkeys(["ClientSampler", "RowPool", "Sampler"], ".replay.samplers")
+    | dict.fromkeys(["BatchTransform", "RandomShift"], ".replay.transforms")
+    | {"PrioritizedSampler": ".replay.prioritized"},
+)

@@ -64,6 +64,7 @@ class EpisodeTable:
         episode: `[N]` int64, the episode's number in the source.
         index: `[N]` int64, the row's number in the source: what an index pickle names.
         task: `[N]` int64, or None.
+        extras: `[N, ...]` a name: further columns that travel with the rows.
     """
 
     observations: dict[str, np.ndarray]
@@ -76,6 +77,7 @@ class EpisodeTable:
     index: np.ndarray
     task: np.ndarray | None = None
     metadata: Metadata = field(default_factory=Metadata)
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def num_rows(self) -> int:
@@ -135,7 +137,7 @@ class EpisodeTable:
             for name in ROW_COLUMNS
         }
         observations = {key: np.asarray(array[frames]) for key, array in self.observations.items()}
-        columns["successor"] = new_successor
+        columns |= {"successor": new_successor, "extras": {n: a[rows] for n, a in self.extras.items()}}
         return replace(self, observations=observations, **columns)
 
 

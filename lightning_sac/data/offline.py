@@ -18,6 +18,7 @@ from lightning_sac.data.clients.splits import (
 )
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.replay.memory import CPU, choose_device
+from lightning_sac.data.replay.samplers import RowPool
 from lightning_sac.data.replay.storage import SampleWindow, Storage
 from lightning_sac.data.settings import SamplingSettings
 from lightning_sac.data.statistics import summarize_rewards
@@ -58,7 +59,6 @@ class OfflineData:
         self._rows = {split: {c: place[rows] for c, rows in own.rows[split].items()} for split in own.rows}
         self._train = place[own.joined("train")]
         self._sizes = np.array([len(rows) for rows in self._rows["train"].values()], np.int64)
-        self._starts = self._sizes.cumsum() - self._sizes
         group = np.full(recording.num_rows, -1)
         for number, rows in enumerate([self._public, *self._rows["train"].values()]):
             group[rows] = number
@@ -75,18 +75,24 @@ class OfflineData:
         """Over the training rows of all ranks."""
         return summarize_rewards(*self._outcomes, discount)
 
-    def sample(self, count: int, window: SampleWindow, rng: np.random.Generator) -> Batch:
-        public = rng.binomial(count, self.sampling.public_share) if len(self._public) else 0
-        public = public if len(self._train) else count
-        if self.sampling.clients == "size" or public == count:
-            picks = rng.integers(max(len(self._train), 1), size=count - public)
-        else:
-            clients = rng.choice(len(self._sizes), size=count - public, p=self._masses)
-            picks = self._starts[clients] + rng.integers(self._sizes[clients])
-        rows = self._train[picks]
-        if public:
-            rows = np.concatenate([rows, self._public[rng.integers(len(self._public), size=public)]])
-        return self.storage.gather(rows, window)
+    def pool(self, window: SampleWindow) -> RowPool:
+        """This rank's training rows, client by client, and then the public ones."""
+        rows = np.concatenate([self._train, self._public])
+        masses = None if self.sampling.clients == "size" else self._masses
+        share = self.sampling.public_share if len(self._train) else 1.0
+
+        def read(chosen: np.ndarray) -> Batch:
+            return self.storage.gather(rows[chosen], window)
+
+        return RowPool(
+            "dataset",
+            range(len(rows)),
+            len(rows),
+            read,
+            self._sizes,
+            masses,
+            share if len(self._public) else 0,
+        )
 
     def held_out(self, split: str, batch_size: int, window: SampleWindow) -> list[Callable[[], Batch]]:
         """This rank's rows of a split, once each: a function for each batch."""

@@ -1,1 +1,11 @@
 """Making, stepping and evaluating Gymnasium environments."""
+
+from typing import TYPE_CHECKING
+
+from lightning_sac.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_sac.envs.collector import Collector
+
+__all__ = ["Collector"]
+__getattr__, __dir__ = lazy_exports(__name__, {"Collector": ".collector"})

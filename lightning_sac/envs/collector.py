@@ -31,6 +31,8 @@ def layout_of(envs: Environments, spec: DataSpec, double: bool, stacked: bool = 
 class Collector:
     """Begins new episodes in `envs` and stores their steps.
 
+    Name a subclass in `ReplayDataModule(collector=...)`. Its `init_args` follow these arguments.
+
     Attributes:
         next_episode: The number that the next episode gets.
         finished: The return and length of the latest episodes, until someone takes them.
@@ -72,13 +74,17 @@ class Collector:
         """The steps of the longest unfinished episode."""
         return max(length for _, length in self._totals)
 
+    def choose_actions(self, observation: Arrays, act: Act | None) -> np.ndarray:
+        """`[environments, ...]` in their units. `act` is the exploring policy, or None in the warm-up."""
+        if act is not None:
+            return act(observation)
+        return self.rng.uniform(
+            self.spec.action_low, self.spec.action_high, (self.envs.count, self.spec.action_size)
+        )
+
     def step(self, act: Act | None) -> int:
         """Step every environment once, at random without `act`. Returns the number of transitions stored."""
-        if act is None:
-            low, high = self.spec.action_low, self.spec.action_high
-            actions = self.spec.clip(self.rng.uniform(low, high, (self.envs.count, len(low))))
-        else:
-            actions = self.spec.clip(act(self._stacked))
+        actions = self.spec.clip(self.choose_actions(self._stacked, act))
         step = self.envs.step(actions)
         for env, taken in step.overrides.items():
             actions[env] = self.spec.clip(taken[None])[0]
@@ -93,6 +99,7 @@ class Collector:
                 {key: array[rows] for key, array in outcome.items()},
                 step.terminated[rows],
                 step.truncated[rows],
+                {name: array[rows] for name, array in step.extras.items()},
             )
         for env in valid.tolist():
             self._count(env, float(step.reward[env]), bool(step.terminated[env]), bool(step.truncated[env]))
@@ -113,8 +120,9 @@ class Collector:
             )
             for key in self.spec.stacked_keys:
                 after[key] = np.concatenate([before[key][:, 1:], after[key][:, None]], axis=1)
+            extras = {name: array[[env]] for name, array in step.extras.items()}
             ends = step.terminated[[env]], step.truncated[[env]]
-            kept.add(env, before, actions[[env]], step.reward[[env]], after, *ends)
+            kept.add(env, before, actions[[env]], step.reward[[env]], after, *ends, extras)
         kept.end_runs([env for env in overridden if not (step.terminated[env] or step.truncated[env])])
 
     def _count(self, env: int, reward: float, terminated: bool, truncated: bool) -> None:

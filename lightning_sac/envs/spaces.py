@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from lightning_sac.core.observations import Arrays, flatten
-from lightning_sac.core.spec import BARE_KEY, LARGEST_BOUND, Feature, is_image, mask_key
+from lightning_sac.core.spec import BARE_KEY, LARGEST_BOUND, DataSpec, Feature, is_image, mask_key
+from lightning_sac.data.describe import Spaces, make_spec
 from lightning_sac.errors import UsageError, require
 
 
@@ -22,6 +23,12 @@ def describe_space(space: gym.Space[Any], max_points: int) -> dict[str, tuple[Fe
     return {
         key: (feature, np.dtype(dtype)) for key, feature, dtype in sorted(found, key=lambda leaf: leaf[0])
     }
+
+
+def spec_of(observation_space: gym.Space[Any], action_space: gym.Space[Any], max_points: int) -> DataSpec:
+    features = {key: feature for key, (feature, _) in describe_space(observation_space, max_points).items()}
+    box = action_box(action_space)
+    return make_spec(Spaces(features, box.low, box.high), None, np.zeros(0), (None, None))
 
 
 def action_box(space: gym.Space[Any]) -> spaces.Box:

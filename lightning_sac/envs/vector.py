@@ -1,6 +1,6 @@
 """Stepping a vector environment, whatever its autoreset mode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ class EnvStep(NamedTuple):
         observation: What to act on next.
         first: Where `observation` begins an episode.
         overrides: The action that was taken in each environment where a person intervened.
+        extras: The `info` keys that were asked for.
     """
 
     next_observation: Arrays
@@ -38,12 +39,16 @@ class EnvStep(NamedTuple):
     observation: Arrays
     first: np.ndarray
     overrides: dict[int, np.ndarray]
+    extras: Arrays
 
 
 class Environments:
     """Gives flat dicts of fresh arrays, and raises as soon as one holds a value that is not finite."""
 
-    def __init__(self, source: EnvSource, count: int, settings: GymSettings, training: bool) -> None:
+    def __init__(
+        self, source: EnvSource, count: int, settings: GymSettings, training: bool, extras: Sequence[str] = ()
+    ) -> None:
+        self.extras = extras
         self.name = source if isinstance(source, str) else getattr(source, "__name__", "from the callable")
         self.env, self.original = make_vector(source, count, settings, training)
         self.count = self.env.num_envs
@@ -77,6 +82,7 @@ class Environments:
             terminated, truncated = as_array(terminated).astype(bool), as_array(truncated).astype(bool)
             taken = overrides(info, self.action_space.shape)
             valid, first = ~self._resetting, terminated | truncated
+            extras = {name: _info_column(info, name, valid) for name in self.extras if valid.any()}
             success = np.full(self.count, np.nan)
             if (done := first).any():
                 success = np.where(done, _success(info.get("final_info", info)), np.nan)
@@ -90,10 +96,12 @@ class Environments:
             elif done.any():
                 observation = self._arrays(self.env.reset(options={"reset_mask": done})[0])
         reward = as_array(reward).astype(np.float64)
-        self._checked(outcome | {"the reward": reward})
+        self._checked(outcome | {"the reward": reward} | {f"info[{n!r}]": a for n, a in extras.items()})
         if outcome is not observation:
             self._checked(observation)
-        return EnvStep(outcome, reward, terminated, truncated, valid, success, observation, first, taken)
+        return EnvStep(
+            outcome, reward, terminated, truncated, valid, success, observation, first, taken, extras
+        )
 
     def close(self) -> None:
         self.env.close()
@@ -122,6 +130,20 @@ class Environments:
             raise EnvironmentFailure(
                 f"The environment {self.name} failed at step {self._steps}: {type(error).__name__}: {error}"
             ) from error
+
+
+def _info_column(info: dict[str, Any], name: str, valid: np.ndarray) -> np.ndarray:
+    """`[N, ...]`. An environment whose episode ended may have been reset, and then its final info counts."""
+    ended, values = info.get("_final_info", np.zeros_like(valid)), {}
+    for env in np.flatnonzero(valid):
+        own = info["final_info"] if ended[env] else info
+        require(
+            name in own and own.get(f"_{name}", valid)[env],
+            f"extras asks for info[{name!r}], which the environment did not give. Report it on every step.",
+        )
+        values[env] = as_array(own[name][env]).astype(float)
+    unused = np.zeros_like(next(iter(values.values())))
+    return np.stack([values.get(env, unused) for env in np.arange(len(valid))])
 
 
 def _success(info: dict[str, Any]) -> Any:

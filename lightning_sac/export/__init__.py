@@ -1,1 +1,1 @@
-"""Trained models as files that stand alone: safetensors folders, the Hub, ONNX and `torch.export`."""
+"""Trained models as files: checkpoints, safetensors folders, the Hub, ONNX and `torch.export`."""

@@ -15,20 +15,21 @@ import torch
 from torch import Tensor
 
 from lightning_sac.core.observations import describe, match_keys
-from lightning_sac.core.options import dotted, merge, nested, to_plain
+from lightning_sac.core.options import as_group, dotted, merge, nested, to_plain, validated
+from lightning_sac.core.parts import describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import UsageError, require
-from lightning_sac.settings import RESOLVED
+from lightning_sac.settings import RESOLVED, Settings
 
-VERSION = 2
-HEADER_KEY, METADATA_KEY = "_extra_state", "about"
+VERSION = 3
+HEADER_KEY, METADATA_KEY, RUN_KEY = "_extra_state", "about", "run"
 LAST, BEST = "last.ckpt", "best.ckpt"
 
 CHANGEABLE = (
     *("*.lr", "*.betas", "*.gradient_clip", "*.dropout", "schedule.*", "federation.*"),
     *("actor.delay", "actor.q_reduction", "critic.target_subset", "critic.entropy_backup", "critic.tau"),
     *("temperature.target_entropy", "temperature.entropy_per_dim", "discount", "n_step", "updates_per_step"),
-    *("actor.noise_hold", "fast", "camera.shift"),
+    *("actor.noise_hold", "fast", "backend", "camera.shift", "losses", "*.optimizer*"),
     *("offline.cloning", "offline.cql*", "offline.fade_steps", "offline.online_rate"),
 )
 """The settings that trained weights do not depend on."""
@@ -48,12 +49,20 @@ ABSENT_FROM_VERSION_1 = {
 """With these values, a model of that version trains on as it did."""
 
 
+METADATA_TYPES = {"env": str | None, "scores": dict[str, float], "env_steps": float, "own_policy": bool}
+
+
 @dataclass(frozen=True)
 class Header:
-    """All that is needed to build the networks. It is part of the `state_dict`, as bytes of JSON."""
+    """All that is needed to build the networks. It is part of the `state_dict`, as bytes of JSON.
+
+    Attributes:
+        subclass: The `class_path` of a subclass of `SAC`, with its own arguments as `init_args`.
+    """
 
     spec: DataSpec
     settings: dict[str, Any]
+    subclass: dict[str, Any] | None = None
 
     def encode(self) -> Tensor:
         text = json.dumps({"version": VERSION} | to_plain(self))
@@ -61,10 +70,13 @@ class Header:
 
     @staticmethod
     def from_plain(values: dict[str, Any]) -> "Header":
-        settings = dict(values["settings"])
+        """From stored values, which are checked. Settings that their version lacked get their defaults."""
+        settings, subclass = dict(values["settings"]), values.get("subclass")
         if values["version"] == 1:
             settings = merge(ABSENT_FROM_VERSION_1, settings)
-        return Header(DataSpec.from_plain(values["spec"]), settings)
+        settings = to_plain(as_group(Settings, settings, "model", stored=True))
+        subclass = None if subclass is None else describe_part(subclass)
+        return Header(DataSpec.from_plain(values["spec"]), settings, subclass)
 
     @staticmethod
     def of(state_dict: Any) -> "Header":
@@ -74,12 +86,20 @@ class Header:
             values = json.loads(state_dict[HEADER_KEY].cpu().numpy().tobytes())
             if values["version"] <= VERSION:
                 return Header.from_plain(values)
+        except UsageError:
+            raise
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"The checkpoint's description of its model is damaged: {error!r}.") from None
         raise UsageError(
             f"The checkpoint has format version {values['version']}, and this release reads up to {VERSION}. "
             "Upgrade lightning-sac."
         )
+
+
+def metadata_of(stored: dict[str, Any]) -> dict[str, Any]:
+    """From a checkpoint or a folder's config, checked."""
+    metadata = validated(dict[str, Any], stored.get(METADATA_KEY) or {}, "metadata")
+    return {key: validated(METADATA_TYPES.get(key, Any), value, key) for key, value in metadata.items()}
 
 
 def newest_checkpoint(root: str | os.PathLike[str] | None) -> Path | None:
@@ -172,8 +192,7 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
         shapes_agree and model.action_size == data.action_size,
         f"The model was trained on {describe(model.observations)} with actions {model.action_shape}, but "
         f"the data has {describe(data.observations)} with actions {data.action_shape}."
-        + " Give the image_size, frame_stack and gym settings of its training."
-        * bool(model.image_keys),
+        + (" Give the image_size, frame_stack and gym settings of its training." if model.image_keys else ""),
     )
     if data.bounds_from == "environment" and model.action_repeat != data.action_repeat:
         warnings.warn(

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from lightning_sac.core.options import to_plain
 from lightning_sac.errors import UsageError, require
-from lightning_sac.export.checkpoint import HEADER_KEY, METADATA_KEY, Header, read_checkpoint
+from lightning_sac.export.checkpoint import HEADER_KEY, METADATA_KEY, Header, metadata_of, read_checkpoint
 from lightning_sac.utils.files import atomic_write
 from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
 
-FORMAT, VERSION = "lightning_sac.model", 2
+FORMAT, VERSION = "lightning_sac.model", 3
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
@@ -35,16 +35,29 @@ class SavedModel:
 
     @staticmethod
     def of(state_dict: dict[str, Any], metadata: dict[str, Any]) -> "SavedModel":
+        require(all(isinstance(name, str) for name in state_dict), "The stored weights' names are damaged.")
         weights = {name: value for name, value in state_dict.items() if name != HEADER_KEY}
         return SavedModel(Header.of(state_dict), weights, metadata)
 
     @staticmethod
     def from_checkpoint(source: str | os.PathLike[str] | IO[bytes]) -> "SavedModel":
-        checkpoint = read_checkpoint(source)
-        return SavedModel.of(checkpoint["state_dict"], checkpoint.get(METADATA_KEY, {}))
+        return SavedModel.of_checkpoint(read_checkpoint(source))
+
+    @staticmethod
+    def of_checkpoint(checkpoint: dict[str, Any]) -> "SavedModel":
+        return SavedModel.of(checkpoint["state_dict"], metadata_of(checkpoint))
+
+    @property
+    def has_critics(self) -> bool:
+        return any(name.startswith("agent.critic.") for name in self.weights)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.weights | {HEADER_KEY: self.header.encode()}
 
     def config(self) -> str:
-        values = {"format": FORMAT, "version": VERSION} | to_plain(self.header) | {"about": self.metadata}
+        values = (
+            {"format": FORMAT, "version": VERSION} | to_plain(self.header) | {METADATA_KEY: self.metadata}
+        )
         return json.dumps(values, indent=2) + "\n"
 
 
@@ -97,7 +110,7 @@ def _read_folder(folder: Path) -> SavedModel:
             "Upgrade lightning-sac.",
         )
         header = Header.from_plain(values)
-        metadata = dict(values.get("about") or {})
+        metadata = metadata_of(values)
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:

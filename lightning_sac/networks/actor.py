@@ -1,52 +1,51 @@
-"""The Gaussian policy."""
+"""The policy's network."""
 
-import math
+from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sac.networks.mlp import MLP
+from lightning_sac.core.options import as_group
+from lightning_sac.core.parts import build_part
+from lightning_sac.networks.heads import ActionHead, GaussianHead
+from lightning_sac.networks.trunk import build_trunk
 from lightning_sac.settings import ActorSettings
 
 
 class Actor(nn.Module):
     """Features `[B, F]` to actions `[B, A]`. The caller brings the noise, and so owns the randomness."""
 
-    def __init__(self, features: int, actions: int, settings: ActorSettings) -> None:
+    def __init__(
+        self, features: int, actions: int, settings: ActorSettings | dict[str, Any] | None = None
+    ) -> None:
         super().__init__()
-        self.settings = settings
-        self.mlp = MLP(features, actions if settings.std else 2 * actions, settings)
+        self.settings = settings = as_group(ActorSettings, settings or {}, "actor")
+        if settings.head:
+            head = build_part(settings.head, ActionHead, actions)
+        else:
+            bounds = settings.log_std_bounds, settings.bounds_are_soft
+            head = GaussianHead(actions, settings.squash, *bounds, settings.std)
+        self.mlp, self.head = build_trunk(features, head.size, settings), head
 
-    def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the log standard deviation, before the squash."""
-        output = self.mlp(features)[0]
-        if self.settings.std:
-            return output, torch.full_like(output, math.log(self.settings.std))
-        mean, log_std = output.chunk(2, dim=-1)
-        low, high = self.settings.log_std_bounds
-        if self.settings.bounds_are_soft:
-            return mean, log_std.tanh() * ((high - low) / 2) + (high + low) / 2
-        return mean, log_std.clamp(low, high)
+    def output(self, features: Tensor) -> Tensor:
+        """What the head reads: `[B, head.size]`, at full precision also under autocast."""
+        output = self.mlp(features)
+        return output.float() if output.element_size() < 4 else output
 
     def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:
         """The action for standard normal `noise`; without noise, the deterministic one."""
-        mean, log_std = self.gaussian(features)
-        return self.squashed(mean if noise is None else torch.addcmul(mean, log_std.exp(), noise))
-
-    def squashed(self, action: Tensor) -> Tensor:
-        return action.tanh() if self.settings.squash else action
+        return self.head.mode(self.output(features)) if noise is None else self.sample(features, noise)[0]
 
     def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """An action and its log-probability `[B]`, both differentiable."""
-        return self.draw(*self.gaussian(features), noise)
+        return self.head.sample(self.output(features), noise)
+
+    def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """With a Gaussian head: the mean and the log standard deviation, before the squash."""
+        return self.head.gaussian(self.output(features))
 
     def draw(self, mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """`sample`, from the result of `gaussian`."""
-        action = torch.addcmul(mean, log_std.exp(), noise)
-        log_prob = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
-        if self.settings.squash:
-            # log(1 - tanh(u)^2), in a form that stays finite when tanh saturates.
-            log_prob = log_prob - 2 * (math.log(2) - action - F.softplus(-2 * action))
-            action = action.tanh()
-        return action, log_prob.sum(-1)
+        return self.head.draw(mean, log_std, noise)
+
+    def squashed(self, mean: Tensor) -> Tensor:
+        return mean.tanh() if self.settings.squash else mean

@@ -15,9 +15,10 @@ from lightning_sac.core.observations import Arrays, flatten, leading_shape, matc
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.networks.actor import Actor
 from lightning_sac.networks.behavior import BehaviorModel
-from lightning_sac.networks.critic import CategoricalCritic, Critic
+from lightning_sac.networks.critic import Critic
 from lightning_sac.networks.encoders.backbone import FrozenCameras
 from lightning_sac.networks.encoders.joint import build_encoder, output_size, prepared
+from lightning_sac.networks.heads import CriticHead
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.networks.normalizers import ActionScaler, ObservationNormalizer, RewardScale
 from lightning_sac.networks.temperature import Temperature
@@ -92,19 +93,22 @@ class PolicyNetwork(nn.Module):
 
 
 class Agent(PolicyNetwork):
-    """The controller with its critics, their targets, the temperature and the reward scale.
+    """All networks of a learner: the policy's, the critics, their targets and the temperature.
 
-    `encoder` is the actor's. The critics use it too, unless they have an `own_encoder`.
+    Args:
+        spec: The task.
+        settings: The sizes and kinds of the networks.
+        critic_head: What the critics predict, in place of what the settings say.
 
     Attributes:
-        regularizer_scale: How much is left of the offline weights, from 1 to 0.
-        return_peak: The largest discounted return seen. Both are tensors, so that a CUDA graph reads them.
+        encoder: The actor's. The critics use it too, unless they have an `own_encoder`.
+        width: The number of features that an encoder gives.
+        halted: True once a loss was not finite. From then on no weight changes.
     """
 
-    regularizer_scale: Tensor
-    return_peak: Tensor
+    halted: Tensor
 
-    def __init__(self, spec: DataSpec, settings: Settings) -> None:
+    def __init__(self, spec: DataSpec, settings: Settings, critic_head: CriticHead | None = None) -> None:
         super().__init__(spec, settings)
         self.shared = settings.encoder.shared
         self.own_encoder = (
@@ -112,20 +116,23 @@ class Agent(PolicyNetwork):
             if self.shared
             else build_encoder(self.normalizer.features, settings.encoder, settings.camera)
         )
-        critic = CategoricalCritic if settings.critic.bins else Critic
-        self.critic = critic(self.width, spec.action_size, settings.critic)
-        self.target_encoder = None if settings.encoder.target is False else _target_copy(self.critic_encoder)
-        self.target_critic = _target_copy(self.critic)
+        self.critic = Critic(self.width, spec.action_size, settings.critic, critic_head)
+        self.target_encoder = None if settings.encoder.target is False else target_copy(self.critic_encoder)
+        self.target_critic = target_copy(self.critic)
         self.temperature = Temperature(spec.action_size, settings.temperature)
         self.reward_scale = RewardScale(settings.critic.support, settings.discount)
         adaptive = settings.offline.adaptive
         self.behavior = BehaviorModel(self.width, spec.action_size, settings.actor) if adaptive else None
-        self.register_buffer("regularizer_scale", torch.ones(()), persistent=False)
-        self.register_buffer("return_peak", torch.zeros(()), persistent=False)
+        self.register_buffer("halted", torch.tensor(False), persistent=False)
 
     @property
     def critic_encoder(self) -> nn.Module:
         return self.encoder if self.own_encoder is None else self.own_encoder
+
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Each network that has a target, with that target."""
+        pairs = [(self.critic_encoder, self.target_encoder), (self.critic, self.target_critic)]
+        return [(source, target) for source, target in pairs if target is not None]
 
     def q_values(self, observation: Observation, action: Tensor, target: bool = False) -> Tensor:
         """`[E, B]` in the units of the rewards, for a prepared observation and an action in [-1, 1]."""
@@ -134,7 +141,8 @@ class Agent(PolicyNetwork):
         return critic.value(critic(encoder(observation), action)) * self.reward_scale.value
 
 
-def _target_copy(module: Any) -> Any:
+def target_copy(module: Any) -> Any:
+    """A copy that no gradient trains, to follow `module` by Polyak averaging."""
     target = copy.deepcopy(module).requires_grad_(False)
     for part in target.modules():
         if hasattr(part, "running_mean"):

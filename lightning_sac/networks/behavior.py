@@ -16,5 +16,5 @@ class BehaviorModel(nn.Module):
         self.mlp = MLP(features, 2 * actions, settings)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        mean, raw = self.mlp(features)[0].chunk(2, dim=-1)
+        mean, raw = self.mlp(features).chunk(2, dim=-1)
         return mean, raw.tanh() * LOG_STD_RANGE + LOG_STD_CENTER

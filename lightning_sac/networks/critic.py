@@ -1,49 +1,48 @@
 """The ensemble of Q-functions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from lightning_sac import losses
-from lightning_sac.networks.mlp import MLP
+from lightning_sac.core.options import as_group
+from lightning_sac.core.parts import build_part
+from lightning_sac.networks.heads import CategoricalHead, CriticHead, ScalarHead
+from lightning_sac.networks.trunk import build_trunk
 from lightning_sac.settings import CriticSettings
 
 
 class Critic(nn.Module):
-    """Features `[B, F]` and actions `[B, A]` to predictions `[E, B, 1]`: one value each."""
+    """Features `[B, F]` and actions `[B, A]` to predictions `[E, B, head.size]`.
 
-    def __init__(self, features: int, actions: int, settings: CriticSettings) -> None:
+    `value`, `target` and `loss` are those of its `CriticHead`.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        actions: int,
+        settings: CriticSettings | dict[str, Any] | None = None,
+        head: CriticHead | None = None,
+    ) -> None:
         super().__init__()
-        self.mlp = MLP(features + actions, settings.bins or 1, settings, settings.num_critics)
+        self.settings = settings = as_group(CriticSettings, settings or {}, "critic")
+        if head is None and settings.head:
+            head = build_part(settings.head, CriticHead)
+        elif head is None:
+            head = CategoricalHead(settings.bins, settings.support) if settings.bins else ScalarHead()
+        self.head = head  # It comes first, because federated checkpoints hold the buffers in this order.
+        self.mlp = build_trunk(features + actions, head.size, settings, settings.num_critics)
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        return self.mlp(torch.cat([features, action], dim=-1))
+        prediction = self.mlp(torch.cat([features, action], dim=-1))
+        return prediction.float() if prediction.element_size() < 4 else prediction
 
     def value(self, prediction: Tensor) -> Tensor:
-        """Q-values `[E, B]`."""
-        return prediction[..., 0]
+        return self.head.value(prediction)
 
     def target(self, next_prediction: Tensor, reward: Tensor, bootstrap: Tensor, bonus: Tensor) -> Tensor:
-        return losses.soft_target(self.value(next_prediction), reward, bootstrap, bonus)
+        return self.head.target(next_prediction, reward, bootstrap, bonus)
 
-    def loss(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return losses.critic_loss(self.value(prediction), target)
-
-
-class CategoricalCritic(Critic):
-    """Predictions are logits `[E, B, K]` over evenly spaced values, the atoms."""
-
-    atoms: Tensor
-
-    def __init__(self, features: int, actions: int, settings: CriticSettings) -> None:
-        super().__init__(features, actions, settings)
-        atoms = torch.linspace(-settings.support, settings.support, settings.bins or 1)
-        self.register_buffer("atoms", atoms, persistent=False)
-
-    def value(self, prediction: Tensor) -> Tensor:
-        return (prediction.softmax(-1) * self.atoms).sum(-1)
-
-    def target(self, next_prediction: Tensor, reward: Tensor, bootstrap: Tensor, bonus: Tensor) -> Tensor:
-        return losses.categorical_target(next_prediction, self.atoms, reward, bootstrap, bonus)
-
-    def loss(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return losses.categorical_critic_loss(prediction, target)
+    def loss(self, prediction: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+        return self.head.loss(prediction, target, weight)

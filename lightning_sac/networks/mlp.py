@@ -1,5 +1,8 @@
 """The multilayer perceptron under both the actor and the critics."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -69,10 +72,22 @@ class ResidualBlock(nn.Module):
 
 
 class MLP(nn.Module):
-    """`members` perceptrons on one input: `[B, inputs]` to `[members, B, outputs]`."""
+    """A perceptron from `[B, inputs]` to `[B, outputs]`. With `members`, so many, to `[members, B, outputs]`.
 
-    def __init__(self, inputs: int, outputs: int, settings: NetworkSettings, members: int = 1) -> None:
+    `changes` are fields of `NetworkSettings`, as in `MLP(3, 1, hidden=[64, 64], norm="layer")`.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        settings: NetworkSettings | None = None,
+        members: int | None = None,
+        **changes: Any,
+    ) -> None:
         super().__init__()
+        settings = replace(settings or NetworkSettings(), **changes)
+        self.stacked, members = members is not None, members or 1
         self.settings, self.members = settings, members
         self.input_norm = EnsembleBatchNorm(members, inputs) if settings.norm == "batch" else None
         self.layers = nn.ModuleList()
@@ -103,11 +118,13 @@ class MLP(nn.Module):
             x = self.input_norm(x)
         for layer in self.layers:
             x = layer(x)
-        if not torch.is_autocast_enabled(x.device.type):
-            return self.output(x)
-        # bfloat16 has three digits: too few for values and log-probabilities.
-        with torch.autocast(x.device.type, enabled=False):
-            return self.output(x.to(self.output.weight.dtype))
+        if torch.is_autocast_enabled(x.device.type):
+            # bfloat16 has three digits: too few for values and log-probabilities.
+            with torch.autocast(x.device.type, enabled=False):
+                x = self.output(x.to(self.output.weight.dtype))
+        else:
+            x = self.output(x)
+        return x if self.stacked else x[0]
 
 
 def _hidden_init(layer: nn.Module, activation: str, settings: NetworkSettings) -> None:

@@ -10,11 +10,11 @@ from torch import nn
 def evaluating(*modules: nn.Module) -> Iterator[None]:
     """Running statistics and no dropout inside. Each submodule gets its own mode back afterwards."""
     # This runs on every update and every action, where nn.Module.__setattr__ is too slow.
-    flipped = [vars(part) for module in modules for part in module.modules() if part.training]
-    for attributes in flipped:
-        attributes["training"] = False
+    training = [part for module in modules for part in module.modules() if part.training]
+    for part in training:
+        object.__setattr__(part, "training", False)
     try:
         yield
     finally:
-        for attributes in flipped:
-            attributes["training"] = True
+        for part in training:
+            object.__setattr__(part, "training", True)

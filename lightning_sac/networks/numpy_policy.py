@@ -1,16 +1,18 @@
 """A frozen state policy as a few NumPy calls. For one action, torch's dispatch costs more than the work."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy import ndarray
 from torch import Tensor, nn
 
 from lightning_sac.core.observations import Arrays
+from lightning_sac.networks.actor import Actor
 from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.networks.encoders.joint import Concatenate
 from lightning_sac.networks.ensemble import EnsembleBatchNorm, EnsembleLinear
-from lightning_sac.networks.mlp import HiddenLayer
+from lightning_sac.networks.heads import GaussianHead
+from lightning_sac.networks.mlp import MLP, HiddenLayer
 from lightning_sac.networks.normalizers import Affine, RunningNormalizer
 
 
@@ -18,7 +20,11 @@ class NumpyPolicy:
     """The deterministic `PolicyNetwork.act`, with each batch norm folded into the linear layer beside it."""
 
     def __init__(self, network: PolicyNetwork) -> None:
-        features, mlp, scaler = network.normalizer.features, network.actor.mlp, network.action_scaler
+        features, mlp, scaler = (
+            network.normalizer.features,
+            cast(MLP, network.actor.mlp),
+            network.action_scaler,
+        )
         self._dtype = scaler.low.numpy().dtype
         self._sizes = {key: feature.size for key, feature in features.items()}
         parts: Any = network.normalizer.parts
@@ -34,7 +40,7 @@ class NumpyPolicy:
         actions, (weight, bias) = network.spec.action_size, layers[-1]
         layers[-1] = weight[:, :actions], bias[:actions]
         *self._hidden, self._mean = [[np.array(a, self._dtype, order="C") for a in pair] for pair in layers]
-        self._squash = network.actor.settings.squash
+        self._squash = cast(GaussianHead, network.actor.head).squash
         low, high = scaler.low.numpy(), scaler.high.numpy()
         self._middle, self._radius = (low + high) / 2, (high - low) / 2
 
@@ -44,6 +50,8 @@ class NumpyPolicy:
             network.action_scaler.low.device.type == "cpu"
             and type(network.encoder) is Concatenate
             and all(type(part) in (Affine, RunningNormalizer) for part in network.normalizer.parts)
+            and (type(network.actor), type(network.actor.head)) == (Actor, GaussianHead)
+            and type(network.actor.mlp) is MLP
             and network.actor.settings.norm != "layer"
             and all(
                 type(layer) is HiddenLayer and type(layer.activation) is nn.ReLU

@@ -1,18 +1,21 @@
 """The weight of the entropy bonus."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_sac.core.options import as_group
 from lightning_sac.settings import TemperatureSettings
 
 
 class Temperature(nn.Module):
     """A parameter whether it is learned or not, so that it is saved and synchronised like any weight."""
 
-    def __init__(self, actions: int, settings: TemperatureSettings) -> None:
+    def __init__(self, actions: int, settings: TemperatureSettings | dict[str, Any] | None = None) -> None:
         super().__init__()
+        settings = as_group(TemperatureSettings, settings or {}, "temperature")
         self.log_value = nn.Parameter(torch.tensor(math.log(settings.initial)), requires_grad=settings.learn)
         given = settings.target_entropy
         self.target_entropy = settings.entropy_per_dim * actions if given is None else given

@@ -1,14 +1,22 @@
 """The metrics of `validate` and `test`. Each episode and row counts once, on any number of ranks."""
 
-from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_sac.core.batch import Episodes
+from lightning_sac import losses
+from lightning_sac.algorithm.update import Draws, Update
+from lightning_sac.core.batch import Batch, Episodes, Rows
+from lightning_sac.networks import Agent, CategoricalHead
+from lightning_sac.training.protocols import overrides
 
 ROW_METRICS = ("td_error", "q", "action_error")
+MOST_CLIENTS_DURING_FIT = 32
 
 
 class GroupedMeans(Metric):
@@ -34,21 +42,61 @@ class GroupedMeans(Metric):
         return torch.cat([self.total / count, count], dim=1)
 
 
-class Evaluation:
-    """Collects the results of one pass over episodes and held-out rows."""
+class Evaluation(Callback):
+    """Collects the results of each pass over episodes and held-out rows, and logs them."""
 
-    def __init__(self, clients: Sequence[int | str], device: torch.device, distributed: bool) -> None:
-        self.clients = clients
-        self.episodes = GroupedMeans(1, 4, distributed).to(device)
-        self.rows = GroupedMeans(max(len(clients), 1), len(ROW_METRICS), distributed).to(device)
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.clients, distributed = pl_module.data_source.client_ids, trainer.world_size > 1
+        self.episodes = GroupedMeans(1, 4, distributed).to(pl_module.device)
+        self.rows = GroupedMeans(max(len(self.clients), 1), len(ROW_METRICS), distributed).to(
+            pl_module.device
+        )
+        self._during = ExitStack()
+        self._during.enter_context(pl_module.averaged_weights())
+        # An environment may draw from the global generators, and evaluating must not change the training.
+        self._during.enter_context(isolate_rng(include_cuda=False))
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        many = trainer.state.fn == "fit" and len(self.clients) > MOST_CLIENTS_DURING_FIT
+        prefix = "test" if trainer.testing else "val"
+        results = self.results(per_client=bool(self.clients) and not many)
+        if not trainer.sanity_checking:
+            scores = {f"{prefix}/{name}": float(value) for name, value in results.items() if "/" not in name}
+            pl_module.metadata |= {"env": pl_module.data_source.eval_env_id, "scores": scores}
+        # The metrics are over all ranks already. Left alone, Lightning would advise reducing them again.
+        options = {"sync_dist": trainer.world_size > 1, "reduce_fx": "max"}
+        for name, value in results.items():
+            pl_module.log(f"{prefix}/{name}", value, prog_bar=name == "return", **options)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._during.close()
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end
+    on_test_end = on_validation_end
 
     def add_episodes(self, episodes: Episodes) -> None:
         reported = ~episodes.success.isnan()
         columns = [episodes.returns, episodes.lengths, episodes.success.nan_to_num(0), reported]
         self.episodes.update(torch.stack(columns, dim=1), torch.zeros_like(reported, dtype=torch.int64))
 
-    def add_rows(self, client: Tensor, td_error: Tensor, q: Tensor, action_error: Tensor) -> None:
-        self.rows.update(torch.stack([td_error, q, action_error], dim=1), client)
+    def add_rows(self, model: Any, batch: Batch) -> None:
+        agent, size = model.agent, len(batch.action)
+        # The deterministic next action keeps the metric free of noise, however rows are batched.
+        noise = agent.action_scaler.low.new_zeros(2, size, agent.spec.action_size)
+        update = Update(agent, batch, model.settings.discount, Draws(noise))
+        update.evaluate_critics()
+        update.evaluate_actor()
+        update.target, scale = model.td_target(batch, update), agent.reward_scale.value
+        if isinstance(agent.critic.head, CategoricalHead) and not overrides(model, "td_target"):
+            # Its own target is cut off at the support, which would hide the largest errors.
+            bonus = -agent.temperature() * model.settings.critic.entropy_backup * update.next_log_prob
+            next_q = agent.critic.value(update.next_prediction)
+            update.target = losses.soft_target(next_q, update.reward, update.bootstrap, bonus)
+        chosen = agent.action_scaler.to_environment(update.policy_mode)
+        action_error = (chosen.reshape(size, -1) - batch.action.reshape(size, -1)).abs().mean(1)
+        values = torch.stack([update.td_error() * scale, update.q.mean(0) * scale, action_error], dim=1)
+        self.rows.update(values, values.new_zeros(size).long() if batch.client is None else batch.client)
 
     def results(self, per_client: bool) -> dict[str, Tensor]:
         results = {}
@@ -66,3 +114,17 @@ class Evaluation:
             own = dict(zip((*ROW_METRICS, "rows"), table[place], strict=True))
             results |= {f"client_{self.clients[place]}/{name}": value for name, value in own.items()}
         return results
+
+
+def predictions(agent: Agent, rows: Rows) -> dict[str, Tensor]:
+    """The columns that `predict` writes."""
+    observation = agent.prepare(rows.observation)
+    action = agent.actor(agent.encoder(observation))
+    return {
+        "index": rows.row,
+        "episode": rows.episode,
+        "action": agent.action_scaler.to_environment(action).reshape(action.shape),
+        "action_q": agent.q_values(observation, action).T,
+        "data_action": rows.action.reshape(action.shape),
+        "data_action_q": agent.q_values(observation, agent.action_scaler.to_unit(rows.action)).T,
+    }

@@ -1,38 +1,36 @@
 """Federated averaging (McMahan et al., 2017), with the proximal term of FedProx (Li et al., 2020)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
+from lightning_sac.algorithm.regularizers import Proximal
 from lightning_sac.core.distributed import DistributedContext
-from lightning_sac.settings import FederationSettings
+from lightning_sac.training.guard import PHASES
 from lightning_sac.training.optimization import OptimizerStep, copy_from_flat, flat_copy
 
 
 class Federation:
     """Ranks that update alone and average all weights, targets and statistics now and then."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        descents: Sequence[OptimizerStep],
-        settings: FederationSettings,
-        ranks: DistributedContext,
-    ) -> None:
-        self.descents, self.every, self.ranks = descents, settings.every or 1, ranks
-        parts = nn.ModuleList(
-            model.children()
-        )  # The model's own buffers describe the run, and are not saved.
-        self._tensors = [t for t in (*parts.parameters(), *parts.buffers()) if t.is_floating_point()]
+    def __init__(self, model: Any, step: OptimizerStep, ranks: DistributedContext) -> None:
+        self.optimizers, self.every, self.ranks = step.optimizers, model.settings.federation.every, ranks
+        # Checkpoints hold these in this order: the agent's tensors, then those of a subclass or a loss term.
+        parts = nn.ModuleList(model.agent.children())
+        tensors = [*parts.parameters(), *parts.buffers(), *model.state_dict(keep_vars=True).values()]
+        self._tensors = list(
+            dict.fromkeys(t for t in tensors if torch.is_tensor(t) and t.is_floating_point())
+        )
         self._last_average = flat_copy(self._tensors)
-        if settings.proximal:
-            values = self._last_average.split([tensor.numel() for tensor in self._tensors])
-            anchors = {id(tensor): part for tensor, part in zip(self._tensors, values, strict=True)}
-            for descent in descents:
-                descent.pull = settings.proximal, [anchors[id(parameter)] for parameter in descent.parameters]
+        values = self._last_average.split([tensor.numel() for tensor in self._tensors])
+        anchors = {tensor: part.view_as(tensor) for tensor, part in zip(self._tensors, values, strict=True)}
+        for term in model.loss_terms:
+            if isinstance(term, Proximal):
+                term.anchors = {phase: [(p, anchors[p]) for p in step.parameters(phase)] for phase in PHASES}
 
     def after_update(self, updates: int) -> None:
         if updates % self.every == 0:
@@ -54,15 +52,16 @@ class Federation:
 
     def state(self) -> dict[str, Any]:
         """What only this rank has."""
-        optimizers = [_on_cpu(descent.optimizer.state_dict()) for descent in self.descents]
-        own, last = flat_copy(self._tensors).cpu(), self._last_average.cpu()
+        optimizers = [move_data_to_device(optimizer.state_dict(), "cpu") for optimizer in self.optimizers]
+        own, last = flat_copy(self._tensors).cpu(), self._last_average.to("cpu", copy=True)
         return {"weights": own, "last_average": last, "optimizers": optimizers}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._load(state["weights"])
-        self._last_average.copy_(state["last_average"])
-        for descent, saved in zip(self.descents, state["optimizers"], strict=True):
-            descent.optimizer.load_state_dict(saved)
+        own, stored = flat_copy(self._tensors), slice(len(state["weights"]))
+        own[stored], self._last_average[stored] = state["weights"], state["last_average"]
+        self._load(own)
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=False):
+            optimizer.load_state_dict(saved)
 
     def _average(self) -> Tensor:
         # Averaging the changes leaves constants exactly as they are.
@@ -72,9 +71,3 @@ class Federation:
     @torch.no_grad()
     def _load(self, flat: Tensor) -> None:
         copy_from_flat(flat, self._tensors)
-
-
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _on_cpu(item) for key, item in value.items()}
-    return value.cpu() if isinstance(value, Tensor) else value

@@ -5,15 +5,16 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 
 from lightning_sac.core.batch import Batch, Episodes, concatenate
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.offline import OfflineData
+from lightning_sac.data.replay.samplers import RowPool
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.statistics import combine
 from lightning_sac.envs.noise import HeldNoise
+from lightning_sac.errors import UsageError, require
 from lightning_sac.training.online import OnlineData
 from lightning_sac.training.protocols import Learner
 
@@ -50,25 +51,29 @@ class TrainingStream:
 
     def __init__(
         self,
-        trainer: Trainer,
+        data: Any,
         offline: OfflineData | None,
         online: OnlineData | None,
         window: SampleWindow,
         rng: np.random.Generator,
-        size: int,
-        dataset_share: float,
     ) -> None:
-        self.trainer, self.learner = trainer, cast(Learner, trainer.lightning_module)
+        """`data` is the `ReplayDataModule`."""
+        self.trainer, self.learner = data.trainer, cast(Learner, data.trainer.lightning_module)
         self.offline, self.online, self.window, self.rng = offline, online, window, rng
-        self.size, self.demonstrated = size, round(size * (dataset_share if online else 1))
+        self.sampler, self.transforms, self.size = data.sampler, data.transforms, data.batch_size
+        self.demonstrated = round(self.size * (data.sampling.dataset_share if online else 1))
         self.stored_rewards = offline.reward_summary(window.discount) if offline else None
+        self._stored_pool = offline.pool(window) if offline else None
+        self._drawn: list[tuple[RowPool | None, np.ndarray]] = []
+        for transform in self.transforms:
+            transform.setup(data.spec)
         if online is not None:
             envs, longest = online.collector.envs.count, self.learner.settings.actor.noise_hold
             self.noise = HeldNoise(envs, online.spec.action_size, longest, rng)
-            trainer.should_stop |= online.finished
+            self.trainer.should_stop |= online.finished
 
     def next_batch(self) -> Batch:
-        parts, rewards, learner, steps = [], self.stored_rewards, self.learner, None
+        parts, rewards, learner, steps, self._drawn = [], self.stored_rewards, self.learner, None, []
         stored = self.demonstrated if self.offline else 0
         if (online := self.online) is not None:
             online.advance(1 / learner.settings.updates_per_step, self._explore if learner.trained else None)
@@ -76,18 +81,45 @@ class TrainingStream:
             overridden = self._overridden_rows(online.interventions.ring.size)
             stored = max(stored - overridden, 0)
             if fresh := self.size - stored - overridden:
-                parts.append(online.ring.sample(fresh, self.window, self.rng))
+                parts.append(self._draw(online.ring.pool(self.window), fresh))
             if overridden:
                 as_stored = self.window._replace(stacked=())
                 parts.append(online.interventions.ring.sample(overridden, as_stored, self.rng))
+                self._drawn.append((None, np.zeros(overridden)))
             live = online.collector.rewards.summary()
             rewards = live if rewards is None else combine(rewards, live)
             steps = online.scheduled * online.ranks.count
-        if self.offline is not None and stored:
-            parts.append(self.offline.sample(stored, self.window, self.rng))
+        if self._stored_pool is not None and stored:
+            parts.append(self._draw(self._stored_pool, stored))
+        if any(part.weight is not None for part in parts):
+            parts = [p._replace(weight=torch.ones_like(p.reward)) if p.weight is None else p for p in parts]
         device = self.trainer.strategy.root_device
-        batch = concatenate([part.to(device) for part in parts])
-        return batch._replace(rewards_seen=rewards, env_steps=steps)
+        batch = concatenate([part.to(device) for part in parts])._replace(
+            rewards_seen=rewards, env_steps=steps
+        )
+        for transform in self.transforms:
+            batch = transform(batch, torch.Generator(device).manual_seed(int(self.rng.integers(2**62))))
+            require(isinstance(batch, Batch), f"{type(transform).__name__} must return a Batch.")
+        return batch
+
+    def report(self, td_errors: np.ndarray) -> None:
+        sizes = [len(rows) for _, rows in self._drawn]
+        require(
+            len(td_errors) == sum(sizes), "The sampler hears each row's error, so a batch must keep its rows."
+        )
+        for (pool, rows), errors in zip(self._drawn, np.split(td_errors, np.cumsum(sizes)[:-1]), strict=True):
+            if pool is not None:
+                self.sampler.update(pool, rows, errors)
+
+    def _draw(self, pool: RowPool, count: int) -> Batch:
+        drawn = self.sampler.sample(pool, count, self.rng)
+        rows, weights = drawn if isinstance(drawn, tuple) else (drawn, None)
+        rows = np.asarray(rows)
+        if rows.shape != (count,) or rows.min() < pool.rows.start or rows.max() >= pool.rows.stop:
+            raise UsageError(f"{type(self.sampler).__name__} must return {count} rows in {pool.rows}.")
+        self._drawn.append((pool, rows))
+        batch = pool.read(rows)
+        return batch if weights is None else batch._replace(weight=torch.as_tensor(weights).to(batch.reward))
 
     def _overridden_rows(self, held: int) -> int:
         """Interventions count as further rows of the data set. Without one, a few do not fill its share."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.parts import build_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.replay.memory import CPU, choose_device
 from lightning_sac.data.replay.ring import Layout, RingBuffer
@@ -45,6 +46,7 @@ class OnlineData:
         ranks: DistributedContext,
         random_steps: int | None,
         limit: int | None,
+        collector: Any = Collector,
     ) -> None:
         if random_steps is None:
             random_steps = min(RANDOM_STEPS_PER_DIMENSION * spec.action_size, MOST_RANDOM_STEPS)
@@ -55,7 +57,7 @@ class OnlineData:
         )
         self.spec, self.settings, self.ranks = spec, settings, ranks
         self.warm_up_steps, self.limit = math.ceil(random_steps / ranks.count), limit
-        self.scheduled, self.collected = 0.0, 0
+        self.scheduled, self.collected, self._collector_class = 0.0, 0, collector
         self.log, self._intervention_log = SegmentLog(ranks.rank), SegmentLog(ranks.rank)
 
     @property
@@ -111,7 +113,13 @@ class OnlineData:
             ring.take_over(earlier.ring)
             ring.end_episodes()
             first_episode, rewards = earlier.next_episode, earlier.rewards
-        self.collector = Collector(envs, self.spec, ring, rng, discount, first_episode)
+        require(
+            not ring.size or ring.storage.extras.keys() == {*envs.extras},
+            f"The replay so far has the extras {list(ring.storage.extras)}. Keep those, or "
+            "start a new run with --init_from.",
+        )
+        arguments = envs, self.spec, ring, rng, discount, first_episode
+        self.collector = build_part(self._collector_class, Collector, *arguments)
         if not earlier:
             self._start_interventions(layout_of(envs, self.spec, double, stacked=True), saved, near)
         self.interventions.end_runs([])

@@ -1,9 +1,11 @@
-"""How the data module and the callbacks see the learner, and the learner the data module."""
+"""How the data module and the callbacks see the learner, and the learner its data."""
 
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
@@ -17,31 +19,51 @@ class Learner(Protocol):
     ranks: DistributedContext
     trained: bool
     last_metrics: dict[str, Any]
-    """The metrics of the last update, as tensors, arrays or numbers."""
 
     @property
     def agent(self) -> Agent: ...
 
-    def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
-        """Actions in the environment's units, for raw observations and standard normal noise `[B, A]`."""
+    def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray: ...
 
-    def add_encoder_part(self, part: dict[str, Any], raw_keys: list[str]) -> None:
-        """Encode some keys with a module of their own, and leave `raw_keys` unnormalised for it."""
+    def add_encoder_part(self, part: dict[str, Any], raw_keys: list[str]) -> None: ...
 
 
-class DataSource(Protocol):
+class DataSource:
+    """What a run asks of its data. `ReplayDataModule` extends it, and as it is, it stands for any loader."""
+
     spec: DataSpec
     ranks: DistributedContext
-    batch_size: int
-    replay_folder: Path | None
+    replay_folder: Path | None = None
 
     @property
-    def client_ids(self) -> list[int | str]: ...
+    def client_ids(self) -> list[int | str]:
+        return []
 
     @property
-    def eval_env_id(self) -> str | None: ...
+    def eval_env_id(self) -> str | None:
+        return None
+
+    @property
+    def wants_td_errors(self) -> bool:
+        return False
+
+    def report_td_errors(self, td_errors: Tensor) -> None:
+        """Hear how far the critics were from their target in each row of the latest batch."""
 
     def take_progress(self) -> tuple[int, list[tuple[float, int]]] | None:
         """This rank's environment steps, and the episodes that ended since the last call. None if offline."""
+        return None
 
-    def prune_replay(self) -> None: ...
+    def prune_replay(self) -> None:
+        """Delete the side files that the latest checkpoint does without."""
+
+
+def overrides(model: Any, name: str) -> bool:
+    """Whether this method of a `SAC` is somebody's own: a subclass's, a patch, or one set on the object."""
+    origin = getattr(getattr(model, name, None), "__module__", "")
+    return hasattr(model, name) and origin not in ("lightning_sac.module", "lightning_sac.training.legacy")
+
+
+def data_source(trainer: Trainer) -> DataSource:
+    learner: Any = trainer.lightning_module
+    return learner.data_source

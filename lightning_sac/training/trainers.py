@@ -1,12 +1,19 @@
 """What the learner asks of a Trainer, and what it keeps of one."""
 
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.utils.data import IterableDataset
 
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import UsageError, require
+from lightning_sac.training import compat
+from lightning_sac.training.protocols import DataSource
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed")
 
@@ -14,10 +21,43 @@ PRECISIONS = ("32-true", "64-true", "bf16-mixed")
 def limits_of(trainer: Trainer) -> dict[str, Any]:
     """As arguments of the Trainer."""
     limits: dict[str, Any] = {"max_steps": trainer.max_steps, "max_epochs": trainer.max_epochs}
-    for timer in cast(Any, trainer).callbacks:
-        if isinstance(timer, Timer) and timer._duration is not None:
-            limits["max_time"] = {"seconds": round(timer._duration)}
+    for timer in compat.callbacks_of(trainer):
+        if isinstance(timer, Timer) and (seconds := compat.time_limit(timer)) is not None:
+            limits["max_time"] = {"seconds": round(seconds)}
     return limits
+
+
+def find_data_source(trainer: Trainer, n_step: int | None) -> DataSource:
+    """The `ReplayDataModule`, or a stand-in for the user's own loaders. `n_step` is the user's choice."""
+    data, model = getattr(trainer, "datamodule", None), trainer.lightning_module
+    if isinstance(data, DataSource):
+        return data
+    spec = getattr(data, "spec", None) or getattr(getattr(model, "agent", None), "spec", None)
+    if not isinstance(spec, DataSpec):
+        raise UsageError(
+            "SAC must know the shapes and the action bounds. Pass datamodule=ReplayDataModule(...), or with "
+            "a loader of your own, SAC(spec=DataSpec.from_spaces(observation_space, action_space))."
+        )
+    source, fitting = DataSource(), trainer.state.fn == "fit"
+    if fitting and (n_step or 1) > 1:
+        rank_zero_warn("n_step applies to a ReplayDataModule. Your own loader's batches must bring `steps`.")
+    # A stream is taken to follow the policy, and any other data set to be a log.
+    streams = isinstance(getattr(compat.train_loader_of(trainer), "dataset", None), IterableDataset)
+    source.spec = replace(spec, mode="online" if streams else "offline") if fitting else spec
+    source.ranks = ranks_of(trainer)
+    return source
+
+
+def ranks_of(trainer: Trainer | None) -> DistributedContext:
+    if trainer is None:
+        return DistributedContext()
+    return DistributedContext(trainer.global_rank, trainer.world_size, 1 / trainer.world_size)
+
+
+def install(trainer: Trainer, callback: Callback) -> None:
+    """Put it before the user's callbacks, in place of the one that an earlier run left."""
+    callbacks = compat.callbacks_of(trainer)
+    callbacks[:] = [callback, *(other for other in callbacks if type(other) is not type(callback))]
 
 
 def refuse_unsupported(trainer: Trainer) -> None:

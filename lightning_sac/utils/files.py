@@ -12,6 +12,10 @@ from lightning_sac.errors import UsageError
 PARTIAL_SUFFIX = ".partial"
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_sac"
+
+
 def refuse_existing(target: Path, overwrite: bool) -> None:
     """Raise if writing `target` would replace something that the user did not ask to replace."""
     empty_folder = target.is_dir() and not any(target.iterdir())

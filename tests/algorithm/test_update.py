@@ -6,7 +6,7 @@ import torch
 
 from lightning_sac import SAC, ReplayBuffer, ReplayDataModule, TrainingError, UsageError
 from lightning_sac.settings import ScheduleSettings
-from lightning_sac.training.optimization import rate_factor
+from lightning_sac.training.rates import rate_factor
 from tests.algorithm.reference import Reference
 from tests.toys import IDLE, Counter, Spot, differing, fit, logs, tiny, tiny_settings, weights
 
@@ -46,10 +46,10 @@ class Checked(SAC):
             self.agent.behavior.mlp.output.bias.data[..., 2:] = 0.25  # Between narrow and broad.
         super().on_train_start()
 
-    def _update(self, batch, noise, subset, with_actor, step):
+    def update_networks(self, batch, update):
         self.reference = self.reference or Reference(weights(self), self.settings)
-        self.reference.update(batch, noise, with_actor)
-        return super()._update(batch, noise, subset, with_actor, step)
+        self.reference.update(batch, update.draws.noise, update.trains_actor)
+        super().update_networks(batch, update)
 
 
 def ending_both_ways():
@@ -127,7 +127,7 @@ def test_only_the_critic_trains_a_shared_encoder(shared):
 def test_the_target_takes_a_random_subset_of_the_critics():
     model = tiny(critic={"num_critics": 5, "target_subset": 2})
     fit(model, ReplayDataModule(logs()), steps=2)
-    subsets = {frozenset(model._target_critics().tolist()) for _ in range(200)}
+    subsets = {frozenset(model._run.draw(1, 0).target_critics.tolist()) for _ in range(200)}
     assert {len(subset) for subset in subsets} == {2}
     assert len(subsets) == 10
 

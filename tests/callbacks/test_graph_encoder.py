@@ -237,11 +237,11 @@ def test_the_task_needs_no_import_and_the_heavy_packages_wait_until_they_are_use
     script = f"""
 import sys
 from lightning_sac import GraphEncoder, ReplayDataModule
-from lightning_sac.networks.agent import Controller
+from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.settings import Settings
 data = ReplayDataModule(env={TASK!r})
 data.setup()
-Controller(data.spec, Settings())
+PolicyNetwork(data.spec, Settings())
 print(sorted({{"torch_geometric", "numba", "matplotlib.backends.backend_agg"}} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

@@ -11,7 +11,7 @@ import yaml
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule
 from lightning_sac.cli import main
-from lightning_sac.cli.configs import PRESETS
+from lightning_sac.core.configs import PRESETS
 from tests.toys import Counter, differing, fit, last, logs, tiny, weights
 
 # Python hides these from users, and Lightning's use of jsonargparse causes some.

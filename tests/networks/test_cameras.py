@@ -40,9 +40,9 @@ def test_a_shift_is_a_crop_of_the_image_with_its_edges_repeated(layout, reach, s
 
 def test_each_training_image_gets_its_own_shift_and_states_and_the_replay_get_none():
     class Seen(SAC):
-        def _update(self, batch, *rest):
+        def update_networks(self, batch, *rest):
             self.batch = batch
-            return super()._update(batch, *rest)
+            return super().update_networks(batch, *rest)
 
     data = ReplayDataModule(env=TwoCameras, **SMALL | {"batch_size": 200})
     fit(model := Seen(camera={"shift": 1}, encoder={"channels": 2}), data, steps=1)
@@ -71,7 +71,7 @@ def test_with_shifts_a_resumed_run_equals_an_unbroken_one(tmp_path):
 
 @pytest.mark.parametrize("norm", ["batch", "layer"])
 @pytest.mark.parametrize("shared", [True, False])
-def test_each_image_passes_each_encoder_once_an_update(norm, shared):
+def test_each_image_passes_each_encoder_once_anupdate_networks(norm, shared):
     class Counting(lightning.Callback):
         def on_train_batch_start(self, trainer, pl_module, *_):
             if trainer.global_step == 0:

@@ -194,7 +194,7 @@ def test_cameras_of_any_size_and_layout_join_a_state(shape):
     ("path", "message"),
     [
         ("no.such.Class", "Cannot import"),
-        ("os.system", "not a torch.nn.Module"),
+        ("os.system", "not a subclass of Module"),
         ("torch.nn.Linear", "Cannot build"),
     ],
 )

@@ -30,7 +30,7 @@ def test_it_gives_the_same_actions_and_values(stored):
 @pytest.mark.filterwarnings("error::UserWarning:lightning_sac")
 def test_it_resumes_with_its_replay(stored, tmp_path):
     path, answers = stored
-    data = ReplayDataModule(env="Pendulum-v1", batch_size=8)
+    data = ReplayDataModule.load_from_checkpoint(path)
     assert fit(SAC(), data, tmp_path, steps=6, ckpt_path=path).global_step == 6
     assert len(data.replay) == 26
     assert data.replay.recording().rewards[:24].tolist() == answers["rewards"]

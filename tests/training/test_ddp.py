@@ -13,6 +13,7 @@ from gymnasium import spaces
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_sac import SAC, Policy, ReplayDataModule, TrainingError, UsageError
+from lightning_sac.algorithm.update import Draws, Update
 from lightning_sac.callbacks import Checkpoints
 from lightning_sac.core.batch import concatenate
 from lightning_sac.training.trainers import refuse_unsupported
@@ -59,7 +60,7 @@ class Report(lightning.Callback):
             ),
             "kept": data._offline and len(data._offline.storage.actions),
             "replay": data.env and [step["action"][0].item() for step in data.replay],
-            "noise": pl_module._noise(1),
+            "noise": pl_module._run.draw(1, 0).noise,
             "metrics": dict(trainer.callback_metrics),
         }
         torch.save(report, f"rank{trainer.global_rank}.pt")
@@ -95,21 +96,25 @@ def test_after_200_updates_on_unequal_clients_both_ranks_and_the_parent_hold_the
 
 
 class Recorded(SAC):
-    def _update(self, batch, noise, *rest):
-        torch.save((batch, noise, weights(self)), f"update{self.global_rank}.pt")
-        return super()._update(batch, noise, *rest)
+    def update_networks(self, batch, update):
+        torch.save((batch, update.draws.noise, weights(self)), f"update{self.global_rank}.pt")
+        super().update_networks(batch, update)
 
 
 class Joined(SAC):
     copies = (1, 1)
 
-    def _update(self, batch, noise, *rest):
+    def update_networks(self, batch, update):
         parts = [
             torch.load(f"update{r}.pt", weights_only=False) for r in (0, 1) for _ in range(self.copies[r])
         ]
         self.load_state_dict(parts[0][2], strict=False)
-        return super()._update(
-            concatenate([part[0] for part in parts]), torch.cat([part[1] for part in parts], 1), *rest
+        batch, draws = (
+            concatenate([part[0] for part in parts]),
+            Draws(torch.cat([part[1] for part in parts], 1)),
+        )
+        super().update_networks(
+            batch, Update(self.agent, batch, self.settings.discount, draws, self._run.step)
         )
 
 

@@ -4,6 +4,7 @@ A reader opens its files as an `OpenDataset` of lazy columns, to which `assemble
 Each format's module is imported on first use, with the library that it needs.
 """
 
+import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -100,10 +101,12 @@ def write(
     path = Path(path).expanduser()
     if not recording.num_rows and format != "replay":
         raise UsageError(f"There are no steps to write to {path}. Collect some first.")
-    extras: dict[str, dict[str, Any]] = {"lerobot": {"video": video}, "minari": {"target": path}}
+    if recording.extras and format != "replay":
+        warnings.warn(f"Only the format replay keeps the extras {', '.join(recording.extras)}.", stacklevel=2)
+    options: dict[str, dict[str, Any]] = {"lerobot": {"video": video}, "minari": {"target": path}}
     try:
         with atomic_write(path, overwrite) as partial:
-            resolve_name(f"{__name__}.{WRITERS[format]}")(recording, partial, **extras.get(format, {}))
+            resolve_name(f"{__name__}.{WRITERS[format]}")(recording, partial, **options.get(format, {}))
     except OSError as error:
         raise UsageError(
             f"{path} could not be written ({error}). Check the free space and permissions."

@@ -15,7 +15,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "observation_after_action": {"nargs": "?", "const": "true", "choices": ("true", "false")},
     "cache": {"nargs": "?", "const": "true", "choices": ("true", "false")},
 }
-LISTS = ("keys", "image_size", "episodes", "skip_episodes")
+LISTS = ("keys", "image_size", "episodes", "skip_episodes", "extras")
 
 
 def add_read_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,8 @@ def read_options(arguments: argparse.Namespace) -> ReadOptions:
     for name in given.keys() & LISTS:
         items = re.findall(r"""[^\s,\[\]'"]+""", " ".join(given[name]))
         given[name] = [
-            int(item) if name != "keys" and re.fullmatch(r"-?\d+", item) else item for item in items
+            int(item) if name not in ("keys", "extras") and re.fullmatch(r"-?\d+", item) else item
+            for item in items
         ]
     if len(episodes := given.get("episodes", ())) == 1 and isinstance(episodes[0], str):
         given["episodes"] = episodes[0]

@@ -48,6 +48,7 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
         index=index,
         task=None if source.task is None else source.task[rows],
         metadata=metadata,
+        extras={name: _extra(source, name, rows) for name in options.extras or ()},
     )
     recording = checked_rows(recording, options.out_of_bounds)
     observations, link = load_observations(source, rows, index, options, keep)
@@ -132,6 +133,18 @@ def _column(source: OpenDataset, name: str, role: str) -> Column:
             f"{listing(available)}. Name the right one with {option(role)}."
         )
     return available[name]
+
+
+def _extra(source: OpenDataset, name: str, rows: np.ndarray) -> np.ndarray:
+    """A format may keep an environment's `info` in a group, whose name can be left out."""
+    spellings = (
+        prefix + name for prefix in ("", "infos.", "infos/", "info.", "next.", "complementary_info.")
+    )
+    values = _column(source, next((n for n in spellings if n in source.columns), name), "extras").read(rows)
+    if not np.isfinite(values).all():
+        row = rows[np.argwhere(~np.isfinite(values))[0, 0]]
+        raise UsageError(f"{source.metadata.source}: `{name}` is not finite in row {row}. Correct it there.")
+    return values if values.dtype.kind == "f" else values.astype(np.float32)
 
 
 def _rewards(source: OpenDataset, rows: np.ndarray, options: ReadOptions) -> np.ndarray | None:

@@ -1,7 +1,6 @@
 """Observations that do not fit in memory: decoded once into .npy files, and memory-mapped from then on."""
 
 import hashlib
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,7 +11,7 @@ import numpy as np
 from lightning_sac.data.formats.options import ReadOptions, option
 from lightning_sac.data.formats.parsing import reading
 from lightning_sac.errors import UsageError
-from lightning_sac.utils.files import atomic_write, remove
+from lightning_sac.utils.files import atomic_write, cache_folder, remove
 
 VERSION = 1  # part of each entry's name; raise it when the same source would decode differently
 
@@ -65,8 +64,7 @@ def cached(
     """The arrays that `build` writes into a folder, by file stem. It runs only if `files` have changed."""
     from filelock import FileLock
 
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_sac"
-    root = Path(options.cache_dir).expanduser() if options.cache_dir else home
+    root = Path(options.cache_dir).expanduser() if options.cache_dir else cache_folder()
     name = _digest([VERSION, *identity])
     stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     folder = root / f"{name}-{_digest(stamps)}"

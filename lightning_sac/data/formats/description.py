@@ -7,7 +7,8 @@ from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.formats.parsing import entry, is_number
 from lightning_sac.errors import UsageError
 
-VERSION = 1
+VERSION, WITH_EXTRAS = 1, 2
+"""Only a replay folder that holds extras has version 2, so earlier releases still read all others."""
 
 
 def encode_metadata(metadata: Metadata) -> dict[str, Any]:
@@ -25,9 +26,9 @@ def encode_metadata(metadata: Metadata) -> dict[str, Any]:
 def decode_metadata(record: dict[str, Any], where: str | Path) -> dict[str, Any]:
     """The `Metadata` fields that `encode_metadata` stored."""
     version = entry(record, "version", int, where)
-    if version != VERSION:
+    if version not in (VERSION, WITH_EXTRAS):
         raise UsageError(
-            f"{where} has format version {version}, and this release reads version {VERSION}. Upgrade "
+            f"{where} has format version {version}, and this release reads up to {WITH_EXTRAS}. Upgrade "
             "lightning-sac."
         )
     fields = {name: entry(record, name, list, where, None) for name in ("action_low", "action_high")}

@@ -59,6 +59,7 @@ class ReadOptions:
         cache: Keep observations in memory-mapped files (true) or in memory (false). By default, files
             are used if the observations need more than half of the free memory.
         cache_dir: The folder for those files. By default, lightning_sac in the user's cache folder.
+        extras: Further columns to carry with each row, such as a cost.
     """
 
     keys: list[str] | None = None
@@ -73,12 +74,15 @@ class ReadOptions:
     observation_after_action: bool = False
     cache: bool | None = None
     cache_dir: str | None = None
+    extras: list[str] | None = None
 
     def __post_init__(self) -> None:
         # Ranges, arrays and paths become plain values, which a checkpoint can hold.
         if self.keys is not None:
             self.keys = [self.keys] if isinstance(self.keys, str) else list(self.keys)
             _require(bool(self.keys), "keys", "at least one column", self.keys)
+        if self.extras is not None:
+            self.extras = [self.extras] if isinstance(self.extras, str) else list(self.extras)
         if self.episodes is not None and not isinstance(self.episodes, str):
             self.episodes = _integers("episodes", self.episodes)
         if self.skip_episodes is not None:

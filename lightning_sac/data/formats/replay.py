@@ -11,7 +11,7 @@ from lightning_sac.data.episodes import NO_SUCCESSOR, ROW_COLUMNS, EpisodeTable,
 from lightning_sac.data.formats import cache
 from lightning_sac.data.formats.checks import check_finite, checked_rows
 from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column, in_blocks
-from lightning_sac.data.formats.description import decode_metadata, encode_metadata
+from lightning_sac.data.formats.description import WITH_EXTRAS, decode_metadata, encode_metadata
 from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.data.formats.parsing import entry, read_json, write_json
 from lightning_sac.data.formats.source import OpenDataset, links_of
@@ -27,14 +27,16 @@ def write(recording: EpisodeTable, folder: Path) -> None:
     folder.mkdir()
     columns = {name: array for name in ROW_COLUMNS if (array := getattr(recording, name)) is not None}
     observations = {f"observation_{i}": array for i, array in enumerate(recording.observations.values())}
-    for name, array in (columns | observations).items():
+    extras = {f"extra_{i}": array for i, array in enumerate(recording.extras.values())}
+    for name, array in (columns | observations | extras).items():
         cache.save_array(folder / f"{name}.npy", in_blocks(array), array.shape, array.dtype)
     stored_rows = recording.metadata.stored_rows
-    contents = {
+    contents: dict[str, Any] = {
         "observations": list(recording.observations),
         "columns": list(columns),
         "stored_rows": None if stored_rows is None else int(stored_rows),
     }
+    contents |= {"version": WITH_EXTRAS, "extras": list(recording.extras)} if extras else {}
     write_json(folder / MARKER, encode_metadata(recording.metadata) | contents)
 
 
@@ -60,7 +62,7 @@ def read_as_stored(folder: Path, options: ReadOptions) -> EpisodeTable:
 def open_source(folder: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     recording = _open(folder)
     arrays = recording.observations.items()
-    columns = {"actions": recording.actions, "rewards": recording.rewards}
+    columns = {"actions": recording.actions, "rewards": recording.rewards} | recording.extras
     return OpenDataset(
         recording.metadata,
         files=sorted(folder.glob("*.npy")),
@@ -104,7 +106,9 @@ def _open(folder: Path) -> EpisodeTable:
         **fields,
     )
     observations = {key: cache.map_array(folder / f"observation_{i}.npy") for i, key in enumerate(keys)}
-    recording = EpisodeTable(observations=observations, metadata=metadata, **columns)
+    names = entry(record, "extras", list, where, [])
+    extras = {str(name): np.array(cache.map_array(folder / f"extra_{i}.npy")) for i, name in enumerate(names)}
+    recording = EpisodeTable(observations=observations, metadata=metadata, extras=extras, **columns)
     if fault := _fault(recording):
         raise UsageError(f"{folder} is damaged: {fault}. Copy or save it again.")
     return recording
@@ -122,6 +126,9 @@ def _fault(recording: EpisodeTable) -> str | None:
             return f"{name}.npy holds {array.dtype} of shape {array.shape}"
         if len(array) != recording.num_rows:
             return f"{name}.npy has {len(array):,} rows and actions.npy has {recording.num_rows:,}"
+    for name, array in recording.extras.items():
+        if array.dtype.kind != "f" or array.shape[:1] != (recording.num_rows,):
+            return f"the extra {name} holds {array.dtype} of shape {array.shape}"
     arrays = recording.observations.values()
     lengths = {len(array) if array.ndim and array.dtype.kind in NUMERIC_KINDS else -1 for array in arrays}
     if len(lengths) != 1 or min(lengths) < recording.num_rows:

@@ -1,6 +1,6 @@
 """`ReplayBuffer`: the public face of a data set or of an online buffer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -76,8 +76,9 @@ class ReplayBuffer:
         next_observation: Any,
         terminated: bool,
         truncated: bool = False,
+        extras: Mapping[str, Any] | None = None,
     ) -> None:
-        """Add one step, with observations as an environment gives them."""
+        """Add one step, with observations as an environment gives them. `extras` are further numbers."""
         require(self._loaded is None, "A loaded ReplayBuffer is read-only. Add to a new one.")
         before, after = _batch_of_one(observation), _batch_of_one(next_observation)
         actions, rewards = np.atleast_1d(as_array(action))[None], np.array(as_array(reward), float).reshape(1)
@@ -89,7 +90,10 @@ class ReplayBuffer:
         if expected is not None and not all(np.array_equal(before[key], expected[key]) for key in before):
             self._episode += 1  # The environment was reset without a flag.
         flags = np.array([terminated], bool).reshape(1), np.array([truncated], bool).reshape(1)
-        self._ring.append(np.array([self._episode]), before, actions, rewards, after, *flags)
+        columns = {name: as_array(value)[None] for name, value in (extras or {}).items()}
+        numbers = all(array.dtype.kind in "biuf" and np.isfinite(array).all() for array in columns.values())
+        require(numbers, "Cannot store the extras: each must be finite numbers.")
+        self._ring.append(np.array([self._episode]), before, actions, rewards, after, *flags, columns)
         self._episode += bool(terminated or truncated)
         self._expected = None if terminated or truncated else after
 
@@ -147,7 +151,8 @@ class ReplayBuffer:
             recording, storage, _ = self._loaded
             positions = recording.positions(wanted)
             batch = storage.gather(positions[(positions >= 0) & recording.usable[positions]])
-        columns = {name: column for name, column in batch._asdict().items() if column is not None}
+        columns = {name: getattr(batch, name) for name in Batch._fields[:6]}
+        columns |= {"extras": batch.extras} if batch.extras else {}
         return [{name: _row(column, i) for name, column in columns.items()} for i in range(len(batch.reward))]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

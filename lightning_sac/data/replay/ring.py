@@ -14,7 +14,9 @@ from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.episodes import EpisodeTable, Metadata
 from lightning_sac.data.replay.memory import CPU, allocate, require_room
+from lightning_sac.data.replay.samplers import RowPool
 from lightning_sac.data.replay.storage import SampleWindow, Storage
+from lightning_sac.errors import require
 
 ColumnType = tuple[tuple[int, ...], np.dtype]
 """The shape and dtype of one row's value."""
@@ -73,11 +75,15 @@ class RingBuffer:
         )
         self.storage.directory = directory
 
-    def random_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return rng.integers(self.count - self.size, self.count, count) % self.capacity
+    def pool(self, window: SampleWindow) -> RowPool:
+        """The transitions that it holds now, by their numbers."""
+        held = range(self.count - self.size, self.count)
+        return RowPool(
+            "online", held, self.capacity, lambda rows: self.storage.gather(rows % self.capacity, window)
+        )
 
     def sample(self, count: int, window: SampleWindow, rng: np.random.Generator) -> Batch:
-        return self.storage.gather(self.random_rows(count, rng), window)
+        return self.pool(window).read(rng.integers(self.count - self.size, self.count, count))
 
     def append(
         self,
@@ -88,9 +94,10 @@ class RingBuffer:
         next_observation: Arrays,
         terminated: np.ndarray,
         truncated: np.ndarray,
+        extras: Arrays | None = None,
     ) -> None:
         """Add one step of each of some episodes, at most `capacity` of them."""
-        rows = self._claim(episode, observation, action, reward, terminated, truncated)
+        rows = self._claim(episode, observation, extras or {}, action, reward, terminated, truncated)
         self._join(rows, episode)
         self._park(rows, next_observation)
         self._leave_open(rows, episode, terminated | truncated)
@@ -140,6 +147,7 @@ class RingBuffer:
             episode=self._episode[rows],
             index=numbers,
             metadata=self.metadata,
+            extras={name: _read(column, rows) for name, column in storage.extras.items()},
         )
 
     def pieces(self, start: int = 0) -> Iterator[EpisodeTable]:
@@ -156,6 +164,7 @@ class RingBuffer:
         rows[arrival] = self._claim(
             part.episode[arrival],
             {key: array[arrival] for key, array in part.observations.items()},
+            {name: array[arrival] for name, array in part.extras.items()},
             *(column[arrival] for column in (part.actions, part.rewards, part.terminated, part.truncated)),
         )
         linked, bounds = part.followed, part.episode_bounds()
@@ -167,9 +176,13 @@ class RingBuffer:
         )
         self._leave_open(rows[lasts], part.episode[lasts], (part.terminated | part.truncated)[lasts])
 
-    def _claim(self, episode: np.ndarray, observation: Arrays, *columns: np.ndarray) -> np.ndarray:
+    def _claim(
+        self, episode: np.ndarray, observation: Arrays, extras: Arrays, *columns: np.ndarray
+    ) -> np.ndarray:
         """Write new rows over the oldest ones, each as an episode of its own so far."""
         rows = np.arange(self.count, self.count + len(episode)) % self.capacity
+        if extras or self.storage.extras:
+            self._write_extras(rows, extras)
         if self.size + len(rows) > self.capacity:
             self._evict(rows[self.capacity - self.size :])
         self.count, self.size = self.count + len(rows), min(self.size + len(rows), self.capacity)
@@ -184,6 +197,19 @@ class RingBuffer:
         ):
             _write(target, rows, values)
         return rows
+
+    def _write_extras(self, rows: np.ndarray, extras: Arrays) -> None:
+        """The first transition decides their names and shapes, which no space declares."""
+        shapes = {name: array.shape[1:] for name, array in extras.items()}
+        if not self.size:
+            kind = np.result_type(self.layout.reward, np.float32)
+            self.storage.extras = {
+                n: allocate((self.capacity, *s), kind, self.device) for n, s in shapes.items()
+            }
+        held = {name: tuple(column.shape[1:]) for name, column in self.storage.extras.items()}
+        require(shapes == held, f"The buffer holds the extras {held}, and this step has {shapes}.")
+        for name, column in self.storage.extras.items():
+            _write(column, rows, extras[name])
 
     def _evict(self, rows: np.ndarray) -> None:
         successors = self._successor[rows]

@@ -1,6 +1,7 @@
 """The online buffer's side files. A checkpoint lists them, and each save adds only the new transitions."""
 
 import os
+import re
 import shutil
 import uuid
 import warnings
@@ -15,7 +16,7 @@ from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.data import formats
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.replay.ring import RingBuffer
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import UsageError, require
 from lightning_sac.utils.files import atomic_write, remove
 
 FOLDER = "replay"
@@ -103,6 +104,10 @@ def _readable(segments: list[Segment], first: int, near: Path) -> Iterator[tuple
     lost, reason = 0, ""
     for segment in segments:
         stored = Path(segment["path"])
+        # Expired side files are deleted, so a checkpoint must not pass any other folder off as one.
+        require(
+            re.fullmatch(r"rank\d+-\d+-\w+", stored.name), f"The checkpoint names {stored} as a side file."
+        )
         path = near / stored.name if (near / stored.name).is_dir() else stored
         try:
             if not path.is_dir():

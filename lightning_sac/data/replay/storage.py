@@ -40,6 +40,7 @@ class Storage:
         successor: Where in `observations` each row's next observation is.
         continuation: The row that continues each row's n-step window, or the row itself where that ends.
         previous: The row before in the episode, or the row itself for a first one.
+        extras: Further columns, by name.
         directory: Where features are kept, if not beside the observations in memory.
     """
 
@@ -51,6 +52,7 @@ class Storage:
     successor: Tensor
     continuation: Tensor
     previous: Tensor
+    extras: dict[str, Tensor] = field(default_factory=dict, init=False)
     directory: Path | None = field(default=None, init=False)
     _caches: dict[str, FeatureCache] = field(default_factory=dict, init=False)
 
@@ -75,11 +77,14 @@ class Storage:
             rows - np.roll(linked, 1),
         )
         observations = {key: _share(array, device) for key, array in recording.observations.items()}
-        return Storage(observations, *(_share(column, device) for column in columns))
+        storage = Storage(observations, *(_share(column, device) for column in columns))
+        storage.extras = {name: _share(array, device) for name, array in recording.extras.items()}
+        return storage
 
     def gather(self, rows: np.ndarray, window: SampleWindow = SINGLE_STEP) -> Batch:
         first = last = self._index(rows)
         reward, steps = self.rewards.index_select(0, first), None
+        summed = extras = {name: column.index_select(0, first) for name, column in self.extras.items()}
         if window.n_step > 1:
             steps = torch.ones_like(first)
             for step in range(1, window.n_step):
@@ -87,6 +92,10 @@ class Storage:
                 moved, last = continuation != last, continuation
                 reward += self.rewards.index_select(0, last) * moved * window.discount**step
                 steps += moved
+                summed = {
+                    name: total + _scaled(self.extras[name][last], moved * window.discount**step)
+                    for name, total in summed.items()
+                }
         return Batch(
             observation=self._frames(first, window),
             action=self.actions.index_select(0, first),
@@ -95,6 +104,8 @@ class Storage:
             terminated=self.terminated.index_select(0, last),
             truncated=self.truncated.index_select(0, last),
             steps=steps,
+            extras=extras,
+            summed_extras=summed,
         )
 
     def observe(self, rows: np.ndarray, window: SampleWindow = SINGLE_STEP) -> tuple[Observation, Tensor]:
@@ -133,6 +144,10 @@ class Storage:
             else self._select(key, newest, window)
             for key in self.observations
         }
+
+
+def _scaled(column: Tensor, factors: Tensor) -> Tensor:
+    return (column.movedim(0, -1) * factors).movedim(-1, 0)
 
 
 def _share(array: np.ndarray, device: torch.device | str) -> Tensor:

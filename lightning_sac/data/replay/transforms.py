@@ -1,10 +1,52 @@
-"""Random shifts of images (DrQ, Kostrikov et al., 2021)."""
+"""`BatchTransform`: changing what a training batch holds."""
+
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
 from lightning_sac.core.batch import Batch, Observation
-from lightning_sac.core.spec import height_axis
+from lightning_sac.core.parts import Part
+from lightning_sac.core.spec import DataSpec, height_axis
+from lightning_sac.errors import require
+
+
+class BatchTransform(Part, ABC):
+    """Give some to `ReplayDataModule(transforms=[...])`. They run in order, on the training device."""
+
+    def setup(self, spec: DataSpec) -> None:
+        """Runs before the first batch."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch, generator: torch.Generator) -> Batch:
+        """Return a changed batch, in raw units. Draw with `generator`, and a resumed run repeats exactly."""
+
+
+class RandomShift(BatchTransform):
+    """Shifts each image by up to `pixels`, repeating its edges (DrQ, Kostrikov et al., 2021)."""
+
+    def __init__(self, pixels: int = 4) -> None:
+        require(pixels >= 0, f"pixels cannot be negative: {pixels}.")
+        self.pixels = pixels
+
+    def setup(self, spec: DataSpec) -> None:
+        require(spec.image_keys, "camera.shift and RandomShift move images, and the observation has none.")
+        self._shapes = {key: spec.observations[key].shape for key in spec.image_keys}
+
+    def __call__(self, batch: Batch, generator: torch.Generator) -> Batch:
+        def moved(observation: Observation) -> Observation:
+            raw = all(observation[key].shape[1:] == shape for key, shape in self._shapes.items())
+            require(raw, "A frozen backbone sees each frame once, so frames cannot be shifted.")
+            size = len(self._shapes), 2, len(batch.action)
+            offsets = torch.randint(
+                2 * self.pixels + 1, size, generator=generator, device=batch.action.device
+            )
+            pairs = zip(self._shapes, offsets, strict=True)
+            return observation | {key: shifted(observation[key], own, self.pixels) for key, own in pairs}
+
+        return batch._replace(
+            observation=moved(batch.observation), next_observation=moved(batch.next_observation)
+        )
 
 
 def shifted(images: Tensor, offsets: Tensor, reach: int) -> Tensor:
@@ -20,20 +62,6 @@ def shifted(images: Tensor, offsets: Tensor, reach: int) -> Tensor:
         (len(images), count, count, *images.shape[1:]), (strides[0], *strides[axis : axis + 2], *strides[1:])
     )
     return windows[torch.arange(len(images), device=images.device), offsets[0], offsets[1]]
-
-
-def shift_batch(batch: Batch, keys: list[str], reach: int, generator: torch.Generator | None) -> Batch:
-    """Each image under `keys` gets a shift of its own."""
-
-    def moved(observation: Observation) -> Observation:
-        shape = len(keys), 2, len(batch.action)
-        offsets = torch.randint(2 * reach + 1, shape, generator=generator, device=batch.action.device)
-        pairs = zip(keys, offsets, strict=True)
-        return observation | {key: shifted(observation[key], own, reach) for key, own in pairs}
-
-    return batch._replace(
-        observation=moved(batch.observation), next_observation=moved(batch.next_observation)
-    )
 
 
 def _padded(images: Tensor, axis: int, reach: int) -> Tensor:

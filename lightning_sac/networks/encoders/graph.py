@@ -17,8 +17,7 @@ from lightning_sac.networks.encoders.points import CHANNELS, CloudEncoder
 class GraphNetwork(CloudEncoder):
     """Message passing among nearest neighbours, then pooling. `GraphEncoder` documents the arguments.
 
-    `class_path` and `init_args` are those of its `layer`. They are not nested here, because the command's
-    parser would build any dict of just those two that it found in a checkpoint's settings.
+    `class_path` and `init_args` are those of its `layer`.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sac.core.class_paths import import_class
+from lightning_sac.core.class_paths import resolve_class
 from lightning_sac.errors import UsageError, require
 from lightning_sac.knn import aggregate
 from lightning_sac.networks.encoders.points import linear_relu
@@ -20,7 +20,7 @@ def layer_class(path: str) -> Any:
     """Import a layer, and check that it can work on our edges."""
     from torch_geometric.nn import MessagePassing
 
-    found = import_class(path)
+    found = resolve_class(path, nn.Module)
     require(
         issubclass(found, MessagePassing),
         f"The layer {path} is not a torch_geometric MessagePassing class, such as {EDGE_CONV}.",

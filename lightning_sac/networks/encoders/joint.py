@@ -1,15 +1,13 @@
 """One vector from any mix of observation keys."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from lightning_sac.core.batch import Observation
-from lightning_sac.core.class_paths import import_class
 from lightning_sac.core.observations import describe
+from lightning_sac.core.parts import build_part
 from lightning_sac.core.spec import Feature, mask_key
-from lightning_sac.errors import UsageError, require
+from lightning_sac.errors import require
 from lightning_sac.networks.encoders.backbone import TunedCamera
 from lightning_sac.networks.encoders.camera import CameraEncoder
 from lightning_sac.networks.encoders.points import PooledPoints
@@ -60,7 +58,8 @@ def build_encoder(
 ) -> nn.Module:
     if settings.class_path:
         require(not settings.parts, "encoder.class_path replaces the whole encoder, so it cannot have parts.")
-        return _instantiate(settings.class_path, features, settings.init_args)
+        named = {"class_path": settings.class_path, "init_args": settings.init_args}
+        return build_part(named, nn.Module, features)
     only_states = all(feature.kind == "vector" for feature in features.values())
     if only_states and not (settings.encode_states or settings.parts or camera.backbone):
         return Concatenate(features)
@@ -100,7 +99,8 @@ def _parts(
         for key in part["keys"]:
             require(key in left, f"An encoder part asks for {key}, but the free keys are {describe(left)}.")
         own = {key: left.pop(key) for key in part["keys"]}
-        parts.append((_instantiate(part["class_path"], own, part.get("init_args", {})), own))
+        named = {name: value for name, value in part.items() if name != "keys"}
+        parts.append((build_part(named, nn.Module, own), own))
     for key in [key for key, feature in left.items() if feature.kind == "points"]:
         own = {name: left.pop(name) for name in (key, mask_key(key)) if name in left}
         parts.append((PooledPoints(own), own))
@@ -114,10 +114,3 @@ def _parts(
         else:
             parts.append((CameraEncoder(own, settings.channels), own))
     return parts
-
-
-def _instantiate(path: str, features: dict[str, Feature], arguments: dict[str, Any]) -> nn.Module:
-    try:
-        return import_class(path)(features, **arguments)
-    except TypeError as error:
-        raise UsageError(f"Cannot build the encoder as {path}(features, **{arguments}): {error}") from error

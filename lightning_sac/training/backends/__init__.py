@@ -1,34 +1,88 @@
-"""Cheaper ways to the update of module.py: without autograd on a CPU, and as a CUDA graph on a GPU.
+"""Ways to run the update. The eager one defines it, and a faster one gives way to whatever it would bypass.
 
-docs/speed.md has the method. The CPU's arrays are `[E, features, B]`: with the batch last, batch statistics
-are sums along a row, and every loop has a long contiguous axis however few features there are.
+docs/speed.md has their methods.
 """
 
 import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightning_sac.training.backends.coverage import reason_to_decline
-from lightning_sac.training.backends.cuda_graph import CapturedUpdate
+import numpy as np
+import torch
+
+from lightning_sac.algorithm.update import Draws
+from lightning_sac.core.batch import Batch
+from lightning_sac.core.observations import Arrays
+from lightning_sac.training import compat
+from lightning_sac.training.backends import coverage
+from lightning_sac.training.backends.compiled import Compiled
+from lightning_sac.training.backends.cuda_graph import CudaGraph
+from lightning_sac.training.backends.eager import Descend, Eager, Metrics
 from lightning_sac.training.optimization import OptimizerStep
 
-if TYPE_CHECKING:
-    from lightning_sac.training.backends.cpu_kernels.update import FastUpdate
-
 log = logging.getLogger("lightning_sac.fast")
+FASTEST = {"cpu": "cpu_kernels", "cuda": "cuda_graph"}
 
 
-def choose_path(
-    learner: Any, reference: type, descents: Sequence[OptimizerStep]
-) -> "FastUpdate | CapturedUpdate | None":
-    """The fast update for a run that is about to start, or None if it needs the eager one."""
-    if (reason := reason_to_decline(learner, reference, descents, learner.device.type)) is not None:
-        log.debug(f"Using the eager update: {reason}.")
-        return None
-    if learner.device.type == "cuda":
-        return CapturedUpdate(learner.agent, learner._update, descents)
-    from lightning_sac.training.backends.cpu_kernels.update import (
-        FastUpdate,  # Importing numba takes a while.
-    )
+class Backends:
+    """Chooses a backend at the first update, and again whenever something has changed the model."""
 
-    return FastUpdate(learner.agent, learner.settings, descents)
+    def __init__(self, step: OptimizerStep, descend: Descend) -> None:
+        self.step, self.model, self._descend = step, step.model, descend
+        self.current, self._chosen = Eager(step, descend), False
+
+    def update(self, batch: Batch, draws: Draws) -> Metrics:
+        if not self._chosen:
+            self._choose(batch)
+        elif self.current.name in FASTEST.values() and self._fingerprint(batch) != self._seen:
+            name = self.current.name
+            self._use(name, coverage.reason_to_decline(name, self.step, batch), batch)
+        return self.current.update(batch, draws)
+
+    def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
+        return self.current.explore(observation, noise)
+
+    def _choose(self, batch: Batch) -> None:
+        settings = self.model.settings
+        name = (
+            FASTEST.get(self.model.device.type, "eager") if settings.backend == "auto" else settings.backend
+        )
+        reason = "fast is off" if not settings.fast else coverage.reason_to_decline(name, self.step, batch)
+        if reason is None and name == "cpu_kernels":
+            from lightning_sac.training.backends.cpu_kernels import probe  # Importing numba takes a while.
+
+            reason = None if probe.agrees_with_eager(self.model) else "the algorithm's code has been edited"
+        # Each backend has its own messages between ranks, so all must take the same.
+        self._use(name, next(filter(None, self.model.ranks.gather(reason)), None), batch)
+
+    def _use(self, name: str, reason: str | None, batch: Batch) -> None:
+        if self.model.ranks.rank == 0 and (reason or not self._chosen):
+            level = logging.INFO if self.model.settings.backend == "auto" or not reason else logging.WARNING
+            log.log(level, f"Backend: eager ({name} declined: {reason})." if reason else f"Backend: {name}.")
+        self.current, self._chosen = Eager(self.step, self._descend), True
+        if reason is None and name == "cpu_kernels":
+            from lightning_sac.training.backends.cpu_kernels.update import CpuKernels
+
+            self.current = CpuKernels(self.step)
+        elif reason is None and name == "cuda_graph":
+            self.current = CudaGraph(self.step)
+        elif reason is None and name == "compiled":
+            self.current = Compiled(self.step, self._descend)
+        self._modules, self._parameters = list(self.model.modules()), list(self.model.parameters())
+        self._registries = compat.registries_of(self._modules)
+        self._seen = self._fingerprint(batch)
+
+    def _fingerprint(self, batch: Batch) -> list[Any]:
+        """Cheap enough for every update. It changes with all that a callback may do to the model."""
+        groups = [group for optimizer in self.step.optimizers for group in optimizer.param_groups]
+        return [
+            [id(part) for held in self._registries for part in held.values()],
+            [module.training for module in self._modules],
+            [parameter.requires_grad for parameter in self._parameters],
+            [(id(g), len(g["params"]), *map(g.get, coverage.ADAM_VARIANTS)) for g in groups],
+            (
+                compat.hooks_registered(),
+                id(self.model.settings),
+                torch.is_anomaly_enabled(),
+                batch.weight is None,
+            ),
+        ]

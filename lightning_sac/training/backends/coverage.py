@@ -1,102 +1,110 @@
-"""Which runs the fast path can take over. It must know every part of the model, or it declines."""
+"""Which runs the backends that bypass Python can take. Each must know every part of the model."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+from lightning.pytorch.plugins import DoublePrecision, MixedPrecision, Precision
 from torch import nn
 
-from lightning_sac.networks.actor import Actor
-from lightning_sac.networks.agent import Agent
+from lightning_sac import networks
+from lightning_sac.algorithm.regularizers import BehaviorCloning, ConservativeQ, Proximal
+from lightning_sac.core.batch import Batch
+from lightning_sac.networks import ensemble, mlp, normalizers
 from lightning_sac.networks.behavior import BehaviorModel
-from lightning_sac.networks.critic import CategoricalCritic, Critic
 from lightning_sac.networks.encoders.camera import CameraEncoder
 from lightning_sac.networks.encoders.joint import Concatenate, JointEncoder
-from lightning_sac.networks.ensemble import (
-    EnsembleBatchNorm,
-    EnsembleLayerNorm,
-    EnsembleLinear,
-    EnsembleRMSNorm,
-)
-from lightning_sac.networks.mlp import ACTIVATIONS, MLP, HiddenLayer, ResidualBlock
-from lightning_sac.networks.normalizers import (
-    ActionScaler,
-    Affine,
-    ObservationNormalizer,
-    OneHot,
-    RewardScale,
-    RunningNormalizer,
-)
-from lightning_sac.networks.temperature import Temperature
+from lightning_sac.training import compat, legacy
+from lightning_sac.training.guard import PHASES
 from lightning_sac.training.optimization import OptimizerStep
+from lightning_sac.training.optimizers import held_by, trainable
+from lightning_sac.training.protocols import overrides
 
 DERIVED = {
-    *(Agent, Actor, BehaviorModel, Critic, CategoricalCritic, Temperature, Concatenate),
-    *(ObservationNormalizer, Affine, RunningNormalizer, ActionScaler, RewardScale),
-    *(MLP, HiddenLayer, EnsembleLinear, EnsembleBatchNorm, EnsembleLayerNorm, nn.ReLU, nn.ModuleList),
+    *(networks.Agent, networks.Actor, networks.Critic, networks.Temperature, BehaviorModel, Concatenate),
+    *(networks.GaussianHead, networks.ScalarHead, networks.CategoricalHead, BehaviorCloning, Proximal),
+    *(normalizers.ObservationNormalizer, normalizers.Affine, normalizers.RunningNormalizer),
+    *(normalizers.ActionScaler, normalizers.RewardScale, mlp.MLP, mlp.HiddenLayer, nn.ReLU, nn.ModuleList),
+    *(ensemble.EnsembleLinear, ensemble.EnsembleBatchNorm, ensemble.EnsembleLayerNorm),
 }
-"""The modules whose derivatives the CPU's path knows."""
+"""The modules whose derivatives `cpu_kernels` knows."""
 STATIC = {
-    *(*DERIVED, *ACTIVATIONS.values(), ResidualBlock, EnsembleRMSNorm, OneHot),
-    *(JointEncoder, CameraEncoder, nn.Sequential, nn.Linear, nn.LayerNorm, nn.Conv2d, nn.Flatten),
+    *(*DERIVED, *mlp.ACTIVATIONS.values(), mlp.ResidualBlock, ensemble.EnsembleRMSNorm, normalizers.OneHot),
+    *(JointEncoder, CameraEncoder, nn.Sequential, nn.Linear, nn.LayerNorm, nn.Conv2d, ConservativeQ),
 }
-"""The modules whose work does not depend on the data, so that a CUDA graph can replay it."""
-REPLACED_METHODS = ("_update", "_critic_loss", "_backup", "_actor_losses")
-MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+"""The modules that do the same work on every update, so that a CUDA graph can replay it."""
+
+ALGORITHM = ("update_networks", "td_target", "critic_losses", "actor_losses", "update_targets")
+STEP_HOOKS = (
+    *("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"),
+    *("optimizer_zero_grad", "manual_backward", "backward", "configure_gradient_clipping", "optimizer_step"),
+)
+ADAM_VARIANTS = ("weight_decay", "amsgrad", "maximize")
 
 
-def reason_to_decline(
-    learner: Any, reference: type, descents: Sequence[OptimizerStep], device: str
-) -> str | None:
-    """Why this run needs the eager update, or None. `reference` is the class whose update is reproduced."""
-    agent, settings = learner.agent, learner.settings
-    modules, known = list(agent.modules()), DERIVED if device == "cpu" else STATIC
+def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch) -> str | None:
+    """What in this run `backend` would bypass, or None."""
+    if backend not in ("cpu_kernels", "cuda_graph"):
+        return None
+    model, trainer = step.model, step.model.trainer
+    modules = list(model.modules())[1:]
+    # A replay runs no Python. Only the user knows whether their own code does the same on every update.
+    vouched = model.settings.backend == "cuda_graph"
+    known = DERIVED if backend == "cpu_kernels" else STATIC
     unknown = sorted({type(module).__name__ for module in modules if type(module) not in known})
-    weights = list(nn.ModuleList([agent.actor, agent.critic, agent.behavior]).parameters())
+    overridden = [name for name in (*ALGORITHM, *legacy.DEPRECATED) if overrides(model, name)]
+    owners = (model, *compat.callbacks_of(trainer))
+    hooks = [name for owner in owners for name in STEP_HOOKS if _is_users(getattr(owner, name, None))]
     reasons = {
-        "fast is off": not settings.fast,
-        "the device is neither a CPU nor CUDA": device not in ("cpu", "cuda"),
-        f"the networks have {', '.join(unknown)}": unknown,
+        f"the model has {', '.join(unknown)}": unknown and not vouched,
+        f"{', '.join(overridden)} is overridden": overridden and not vouched,
+        f"there is a hook {', '.join(dict.fromkeys(hooks))}": hooks,
+        "a network has hooks": any(map(compat.has_hooks, modules)),
+        "an optimizer has hooks": any(map(compat.has_step_hooks, step.optimizers)),
+        "there is a precision plugin": type(trainer.precision_plugin)
+        not in (Precision, DoublePrecision, MixedPrecision),
         "batch statistics span ranks": any(hasattr(m, "ranks") and m.ranks.count > 1 for m in modules),
-        "part of a network is frozen": not all(w.requires_grad for w in weights)
-        or not all(module.training for module in modules),
-        "the update is overridden": any(_overrides(learner, reference, name) for name in REPLACED_METHODS),
-        "a network has hooks": any(map(_hooked, modules)) or any(w._backward_hooks for w in weights),
-        "an optimizer is customised": not all(map(_plain_adam, descents)),
-        "the model is compiled": learner._compiler_ctx or any(m._compiled_call_impl for m in modules),
+        "the model is compiled": any(map(compat.is_compiled, model.modules())),
         "anomaly detection is on": torch.is_anomaly_enabled(),
     }
-    if device == "cpu":
-        reasons |= {
-            "the precision is not 32": learner.trainer.precision != "32-true",
-            "the networks have dropout": settings.actor.dropout or settings.critic.dropout,
-            "there is a CQL penalty": settings.offline.cql,
-            "a batch norm has its own momentum": any("momentum" in vars(module) for module in modules),
-        }
-    else:
-        hooks = (owner.on_before_optimizer_step for owner in (learner, *learner.trainer.callbacks))
-        reasons |= {
-            "DDP wraps the model": learner.trainer.strategy.model is not learner,
-            "a hook wants the gradients": not all(hook.__module__.startswith("lightning.") for hook in hooks),
-        }
+    reasons |= _for_kernels(step, batch, modules) if backend == "cpu_kernels" else _for_graph(step)
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def _overrides(learner: Any, reference: type, name: str) -> bool:
-    return getattr(getattr(learner, name), "__func__", None) is not getattr(reference, name)
+def _for_kernels(step: OptimizerStep, batch: Batch, modules: list[nn.Module]) -> dict[str, Any]:
+    model, agent, settings = step.model, step.model.agent, step.model.settings
+    weights = set(nn.ModuleList([agent.actor, agent.critic, agent.behavior]).parameters())
+    expected = [set(trainable(agent.critic)), set(trainable(agent.actor, agent.temperature, agent.behavior))]
+    groups = [group for optimizer in step.optimizers for group in optimizer.param_groups]
+    plain = {type(optimizer) for optimizer in step.optimizers} == {torch.optim.Adam}
+    networks = (settings.actor, settings.critic)
+    return {
+        "the device is not a CPU": model.device.type != "cpu",
+        "the precision is not 32": model.trainer.precision != "32-true",
+        "there are loss terms of your own": settings.losses,
+        "a network is your own": any(n.class_path or n.head for n in networks),
+        "the networks have dropout": any(network.dropout for network in networks),
+        "part of a network is frozen": not all(weight.requires_grad for weight in weights)
+        or not all(module.training for module in modules),
+        "the model has parameters of its own": set(trainable(model)) != expected[0] | expected[1],
+        "the optimizers are customised": not plain
+        or any(group[key] for group in groups for key in ADAM_VARIANTS)
+        or [set(held_by([optimizer])) for optimizer in step.optimizers] != expected
+        or [set(step.parameters(phase)) for phase in PHASES] != expected,
+        "a batch norm has its own momentum": any("momentum" in vars(module) for module in modules),
+        "a sampler weights the rows or hears their errors": batch.weight is not None
+        or model.data_source.wants_td_errors,
+    }
 
 
-def _hooked(module: nn.Module) -> bool:
-    hooks = (getattr(module, name) or getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS)
-    return "forward" in vars(module) or any(hooks)
+def _for_graph(step: OptimizerStep) -> dict[str, Any]:
+    groups = [group for optimizer in step.optimizers for group in optimizer.param_groups]
+    return {
+        "the device is not CUDA": step.model.device.type != "cuda",
+        "DDP wraps the model": step.model.trainer.strategy.model is not step.model,
+        "an optimizer is not a fused Adam": not all(g.get("fused") and "capturable" in g for g in groups),
+    }
 
 
-def _plain_adam(descent: OptimizerStep) -> bool:
-    optimizer = descent.optimizer
-    return (
-        type(descent) is OptimizerStep
-        and type(optimizer) is torch.optim.Adam
-        and "step" not in vars(optimizer)
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-        and not any(group[key] for group in optimizer.param_groups for key in ("weight_decay", "amsgrad"))
-    )
+def _is_users(hook: Any) -> bool:
+    module = getattr(hook, "__module__", None) or ""
+    return hook is not None and not module.startswith(("lightning.", "lightning_sac."))

@@ -2,27 +2,26 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import Batch
-from lightning_sac.core.observations import Arrays
-from lightning_sac.networks.agent import Agent
-from lightning_sac.training.optimization import OptimizerStep, Step, addresses
+from lightning_sac.training import compat
+from lightning_sac.training.backends.eager import Eager, Metrics
+from lightning_sac.training.optimization import OptimizerStep
 
-Metrics = dict[str, Tensor]
+Replay = Callable[[], Any]
 WARM_UP = 3
 """Eager updates of each kind before it is captured. They make Adam's state and the libraries' workspaces."""
 
 
-def cuda_graph(work: Callable[[], Metrics]) -> tuple[Step, Metrics]:
+def cuda_graph(work: Callable[[], Metrics]) -> tuple[Replay, Metrics]:
     """Record `work` without doing it. Returns what replays it, and the tensors that each replay fills."""
     graph = torch.cuda.CUDAGraph()
     # A stream on this device, not the one that torch keeps. The outer context survives a failed capture.
@@ -32,55 +31,49 @@ def cuda_graph(work: Callable[[], Metrics]) -> tuple[Step, Metrics]:
     return graph.replay, metrics
 
 
-class CapturedUpdate:
-    """Keeps a graph for the updates with the actor and one for those without. A replay reads fixed memory,
-    so each batch, its noise and the learning rates are copied there."""
+class CudaGraph(Eager):
+    """Keeps a graph for the updates with the actor and one for those without.
 
-    def __init__(
-        self,
-        agent: Agent,
-        eager: Callable[..., Metrics],
-        descents: Sequence[OptimizerStep],
-        capture: Callable[[Callable[[], Metrics]], tuple[Step, Metrics]] = cuda_graph,
-    ) -> None:
-        self.agent, self._eager, self._descents, self._capture = agent, eager, descents, capture
-        self._tensors = [*agent.parameters(), *agent.buffers()]
-        self.graphs: dict[bool, tuple[Step, Metrics]] = {}
+    A replay reads fixed memory, so each batch, its noise and the learning rates are copied there.
+    """
+
+    name = "cuda_graph"
+
+    def __init__(self, step: OptimizerStep) -> None:
+        super().__init__(OptimizerStep(step.model, step.optimizers, step.ranks, step.guard))
+        self._tensors = [*self.model.parameters(), *self.model.buffers()]
+        self.graphs: dict[bool, tuple[Replay, Metrics]] = {}
         self._runs: Counter[bool] = Counter()
         self._layout: Any = None
         self._failed = False
 
-    def update(
-        self, batch: Batch, noise: Tensor, subset: Tensor | None, with_actor: bool, step: Step
-    ) -> Metrics:
-        given = batch._replace(rewards_seen=None, env_steps=None), noise, subset
-        sources = _tensors(given)
-        layout = [(t.shape, t.dtype) for t in sources], addresses(self._tensors, self._descents)
+    def update(self, batch: Batch, draws: Draws) -> Metrics:
+        given, kind = (batch._replace(rewards_seen=None, env_steps=None), draws), draws.trains_actor
+        sources, options = _tensors(given), [(group["betas"], group["eps"]) for group in self._groups()]
+        layout = [(t.shape, t.dtype) for t in sources], self.addresses(self._tensors), options
         if layout != self._layout:
-            self._layout, self._inputs = layout, tree_map_only(Tensor, torch.clone, given)
-            self._rates = [torch.zeros((), dtype=torch.float32, device=noise.device) for _ in self._groups()]
+            self._layout, self._inputs = layout, compat.tree_map_only(Tensor, torch.clone, given)
+            self._rates = [torch.zeros((), dtype=torch.float32, device=draws.noise.device) for _ in options]
             self.graphs, self._runs = {}, Counter()
         for fixed, source in zip(_tensors(self._inputs), sources, strict=True):
             fixed.copy_(source)
         for rate, group in zip(self._rates, self._groups(), strict=True):
             rate.fill_(group["lr"])
-        self._runs[with_actor] += 1
-        if with_actor not in self.graphs and self._runs[with_actor] > WARM_UP and not self._failed:
-            self._record(with_actor)
-        if with_actor not in self.graphs:
-            return self._eager(*given, with_actor, step)
-        replay, metrics = self.graphs[with_actor]
-        self._descents[0].step_instead(step, replay)
+        self._runs[kind] += 1
+        if kind not in self.graphs and self._runs[kind] > WARM_UP and not self._failed:
+            self._record(kind)
+        if kind not in self.graphs:
+            return super().update(*given)
+        replay, metrics = self.graphs[kind]
+        replay()
         return metrics
 
-    def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
-        return self.agent.act(observation, torch.from_numpy(noise))
-
-    def _record(self, with_actor: bool) -> None:
-        work = partial(self._eager, *self._inputs, with_actor, self._descents[0].optimizer.step)
+    def _record(self, trains_actor: bool) -> None:
+        batch, draws = self._inputs
+        work = partial(super().update, batch, draws._replace(trains_actor=trains_actor))
         try:
             with self._capturable():
-                self.graphs[with_actor] = self._capture(work)
+                self.graphs[trains_actor] = cuda_graph(work)
         except RuntimeError as error:
             self._failed = True
             reason = str(error).splitlines()[0]
@@ -100,8 +93,8 @@ class CapturedUpdate:
                 group.update(values)
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for descent in self._descents for group in descent.optimizer.param_groups]
+        return [group for optimizer in self.step.optimizers for group in optimizer.param_groups]
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, Tensor)]

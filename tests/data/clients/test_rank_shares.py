@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.data import ClientSampler
 from lightning_sac.data.clients.splits import NO_ROWS, Splits
 from lightning_sac.data.offline import OfflineData
 from lightning_sac.data.replay.storage import SampleWindow
@@ -29,7 +30,8 @@ def test_the_sampling_rule_means_the_same_on_any_number_of_ranks(sizes, count, r
     found, held_out, kept = np.zeros(120), [], 0
     for rank in range(count):
         data = OfflineData(RECORDING, splits, SamplingSettings(rule), DistributedContext(rank, count))
-        batch = data.sample(20_000, SampleWindow(), np.random.default_rng(rank))
+        pool = data.pool(SampleWindow())
+        batch = pool.read(ClientSampler().sample(pool, 20_000, np.random.default_rng(rank)))
         rows = batch.observation["observation"][:, 0]
         assert (batch.next_observation["observation"][:, 0] == rows + 1).all()
         found += data.share * np.bincount(rows.long(), minlength=120) / 20_000

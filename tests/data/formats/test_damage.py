@@ -125,5 +125,5 @@ def test_a_damaged_replay_folder(tmp_path, name, change, message):
 
 
 def test_a_later_version_of_our_format_is_named(sets):
-    with pytest.raises(UsageError, match=r"replay.json has format version 2.*Upgrade"):
-        read_with(sets, "replay/replay.json", b'{"version": 2}')
+    with pytest.raises(UsageError, match=r"replay.json has format version 3.*Upgrade"):
+        read_with(sets, "replay/replay.json", b'{"version": 3}')

@@ -113,6 +113,14 @@ def test_files_of_version_1_still_read(name):
     assert (found.metadata.action_high, found.metadata.fps, found.metadata.tasks) == ([2.0], 20.0, ["swing"])
 
 
+def test_a_replay_folder_of_version_2_reads_with_its_extras():
+    found = formats.read(Path(__file__).parent / "version_2" / "replay")
+    assert {name: array.tolist() for name, array in found.extras.items()} == {
+        "cost": [0, 0.5, 1],
+        "force": [[0, 0], [1, -1], [2, -2]],
+    }
+
+
 def test_hdf5_is_what_d4rl_readers_expect(tmp_path):
     original = builders.recording(["n e!", "n n e"])
     formats.write(original, tmp_path / "out.h5")
@@ -173,7 +181,7 @@ def test_an_interrupted_write_changes_nothing(tmp_path, monkeypatch, format, fai
         raise failure
 
     for module in ("replay", "supplement"):  # each writer calls one of them after its arrays are written
-        monkeypatch.setattr(f"lightning_sac.data.formats.{module}.describe", fail)
+        monkeypatch.setattr(f"lightning_sac.data.formats.{module}.encode_metadata", fail)
     for name in ("old", "new"):
         with pytest.raises(UsageError if failure is OSError else failure):
             formats.write(builders.recording(), folder / name, format, overwrite=True)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_sac import UsageError
+from lightning_sac.data import ClientSampler
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.replay.storage import SampleWindow, Storage
 
@@ -56,7 +57,7 @@ def test_every_window_stays_in_its_episode_and_survives_a_round_trip(script, cap
     history = fill(ring, script)
     first = max(0, len(history) - capacity)
     held = set(range(first, len(history)))
-    assert set(ring.random_rows(600, np.random.default_rng(0))) == {number % capacity for number in held}
+    assert set(ClientSampler().sample(ring.pool(SampleWindow()), 600, np.random.default_rng(0))) == held
     assert check(ring.storage, np.arange(ring.size), history, first) == held
     assert check(Storage.of(ring.recording()), np.arange(ring.size), history, first) == held
 

@@ -52,7 +52,7 @@ class Trace(lightning.Callback):
                 group["eps"] = self.eps
 
     def on_train_batch_end(self, trainer, pl_module, *_):
-        self.fast.add(pl_module._fast is not None)
+        self.fast.add(pl_module._run.backends.current.name != "eager")
         last_metrics = {
             name: torch.as_tensor(value).float().clone() for name, value in pl_module.last_metrics.items()
         }

@@ -18,8 +18,9 @@ from tests.training.backends.pairs import Trace, learner, offline
 
 
 class OwnLoss(SAC):
-    def _backup(self, batch, next_log_prob):
-        return super()._backup(batch._replace(reward=batch.reward.sign()), next_log_prob)
+    def td_target(self, batch, update):
+        update.reward = update.reward.sign()
+        return super().td_target(batch, update)
 
 
 class OwnOptimizer(SAC):
@@ -47,12 +48,12 @@ def discrete():
 
 DECLINED = {
     "fast is off": lambda: learner(fast=False),
-    "have SiLU": lambda: learner(actor={"final_activation": "silu"}),
+    "has SiLU": lambda: learner(actor={"final_activation": "silu"}),
     "JointEncoder": lambda: learner(encoder={"encode_states": True}),
     "OneHot": learner,
     "ResidualBlock": lambda: learner(critic={"blocks": 1}),
     "dropout": lambda: learner(critic={"dropout": 0.1}),
-    "CQL": lambda: learner(offline={"cql": 1.0}),
+    "ConservativeQ": lambda: learner(offline={"cql": 1.0}),
     "precision": learner,
     "anomaly": learner,
     "overridden": lambda: learner(OwnLoss),
@@ -79,16 +80,16 @@ def test_a_subclass_that_leaves_the_update_alone_is_covered():
 
 
 def test_every_setting_has_been_considered():
-    """A new setting must be reproduced in lightning_sac/fast, or declined in coverage.py. Then list it."""
+    """A new setting must be reproduced in cpu_kernels, or declined in coverage.py. Then list it."""
     network = "hidden blocks expansion activation final_activation norm dropout unit_norm init output_init "
-    network += "lr betas gradient_clip"
+    network += "lr betas gradient_clip class_path head optimizer"
     groups = {
         "actor.": f"{network} squash log_std_bounds soft_bounds std delay noise_hold q_reduction",
         "critic.": f"{network} num_critics target_subset entropy_backup tau bins support scale_rewards",
         "temperature.": "initial learn target_entropy entropy_per_dim lr",
         "federation.": "every proximal",
         "offline.": "cloning adaptive cql cql_actions fade_steps online_rate",
-        "": "discount n_step updates_per_step fast",
+        "": "discount n_step updates_per_step fast backend losses",
     }
     outside_the_update = ("encoder.", "camera.", "normalization.", "schedule.")
     present = {name for name in dotted(to_plain(Settings())) if not name.startswith(outside_the_update)}

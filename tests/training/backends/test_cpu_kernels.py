@@ -116,14 +116,6 @@ def test_what_a_callback_changes_is_followed(action):
     assert_paths_agree({"normalization": {"default": "running"}}, callbacks=[Meddler(action)])
 
 
-def test_a_hook_before_the_optimizer_step_can_change_the_gradients():
-    class Halve(lightning.Callback):
-        def on_before_optimizer_step(self, trainer, pl_module, optimizer):
-            pl_module.agent.critic.mlp.output.weight.grad.mul_(0.5)
-
-    assert_paths_agree({}, callbacks=[Halve()])
-
-
 def test_batches_may_change_size():
     class Shrinking(ReplayDataModule):
         def on_after_batch_transfer(self, batch, dataloader_idx):

@@ -13,9 +13,9 @@ import yaml
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lightning_sac import SAC, ReplayDataModule, TrainingError
-from lightning_sac.cli.configs import PRESETS
-from lightning_sac.training.backends.coverage import reason_to_decline
-from lightning_sac.training.backends.cuda_graph import CapturedUpdate
+from lightning_sac.core.configs import PRESETS
+from lightning_sac.training import backends
+from lightning_sac.training.backends import coverage, cuda_graph
 from tests.toys import Spot, differing, fit, weights
 from tests.training.backends.pairs import assert_alike, learner, offline, traces
 from tests.training.backends.test_cpu_kernels import Meddler, new_memory
@@ -43,14 +43,16 @@ def fx_graph(work):
     return replay, figures
 
 
-class Traced(SAC):
-    capture = staticmethod(fx_graph)
-
-    def on_train_start(self):
-        super().on_train_start()
-        descents = self._critic_descent, self._actor_descent
-        assert reason_to_decline(self, SAC, descents, "cuda") is None
-        self._fast = self.captured = CapturedUpdate(self.agent, self._update, descents, self.capture)
+@pytest.fixture
+def stand_in(monkeypatch):
+    """A CPU run takes the backend `cuda_graph` on the same terms as a CUDA run. Gives the graphs it made."""
+    made, for_graph = [], coverage._for_graph
+    monkeypatch.setitem(backends.FASTEST, "cpu", "cuda_graph")
+    monkeypatch.setattr(
+        coverage, "_for_graph", lambda step: for_graph(step) | {"the device is not CUDA": False}
+    )
+    monkeypatch.setattr(cuda_graph, "cuda_graph", lambda work: made.append(fx_graph(work)) or made[-1])
+    return made
 
 
 def preset(name):
@@ -73,46 +75,62 @@ CASES = {
 @pytest.mark.filterwarnings("error:The update runs eagerly")
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_replayed_updates_equal_eager_ones(case, device):
+def test_replayed_updates_equal_eager_ones(case, device, request):
+    if device == "cpu":
+        request.getfixturevalue("stand_in")
     settings, data = CASES[case]
-    model = partial(learner, Traced if device == "cpu" else SAC, **settings)
+    model = partial(learner, **settings)
     ((replayed, paths),) = traces(model, data, steps=14, accelerator=device)
     ((eager, _),) = traces(partial(learner, **settings, fast=False), data, steps=14, accelerator=device)
     assert paths == {True}
     assert_alike(replayed, eager)
 
 
-def test_new_memory_is_captured_anew():
+def test_new_memory_is_captured_anew(stand_in):
     meddler = Meddler(new_memory, at=12)
-    ((replayed, _),) = traces(partial(learner, Traced), offline, steps=24, callbacks=[meddler])
+    ((replayed, _),) = traces(learner, offline, steps=24, callbacks=[meddler])
     ((eager, _),) = traces(partial(learner, fast=False), offline, steps=24, callbacks=[meddler])
     assert_alike(replayed, eager)
+    assert len(stand_in) == 4
 
 
-def test_the_guard_works_inside_the_graph():
-    model, meddler = learner(Traced), Meddler(lambda _, __, batch: batch.reward.fill_(torch.nan), at=12)
+def test_the_guard_works_inside_the_graph(stand_in):
+    model, meddler = learner(), Meddler(lambda _, __, batch: batch.reward.fill_(torch.nan), at=12)
     with pytest.raises(TrainingError, match="The critic loss"):
         fit(model, offline(), steps=14, callbacks=[meddler])
-    assert set(model.captured.graphs) == {True, False}
+    assert len(stand_in) == 2
     assert not differing(meddler.before["weights"], weights(model))
 
 
-def test_a_failed_capture_falls_back():
+def test_a_failed_capture_falls_back(stand_in, monkeypatch):
     def fail(work):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    model = learner(Traced)
-    model.capture = fail
+    model = learner()
+    monkeypatch.setattr(cuda_graph, "cuda_graph", fail)
     with pytest.warns(UserWarning, match="runs eagerly") as caught:
         assert fit(model, offline(), steps=14).global_step == 14
     assert sum("runs eagerly" in str(warning.message) for warning in caught) == 1
 
 
-def test_a_hook_that_wants_the_gradients_gets_the_eager_update():
+def test_a_hook_that_wants_the_gradients_gets_the_eager_update(stand_in, caplog):
     class Reader(lightning.Callback):
         def on_before_optimizer_step(self, trainer, pl_module, optimizer):
-            descents = pl_module._critic_descent, pl_module._actor_descent
-            self.reason = reason_to_decline(pl_module, SAC, descents, "cuda")
+            pass
 
-    fit(learner(fast=True, critic={"dropout": 0.1}), offline(), steps=1, callbacks=[reader := Reader()])
-    assert reader.reason == "a hook wants the gradients"
+    with caplog.at_level("INFO", "lightning_sac.fast"):
+        fit(learner(), offline(), steps=14, callbacks=[Reader()])
+    assert "cuda_graph declined: there is a hook on_before_optimizer_step" in caplog.text
+    assert not stand_in
+
+
+def test_a_subclass_is_captured_only_if_its_user_asks_for_it(stand_in):
+    class Smooth(SAC):
+        def actor_losses(self, batch, update):
+            return super().actor_losses(batch, update) | {"size": update.policy_action.square().mean()}
+
+    ((eager, _),) = traces(partial(learner, Smooth), offline, steps=14)
+    assert not stand_in
+    ((replayed, _),) = traces(partial(learner, Smooth, backend="cuda_graph"), offline, steps=14)
+    assert len(stand_in) == 2
+    assert_alike(replayed, eager)

@@ -1,4 +1,4 @@
-"""The two kinds of critic in networks/critic.py on arrays, with the derivatives of their losses.
+"""The two heads of networks/heads/critic.py on arrays, with the derivatives of their losses.
 
 A prediction is `[E, K, B]`: logits over `K` atoms, or with `K = 1` the value itself. Kernels overwrite it.
 They leave the Q-values in `q`, which is `[E, B]`, and use `work`, which is `[3, B]`.

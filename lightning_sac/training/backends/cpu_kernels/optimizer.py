@@ -1,4 +1,4 @@
-"""The steps of `OptimizerStep` and `Polyak`, for gradients that are already in one flat buffer."""
+"""`OptimizerStep` and `polyak_update`, for gradients that are already in one flat buffer."""
 
 import math
 
@@ -6,9 +6,13 @@ import numpy as np
 import torch
 from numpy import float32, ndarray
 
+from lightning_sac.algorithm.regularizers import Proximal
+from lightning_sac.algorithm.update import Phase
 from lightning_sac.errors import require
+from lightning_sac.training import compat
 from lightning_sac.training.backends.cpu_kernels.compiling import Table, cell, kernel, view
-from lightning_sac.training.optimization import OptimizerStep, Step
+from lightning_sac.training.guard import PHASES
+from lightning_sac.training.optimization import OptimizerStep
 
 TINY = float32(1e-30)
 
@@ -18,61 +22,67 @@ class FlatOptimizerStep:
 
     Attributes:
         slots: Each parameter's gradient and each running statistic's change, as views of the buffer.
-            A flag for each rank follows them, which makes it the message that `OptimizerStep` all-reduces.
+            A flag for each rank follows them, and the whole is what ranks exchange.
     """
 
-    def __init__(self, descent: OptimizerStep) -> None:
-        self.descent, optimizer = descent, descent.optimizer
-        tensors = [*descent.parameters, *descent.statistics]
+    def __init__(self, step: OptimizerStep, phase: Phase) -> None:
+        agent, parameters = step.model.agent, step.parameters(phase)
+        self.phase, self.ranks, self.guard = phase, step.ranks, step.guard
+        self.optimizer = step.optimizers[PHASES.index(phase)]
+        self._limit = getattr(step.model.settings, phase).gradient_clip
+        self._proximal = [term for term in step.model.loss_terms if isinstance(term, Proximal)]
+        networks = [agent.critic] if phase == "critic" else [agent.actor, agent.behavior]
+        statistics = [b for b in torch.nn.ModuleList(networks).buffers() if b in set(step.statistics)]
+        tensors = [*parameters, *statistics]
         sizes = [tensor.numel() for tensor in tensors]
-        self._message = torch.zeros(sum(sizes) + descent.ranks.count, dtype=torch.float32)
-        *parts, self._flags = self._message.split([*sizes, descent.ranks.count])
+        self._message = torch.zeros(sum(sizes) + self.ranks.count, dtype=torch.float32)
+        *parts, self._flags = self._message.split([*sizes, self.ranks.count])
         self.slots = {tensor: part.view_as(tensor) for tensor, part in zip(tensors, parts, strict=True)}
-        clipped = sum(parameter.numel() for parameter in optimizer.param_groups[0]["params"])
+        clipped = sum(parameter.numel() for parameter in parameters if parameter not in step.unclipped)
         self._clipped, self._unclipped = np.split(view(self._message)[: sum(sizes)], [clipped])
-        self._statistics = Table((view(tensor), view(self.slots[tensor])) for tensor in descent.statistics)
-        self._unit_norm = Table(
-            (view(weight), view(weight)[: weight.shape[-1]]) for weight in descent.unit_norm
-        )
-        self._groups = [Table(map(self._adam_row, group["params"])) for group in optimizer.param_groups]
-        self._gradients = [(parameter, self.slots[parameter]) for parameter in descent.parameters]
+        self._statistics = Table((view(tensor), view(self.slots[tensor])) for tensor in statistics)
+        self._unit_norm = Table((view(w), view(w)[: w.shape[-1]]) for w in step.unit_norm if w in self.slots)
+        self._groups = [
+            Table(self._adam_row(p) for p in group["params"] if p in self.slots)
+            for group in self.optimizer.param_groups
+        ]
+        self._gradients = [(parameter, self.slots[parameter]) for parameter in parameters]
+        compat.mark_stepped(self.optimizer)
 
-    def step(self, loss: float, step: Step | None = None) -> float:
-        """Take one step, through `step` if given, and return the gradient's norm before clipping."""
-        descent, ranks = self.descent, self.descent.ranks
-        if descent.pull is not None:
-            for (parameter, gradient), anchor in zip(self._gradients, descent.pull[1], strict=True):
-                gradient.add_(parameter.detach() - anchor.view_as(parameter), alpha=descent.pull[0])
+    def __call__(self, losses: dict[str, float]) -> dict[str, float]:
+        """Take one step. Returns `losses` with the proximal term and the gradient's norm before clipping."""
+        ranks = self.ranks
+        for term in self._proximal:
+            squares = 0.0
+            for parameter, anchor in term.anchors[self.phase]:
+                distance = view(parameter) - view(anchor)
+                view(self.slots[parameter])[:] += term.weight * distance
+                squares += distance @ distance
+            losses = losses | {f"{self.phase}_proximal_loss": term.weight / 2 * squares}
         norm = _norm(self._clipped)
-        bad = not math.isfinite(loss + norm + _norm(self._unclipped))
+        bad = not math.isfinite(sum(losses.values()) + norm + _norm(self._unclipped))
         if ranks.count > 1:
             self._message.mul_(ranks.share)
             self._flags.zero_()[ranks.rank] = bad
             ranks.sum_(self._message)
             if self._flags.any():
-                descent.guard.record(descent.name, self._flags > 0)
+                self.guard.record(self.phase, self._flags > 0)
             norm = _norm(self._clipped)
         elif bad:
-            descent.guard.record(descent.name, torch.tensor(True))
-        if descent.settings.gradient_clip is not None and norm + 1e-6 > descent.settings.gradient_clip:
-            self._clipped *= descent.settings.gradient_clip / (norm + 1e-6)
-        if step is None:
-            self._apply()
-            return norm
-        for parameter, gradient in self._gradients:
-            parameter.grad = gradient  # Lightning's hooks may read it.
-        descent.step_instead(step, self._apply)
-        return norm
-
-    def _apply(self) -> None:
-        if self.descent.guard.tripped:
-            return
-        for group, table in zip(self.descent.optimizer.param_groups, self._groups, strict=True):
-            _adam(table.cells, *map(float, (group["lr"], *group["betas"], group["eps"])))
-        _finish(self._unit_norm.cells, self._statistics.cells)
+            self.guard.record(self.phase, torch.tensor(True))
+        if self._limit is not None and norm + 1e-6 > self._limit:
+            self._clipped *= self._limit / (norm + 1e-6)
+        if self._gradients[0][0].grad is not self._gradients[0][1]:
+            for parameter, gradient in self._gradients:
+                parameter.grad = gradient  # A callback may read it after the batch.
+        if not self.guard.tripped:
+            for group, table in zip(self.optimizer.param_groups, self._groups, strict=True):
+                _adam(table.cells, *map(float, (group["lr"], *group["betas"], group["eps"])))
+            _finish(self._unit_norm.cells, self._statistics.cells)
+        return losses | {f"{self.phase}_grad_norm": norm}
 
     def _adam_row(self, parameter: torch.Tensor) -> list[ndarray]:
-        state = self.descent.optimizer.state[parameter]
+        state = self.optimizer.state[parameter]
         steps = state.setdefault("step", torch.zeros((), dtype=torch.float32))
         moments = [state.setdefault(key, torch.zeros_like(parameter)) for key in ("exp_avg", "exp_avg_sq")]
         fitting = steps.numel() == 1 and all(m.shape == parameter.shape for m in moments)

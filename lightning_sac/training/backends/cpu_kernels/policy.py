@@ -1,4 +1,4 @@
-"""The Gaussian policy of networks/actor.py on arrays, with its derivatives."""
+"""The Gaussian policy of networks/heads/action.py on arrays, with its derivatives."""
 
 import math
 

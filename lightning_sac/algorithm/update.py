@@ -1,0 +1,157 @@
+"""`Update`: the forward passes of one update. `E` counts critics, `B` rows, `F` features and `A` actions."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_sac import losses
+from lightning_sac.core.batch import Batch, Observation, concatenate
+from lightning_sac.errors import UsageError
+from lightning_sac.networks import Agent, evaluating
+
+Phase = Literal["critic", "actor"]
+Losses = dict[str, Tensor]
+
+
+class Draws(NamedTuple):
+    """What is decided before an update, so that every backend makes the same one.
+
+    Attributes:
+        noise: `[2, B, A]`, standard normal: for the next action, and for the actor's own.
+        target_critics: The critics that the target takes, or None for all.
+        trains_actor: Whether the actor's phase follows the critics'.
+    """
+
+    noise: Tensor
+    target_critics: Tensor | None = None
+    trains_actor: bool = True
+
+
+class Update:
+    """What an update has computed so far. Losses read it, so that none needs a pass of its own.
+
+    Actions are in [-1, 1]. Rewards and values are divided by `agent.reward_scale.value`.
+
+    Attributes:
+        agent: The networks.
+        observation: The normalised observation s, as encoders take it.
+        next_observation: The same for s'.
+        action: `[B, A]`, the action a that was taken.
+        reward: `[B]`.
+        bootstrap: `[B]`, the weight of the next value: `discount ** steps`, or 0 after a terminal.
+        features: `[B, F]`, the critics' features of s. They carry gradients in the critics' phase only.
+        next_features: `[B, F]`, those of s', without gradients.
+        next_action: `[B, A]`, a' drawn from the policy at s', with its `next_log_prob` `[B]`.
+        next_prediction: The target critics' output at (s', a').
+        prediction: The critics' output at (s, a).
+        q: `[E, B]`, its values.
+        target: What `td_target` returned.
+        actor_features: `[B, F]`. From here on, the attributes are those of the actor's phase.
+        policy_action: `[B, A]`, drawn from the policy at s, with its `log_prob` `[B]`.
+        policy_mode: `[B, A]`, the deterministic action at s.
+        policy_q: `[B]`, the critics' minimum or mean at (s, `policy_action`).
+        metrics: All that was logged.
+    """
+
+    target: Tensor
+
+    def __init__(
+        self,
+        agent: Agent,
+        batch: Batch,
+        discount: float,
+        draws: Draws,
+        descend: Callable[[Phase, Losses], Tensor] | None = None,
+    ) -> None:
+        self.agent, self.draws, self.trains_actor, self._descend = agent, draws, draws.trains_actor, descend
+        self.metrics: dict[str, Tensor] = {}
+        self.set_observations(agent.prepare(concatenate([batch.observation, batch.next_observation])))
+        self.action, scale = agent.action_scaler.to_unit(batch.action), agent.reward_scale.value
+        self.reward = batch.reward.reshape(-1).to(scale.dtype) / scale
+        self.bootstrap = losses.bootstrap_weight(batch.terminated.reshape(-1), discount, batch.steps, scale)
+
+    def set_observations(self, joined: Observation) -> None:
+        """`joined` holds the rows of s, then those of s'."""
+        self.joined_observations = joined
+        self.observation, self.next_observation = (
+            {key: value.chunk(2)[half] for key, value in joined.items()} for half in (0, 1)
+        )
+
+    def evaluate_critics(self) -> None:
+        """Compute Q(s, a), the next action a', and the target critics' prediction at (s', a')."""
+        agent, size = self.agent, len(self.action)
+        # Batch statistics must be those of (s, a) and (s', a') together, or the two would be on
+        # different scales (Bhatt et al., 2024). So with them, each critic sees one joint batch.
+        joint = any(hasattr(module, "running_mean") for module in agent.critic.modules())
+        features, next_features = self._encode(joint)
+        self.features, self.next_features = features, next_features.detach()
+        with torch.no_grad():
+            with evaluating(agent.encoder, agent.actor):
+                seen = next_features if agent.shared else agent.encoder(self.next_observation)
+                self.next_action, self.next_log_prob = agent.actor.sample(seen, self.draws.noise[0])
+            encoder = agent.target_encoder
+            inputs = next_features if encoder is None else encoder(self.next_observation), self.next_action
+            if joint:
+                inputs = torch.cat([features, inputs[0]]), torch.cat([self.action, self.next_action])
+            self.next_prediction = agent.target_critic(*inputs)[:, -size:]
+            if self.draws.target_critics is not None:
+                self.next_prediction = self.next_prediction[self.draws.target_critics]
+        inputs = (torch.cat([features, next_features]), inputs[1]) if joint else (features, self.action)
+        self.prediction = agent.critic(*inputs)[:, :size]
+        self.q = agent.critic.value(self.prediction)
+
+    def evaluate_actor(self, actor_features: Tensor | None = None) -> None:
+        """Draw the policy's action at s, and value it with the critics as they are now."""
+        agent, self.features = self.agent, self.features.detach()
+        if actor_features is None:
+            actor_features = self.features if agent.shared else agent.encoder(self.observation)
+        self.actor_features, output = actor_features, agent.actor.output(actor_features)
+        self.policy_action, self.log_prob = agent.actor.head.sample(output, self.draws.noise[1])
+        self.policy_mode = agent.actor.head.mode(output)
+        with evaluating(agent.critic):
+            q = agent.critic.value(agent.critic(self.features, self.policy_action))
+        self.policy_q = q.amin(0) if agent.actor.settings.q_reduction == "min" else q.mean(0)
+        self.log("entropy", -self.log_prob)
+
+    def td_error(self) -> Tensor:
+        """`[B]`: the critics' mean distance from the target."""
+        return (self.q.detach() - self.agent.critic.head.target_value(self.target)).abs().mean(0)
+
+    def log(self, name: str, value: Tensor) -> None:
+        """Log the mean of `value` as `train/NAME`, without minimising it."""
+        self.metrics[name] = value.detach().float().mean() if value.ndim else value.detach()
+
+    def minimize(self, phase: Phase, parts: Iterable[Losses]) -> None:
+        """Take one optimizer step on the sum of all entries, and log each."""
+        named: Losses = {}
+        for part in parts:
+            _check(part, phase, {**self.metrics, **named})
+            named |= part
+        assert self._descend is not None
+        for name, value in (named | {f"{phase}_grad_norm": self._descend(phase, named)}).items():
+            self.log(name, value)
+
+    def _encode(self, joint: bool) -> tuple[Tensor, Tensor]:
+        encoder = self.agent.critic_encoder
+        if joint and self.agent.target_encoder is not None:
+            return encoder(self.joined_observations).chunk(2)
+        features = encoder(self.observation)
+        with torch.no_grad(), evaluating(encoder):
+            next_features = encoder(self.next_observation)
+        if joint:
+            # Batch statistics send s' a gradient that balances that of s. Dropped, it would let the
+            # features drift until they saturate. So s takes it, which spares a backward pass through s'.
+            next_features = next_features + (features - features.detach())
+        return features, next_features
+
+
+def _check(part: Any, phase: Phase, taken: Losses) -> None:
+    if not isinstance(part, Mapping):
+        raise UsageError(f"{phase}_losses must return a dict of named scalars, not a {type(part).__name__}.")
+    for name, value in part.items():
+        if not isinstance(value, Tensor) or value.ndim:
+            raise UsageError(f"The loss {name} must be a tensor without axes. Take its mean.")
+        if name in taken or name in ("q", "q_spread", "td_error", "temperature", "reward_scale"):
+            raise UsageError(f"The name {name} is taken by another loss or metric. Give this loss its own.")

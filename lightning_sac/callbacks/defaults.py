@@ -1,0 +1,21 @@
+"""The callbacks that `SAC` adds to every Trainer."""
+
+from collections.abc import Sequence
+
+from lightning.pytorch import Callback, Trainer
+
+from lightning_sac.callbacks.checkpoints import use_our_checkpoints
+from lightning_sac.callbacks.cores import PinCores
+from lightning_sac.callbacks.monitor import Monitor
+from lightning_sac.callbacks.progress import calm_default_bar
+from lightning_sac.training import compat
+
+
+def add_default_callbacks(trainer: Trainer, others: Sequence[Callback]) -> None:
+    """One that the Trainer has already is left as it is."""
+    callbacks = compat.callbacks_of(trainer)
+    use_our_checkpoints(callbacks)
+    calm_default_bar(callbacks)
+    for callback in [*others, Monitor(), *([PinCores()] if trainer.world_size > 1 else [])]:
+        if not any(isinstance(present, type(callback)) for present in callbacks):
+            callbacks.insert(0, callback)

@@ -1,0 +1,154 @@
+"""The options that a checkpoint or a saved model brings to a command."""
+
+import logging
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_sac.core.class_paths import find_class_paths, refuse_untrusted, resolve_class
+from lightning_sac.core.options import NOT_STORED, dotted, to_plain, validated
+from lightning_sac.datamodule import ReplayDataModule
+from lightning_sac.errors import UsageError, require
+from lightning_sac.export.checkpoint import RUN_KEY, find_checkpoint, newest_checkpoint, read_checkpoint
+from lightning_sac.export.folder import SavedModel, read_model
+from lightning_sac.module import SAC
+from lightning_sac.training.builder import stored_arguments
+from lightning_sac.training.stored_data import PARTS, plain_arguments, stored_data, without_code
+
+say = rank_zero_only(logging.getLogger(__name__).info)
+
+BASES: dict[str, type] = {"model": SAC, "data": ReplayDataModule}
+LIMITS: dict[str, Any] = {
+    "max_steps": int,
+    "max_epochs": int | None,
+    "max_time": dict[Literal["seconds"], int] | None,
+}
+
+
+class StoredRun:
+    """What `--ckpt_path` or `--init_from` names.
+
+    Attributes:
+        resumes: Whether `fit` goes on with this run, and does not only start from its weights.
+    """
+
+    def __init__(self, command: str, options: dict[str, Any], path: Path) -> None:
+        self.command, self.path, self.trust = command, path, bool(options.get("trust"))
+        self.resumes = command == "fit" and not options.get("init_from")
+        is_checkpoint = options.get("ckpt_path") or (path.is_file() and path.suffix == ".ckpt")
+        self.checkpoint = read_checkpoint(path) if is_checkpoint else {}
+        self.model = SavedModel.of_checkpoint(self.checkpoint) if is_checkpoint else read_model(path)
+        self._run = validated(dict[str, Any], self.checkpoint.get(RUN_KEY) or {}, "run")
+
+    @classmethod
+    def find(cls, command: str, options: dict[str, Any]) -> "StoredRun | None":
+        """None if the options name none, or `fit` is to resume `last` and there is none yet."""
+        resume, start = options.get("ckpt_path"), options.get("init_from")
+        root = options.get("trainer.default_root_dir")
+        if command == "fit" and resume == "last" and newest_checkpoint(root) is None:
+            resume = None
+        if resume is None and start is None:
+            return None
+        options = options | {"ckpt_path": resume, "init_from": None if resume else start}
+        return cls(command, options, find_checkpoint(str(resume or start), root))
+
+    def class_of(self, group: str) -> type:
+        """The model's or the data module's class. Without trust, the base class can score but not train."""
+        stored = (
+            (self.model.header.subclass or {}).get("class_path")
+            if group == "model"
+            else self._run.get("data")
+        )
+        base = BASES[group]
+        if stored in (None, f"{base.__module__}.{base.__name__}") or not (self.trust or self.resumes):
+            return base
+        try:
+            return resolve_class(str(stored), base, None if self.trust else ())
+        except UsageError as error:
+            raise UsageError(f"{error} Or name the class yourself with --{group}.") from None
+
+    def own_arguments(self, classes: dict[str, type]) -> dict[str, Any]:
+        """Those of the subclasses."""
+        model = plain_arguments(classes["model"], stored_arguments(classes["model"], self.model.header))
+        data, shared = stored_data(self.checkpoint, classes["data"]), stored_data(self.checkpoint)
+        return {"model": model, "data": {name: data[name] for name in data.keys() - shared.keys()}}
+
+    def options(self, given: dict[str, Any], only_shown: bool) -> dict[str, Any]:
+        """`given` holds the options of the command line, and the defaults."""
+        settings, data = self.model.header.settings, self._data(given["data"])
+        for group in ("actor", "critic"):
+            if _replaces(given["model"].get(group, {}).get("optimizer")):
+                settings = settings | {group: settings[group] | {"optimizer": None}}
+        if not self.trust:
+            named = [*(given["model"].get("losses") or ()), *find_class_paths(to_plain(given))]
+            replaced = {"losses": None} if given["model"].get("losses") is not None else {}
+            refuse_untrusted(settings | replaced, [path for path in named if isinstance(path, str)])
+            shown = {"env": "shown", "eval_env": "shown"} if only_shown else {}
+            data = without_code(data, to_plain(given["data"]) | shown)
+        stored = {"model": settings, "data": data}
+        if self.resumes and self._run:
+            limits = validated(dict[str, Any], self._run.get("limits"), "limits")
+            limits = {
+                name: validated(LIMITS[name], limits[name], name) for name in limits.keys() & LIMITS.keys()
+            }
+            precision = validated(
+                Literal["32-true", "64-true", "bf16-mixed"], self._run.get("precision"), "precision"
+            )
+            # A new limit replaces all stored ones, or one that has been reached would end the run at once.
+            stored["trainer"] = {"precision": precision} | ({} if is_limited(given) else limits)
+        if self.command == "fit" and (is_limited(given) or not self.resumes):
+            data["max_env_steps"] = None
+        return stored
+
+    def _data(self, given: dict[str, Any]) -> dict[str, Any]:
+        data = stored_data(self.checkpoint)
+        if self.command == "fit" and not self.resumes and (given.get("env") or given.get("dataset")):
+            return {}  # Another task.
+        data = {name: v for name, v in data.items() if name not in PARTS or not _replaces(given.get(name))}
+        if self.command == "fit":
+            return data
+        data |= dict.fromkeys(PARTS)  # Only training uses them.
+        if self.command == "predict" or given.get("eval_env"):
+            data |= {"env": None, "eval_env": None, "max_env_steps": None}
+        elif data.get("eval_env"):
+            data |= {"env": None, "max_env_steps": None}
+        dataset = str(data.get("dataset"))
+        gone = dataset == NOT_STORED or (Path(dataset).is_absolute() and not Path(dataset).exists())
+        envs = [values.get(name) for values in (data, given) for name in ("env", "eval_env")]
+        if gone and given.get("dataset") is None and self.command != "predict" and any(envs):
+            say(f"The data set of the training run ({dataset}) is not here, so there are only rollouts.")
+            data |= {"dataset": None, "index_dir": None, "clients": None, "read": {}}
+        return data
+
+    def refuse_other_run(self, given: dict[str, Any]) -> None:
+        """The newest run under the root may be of another task with the same shapes."""
+        stored = stored_data(self.checkpoint)
+        for name in ("env", "dataset"):
+            before, now = stored.get(name), to_plain(given.get(name))
+            if isinstance(before, str) and isinstance(now, str) and NOT_STORED not in (before, now):
+                require(
+                    before in (now, str(Path(now).expanduser().resolve())),
+                    f"The last checkpoint, {self.path}, has the {name} {before}, not {now}. Give this run "
+                    "its own --trainer.default_root_dir, or name the file to go on from it all the same.",
+                )
+
+
+def refuse_missing_objects(options: dict[str, Any]) -> None:
+    for name, value in dotted({group: options[group] for group in BASES}).items():
+        require(
+            value != NOT_STORED,
+            f"The run's {name.partition('.')[2]} was a Python object, which a checkpoint cannot hold. Give "
+            f"--{name} again.",
+        )
+
+
+def is_limited(options: dict[str, Any]) -> bool:
+    trainer = options["trainer"]
+    limits = (trainer["max_epochs"], trainer["max_time"], options["data"].get("max_env_steps"))
+    return trainer["max_steps"] != -1 or any(limit is not None for limit in limits)
+
+
+def _replaces(part: Any) -> bool:
+    """Whether the command line names another part, and not only arguments for the stored one."""
+    return part is not None and (not isinstance(part, dict) or "class_path" in part)

@@ -1,0 +1,69 @@
+"""Distributions over actions `[B, A]`, which lie in [-1, 1] inside the learner."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class ActionHead(nn.Module, ABC):
+    """Reads the actor's output `[B, size]` as a distribution. It is built as `cls(actions, **init_args)`."""
+
+    size: int
+
+    @abstractmethod
+    def sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """An action for standard normal `noise` `[B, A]`, and its log-probability `[B]`, with gradients."""
+
+    @abstractmethod
+    def mode(self, output: Tensor) -> Tensor:
+        """The deterministic action."""
+
+
+class GaussianHead(ActionHead):
+    """`a = tanh(mean + std * noise)`. `ActorSettings` documents the arguments."""
+
+    def __init__(
+        self,
+        actions: int,
+        squash: bool = True,
+        log_std_bounds: tuple[float, float] = (-5.0, 2.0),
+        soft_bounds: bool = True,
+        std: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.size = actions if std else 2 * actions
+        self.squash, self.log_std_bounds, self.soft_bounds, self.std = (
+            squash,
+            log_std_bounds,
+            soft_bounds,
+            std,
+        )
+
+    def sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return self.draw(*self.gaussian(output), noise)
+
+    def mode(self, output: Tensor) -> Tensor:
+        mean = output if self.std else output.chunk(2, dim=-1)[0]
+        return mean.tanh() if self.squash else mean
+
+    def gaussian(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log standard deviation, before the squash."""
+        if self.std:
+            return output, torch.full_like(output, math.log(self.std))
+        mean, log_std = output.chunk(2, dim=-1)
+        low, high = self.log_std_bounds
+        if self.soft_bounds:
+            return mean, log_std.tanh() * ((high - low) / 2) + (high + low) / 2
+        return mean, log_std.clamp(low, high)
+
+    def draw(self, mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        action = torch.addcmul(mean, log_std.exp(), noise)
+        log_prob = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
+        if self.squash:
+            # log(1 - tanh(u)^2), in a form that stays finite when tanh saturates.
+            log_prob = log_prob - 2 * (math.log(2) - action - F.softplus(-2 * action))
+            action = action.tanh()
+        return action, log_prob.sum(-1)

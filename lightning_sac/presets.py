@@ -1,0 +1,49 @@
+"""The presets of `--config`, in Python."""
+
+import logging
+from typing import Any
+
+import yaml
+from lightning.pytorch import Callback
+
+from lightning_sac.core.configs import preset_file
+from lightning_sac.core.configs import preset_names as names
+from lightning_sac.core.options import merge
+from lightning_sac.core.parts import build_part
+from lightning_sac.datamodule import ReplayDataModule
+from lightning_sac.module import SAC
+
+__all__ = ["load", "names", "trainer_options"]
+
+log = logging.getLogger(__name__)
+
+
+def load(
+    name: str, *, model: dict[str, Any] | None = None, model_class: type[SAC] = SAC, **data: Any
+) -> tuple[SAC, ReplayDataModule]:
+    """A preset's model and data module. The model brings the preset's callbacks to the Trainer.
+
+    Args:
+        name: One of `names()`.
+        model: Arguments of the model to change, such as `{"critic": {"lr": 1e-4}}`.
+        model_class: A subclass of `SAC` to make in its place.
+        data: Arguments of the data module, such as `env="Hopper-v5"`.
+    """
+    preset = _read(name)
+    learner = model_class(**merge(preset.get("model", {}), model or {}))
+    callbacks = preset.get("trainer", {}).get("callbacks", [])
+    learner.default_callbacks = [build_part(callback, Callback) for callback in callbacks]
+    if options := trainer_options(name):
+        log.warning(
+            f"The preset {name} also sets {options}: pass **presets.trainer_options({name!r}) to the Trainer."
+        )
+    return learner, ReplayDataModule(**merge(preset.get("data", {}), data))
+
+
+def trainer_options(name: str) -> dict[str, Any]:
+    """A preset's arguments for the Trainer, such as `max_steps`."""
+    return {key: value for key, value in _read(name).get("trainer", {}).items() if key != "callbacks"}
+
+
+def _read(name: str) -> dict[str, Any]:
+    return yaml.safe_load(preset_file(name).read_bytes())

@@ -1,0 +1,305 @@
+"""Building a model's networks from the user's choices, and from the data's spec or a stored header."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import fields, replace
+from itertools import takewhile
+from typing import Any, TypeVar, cast
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+
+from lightning_sac.algorithm.regularizers import terms_of
+from lightning_sac.algorithm.terms import LossTerm
+from lightning_sac.core.class_paths import (
+    find_class_paths,
+    given_classes,
+    note_classes,
+    path_of,
+    refuse_untrusted,
+)
+from lightning_sac.core.options import NOT_STORED, as_group, merge, nested, to_plain
+from lightning_sac.core.parts import build_part, describe_part
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.errors import UsageError, require
+from lightning_sac.export.checkpoint import Header, refuse_changes, refuse_other_task, with_choices
+from lightning_sac.export.folder import SavedModel
+from lightning_sac.networks.agent import PolicyNetwork, target_copy
+from lightning_sac.networks.behavior import BehaviorModel
+from lightning_sac.networks.encoders.backbone import load_pretrained
+from lightning_sac.networks.pretrained import architecture_of
+from lightning_sac.settings import PART_SETTINGS, Settings, unused_settings
+from lightning_sac.training.protocols import overrides
+
+Init = TypeVar("Init", bound=Callable[..., None])
+SETTING_NAMES = [field.name for field in fields(Settings)]
+
+
+def records_arguments(init: Init) -> Init:
+    """Keep the call of each `__init__` in `_init_calls`, and tell the builder when the last has returned."""
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+        outermost = not hasattr(self, "_init_calls")
+        self._init_calls = [*getattr(self, "_init_calls", ()), signature.bind(self, *args, **kwargs)]
+        init(self, *args, **kwargs)
+        if outermost:
+            self._builder.finish(self._init_calls[0])
+            del self._init_calls
+        elif not overrides(self, "build_agent"):  # An own one may need what the subclass has yet to set.
+            self._builder.build_given_spec()
+
+    return cast(Init, wrapper)
+
+
+class ModelBuilder:
+    """It keeps apart the settings that the user chose, so that a checkpoint can supply the others.
+
+    Attributes:
+        classes: The classes that the user has named or trusts.
+        arguments: A subclass's own arguments, as plain values.
+    """
+
+    def __init__(self, model: Any, call: inspect.BoundArguments) -> None:
+        given = {name: value for name, value in _by_name(call).items() if (name, value) != ("losses", None)}
+        self.model, self._spec, self._terms = model, given.pop("spec", None), list(given.get("losses") or ())
+        if "losses" in given:
+            given["losses"] = [describe_part(term) for term in self._terms]
+        for name in given.keys() & {"actor", "critic"}:
+            if isinstance(group := given[name], Mapping):
+                given[name] = {
+                    **group,
+                    **{key: describe_part(group[key]) for key in PART_SETTINGS if group.get(key)},
+                }
+        self.classes, self.chosen = note_classes(to_plain(given, classes=True)), to_plain(given)
+        require(
+            NOT_STORED not in str(self.chosen | {"losses": None}),
+            "Settings must be numbers, strings, lists and dicts of them, or a class as a class_path.",
+        )
+        self.arguments: dict[str, Any] = {}
+        self._apply(self.chosen)
+
+    @property
+    def built(self) -> bool:
+        return hasattr(self.model, "agent")
+
+    def finish(self, call: inspect.BoundArguments) -> None:
+        """Note a subclass's arguments. If it saves some as hyperparameters, it has chosen which to keep."""
+        given = _by_name(call)
+        call.apply_defaults()
+        own = {name: value for name, value in _by_name(call).items() if name not in [*SETTING_NAMES, "spec"]}
+        kept = [name for name in own if name in self.model.hparams] or list(own)
+        stored = {name: NOT_STORED if hasattr(own[name], "shape") else to_plain(own[name]) for name in kept}
+        self.arguments = {name: v for name, v in stored.items() if name in given or NOT_STORED not in str(v)}
+        self._defaulted = self.arguments.keys() - given.keys()
+        self.model.hparams.pop("spec", None)
+        self._apply(to_plain(self.model.settings))
+        self.build_given_spec()
+
+    def build_given_spec(self) -> None:
+        if self._spec is not None and not self.built:
+            require(isinstance(self._spec, DataSpec), "spec must be a DataSpec: see DataSpec.from_spaces.")
+            self.build_for(self._spec)
+
+    def header(self) -> Header:
+        subclass = {"class_path": path_of(type(self.model)), "init_args": self.arguments}
+        own = type(self.model).__module__ != "lightning_sac.module"
+        return Header(self.model.agent.spec, to_plain(self.model.settings), subclass if own else None)
+
+    def build_for(self, spec: DataSpec) -> None:
+        """Make the model fit for data of this spec, as a run begins."""
+        model = self.model
+        given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
+        if self.built and not model.trained and model.agent.spec.mode != spec.mode:
+            self._change_mode(spec)
+        self._apply(to_plain(model.settings.resolved(spec)))
+        if self.built:
+            refuse_other_task(model.agent.spec, spec)
+            self._set_terms()
+        else:
+            self._build_new(spec)
+
+    def build_stored(self, state_dict: Mapping[str, Any], running: bool) -> None:
+        """Make the networks that these weights belong to, unless they are `running` in a fit."""
+        model, header = self.model, Header.of(state_dict)
+        if self.built:
+            refuse_other_task(header.spec, model.agent.spec)
+        if self.built and (model.trained or running):
+            refuse_changes(header.settings, to_plain(model.settings))
+        else:
+            # The parent of a spawned run gets weights that name what the user gave to a callback.
+            self._apply(self.settings_for(header, {*self.classes, *given_classes}))
+        self._warn_of_other_class(header)
+        if not running and not (self.built and header == self.header()):
+            with torch.random.fork_rng(devices=[]):  # Loading should not shift the caller's random numbers.
+                self._build(header.spec)
+            model.to(model.device, state_dict["agent.action_scaler.low"].dtype)
+
+    def settings_for(self, header: Header, trusted: Collection[str] | None = None) -> dict[str, Any]:
+        """A stored model's settings with the user's choices. It raises if one of them cannot be taken."""
+        settings = with_choices(header.settings, self.chosen)
+        refuse_untrusted(settings, self.classes if trusted is None else trusted)
+        return settings
+
+    def add_encoder_part(self, part: dict[str, Any], raw_keys: list[str]) -> None:
+        current = to_plain(self.model.settings)
+        parts = [part if other["keys"] == part["keys"] else other for other in current["encoder"]["parts"]]
+        change = {
+            "encoder": {"parts": parts if part in parts else [*parts, part]},
+            "normalization": {"per_key": dict.fromkeys(raw_keys, "none")},
+        }
+        if self.model.trained:
+            refuse_changes(current, merge(current, change))
+        self.chosen, self.classes = merge(self.chosen, change), note_classes(part) | self.classes
+        self._apply(merge(current, change))
+        if self.built and current != merge(current, change):
+            self._build_new(self.model.agent.spec)
+
+    def _build_new(self, spec: DataSpec) -> None:
+        camera = self.model.settings.camera
+        if unused := unused_settings(self.model.settings):
+            rank_zero_warn(f"These settings do not apply to a class of your own: {', '.join(unused)}.")
+        if camera.backbone:
+            described = nested("camera.architecture", architecture_of(camera.backbone))
+            self._apply(merge(to_plain(self.model.settings), described))
+        self._build(spec)
+        if camera.backbone:
+            load_pretrained(self.model.agent, camera.backbone)
+
+    def _build(self, spec: DataSpec) -> None:
+        model = self.model
+        given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
+        model.agent = agent = model.build_agent(spec)
+        if overrides(model, "build_agent"):
+            agent.target_critic = target_copy(agent.critic)
+            agent.target_encoder = None if agent.target_encoder is None else target_copy(agent.critic_encoder)
+            self._mark_own_policy(spec)
+        self._own_terms = [build_part(term, LossTerm) for term in self._terms or model.settings.losses]
+        for term in self._own_terms:
+            term.setup(agent)
+        self._set_terms()
+
+    def _set_terms(self) -> None:
+        """The user's come first, so that their weights' names do not depend on the settings."""
+        self.model.loss_terms = nn.ModuleList([*self._own_terms, *terms_of(self.model.settings)])
+
+    def _mark_own_policy(self, spec: DataSpec) -> None:
+        """`Policy.load` builds the actor from the settings alone, so it must know if they do not tell all."""
+        with torch.random.fork_rng(devices=[]):
+            plain = PolicyNetwork(spec, self.model.settings)
+        for name, part in plain.named_children():
+            kinds = ([type(m) for m in side.modules()] for side in (part, getattr(self.model.agent, name)))
+            if next(kinds) != next(kinds):
+                self.model.metadata["own_policy"] = True
+
+    def _change_mode(self, spec: DataSpec) -> None:
+        """A model that was built from spaces learns only now whether it trains online or from logs."""
+        agent, architecture = self.model.agent, self.model.settings.camera.architecture
+        self._apply(merge(self.chosen, nested("camera.architecture", architecture)))
+        agent.spec, settings = replace(agent.spec, mode=spec.mode), self.model.settings.resolved(spec)
+        adaptive = settings.offline.adaptive
+        agent.behavior = BehaviorModel(agent.width, spec.action_size, settings.actor) if adaptive else None
+
+    def _warn_of_other_class(self, header: Header) -> None:
+        if header.subclass is None:
+            return
+        path, arguments = header.subclass["class_path"], header.subclass["init_args"]
+        if not any(path.endswith(f".{cls.__qualname__}") for cls in type(self.model).__mro__):
+            rank_zero_warn(
+                f"These weights were trained by {path}, and are loaded as {type(self.model).__name__}."
+            )
+        for name in self._defaulted & arguments.keys():
+            if arguments[name] != self.arguments[name]:
+                rank_zero_warn(
+                    f"{name} was {arguments[name]} in training, and has its default here. Give it again."
+                )
+
+    def _apply(self, values: dict[str, Any]) -> None:
+        self.model.settings = as_group(Settings, values, "model")
+        self.model.hparams.update(to_plain(self.model.settings))
+
+
+def load_model(
+    cls: type,
+    stored: SavedModel,
+    device: torch.device | str | None = None,
+    strict: bool | None = None,
+    trust: bool = False,
+    **changes: Any,
+) -> Any:
+    """A new `cls` with the stored arguments and weights."""
+    require(
+        strict is False or stored.has_critics,
+        "This is a policy without its critics. Load it with Policy.load, or save it from SAC.",
+    )
+    # A subclass that lists a setting among its own arguments would put its default in the stored one's place.
+    listed = {name: v for name, v in stored.header.settings.items() if name in _own_parameters(cls)}
+    arguments = merge(stored_arguments(cls, stored.header) | listed, changes)
+    if not trust:
+        refuse_untrusted(arguments, note_classes(to_plain(changes, classes=True)))
+    for name in arguments.keys() - changes.keys():
+        require(
+            NOT_STORED not in str(arguments[name]),
+            f"The model's {name} was a Python object, which a checkpoint cannot hold. Give it again.",
+        )
+    model = cls(**arguments)
+    if trust:
+        model._builder.classes = (
+            dict.fromkeys(find_class_paths(stored.header.settings)) | model._builder.classes
+        )
+    model._builder.settings_for(stored.header)
+    load_weights(model, stored, strict is not False)
+    return model if device is None else model.to(device)
+
+
+def load_weights(model: Any, stored: SavedModel, strict: bool) -> tuple[list[str], list[str]]:
+    """Returns the names of the weights that were missing, and of those that were left over."""
+    try:
+        missing, unused = model.load_state_dict(stored.state_dict(), strict)
+    except UsageError:
+        raise
+    except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
+        cause, subclass = " ".join(str(error).split())[:400], stored.header.subclass
+        hint = (
+            f" They were trained by {subclass['class_path']}: use that class, or --trust true."
+            if subclass
+            else ""
+        )
+        raise UsageError(f"The stored weights do not fit {type(model).__name__}: {cause}{hint}") from None
+    model.metadata |= stored.metadata
+    return missing, unused
+
+
+def stored_arguments(cls: type, header: Header) -> dict[str, Any]:
+    """The own arguments of the stored subclass, as far as `cls` has them too."""
+    own = header.subclass["init_args"] if header.subclass else {}
+    return {
+        name: value for name, value in own.items() if name in _own_parameters(cls) - {*SETTING_NAMES, "spec"}
+    }
+
+
+def _own_parameters(cls: type) -> set[str]:
+    """The arguments that a subclass adds to those of `SAC`, or repeats."""
+    names: set[str] = set()
+    for base in takewhile(lambda base: base.__module__ != "lightning_sac.module", cls.__mro__):
+        if "__init__" in vars(base):
+            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            names |= {parameter.name for parameter in parameters}
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+                break
+    return names
+
+
+def _by_name(call: inspect.BoundArguments) -> dict[str, Any]:
+    """Without `self`, and with the entries of `**kwargs` among the others."""
+    kinds = {name: parameter.kind for name, parameter in call.signature.parameters.items()}
+    named: dict[str, Any] = {}
+    for name, value in list(call.arguments.items())[1:]:
+        if kinds[name] is inspect.Parameter.VAR_KEYWORD:
+            named |= value
+        elif kinds[name] is not inspect.Parameter.VAR_POSITIONAL:
+            named[name] = value
+    return named

@@ -1,0 +1,208 @@
+"""`TrainingRun`: all that `fit` keeps beside the model, and what happens around each update."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch.optim import Optimizer
+
+from lightning_sac.algorithm.statistics import estimate_rewards, refresh_statistics
+from lightning_sac.algorithm.update import Draws
+from lightning_sac.core.batch import Batch, RewardSummary, concatenate
+from lightning_sac.core.class_paths import path_of
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.options import to_plain
+from lightning_sac.data.map_style import as_batch
+from lightning_sac.data.replay.transforms import RandomShift
+from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY
+from lightning_sac.networks.ensemble import EnsembleBatchNorm
+from lightning_sac.training import compat
+from lightning_sac.training.backends import Backends
+from lightning_sac.training.federation import Federation
+from lightning_sac.training.guard import NonFiniteGuard
+from lightning_sac.training.optimization import HookedOptimizerStep, average_gradients
+from lightning_sac.training.optimizers import adopt_parameters
+from lightning_sac.training.rates import LearningRates
+from lightning_sac.training.reach import PATIENCE, ReachCheck
+from lightning_sac.training.stored_data import DATA_KEY
+from lightning_sac.training.trainers import limits_of
+
+STATISTICS_INTERVAL = 16
+"""Updates between two refreshes of the running normalisers and the reward scale."""
+
+
+class TrainingRun(Callback):
+    """It is a callback, so that a subclass may override the module's hooks without calling `super()`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.source, self.active = model, model.data_source, False
+        self.backends: Backends | None = None
+        self.federation: Federation | None = None
+        self._unfinished_round: dict[str, Any] | None = None
+        self._saved_ranks: list[dict[str, Any]] = []
+        self._rewards = RewardSummary()
+
+    def train_on(self, item: Any) -> None:
+        """One update, with all that comes before and after it."""
+        model, step = self.model, self.model.global_step
+        assert self.backends is not None
+        batch = self._complete(as_batch(item, self.source.spec), step)
+        if step % STATISTICS_INTERVAL == 0:
+            refresh_statistics(model.agent, model.settings, batch, self.step.ranks)
+        for term in model.loss_terms:
+            term.before_update(batch, step)
+        for transform in self._transforms:
+            batch = transform(batch, self.generator)
+        metrics = self.backends.update(batch, self.draw(len(batch.action), step))
+        self._count()
+        model.last_metrics.update(metrics)
+        td_errors = model.last_metrics.pop("td_error", None)
+        # Reading the guard makes the host wait for a GPU, which the refresh does anyway.
+        if model.device.type == "cpu" or step % STATISTICS_INTERVAL == 0:
+            self.guard.check(step + 1, batch)
+        if self.source.wants_td_errors:
+            self.source.report_td_errors(td_errors)
+        if self.federation is not None:
+            self.federation.after_update(step + 1)
+
+    def draw(self, rows: int, step: int) -> Draws:
+        agent, settings = self.model.agent, self.model.settings
+        like = agent.action_scaler.low
+        options: dict[str, Any] = {"generator": self.generator, "device": like.device}
+        noise = torch.randn(2, rows, agent.spec.action_size, dtype=like.dtype, **options)
+        critics, size = settings.critic.num_critics, settings.critic.target_subset
+        subset = None if size in (None, critics) else torch.rand(critics, **options).topk(size).indices
+        return Draws(noise, subset, trains_actor=step % settings.actor.delay == 0)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        model, source, self.active = self.model, self.source, True
+        model.to(torch.float64 if trainer.precision == "64-true" else torch.float32).train()
+        model.metadata["env"] = source.eval_env_id
+        adopt_parameters(model, trainer.optimizers)
+        went_online = model.agent.spec.mode == "offline" and source.spec.mode != "offline"
+        self.rates = LearningRates(model, went_online)
+        self.guard = NonFiniteGuard(model.ranks, model.agent.halted)
+        self.generator = torch.Generator(model.device).manual_seed(model.ranks.new_seed())
+        self._transforms = [RandomShift(shift)] if (shift := model.settings.camera.shift) else []
+        for transform in self._transforms:
+            transform.setup(source.spec)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        model, federated = self.model, self.model.settings.federation.every
+        compat.keep_ddp_idle(trainer)
+        self._count, self._first_step = compat.take_over_global_step(trainer), trainer.global_step
+        ranks = DistributedContext() if federated else model.ranks
+        for module in model.modules():
+            if isinstance(module, EnsembleBatchNorm):
+                module.ranks = ranks if compat.syncs_batch_norm(trainer) else DistributedContext()
+        self.step = HookedOptimizerStep(model, trainer.optimizers, ranks, self.guard)
+        self.federation = Federation(model, self.step, model.ranks) if federated else None
+        self._restore_own_state(trainer)
+        self.rates.start()
+        self._reach = ReachCheck(self.step)
+        self.backends = Backends(self.step, self._reach)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._step_before, self.step.optimizers = trainer.global_step, trainer.optimizers
+        self.rates.before_update()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Optimizer) -> None:
+        if not self.step.stepping:
+            average_gradients(optimizer, self.step.ranks)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.global_step == self._step_before:  # A subclass has a `training_step` all of its own.
+            self._count()
+        self.model.metadata.pop("scores", None)  # They were those of other weights.
+        self.model.trained = True
+        if trainer.global_step == self._first_step + PATIENCE:
+            self._reach.warn_of_untrained()
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.federation is not None:
+            self._unfinished_round = self.federation.state()  # The last checkpoint goes on from there.
+            self.federation.synchronize()
+        self.federation = None
+        self.guard.check(trainer.global_step)
+        self.rates.warn_of_idle_schedulers()
+        self._reach.warn_of_untrained()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        # A backend holds tensors that the model may have left behind on its way to the CPU.
+        self.backends, self._unfinished_round, self.active = None, None, False
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self.active = False
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if not hasattr(self, "generator") or pl_module is not self.model or RUN_KEY in checkpoint:
+            return
+        self.guard.check(trainer.global_step)
+        device = self.generator.device  # After the run, the model is back on the CPU.
+        own: dict[str, Any] = {"device": device.type, "rewards": list(self._rewards)}
+        own |= {"noise": self.generator.get_state(), "torch": torch.get_rng_state()}
+        if device.type == "cuda":
+            own["cuda"] = torch.cuda.get_rng_state(device)
+        if self._unfinished_round is not None:
+            own["federation"] = self._unfinished_round
+        if self.federation is not None:
+            own["federation"] = self.federation.state()
+            with self.federation.averaged():
+                checkpoint["state_dict"] = {name: v.clone() for name, v in self.model.state_dict().items()}
+        run = {
+            "limits": limits_of(trainer),
+            "precision": trainer.precision,
+            "data": path_of(type(self.source)),
+        }
+        checkpoint[RUN_KEY] = run | {"ranks": self.model.ranks.gather(own)}
+        describe_in(checkpoint, self.model)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit":
+            return
+        self._saved_ranks = checkpoint.get(RUN_KEY, {}).get("ranks", [])
+        # Lightning keeps a data module's state under the name of its class, and a subclass has another.
+        if hasattr(self.source, "load_state_dict") and type(self.source).__qualname__ not in checkpoint:
+            states = [
+                v for k, v in checkpoint.items() if k != RUN_KEY and isinstance(v, dict) and "ranks" in v
+            ]
+            self.source.load_state_dict(states[0] if states else {"ranks": []})
+
+    def _complete(self, batch: Batch, step: int) -> Batch:
+        """With the summary of the rewards, and all environment steps that the model has learned from."""
+        if batch.rewards_seen is None:
+            if step % STATISTICS_INTERVAL == 0 or not self._rewards.return_peak:
+                self._rewards = estimate_rewards(batch, self.model.settings.discount, self._rewards)
+            batch = batch._replace(rewards_seen=self._rewards)
+        if batch.env_steps is not None:
+            model = self.model
+            counted = model.metadata.get("env_steps", 0) + model.ranks.count / model.settings.updates_per_step
+            model.metadata["env_steps"] = max(counted, batch.env_steps)
+            batch = batch._replace(env_steps=model.metadata["env_steps"])
+        # A loader's last batch may have a single row, and batch statistics need two.
+        return batch if len(batch.action) > 1 else concatenate([batch, batch])
+
+    def _restore_own_state(self, trainer: Trainer) -> None:
+        """This rank's random streams, and under federation its own weights."""
+        saved, self._saved_ranks = self._saved_ranks, []
+        ranks, device = self.model.ranks, self.model.device
+        if len(saved) == ranks.count and saved[ranks.rank]["device"] == device.type:
+            own: dict[str, Any] = saved[ranks.rank]
+            self._rewards = RewardSummary(*own.get("rewards", ()))
+            self.generator.set_state(own["noise"].cpu())
+            torch.set_rng_state(own["torch"].cpu())
+            if device.type == "cuda":
+                torch.cuda.set_rng_state(own["cuda"].cpu(), device)
+            if self.federation is not None and "federation" in own:
+                self.federation.restore(own["federation"])
+        elif saved:
+            self.generator.manual_seed(self.generator.initial_seed() + trainer.global_step)
+        elif ranks.count > 1:
+            torch.manual_seed(ranks.new_seed())  # Dropout and loss terms use the global generator.
+
+
+def describe_in(checkpoint: dict[str, Any], model: Any) -> None:
+    """As plain values: a subclass's hyperparameters may be objects, which a safe load would refuse."""
+    checkpoint[METADATA_KEY] = to_plain(model.metadata)
+    for key in checkpoint.keys() & {model.CHECKPOINT_HYPER_PARAMS_KEY, DATA_KEY}:
+        checkpoint[key] = to_plain(checkpoint[key])

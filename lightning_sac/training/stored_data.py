@@ -1,0 +1,107 @@
+"""A checkpoint's arguments for its data module. They are checked, and neither run code nor choose folders."""
+
+import inspect
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import is_dataclass
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
+
+from lightning_sac.core.class_paths import find_class_paths, refuse_untrusted
+from lightning_sac.core.options import NOT_STORED, as_group, dotted, to_plain, validated
+from lightning_sac.data.formats import ReadOptions
+from lightning_sac.data.formats.options import names_function
+from lightning_sac.data.settings import BufferSettings, SamplingSettings
+from lightning_sac.envs.settings import GymSettings
+from lightning_sac.errors import require
+from lightning_sac.utils.remembered import remembered
+
+log = logging.getLogger(__name__)
+
+DATA_KEY = "datamodule_hyper_parameters"
+PARTS = ("sampler", "transforms", "collector")
+TYPES: dict[str, Any] = {
+    **dict.fromkeys(["dataset", "env", "eval_env", "index_dir"], str | None),
+    **dict.fromkeys(["batch_size", "num_envs", "eval_episodes", "updates_per_epoch", "frame_stack"], int),
+    **dict.fromkeys(["random_steps", "max_env_steps"], int | None),
+    **dict.fromkeys(["action_low", "action_high"], float | list[float] | list[list[float]] | None),
+    **dict.fromkeys(["sampler", "collector"], dict[str, Any] | None),
+    **{"read": ReadOptions, "sampling": SamplingSettings, "buffer": BufferSettings, "gym": GymSettings},
+    "clients": list[int | str] | None,
+    "image_size": int | list[int] | None,
+    "extras": list[str] | None,
+    "transforms": list[dict[str, Any]] | None,
+}
+OUTPUT_FOLDERS = (("buffer", "directory"), ("read", "cache_dir"))
+
+
+def stored_data(checkpoint: Mapping[str, Any], cls: type | None = None) -> dict[str, Any]:
+    """The arguments, each of its proper type. Those of a subclass are kept if `cls` has them."""
+    stored = validated(dict[str, Any], checkpoint.get(DATA_KEY, {}), "data")
+    arguments = (
+        {} if cls is None else plain_arguments(cls, {n: stored[n] for n in stored.keys() - TYPES.keys()})
+    )
+    for name in stored.keys() & TYPES.keys():
+        if is_dataclass(TYPES[name]):
+            arguments[name] = to_plain(as_group(TYPES[name], stored[name], f"data.{name}", stored=True))
+        else:
+            arguments[name] = validated(TYPES[name], stored[name], f"data.{name}")
+    return arguments
+
+
+def plain_arguments(cls: type, stored: dict[str, Any]) -> dict[str, Any]:
+    """Those that `cls` takes. Where it takes an object, a stored value could only be a path to import."""
+    inits = [vars(base)["__init__"] for base in reversed(cls.__mro__[:-1]) if "__init__" in vars(base)]
+    types = {
+        n: p.annotation
+        for init in inits
+        for n, p in inspect.signature(init, eval_str=True).parameters.items()
+    }
+    arguments = {}
+    for name in stored.keys() & types.keys():
+        kind = Any if types[name] is inspect.Parameter.empty else types[name]
+        usable = stored[name] != NOT_STORED and (
+            _is_plain(kind) or isinstance(stored[name], int | float | None)
+        )
+        arguments[name] = to_plain(validated(kind, stored[name], name)) if usable else NOT_STORED
+    return arguments
+
+
+def without_code(
+    data: dict[str, Any], given: Mapping[str, Any], trusted: Collection[str] = ()
+) -> dict[str, Any]:
+    """`data` for a user who does not trust it. What they have `given` replaces the stored value."""
+    own = {name for name, value in dotted(given).items() if value is not None}
+    refuse_untrusted(data, {*trusted, *find_class_paths(given)})
+    for name, value in dotted(data).items():
+        imports = (name in ("env", "eval_env") and ":" in str(value) and not remembered(value)) or (
+            name == "read.reward" and names_function(value)
+        )
+        require(
+            name in own or not imports,
+            f"The checkpoint's {name} is {value}, and importing that runs its code. If you trust it, pass "
+            f"--trust true, or name it yourself.",
+        )
+    for group, key in OUTPUT_FOLDERS:
+        folder = data.get(group, {}).get(key)
+        if folder is not None and not remembered(folder):
+            log.warning(f"The checkpoint would write to {folder}. To do so, give it as --data.{group}.{key}.")
+            data = data | {group: data[group] | {key: None}}
+    return data
+
+
+def _is_plain(kind: Any) -> bool:
+    if get_args(kind) and get_origin(kind) is not Literal:
+        return get_origin(kind).__name__ not in ("type", "Callable") and all(map(_is_plain, get_args(kind)))
+    return get_origin(kind) is Literal or kind in (
+        Any,
+        ...,
+        NoneType,
+        bool,
+        int,
+        float,
+        str,
+        list,
+        tuple,
+        dict,
+    )
