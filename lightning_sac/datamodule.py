@@ -145,7 +145,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         }
         resolved |= {"transforms": [describe_part(part) for part in transforms or ()], "extras": self.extras}
         self.hparams.update(to_plain(arguments | resolved))
-        remember(self.env, self.eval_env, self.buffer.directory, self.read.cache_dir)
+        remember("environment", self.env, self.eval_env)
+        remember("folder", self.buffer.directory, self.read.cache_dir)
 
         self.ranks = DistributedContext()
         self._stream: TrainingStream | None = None

@@ -302,7 +302,7 @@ class SAC(LightningModule, HubMixin):
         header = Header.of(checkpoint.get("state_dict"))
         self._builder.settings_for(header)
         refuse_other_task(header.spec, self.data_source.spec)
-        del self.agent  # `load_state_dict` builds it with the checkpoint's settings.
+        self._builder.discard_agent()  # `load_state_dict` builds it with the checkpoint's settings.
         self.metadata = metadata_of(checkpoint)
         if self.trainer.state.fn != "fit":
             checkpoint.pop("callbacks", None)  # Or Lightning asks for the callbacks of the training run.

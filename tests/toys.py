@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from lightning_sac import SAC, ReplayBuffer
+from lightning_sac import SAC, ReplayBuffer, ReplayDataModule
 
 PUBLIC_DATA = Path(os.environ.get("LIGHTNING_SAC_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 """Data sets that others published. They are not in the repository, and their tests skip without them."""
@@ -225,3 +225,15 @@ class Batches(lightning.Callback):
 
     def column(self, pick):
         return torch.cat([pick(batch) for batch in self.seen])
+
+
+def seeded_fit(model, data=None, **options):
+    """Returns the trained model. `model` is a callable, so that its first weights follow the seed too."""
+    torch.manual_seed(0)
+    learner = model()
+    fit(learner, data or ReplayDataModule(logs(), batch_size=16), **options)
+    return learner
+
+
+def logged(model, name):
+    return float(model.trainer.callback_metrics[f"train/{name}"])

@@ -70,7 +70,7 @@ class GraphEncoder(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # A trained model knows its keys by the names of the data that it was trained on.
-        holder = getattr(pl_module, "agent", cast(Any, trainer).datamodule)
+        holder = getattr(pl_module, "agent", None) or cast(Any, trainer).datamodule
         require(
             hasattr(pl_module, "add_encoder_part") and hasattr(holder, "spec"),
             "GraphEncoder works with a SAC model and datamodule=ReplayDataModule(...).",

@@ -19,7 +19,8 @@ TAKES_A_CLASS = r"model|data|model\.(actor|critic)\.(head|optimizer)|data\.(samp
 
 def prepare_arguments(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
     """The arguments as the parser takes them, and the values of the `EARLY` options."""
-    prepared, early, remaining = [], {}, iter(arguments)
+    early: dict[str, Any] = {}
+    prepared, remaining = [], iter(arguments)
     for argument in remaining:
         flag, equals, value = argument.partition("=")
         flag = re.sub(r"^--(model|data)\.init_args\.", r"--\1.", "--config" if flag == "-c" else flag)

@@ -46,7 +46,8 @@ def read_map_style(dataset: Any, extras: Sequence[str] = ()) -> EpisodeTable:
             require(
                 others.keys() >= {*extras}, f"extras asks for {', '.join(extras)}, and it has {list(others)}."
             )
-            buffer.add(*[*values, {name: others[name] for name in extras}])
+            values.append({name: others[name] for name in extras})
+            buffer.add(*values)
         except UsageError as error:
             raise UsageError(f"Item {row} of {name}: {error}") from None
     recording = buffer.recording()

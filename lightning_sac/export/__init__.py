@@ -1,1 +1,11 @@
 """Trained models as files: checkpoints, safetensors folders, the Hub, ONNX and `torch.export`."""
+
+from typing import TYPE_CHECKING
+
+from lightning_sac.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from lightning_sac.export.hub import HubMixin
+
+__all__ = ["HubMixin"]
+__getattr__, __dir__ = lazy_exports(__name__, {"HubMixin": ".hub"})

@@ -15,7 +15,7 @@ GENERATED = (
 
 
 class HubMixin(ModelHubMixin):
-    """A subclass says how it turns into a `SavedModel`, and back."""
+    """Hugging Face's `ModelHubMixin` on our model folder. `SAC` and `Policy` share it."""
 
     _hub_mixin_config: Any = ()  # Or the mixin would keep a deep copy of the constructor's arguments.
 

@@ -84,7 +84,11 @@ class ModelBuilder:
 
     @property
     def built(self) -> bool:
-        return hasattr(self.model, "agent")
+        return getattr(self.model, "agent", None) is not None
+
+    def discard_agent(self) -> None:
+        """Its place among the modules stays, since optimizer states rely on the order of `parameters()`."""
+        self.model.agent = None
 
     def finish(self, call: inspect.BoundArguments) -> None:
         """Note a subclass's arguments. If it saves some as hyperparameters, it has chosen which to keep."""
@@ -125,6 +129,7 @@ class ModelBuilder:
     def build_stored(self, state_dict: Mapping[str, Any], running: bool) -> None:
         """Make the networks that these weights belong to, unless they are `running` in a fit."""
         model, header = self.model, Header.of(state_dict)
+        fits = self.built and header == self.header()
         if self.built:
             refuse_other_task(header.spec, model.agent.spec)
         if self.built and (model.trained or running):
@@ -133,7 +138,7 @@ class ModelBuilder:
             # The parent of a spawned run gets weights that name what the user gave to a callback.
             self._apply(self.settings_for(header, {*self.classes, *given_classes}))
         self._warn_of_other_class(header)
-        if not running and not (self.built and header == self.header()):
+        if not running and not fits:
             with torch.random.fork_rng(devices=[]):  # Loading should not shift the caller's random numbers.
                 self._build(header.spec)
             model.to(model.device, state_dict["agent.action_scaler.low"].dtype)

@@ -35,6 +35,18 @@ def take_over_global_step(trainer: Trainer) -> Callable[[], None]:
     return count
 
 
+def mend_epoch_count(trainer: Trainer) -> None:
+    """A finished run counts its last epoch and keeps its place in it, so a resume would count it twice."""
+    epochs, batches = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop.batch_progress
+    if not (trainer.ckpt_path and batches.current.completed and epochs.total.completed == epochs.total.ready):
+        return
+    if batches.current.completed >= trainer.num_training_batches:
+        batches.reset_on_run()
+    else:
+        for counts in (epochs.total, epochs.current):
+            counts.ready = counts.started = counts.processed = counts.completed = counts.completed - 1
+
+
 def keep_ddp_idle(trainer: Trainer) -> None:
     """DDP would expect each backward pass to reach every weight, and give all ranks the first's buffers."""
     strategy: Any = trainer.strategy

@@ -90,6 +90,7 @@ class TrainingRun(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         model, federated = self.model, self.model.settings.federation.every
         compat.keep_ddp_idle(trainer)
+        compat.mend_epoch_count(trainer)
         self._count, self._first_step = compat.take_over_global_step(trainer), trainer.global_step
         ranks = DistributedContext() if federated else model.ranks
         for module in model.modules():

@@ -74,9 +74,10 @@ def without_code(
     own = {name for name, value in dotted(given).items() if value is not None}
     refuse_untrusted(data, {*trusted, *find_class_paths(given)})
     for name, value in dotted(data).items():
-        imports = (name in ("env", "eval_env") and ":" in str(value) and not remembered(value)) or (
-            name == "read.reward" and names_function(value)
-        )
+        if name in ("env", "eval_env"):
+            imports = ":" in str(value) and not remembered("environment", value)
+        else:
+            imports = name == "read.reward" and names_function(value)
         require(
             name in own or not imports,
             f"The checkpoint's {name} is {value}, and importing that runs its code. If you trust it, pass "
@@ -84,7 +85,7 @@ def without_code(
         )
     for group, key in OUTPUT_FOLDERS:
         folder = data.get(group, {}).get(key)
-        if folder is not None and not remembered(folder):
+        if folder is not None and not remembered("folder", folder):
             log.warning(f"The checkpoint would write to {folder}. To do so, give it as --data.{group}.{key}.")
             data = data | {group: data[group] | {key: None}}
     return data

@@ -227,3 +227,59 @@ def test_a_config_saved_on_windows_works(capsys, encoding):
 )
 def test_a_mistake_is_one_message(refused, arguments, message):
     assert message in refused(*arguments.split())
+
+
+@pytest.mark.parametrize("source", ["last", "model", "policy"])
+def test_init_from_starts_a_new_run_from_old_weights(command, refused, source):
+    small = ["--model.critic.hidden=[8]", "--data.gym.max_episode_steps=5"]
+    path = checkpoint_in(command("fit", *QUICK, *small, "--trainer.max_steps=5"))
+    SAC.load_from_checkpoint(path).save_pretrained("model")
+    command("export", "last", "policy")
+    output = command("fit", *QUICK, "--init_from", source, "--model.actor.lr=0", "--trainer.max_steps=2")
+    started = torch.load(checkpoint_in(output))
+    assert (started["global_step"], started["ReplayDataModule"]["ranks"][0]["online"]["size"]) == (2, 22)
+    assert started["optimizer_states"][0]["state"][0]["step"] == 2
+    assert "agent.actor.mlp.output.weight" not in differing(weights(path), weights(checkpoint_in(output)))
+    assert ("agent.critic" in output) == (source == "policy")
+    assert "Give one of them" in refused("fit", "--init_from", source, "--ckpt_path", path)
+
+
+class Tilted(ReplayDataModule):
+    def __init__(self, gravity: float = 10.0, **kwargs):
+        super().__init__(env="Pendulum-v1", gym={"kwargs": {"g": gravity}, "max_episode_steps": 5}, **kwargs)
+        self.save_hyperparameters()
+
+
+def test_a_subclass_of_the_data_module_trains_and_resumes_with_its_replay(command, refused):
+    command("fit", f"--data={__name__}.Tilted", "--data.gravity=2", *QUICK, "--trainer.max_steps=2")
+    assert "name the class yourself with --data" in refused("fit", "--ckpt_path=last")
+    for steps, options in ((3, ["--trust=true"]), (4, ["--data=lightning_sac.ReplayDataModule"])):
+        saved = torch.load(
+            checkpoint_in(command("fit", "--ckpt_path=last", f"--trainer.max_steps={steps}", *options))
+        )
+        assert saved["datamodule_hyper_parameters"]["gym"]["kwargs"] == {"g": 2}
+        assert (
+            saved["Tilted" if steps == 3 else "ReplayDataModule"]["ranks"][0]["online"]["size"] == 20 + steps
+        )
+
+
+def test_a_sampler_is_named_by_flags_and_its_arguments_may_change_on_resume(command):
+    options = [
+        "--data.sampler",
+        "lightning_sac.data.PrioritizedSampler",
+        "--data.sampler.init_args.alpha=0.3",
+    ]
+    command("fit", *QUICK, *options, "--trainer.max_steps=2")
+    saved = torch.load(
+        checkpoint_in(command("fit", "--ckpt_path=last", "--data.sampler.beta=1", "--trainer.max_steps=5"))
+    )
+    assert saved["datamodule_hyper_parameters"]["sampler"]["init_args"] == {"alpha": 0.3, "beta": 1}
+    assert saved["ReplayDataModule"]["ranks"][0]["sampler"][1]["online"]["updates"] == 5
+
+
+def test_a_config_names_an_own_encoder_by_class_path_and_init_args_alone(command):
+    Path("own.yaml").write_text(
+        "model:\n  encoder:\n    class_path: tests.toys.OwnEncoder\n    init_args: {width: 6}"
+    )
+    path = checkpoint_in(command("fit", *QUICK, "--config=own.yaml", "--trainer.max_steps=1"))
+    assert SAC.load_from_checkpoint(path, trust=True).encode([0, 0, 0]).shape == (6,)

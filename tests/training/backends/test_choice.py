@@ -2,19 +2,23 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numba
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from gymnasium import spaces
 from numba.core import caching
 
-from lightning_sac import SAC, ReplayDataModule
+from lightning_sac import SAC, ReplayDataModule, losses, module, presets
 from lightning_sac.core.options import dotted, to_plain
 from lightning_sac.settings import Settings
 from lightning_sac.training.backends.cpu_kernels import compiling, critics, layers, optimizer, policy, scaling
-from tests.toys import Sampled, fit
-from tests.training.backends.pairs import Trace, learner, offline
+from tests.toys import Sampled, differing, fit, seeded_fit, weights
+from tests.training.backends.pairs import Trace, assert_alike, learner, offline, traces
+from tests.training.backends.test_cpu_kernels import Meddler
 
 
 class OwnLoss(SAC):
@@ -134,3 +138,75 @@ def test_exp_and_tanh_are_as_precise_as_float32():
     np.testing.assert_allclose(both(values)[:, 1], np.tanh(values.astype(float)), rtol=0, atol=2e-7)
     assert np.isnan(both(np.float32([np.nan]))).all()
     assert both(np.float32([np.inf, -np.inf]))[:, 1].tolist() == [1, -1]
+
+
+EDITS = {
+    "a Huber loss": (losses, "critic_loss", lambda q, y, weight: F.huber_loss(q, y.expand_as(q)) * 4),
+    "the mean target": (
+        losses,
+        "soft_target",
+        lambda q, r, bootstrap, bonus: r + bootstrap * (q.mean(0) + bonus),
+    ),
+    "a looser entropy": (
+        losses,
+        "temperature_loss",
+        lambda alpha, log_prob, goal: -alpha * log_prob.detach().mean(),
+    ),
+    "a 1% stronger bonus": (
+        losses,
+        "actor_loss",
+        lambda q, log_prob, alpha: (1.01 * alpha.detach() * log_prob - q).mean(),
+    ),
+    "no terminals": (
+        losses,
+        "bootstrap_weight",
+        lambda ended, discount, steps, like: discount ** steps.to(like),
+    ),
+    "targets that stand still": (module, "polyak_update", lambda *_: None),
+    "more cloning": (losses, "narrowness", lambda log_std: log_std.new_full((), 2.0)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_of_the_source_takes_effect_because_the_kernels_give_way(edit, monkeypatch, caplog):
+    def trained(**settings):
+        return weights(seeded_fit(partial(learner, critic={"bins": None}, n_step=2, **settings), offline()))
+
+    before = trained(fast=False)
+    monkeypatch.setattr(*EDITS[edit])
+    with caplog.at_level("INFO", "lightning_sac.fast"):
+        after = trained()
+    assert "cpu_kernels declined: the algorithm's code has been edited" in caplog.text
+    assert differing(before, after)
+    assert not differing(after, trained(fast=False))
+
+
+@pytest.mark.parametrize("preset", ["sac", "redq", "crossq", "wide", "xqc", "rlpd", "offline"])
+def test_the_kernels_pass_their_check_at_the_presets_sizes_and_the_run_says_so_once(preset, caplog):
+    model, _ = presets.load(preset)
+    with caplog.at_level("INFO", "lightning_sac.fast"):
+        fit(model, offline(), steps=2)
+    assert [record.message for record in caplog.records if record.name == "lightning_sac.fast"] == [
+        "Backend: cpu_kernels."
+    ]
+
+
+MEDDLING = {
+    "a network has hooks": lambda run, model: model.agent.critic.mlp.register_forward_hook(
+        lambda *call: 2 * call[2]
+    ),
+    "frozen": lambda run, model: model.agent.actor.mlp.output.requires_grad_(False),
+    "customised": lambda run, model: run.optimizers[0].param_groups[0].update(weight_decay=1.0),
+    "Tanh": lambda run, model: setattr(model.agent.actor.mlp.layers[0], "activation", torch.nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("reason", MEDDLING)
+def test_the_kernels_give_way_to_a_change_in_mid_run(reason, caplog):
+    meddler = Meddler(lambda run, model, _: MEDDLING[reason](run, model))
+    with caplog.at_level("INFO", "lightning_sac.fast"):
+        ((ours, paths),) = traces(learner, offline, callbacks=[meddler])
+    ((eager, _),) = traces(partial(learner, fast=False), offline, callbacks=[meddler])
+    assert paths == {True, False}
+    assert reason in caplog.text
+    assert_alike(ours, eager)

@@ -1,0 +1,40 @@
+import ast
+from pathlib import Path
+
+import lightning_sac
+
+SOURCES = {path: ast.parse(path.read_text()) for path in Path(lightning_sac.__file__).parent.rglob("*.py")}
+OF_OTHER_LIBRARIES = {
+    "_asdict",
+    "_replace",
+    "_fields",
+    "_actions",
+    "_action_groups",
+    "_group_actions",
+    "_getvalue",
+}
+"""Those of named tuples, argparse and numba."""
+
+
+def private_names(tree):
+    names = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith(("torch", "lightning.")):
+            names |= {*node.module.split("."), *(alias.name for alias in node.names)}
+    return {name for name in names if name.startswith("_") and not name.endswith("__")}
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield getattr(node, "id", None) or node.attr
+
+
+def test_only_compat_touches_private_names_of_lightning_and_torch():
+    ours = {
+        name for path, tree in SOURCES.items() if path.name != "compat.py" for name in defined_names(tree)
+    }
+    foreign = {path.name: private_names(tree) - ours - OF_OTHER_LIBRARIES for path, tree in SOURCES.items()}
+    assert [name for name, found in foreign.items() if found] == ["compat.py"]
