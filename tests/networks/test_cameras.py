@@ -71,7 +71,7 @@ def test_with_shifts_a_resumed_run_equals_an_unbroken_one(tmp_path):
 
 @pytest.mark.parametrize("norm", ["batch", "layer"])
 @pytest.mark.parametrize("shared", [True, False])
-def test_each_image_passes_each_encoder_once_anupdate_networks(norm, shared):
+def test_each_image_passes_each_encoder_once_an_update(norm, shared):
     class Counting(lightning.Callback):
         def on_train_batch_start(self, trainer, pl_module, *_):
             if trainer.global_step == 0:
