@@ -1,5 +1,6 @@
 """The `lightning-sac` command. Each subcommand's module is imported only when it runs."""
 
+import errno
 import logging
 import os
 import sys
@@ -26,6 +27,11 @@ OTHER_COMMANDS = {
     "profile": "Measure a policy's size, latency and throughput.",
     "plot": "Draw the learning curves of runs.",
 }
+FILE_ERRORS = (
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+    *(errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG),
+)
+"""What the state of a disk or a folder causes. A traceback would add nothing."""
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -58,9 +64,11 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _message(error: BaseException) -> str | None:
-    """The text of one of our errors, even if jsonargparse or a spawned process has wrapped it."""
+    """The text of an error that the user can mend, even if jsonargparse or a spawned process has wrapped it."""
     if isinstance(error, UsageError | TrainingError):
         return str(error)
+    if isinstance(error, OSError) and error.errno in FILE_ERRORS:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
     if type(error).__name__ == "MisconfigurationException":
         return str(error)
     if type(error).__name__ == "ProcessRaisedException":

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_sac.errors import UsageError
+from lightning_sac.utils.remote import AnyPath, exists, is_url, upload
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -26,13 +28,36 @@ def refuse_existing(target: Path, overwrite: bool) -> None:
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
-    else:
+    elif os.path.lexists(path):  # A read-only disk refuses even to remove what is not there.
         path.unlink(missing_ok=True)
 
 
 @contextmanager
-def atomic_write(target: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a hidden path for a file or folder, and move it to `target` once it is safely on disk."""
+def atomic_write(target: AnyPath, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a hidden path for a file or folder, and move it to `target` once it is safely on disk.
+
+    `target` may be a URL. An `OSError` names it, and not the hidden path.
+    """
+    try:
+        with _staged(str(target), overwrite) if is_url(target) else _beside(Path(target), overwrite) as path:
+            yield path
+    except OSError as error:
+        if error.errno and (error.filename is None or PARTIAL_SUFFIX in str(error.filename)):
+            error.filename = str(target)
+        raise
+
+
+@contextmanager
+def _staged(url: str, overwrite: bool) -> Iterator[Path]:
+    if not overwrite and exists(url):
+        raise UsageError(f"{url} already exists. Choose another path, or ask to overwrite it.")
+    with tempfile.TemporaryDirectory() as folder:
+        yield (partial := Path(folder, os.path.basename(url)))
+        upload(partial, url)
+
+
+@contextmanager
+def _beside(target: Path, overwrite: bool) -> Iterator[Path]:
     target = target.resolve()
     refuse_existing(target, overwrite)
     target.parent.mkdir(parents=True, exist_ok=True)
