@@ -19,7 +19,7 @@ def flatten(observation: Any, features: Mapping[str, Feature]) -> Arrays:
     for key, name in match_keys(given, features).items():
         feature = features[key]
         if feature.kind == "points" and name_of(mask_key(key), features[mask_key(key)], given) is None:
-            flat[key], flat[mask_key(key)] = _pad(given[name], key, feature)
+            flat[key], flat[mask_key(key)] = pad_points(given[name], key, feature)
         else:
             flat[key] = resize_images(as_array(given[name]), feature)
     return flat
@@ -153,11 +153,12 @@ def _is_leaf(path: str, features: Mapping[str, Feature]) -> bool:
     return any(name_of(key, feature, [path]) for key, feature in features.items())
 
 
-def _pad(cloud: Any, key: str, feature: Feature) -> tuple[np.ndarray, np.ndarray]:
+def pad_points(cloud: Any, key: str, feature: Feature) -> tuple[np.ndarray, np.ndarray]:
+    """A point set or a batch of them at the feature's size, and the mask of the real points."""
     cloud = getattr(cloud, "nodes", cloud)
     limit, width = feature.shape
     if len(cloud) and (hasattr(cloud[0], "nodes") or np.ndim(cloud[0]) == 2):
-        points, masks = zip(*(_pad(one, key, feature) for one in cloud), strict=True)
+        points, masks = zip(*(pad_points(one, key, feature) for one in cloud), strict=True)
         return np.stack(points), np.stack(masks)
     count = len(cloud)
     require(count <= limit, f"{key} has {count} points, but the limit is {limit} (--data.gym.max_points).")

@@ -53,6 +53,7 @@ class Collector:
         )
         self.envs, self.spec, self.ring, self.rng, self.discount = envs, spec, ring, rng, discount
         self.view = ObservationAdapter(envs, spec)
+        envs.watch_resolution(list(self.view.names.values()), np.result_type(ring.layout.reward, np.float32))
         self.interventions: Interventions | None = None
         self.rewards = RewardTracker([0.0] * envs.count)
         self.finished: deque[tuple[float, int]] = deque(maxlen=10_000)

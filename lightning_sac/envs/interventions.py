@@ -4,33 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sac.core.observations import Arrays, as_array
+from lightning_sac.core.observations import Arrays
 from lightning_sac.data.replay.ring import Layout, RingBuffer
-from lightning_sac.errors import EnvironmentFailure
 
 FLAG = "is_intervention"
 ACTION_KEYS = ("teleop_action", "action_intervention")
 """Where gym-hil and its earlier releases report the action that was taken."""
-
-
-def overrides(info: dict[str, Any], shape: tuple[int, ...]) -> dict[int, np.ndarray]:
-    """From a vector environment's `info`: the action taken in each member that was overridden."""
-    taken = overrides(info["final_info"], shape) if "final_info" in info else {}
-    if FLAG not in info:
-        return taken
-    reported = np.ones(len(info[FLAG]), bool)
-    # A member whose episode ended has been reset, and only its final info is about the step.
-    flagged = as_array(info[FLAG]).astype(bool) & ~info.get("_final_info", ~reported)
-    for env in np.flatnonzero(flagged).tolist():
-        key = next((key for key in ACTION_KEYS if key in info and info.get(f"_{key}", reported)[env]), None)
-        action = np.zeros(0) if key is None else as_array(info[key][env]).astype(float)
-        if action.size != np.prod(shape) or not np.isfinite(action).all():
-            raise EnvironmentFailure(
-                f"Environment {env} reports {FLAG}, so info['{key or ACTION_KEYS[0]}'] must hold the action "
-                f"that was taken, finite and of the shape {shape}. That step was not stored."
-            )
-        taken[env] = action.reshape(shape)
-    return taken
 
 
 class Interventions:

@@ -3,7 +3,7 @@
 import inspect
 import multiprocessing
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -14,15 +14,15 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from lightning_sac.envs import tasks  # noqa: F401  (registers the built-in ids)
 from lightning_sac.envs.settings import GymSettings
-from lightning_sac.envs.spaces import FlatObservation, action_box
-from lightning_sac.envs.wrappers import ActionRepeat, Pixels, render_offscreen
+from lightning_sac.envs.spaces import action_box
+from lightning_sac.envs.wrappers import ActionRepeat, Checked, Pixels, render_offscreen
 from lightning_sac.errors import UsageError, require
 
 EnvSource = str | Callable[..., Any]
 
 
 def make_vector(
-    source: EnvSource, count: int, settings: GymSettings, training: bool
+    source: EnvSource, count: int, settings: GymSettings, training: bool, extras: Sequence[str] = ()
 ) -> tuple[VectorEnv, Any]:
     """A vector environment, and its first member (or itself) as `source` made it."""
     first = make_one(source, settings)
@@ -33,15 +33,15 @@ def make_vector(
         return first, first
     action_box(first.action_space)
     if training and settings.asynchronous:
-        makers = [partial(_make_flat, source, settings)] * count
+        makers = [partial(_make_checked, source, settings, extras)] * count
         first.close()
         return AsyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP, context="spawn"), first
     members = [first, *(make_one(source, settings) for _ in range(count - 1))]
     if any(member.unwrapped is first.unwrapped for member in members[1:]):
         require(not training, "The callable returns the same environment each time, so num_envs must be 1.")
         members = [first]
-    flats = [partial(FlatObservation, member, settings.max_points) for member in members]
-    return SyncVectorEnv(flats, copy=False, autoreset_mode=AutoresetMode.SAME_STEP), first
+    makers = [partial(Checked, member, settings.max_points, extras) for member in members]
+    return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP), first
 
 
 def make_one(source: EnvSource, settings: GymSettings) -> Any:
@@ -70,6 +70,15 @@ def rendering(source: EnvSource, settings: GymSettings) -> GymSettings:
     return replace(settings, kwargs=settings.kwargs | {"render_mode": "rgb_array"})
 
 
+def has_time_limit(env: Any) -> bool:
+    """Whether it is known to truncate its episodes."""
+    if getattr(env.spec, "max_episode_steps", None) or isinstance(env, gym.wrappers.TimeLimit):
+        return True
+    if isinstance(env, SyncVectorEnv):
+        return all(map(has_time_limit, env.envs))
+    return isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) and has_time_limit(env.env)
+
+
 def _bare(source: EnvSource, settings: GymSettings) -> Any:
     limit = settings.max_episode_steps
     if isinstance(source, str) and (factory := _class_named(source)) is None:
@@ -84,11 +93,11 @@ def _bare(source: EnvSource, settings: GymSettings) -> Any:
     return gym.wrappers.TimeLimit(env, limit) if limit and isinstance(env, gym.Env) else env
 
 
-def _make_flat(source: EnvSource, settings: GymSettings) -> FlatObservation:
+def _make_checked(source: EnvSource, settings: GymSettings, extras: Sequence[str]) -> Checked:
     if multiprocessing.current_process().name.startswith("Worker<"):
         # Ctrl-C reaches Gymnasium's workers too, and they must live until the run has saved.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return FlatObservation(make_one(source, settings), settings.max_points)
+    return Checked(make_one(source, settings), settings.max_points, extras)
 
 
 def _class_named(source: str) -> type | None:

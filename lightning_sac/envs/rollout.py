@@ -1,5 +1,6 @@
 """Playing whole episodes to score a policy."""
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +15,8 @@ from lightning_sac.errors import UsageError
 Act = Callable[[Arrays], np.ndarray]
 """From a batch of observations, frames stacked, to actions in the environment's units."""
 
-LONGEST_EPISODE = 100_000
+LONG_EPISODE, LONGEST_EPISODE = 2_000, 100_000
+"""Without a time limit, an episode gets a warning at the first length, and fails at the second."""
 
 
 class ObservationAdapter:
@@ -50,6 +52,15 @@ def play(envs: Environments, spec: DataSpec, act: Act, seeds: range) -> Episodes
 
 
 def refuse_endless(envs: Environments, length: int, option: str) -> None:
+    """Call it on every step of an episode that must end. `option` is the one that sets a limit."""
+    if envs.time_limited:
+        return
+    if length == LONG_EPISODE:
+        warnings.warn(
+            f"An episode of {envs.name} has not ended in {LONG_EPISODE:,} steps, and it has no time limit "
+            f"that can be seen. If it does not end by itself, give it one with {option}.",
+            stacklevel=2,
+        )
     if length > LONGEST_EPISODE:
         raise UsageError(
             f"An episode of {envs.name} has not ended in {LONGEST_EPISODE:,} steps. "

@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from lightning_sac.core.observations import Arrays, flatten
 from lightning_sac.core.spec import BARE_KEY, LARGEST_BOUND, DataSpec, Feature, is_image, mask_key
 from lightning_sac.data.describe import Spaces, make_spec
 from lightning_sac.errors import UsageError, require
@@ -35,29 +34,6 @@ def action_box(space: gym.Space[Any]) -> spaces.Box:
     if not isinstance(space, spaces.Box):
         raise UsageError(f"SAC needs continuous actions, a Box, but the action space is {space}.")
     return space
-
-
-class FlatObservation(gym.ObservationWrapper):
-    """Observations as one flat dict of fixed-size arrays, which vector environments can batch."""
-
-    def __init__(self, env: gym.Env[Any, Any], max_points: int) -> None:
-        super().__init__(env)
-        self.leaves = describe_space(env.observation_space, max_points)
-        self.features = {key: feature for key, (feature, _) in self.leaves.items()}
-        boxes: dict[str, Any] = {
-            key: _any_value(feature.shape, dtype) for key, (feature, dtype) in self.leaves.items()
-        }
-        self.observation_space = spaces.Dict(boxes)
-
-    def observation(self, observation: Any) -> Arrays:
-        # Copies, because some environments reuse their arrays and a reset would overwrite the last one.
-        return {key: array.copy() for key, array in flatten(observation, self.features).items()}
-
-
-def _any_value(shape: tuple[int, ...], dtype: Any) -> spaces.Box:
-    if dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, shape, dtype)
-    return spaces.Box(0, 1, shape, dtype)  # Only its shape and dtype are used.
 
 
 def _leaves(space: gym.Space[Any], path: str, max_points: int) -> Iterator[tuple[str, Feature, Any]]:

@@ -1,20 +1,28 @@
 """Stepping a vector environment, whatever its autoreset mode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from lightning_sac.core.observations import Arrays, as_array, flatten
-from lightning_sac.envs.interventions import overrides
-from lightning_sac.envs.make import EnvSource, make_vector
+from lightning_sac.core.observations import Arrays
+from lightning_sac.envs.checks import (
+    BOOL,
+    FLOAT64,
+    BadValue,
+    ObservationCheck,
+    checked_array,
+    checked_result,
+    out_of_range,
+)
+from lightning_sac.envs.infos import InfoReader, member_of
+from lightning_sac.envs.make import EnvSource, has_time_limit, make_vector
+from lightning_sac.envs.resolution import ResolutionCheck
 from lightning_sac.envs.settings import GymSettings
-from lightning_sac.envs.spaces import action_box, describe_space
+from lightning_sac.envs.spaces import action_box
 from lightning_sac.errors import EnvironmentFailure, UsageError, require
-
-SUCCESS_KEYS = ("is_success", "success", "succeed")
 
 
 class EnvStep(NamedTuple):
@@ -43,20 +51,23 @@ class EnvStep(NamedTuple):
 
 
 class Environments:
-    """Gives flat dicts of fresh arrays, and raises as soon as one holds a value that is not finite."""
+    """Gives flat dicts of fresh arrays, and raises as soon as an environment returns what it should not.
+
+    Attributes:
+        time_limited: Whether its episodes are known to be truncated.
+    """
 
     def __init__(
         self, source: EnvSource, count: int, settings: GymSettings, training: bool, extras: Sequence[str] = ()
     ) -> None:
         self.extras = extras
         self.name = source if isinstance(source, str) else getattr(source, "__name__", "from the callable")
-        self.env, self.original = make_vector(source, count, settings, training)
+        self.env, self.original = make_vector(source, count, settings, training, extras)
         self.count = self.env.num_envs
         self._ours = self.env is not self.original
         space = self.original.observation_space if self._ours else self.env.single_observation_space
-        leaves = describe_space(space, settings.max_points)
-        self.features = {key: feature for key, (feature, _) in leaves.items()}
-        self.dtypes = {key: dtype for key, (_, dtype) in leaves.items()}
+        self._check = ObservationCheck(space, settings.max_points)
+        self.features, self.dtypes = self._check.features, self._check.dtypes
         self.action_space = action_box(self.env.single_action_space)
         clouds = any(feature.kind == "points" for feature in self.features.values())
         require(
@@ -67,87 +78,104 @@ class Environments:
         self._mode = AutoresetMode(getattr(self.env.unwrapped, "autoreset_mode", declared))
         self._resetting = np.zeros(self.count, bool)
         self._steps = 0
+        self._read_info = InfoReader(self.count, self.action_space.shape, extras, sealed=self._ours)
+        self._resolution = ResolutionCheck(self.name, {})
+        self.time_limited = has_time_limit(self.original)
+
+    def watch_resolution(self, keys: Sequence[str], precision: np.dtype) -> None:
+        """Warn if the next steps show that a learner of this precision cannot resolve one of these keys."""
+        dtypes = {key: self.dtypes[key] for key in keys if self.features[key].kind == "vector"}
+        narrowest = {
+            key: min(own, precision) if own.kind == "f" else precision for key, own in dtypes.items()
+        }
+        self._resolution = ResolutionCheck(self.name, narrowest)
 
     def reset(self, seed: int) -> Arrays:
         """Environment i gets the seed `seed + i`."""
         self._resetting = np.zeros(self.count, bool)
         with self._failures():
-            return self._checked(self._arrays(self.env.reset(seed=seed)[0]))
+            return self._reset(seed=seed)
 
     def step(self, actions: np.ndarray) -> EnvStep:
         self._steps += 1
         with self._failures():
-            raw, reward, terminated, truncated, info = self.env.step(actions.copy())
-            observation = outcome = self._arrays(raw)
-            terminated, truncated = as_array(terminated).astype(bool), as_array(truncated).astype(bool)
-            taken = overrides(info, self.action_space.shape)
-            valid, first = ~self._resetting, terminated | truncated
-            extras = {name: _info_column(info, name, valid) for name in self.extras if valid.any()}
-            success = np.full(self.count, np.nan)
-            if (done := first).any():
-                success = np.where(done, _success(info.get("final_info", info)), np.nan)
+            wide, reward, terminated, truncated, info = self._step(actions.copy())
+            observation = outcome = self._narrowed(wide)
+            valid, done = ~self._resetting, terminated | truncated
+            success, overrides, extras = self._read_info(info, valid, done)
+            first = done
             if self._mode is AutoresetMode.NEXT_STEP:
                 first, self._resetting = self._resetting, done & valid
             elif done.any() and self._mode is AutoresetMode.SAME_STEP:
-                outcome = {key: array.copy() for key, array in observation.items()}
-                for env in np.flatnonzero(done):
-                    for key, array in flatten(info["final_obs"][env], self.features).items():
-                        outcome[key][env] = array
+                outcome = self._narrowed(self._with_final(wide, info, done))
             elif done.any():
-                observation = self._arrays(self.env.reset(options={"reset_mask": done})[0])
-        reward = as_array(reward).astype(np.float64)
-        self._checked(outcome | {"the reward": reward} | {f"info[{n!r}]": a for n, a in extras.items()})
-        if outcome is not observation:
-            self._checked(observation)
+                observation = self._reset(options={"reset_mask": done})
+        self._check_range(reward, "the reward")
+        for name, column in extras.items():
+            self._check_range(column, f"info[{name!r}]")
+        self._resolution.add(wide)
         return EnvStep(
-            outcome, reward, terminated, truncated, valid, success, observation, first, taken, extras
+            outcome, reward, terminated, truncated, valid, success, observation, first, overrides, extras
         )
 
     def close(self) -> None:
         self.env.close()
 
-    def _arrays(self, raw: Any) -> Arrays:
-        flat = raw if self._ours else flatten(raw, self.features)
-        return {key: array.copy() for key, array in flat.items()}
+    def _reset(self, **options: Any) -> Arrays:
+        raw, _ = checked_result(self.env.reset(**options), "reset")
+        name = "the observation from reset()"
+        return self._narrowed(raw if self._ours else self._check(raw, name, (self.count,)))
 
-    def _checked(self, arrays: Arrays) -> Arrays:
-        for key, array in arrays.items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                env = np.argwhere(~np.isfinite(array))[0, 0]
-                raise EnvironmentFailure(
-                    f"Environment {env} of {self.name} gave NaN or infinity in {key} at step {self._steps}. "
-                    "That step was not stored. Check the simulator's stability and its action bounds."
-                )
-        return arrays
+    def _step(self, actions: np.ndarray) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Any]:
+        if self._ours:  # Each member has been checked.
+            return self.env.step(actions)
+        raw, reward, terminated, truncated, info = checked_result(self.env.step(actions), "step")
+        batch = (self.count,)
+        return (
+            self._check(raw, "the observation", batch),
+            checked_array(reward, "the reward", batch, FLOAT64),
+            checked_array(terminated, "terminated", batch, BOOL),
+            checked_array(truncated, "truncated", batch, BOOL),
+            info,
+        )
+
+    def _with_final(self, observation: Arrays, info: Mapping[str, Any], done: np.ndarray) -> Arrays:
+        """With each ended episode's last observation in place of the next one's first."""
+        if "final_obs" not in info:
+            raise BadValue("info has no 'final_obs', where same-step autoreset puts the final observation")
+        outcome = {key: array.copy() for key, array in observation.items()}
+        for env in np.flatnonzero(done).tolist():
+            final = member_of(info["final_obs"], "info['final_obs']", env, self.count)
+            for key, array in (final if self._ours else self._check(final, "the final observation")).items():
+                outcome[key][env] = array
+        return outcome
+
+    def _narrowed(self, observation: Arrays) -> Arrays:
+        """Copies in the dtypes of the space."""
+        for key, array in observation.items():
+            if array.dtype.kind == "f":
+                self._check_range(array, key, self.dtypes[key])
+        return {key: array.astype(self.dtypes[key]) for key, array in observation.items()}
+
+    def _check_range(self, array: np.ndarray, name: str, dtype: np.dtype = FLOAT64) -> None:
+        if found := out_of_range(array, dtype):
+            raise EnvironmentFailure(
+                f"Environment {found[0]} of {self.name} gave {found[1]} in {name} at step {self._steps}. "
+                "That step was not stored. Check the simulator's stability and its action bounds."
+            )
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
         try:
             yield
+        except BadValue as error:
+            raise EnvironmentFailure(
+                f"At step {self._steps} of the environment {self.name}, {error}. That step was not stored. "
+                "Correct the environment or its spaces, or convert the value in a wrapper."
+            ) from None
         except (UsageError, EnvironmentFailure):
             raise
         except Exception as error:
             raise EnvironmentFailure(
                 f"The environment {self.name} failed at step {self._steps}: {type(error).__name__}: {error}"
             ) from error
-
-
-def _info_column(info: dict[str, Any], name: str, valid: np.ndarray) -> np.ndarray:
-    """`[N, ...]`. An environment whose episode ended may have been reset, and then its final info counts."""
-    ended, values = info.get("_final_info", np.zeros_like(valid)), {}
-    for env in np.flatnonzero(valid):
-        own = info["final_info"] if ended[env] else info
-        require(
-            name in own and own.get(f"_{name}", valid)[env],
-            f"extras asks for info[{name!r}], which the environment did not give. Report it on every step.",
-        )
-        values[env] = as_array(own[name][env]).astype(float)
-    unused = np.zeros_like(next(iter(values.values())))
-    return np.stack([values.get(env, unused) for env in np.arange(len(valid))])
-
-
-def _success(info: dict[str, Any]) -> Any:
-    key = next((key for key in SUCCESS_KEYS if key in info), None)
-    if key is None:
-        return np.nan
-    return np.where(as_array(info.get(f"_{key}", True)), as_array(info[key]).astype(float), np.nan)

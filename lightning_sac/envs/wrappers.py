@@ -1,17 +1,46 @@
-"""Holding actions, and seeing through `render()`."""
+"""Checking an environment, holding its actions, and seeing through `render()`."""
 
 import os
 import sys
+from collections.abc import Sequence
 from ctypes.util import find_library
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from lightning_sac.core.observations import Arrays
+from lightning_sac.envs.checks import ObservationCheck, checked_flag, checked_result, checked_reward
+from lightning_sac.envs.infos import is_overridden, seal, used_keys
 from lightning_sac.envs.interventions import ACTION_KEYS, FLAG
 from lightning_sac.errors import UsageError, require
 
 OFFSCREEN_LIBRARIES = {"EGL_nvidia": "egl", "OSMesa": "osmesa", "EGL": "egl"}
+
+
+class Checked(gym.Wrapper):
+    """Gives only what a vector environment can batch without casting or broadcasting.
+
+    Observations become one flat dict of fixed-size arrays, and `info` keeps the keys that a run uses.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], max_points: int, extras: Sequence[str]) -> None:
+        super().__init__(env)
+        self._check, self._keys = ObservationCheck(env.observation_space, max_points), used_keys(extras)
+        boxes: dict[str, Any] = {
+            key: _any_value(feature.shape, self._check.wide_dtypes[key])
+            for key, feature in self._check.features.items()
+        }
+        self.observation_space = gym.spaces.Dict(boxes)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Arrays, dict[str, Any]]:
+        observation, _ = checked_result(self.env.reset(seed=seed, options=options), "reset")
+        return self._check(observation, "the observation from reset()"), {}
+
+    def step(self, action: Any) -> tuple[Arrays, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = _checked_step(self.env, action)
+        name = "the final observation" if terminated or truncated else "the observation"
+        return self._check(observation, name), reward, terminated, truncated, seal(info, self._keys)
 
 
 class ActionRepeat(gym.Wrapper):
@@ -29,9 +58,9 @@ class ActionRepeat(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         total, overridden = 0.0, {}
         for _ in range(self.steps):
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
-            if info.get(FLAG):
+            observation, reward, terminated, truncated, info = _checked_step(self.env, action)
+            total += reward
+            if is_overridden(info):
                 overridden = {key: info[key] for key in (FLAG, *ACTION_KEYS) if key in info}
             if terminated or truncated:
                 break
@@ -76,3 +105,15 @@ def render_offscreen() -> None:
         if find_library(library):
             os.environ["MUJOCO_GL"] = backend
             return
+
+
+def _checked_step(env: gym.Env[Any, Any], action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    observation, reward, terminated, truncated, info = checked_result(env.step(action), "step")
+    flags = checked_flag(terminated, "terminated"), checked_flag(truncated, "truncated")
+    return observation, checked_reward(reward), *flags, info
+
+
+def _any_value(shape: tuple[int, ...], dtype: Any) -> gym.spaces.Box:
+    if dtype.kind == "f":
+        return gym.spaces.Box(-np.inf, np.inf, shape, dtype)
+    return gym.spaces.Box(0, 1, shape, dtype)  # Only its shape and dtype are used.
