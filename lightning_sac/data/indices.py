@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_sac.data.clients.layout import DIGITS, MAX_PADDING, PUBLIC_FILE, SPLITS, IndexFiles
 from lightning_sac.data.clients.unpickle import Refused, read_numbers
 from lightning_sac.errors import UsageError
 
@@ -16,13 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.utils.data import DataLoader
 
-SPLITS = ("train", "val", "test")
-PUBLIC_FILE = "public_indices.pkl"
 MAX_FILE_BYTES = 2**30
-
-_CLIENT_FILE = re.compile(r"client_(.+)_indices\.pkl")
-_DIGITS = re.compile(r"([0-9]+)")
-_MAX_PADDING = 12
 
 Folder = str | os.PathLike[str]
 
@@ -40,13 +35,18 @@ def load_client_indices(
     """
     folder = split_folder(_index_folder(base_dir), dataset_type)
     spellings = [str(client_id)]
-    if _DIGITS.fullmatch(spellings[0]):
-        spellings += [str(int(client_id)).zfill(width) for width in range(1, _MAX_PADDING + 1)]
+    if DIGITS.fullmatch(spellings[0]):
+        spellings += [str(int(client_id)).zfill(width) for width in range(1, MAX_PADDING + 1)]
     for spelling in dict.fromkeys(spellings):
         if os.path.lexists(path := folder / client_file(spelling)):
             return read_indices(path, num_rows)
-    clients = find_clients(base_dir, dataset_type)
-    listed = ", ".join(map(str, clients[:20])) + (f", ... ({len(clients)} in all)" if clients[20:] else "")
+    found = IndexFiles.find(folder.parent)
+    files = {str(client): path for client, path in found.clients[dataset_type].items()}
+    if spelled := [files[spelling] for spelling in spellings if spelling in files]:
+        return read_indices(spelled[0], num_rows)
+    found.warn_of_strays()
+    clients = list(files)
+    listed = ", ".join(clients[:20]) + (f", ... ({len(clients)} in all)" if clients[20:] else "")
     raise UsageError(
         f"Client {client_id} has no {dataset_type} indices: {folder / client_file(client_id)} is missing. "
         f"Clients with {dataset_type} indices: {listed or 'none'}."
@@ -55,36 +55,33 @@ def load_client_indices(
 
 def load_public_indices(base_dir: Folder, *, num_rows: int | None = None) -> np.ndarray:
     """The rows that all clients share, as `load_client_indices` gives a client's."""
-    return read_indices(_index_folder(base_dir) / PUBLIC_FILE, num_rows)
+    folder = _index_folder(base_dir)
+    return read_indices(IndexFiles.find(folder).public or folder / PUBLIC_FILE, num_rows)
 
 
 def has_public_indices(base_dir: Folder) -> bool:
     """Whether there is a public pool: the file exists and names at least one row."""
-    return os.path.lexists(_index_folder(base_dir) / PUBLIC_FILE) and len(load_public_indices(base_dir)) > 0
+    path = IndexFiles.find(_index_folder(base_dir)).public
+    return path is not None and len(read_indices(path)) > 0
 
 
 def find_clients(base_dir: Folder, dataset_type: str = "train") -> list[int | str]:
     """The clients that have a file for a split: numbers in order, then names (`arm-2` before `arm-10`)."""
-    folder = split_folder(_index_folder(base_dir), dataset_type)
-    try:
-        files = os.listdir(folder) if folder.is_dir() else []
-    except OSError as error:
-        raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
-    names = [match[1] for file in files if (match := _CLIENT_FILE.fullmatch(file))]
-    clients: dict[int | str, None] = {}
-    for name in sorted(names, key=_natural_order):
-        # Beside client 7, a file for "007" is another client and keeps its spelling.
-        is_number = _DIGITS.fullmatch(name) and len(name) <= _MAX_PADDING and int(name) not in clients
-        clients[int(name) if is_number else name] = None
-    return list(clients)
+    split_folder(Path(base_dir), dataset_type)  # It refuses other names.
+    return list(_index_files(base_dir).clients[dataset_type])
 
 
 def create_dataloader_from_indices(
     dataset: Any, indices: "Sequence[int] | np.ndarray | Tensor", batch_size: int, shuffle: bool
 ) -> "DataLoader[Any]":
-    """A DataLoader over the rows `indices` of a map-style data set."""
+    """A DataLoader over the rows `indices` of a map-style data set.
+
+    For a `ReplayBuffer` they are rows of the stored data set, and those without a transition are left out.
+    """
     from torch import Tensor
     from torch.utils.data import DataLoader, IterableDataset, Subset
+
+    from lightning_sac.data.replay.buffer import ReplayBuffer
 
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
         raise UsageError(f"Indices need a map-style data set, and {type(dataset).__name__} is not one.")
@@ -98,6 +95,8 @@ def create_dataloader_from_indices(
     # A ReplayBuffer's length counts transitions, which may be fewer than its rows.
     size = getattr(dataset, "num_rows", len(dataset) if hasattr(dataset, "__len__") else None)
     rows = _checked(values, size, "indices")
+    if isinstance(dataset, ReplayBuffer):
+        rows = dataset.positions(rows)
     # torch refuses to shuffle nothing, but a client may be empty.
     subset = Subset(dataset, _PythonInts(rows))
     return DataLoader(subset, batch_size=int(batch_size), shuffle=bool(shuffle and len(rows)))
@@ -156,9 +155,10 @@ def _index_folder(base_dir: Folder) -> Path:
     return folder
 
 
-def _natural_order(name: str) -> tuple[Any, ...]:
-    parts = [int(part) if place % 2 else part for place, part in enumerate(_DIGITS.split(name))]
-    return not _DIGITS.fullmatch(name), parts, len(name), name
+def _index_files(base_dir: Folder) -> IndexFiles:
+    files = IndexFiles.find(_index_folder(base_dir))
+    files.warn_of_strays()
+    return files
 
 
 def _checked(values: np.ndarray, num_rows: int | None, source: str) -> np.ndarray:

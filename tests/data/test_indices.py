@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from lightning_sac.data import create_dataloader_from_indices, load_client_indices, load_public_indices
+from lightning_sac.data.clients.splits import load_splits
 from lightning_sac.data.indices import find_clients, has_public_indices
 from lightning_sac.errors import UsageError
+from tests.toys import logs
 
 
 def write(folder, client, rows, split="train"):
@@ -64,6 +66,64 @@ def test_mistakes(tmp_path, split, client, message):
     write(tmp_path, 0, [9, 12])
     with pytest.raises(UsageError, match=message):
         load_client_indices(tmp_path, split, client, num_rows=10)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("train_indices/CLIENT_007_Indices.PKL", "train"),
+        ("Train_Indices/client_7_indices.pickle", "train"),
+        ("training_indices/client_7_indices.pkl", "train"),
+        ("valid_indices/client_7_indices.pkl", "val"),
+        ("Validation_indices/Client_7_indices.pkl", "val"),
+        ("testing_indices/client_7_indices.pkl", "test"),
+    ],
+)
+def test_other_spellings_are_read(tmp_path, name, split):
+    write(tmp_path, 0, [1])
+    for path, rows in ((name, [2]), ("Public_Indices.pickle", [3]), ("README.md", []), ("logs.h5", [])):
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).write_bytes(pickle.dumps(rows))
+    assert find_clients(tmp_path, split)[-1] == 7
+    assert load_client_indices(tmp_path, split, 7).tolist() == [2]
+    assert has_public_indices(tmp_path)
+    assert load_public_indices(tmp_path).tolist() == [3]
+    splits = load_splits(logs().recording(), tmp_path, None, "train")
+    assert (splits.rows[split][7].tolist(), splits.public.tolist()) == ([2], [3])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "train_indices/client_0_indices.pickle",
+        "train_indices/Client_0_indices.pkl",
+        "training_indices/client_0_indices.pkl",
+        "train_indices/client_1_indices.pkl.bak",
+        "train_indices/client_1_indices.npy",
+        "train_indices/client1.pkl",
+        "train_indices/client_1.json",
+        "train_indices/public_indices.pkl",
+        "train_indices/train_indices/client_1_indices.pkl",
+        "client_1_indices.pkl",
+        "val_indices.pkl",
+        "eval_indices/client_0_indices.pkl",
+        "test/client_0_indices.pkl",
+        "splits/val_indices/client_0_indices.pkl",
+        "public/indices.pkl",
+    ],
+)
+def test_a_file_that_looks_like_indices_and_is_not_read_is_named(tmp_path, name):
+    write(tmp_path, 0, [1])
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    if (tmp_path / name).exists():
+        pytest.skip("This file system ignores case.")
+    (tmp_path / name).write_bytes(pickle.dumps([2]))
+    with pytest.warns(UserWarning, match=f"not read: {name}\\. "):
+        assert find_clients(tmp_path) == [0]
+    with pytest.warns(UserWarning, match=f"not read: {name}\\. "):
+        splits = load_splits(logs().recording(), tmp_path, None, "train")
+    assert [*splits.joined("train", "val", "test"), *splits.public] == [1]
 
 
 def test_missing_folder(tmp_path):

@@ -1,8 +1,10 @@
 """Which rows each client holds, and which rank trains on them."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+import zlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from itertools import combinations
 from pathlib import Path
 
@@ -26,11 +28,15 @@ class Splits:
         rows: For "train", "val" and "test", each client's rows.
         public: The rows that all clients share.
         skipped: How many indices named a row that yields no transition.
+        checksums: Of the rows that each index file names.
+        reserved: The rows that the folder holds out, for any of its clients. Only frame stacks need them.
     """
 
     rows: dict[str, dict[Client, np.ndarray]]
     public: np.ndarray
     skipped: int = 0
+    checksums: dict[str, int] = field(default_factory=dict)
+    reserved: np.ndarray | None = None
 
     @property
     def clients(self) -> list[Client]:
@@ -54,19 +60,36 @@ def single_client(recording: EpisodeTable) -> Splits:
 
 
 def load_splits(
-    recording: EpisodeTable, folder: Path, chosen: Sequence[Client] | None, needed: str
+    recording: EpisodeTable, folder: Path, chosen: Sequence[Client] | None, needed: str, stacks: bool = False
 ) -> Splits:
-    """Read an index folder. Each chosen client must have a file: for training, or of the `needed` split."""
-    size, named = recording.stored_rows, {}
-    for split in indices.SPLITS:
-        present = indices.find_clients(folder, split)
-        for client in present if chosen is None else dict.fromkeys(_spelled(c, present) for c in chosen):
-            if client in present or (split == "train" and client not in indices.find_clients(folder, needed)):
+    """Read an index folder. Each chosen client must have a file: for training, or of the `needed` split.
+
+    With `stacks`, the files of the other clients are read too, to find the `reserved` rows.
+    """
+    files, size = indices._index_files(folder), recording.stored_rows
+
+    @cache
+    def read(path: Path | None) -> np.ndarray:
+        return NO_ROWS if path is None else indices.read_indices(path, size)
+
+    named = {}
+    for split, paths in files.clients.items():
+        for client in paths if chosen is None else dict.fromkeys(_spelled(c, paths) for c in chosen):
+            if client in paths:
+                named[split, client] = read(paths[client])
+            elif split == "train" and client not in files.clients[needed]:
                 named[split, client] = indices.load_client_indices(folder, split, client, num_rows=size)
     require(named, f"{folder} holds no client's indices, such as train_indices/client_0_indices.pkl.")
-    public = (
-        indices.load_public_indices(folder, num_rows=size) if indices.has_public_indices(folder) else NO_ROWS
-    )
+    public = read(files.public)
+    by_name = {f"{split} of client {client}": rows for (split, client), rows in named.items()}
+    checksums = {name: _checksum(rows) for name, rows in by_name.items()}
+    if len(public):
+        checksums["public"] = _checksum(public)
+    reserved = None
+    if stacks:
+        train, val, test = ([*map(read, paths.values())] for paths in files.clients.values())
+        held_out = np.setdiff1d(np.concatenate([NO_ROWS, *val, *test]), np.concatenate([public, *train]))
+        reserved = np.flatnonzero(np.isin(recording.index, held_out))
 
     lists = [*named.values(), public]
     positions = recording.positions(np.concatenate(lists))
@@ -79,7 +102,7 @@ def load_splits(
     for (split, client), client_rows in zip(named, own, strict=True):
         if len(client_rows):
             rows[split][client] = client_rows
-    splits = Splits(rows, public, int((~usable).sum()))
+    splits = Splits(rows, public, int((~usable).sum()), checksums, reserved)
     _warn_of_overlap(splits, folder)
     return splits
 
@@ -115,8 +138,12 @@ def split_among_ranks(rows: np.ndarray, episode: np.ndarray, shares: int) -> lis
     return [rows[turn % shares == share] for share in range(shares)]
 
 
-def _spelled(client: Client, present: list[Client]) -> Client:
+def _spelled(client: Client, present: Collection[Client]) -> Client:
     return int(client) if client not in present and str(client).isdigit() else client
+
+
+def _checksum(rows: np.ndarray) -> int:
+    return zlib.crc32(np.sort(rows, kind="stable").astype("<i8").data)
 
 
 def _warn_of_overlap(splits: Splits, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """`ReplayBuffer`: the public face of a data set or of an online buffer."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +25,7 @@ class ReplayBuffer:
     """Transitions in preallocated tensors, each observation stored once.
 
     A new buffer keeps the latest `capacity` transitions that `add` is given. A loaded one is read-only.
-    Both are map-style data sets: `buffer[i]` is the transition in row i.
+    Both are map-style data sets: `buffer[i]` is the i-th of `len(buffer)` transitions.
 
     Args:
         capacity: The most transitions to keep.
@@ -43,6 +44,7 @@ class ReplayBuffer:
         self._directory = None if directory is None else Path(directory)
         self._ring: RingBuffer | None = None
         self._loaded: tuple[EpisodeTable, Storage, np.ndarray] | None = None
+        self._read_options = formats.ReadOptions()
         self._episode = 0
         self._expected: Arrays | None = None
 
@@ -51,9 +53,12 @@ class ReplayBuffer:
         cls, source: str | Path, *, device: torch.device | str = "cpu", **options: Any
     ) -> "ReplayBuffer":
         """Read a data set from a path, a Minari id or a Hugging Face id. docs/formats.md has the options."""
-        recording = formats.read(source, as_group(formats.ReadOptions, options, "ReplayBuffer.load"))
         buffer = cls(device=device)
-        buffer._loaded = recording, Storage.of(recording, device), np.flatnonzero(recording.usable)
+        buffer._read_options = as_group(formats.ReadOptions, options, "ReplayBuffer.load")
+        recording = formats.read(source, buffer._read_options)
+        usable = np.flatnonzero(recording.usable)
+        in_order = usable[np.argsort(recording.index[usable], kind="stable")]
+        buffer._loaded = recording, Storage.of(recording, device), in_order
         return buffer
 
     @classmethod
@@ -112,9 +117,19 @@ class ReplayBuffer:
             if rng is None
             else rng.integers(len(self), size=batch_size)
         )
-        if self._loaded is not None:
-            return self._loaded[1].gather(self._loaded[2][picks], SampleWindow(n_step, discount))
-        return self._gather_held(picks, SampleWindow(n_step, discount))
+        return self._gather(picks, SampleWindow(n_step, discount))
+
+    def positions(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Where in this buffer some rows of the data set are. Those without a transition are left out."""
+        wanted = np.asarray(rows, np.int64)
+        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < self.num_rows:
+            raise IndexError(
+                f"The rows are 0 to {self.num_rows - 1}; asked for {wanted.min()} to {wanted.max()}."
+            )
+        if self._loaded is None:
+            return wanted
+        numbers = self._loaded[0].index[self._loaded[2]]
+        return np.searchsorted(numbers, wanted[np.isin(wanted, numbers)])
 
     def recording(self) -> EpisodeTable:
         """The contents as NumPy columns, episode by episode."""
@@ -132,32 +147,25 @@ class ReplayBuffer:
             return len(self._loaded[2])
         return 0 if self._ring is None else self._ring.size
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        found = self.__getitems__([row])
-        if not found:
-            raise IndexError(f"Row {row} yields no transition: its next observation was not recorded.")
-        return found[0]
+    def __getitem__(self, position: int) -> dict[str, Any]:
+        return self.__getitems__([position])[0]
 
-    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        """What a DataLoader calls. Rows that yield no transition are skipped."""
-        wanted = np.asarray(rows, np.int64)
-        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < self.num_rows:
-            raise IndexError(
-                f"The rows are 0 to {self.num_rows - 1}; asked for {wanted.min()} to {wanted.max()}."
-            )
-        if self._loaded is None:
-            batch = self._gather_held(wanted, SampleWindow())
-        else:
-            recording, storage, _ = self._loaded
-            positions = recording.positions(wanted)
-            batch = storage.gather(positions[(positions >= 0) & recording.usable[positions]])
+    def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
+        """What a DataLoader calls."""
+        wanted, size = [operator.index(position) for position in positions], len(self)
+        if outside := [position for position in wanted if not -size <= position < size]:
+            hint = " To name rows of the data set, use `positions`." if size < self.num_rows else ""
+            raise IndexError(f"{outside[0]} is out of range: the buffer has {size} transitions.{hint}")
+        if not wanted:
+            return []
+        batch = self._gather(np.array(wanted) % size, SampleWindow())
         columns = {name: getattr(batch, name) for name in Batch._fields[:6]}
         columns |= {"extras": batch.extras} if batch.extras else {}
         return [{name: _row(column, i) for name, column in columns.items()} for i in range(len(batch.reward))]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for start in range(0, self.num_rows, 1024):
-            yield from self.__getitems__(range(start, min(start + 1024, self.num_rows)))
+        for start in range(0, len(self), 1024):
+            yield from self.__getitems__(range(start, min(start + 1024, len(self))))
 
     def __repr__(self) -> str:
         source = "" if self._loaded is None else f" from {self._loaded[0].metadata.source}"
@@ -176,10 +184,12 @@ class ReplayBuffer:
 
     @property
     def num_rows(self) -> int:
-        """The rows that an index may name."""
+        """The rows that an index file may name."""
         return len(self) if self._loaded is None else self._loaded[0].stored_rows
 
-    def _gather_held(self, positions: np.ndarray, window: SampleWindow) -> Batch:
+    def _gather(self, positions: np.ndarray, window: SampleWindow) -> Batch:
+        if self._loaded is not None:
+            return self._loaded[1].gather(self._loaded[2][positions], window)
         ring = self._ring
         assert ring is not None
         return ring.storage.gather((positions + (ring.count - ring.size)) % ring.capacity, window)
@@ -212,3 +222,11 @@ def _check_step(
         require(
             array.dtype.kind != "f" or np.isfinite(array).all(), f"Cannot store {name}: it is not finite."
         )
+        if not np.can_cast(array.dtype, dtype):
+            with np.errstate(over="ignore"):
+                stored = array.astype(dtype)
+            require(
+                np.isfinite(stored).all() if dtype.kind == "f" else (stored == array).all(),
+                f"The buffer holds {name} as {dtype}, as its first step gave it, and this value is too "
+                f"large for that. Give every step as {array.dtype}.",
+            )

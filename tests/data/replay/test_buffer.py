@@ -66,8 +66,50 @@ def test_an_index_names_a_stored_row_and_rows_without_a_transition_shift_nothing
     assert set(buffer.sample(200).reward.tolist()) == {0, 1, 3, 4}
     (batch,) = create_dataloader_from_indices(buffer, [4, 2, 1, 5], batch_size=4, shuffle=False)
     assert batch["next_observation"]["observation"].flatten().tolist() == [5, 2]
-    with pytest.raises(IndexError, match="yields no transition"):
-        buffer[2]
+    assert buffer.positions([4, 2, 0]).tolist() == [3, 0]
+    with pytest.raises(IndexError, match=r"has 4 transitions.*use `positions`"):
+        buffer[4]
+
+
+@pytest.mark.parametrize(
+    ("options", "rewards"),
+    [
+        ({}, [0, 1, 3, 4, 6, 7]),
+        ({"episodes": [2, 0]}, [0, 1, 6, 7]),
+        ({"capacity": 4}, [5, 6, 7, 8]),
+        ({"capacity": 20}, list(range(9))),
+    ],
+)
+def test_length_indexing_iteration_and_loaders_agree(options, rewards):
+    rows = np.arange(9.0)
+    if "capacity" in options:
+        buffer = ReplayBuffer(**options)
+        assert list(buffer) == buffer.__getitems__([]) == []
+        for row in rows:
+            buffer.add([row], [0.0], row, [row + 1], False)
+    else:
+        np.savez("logs.npz", obs=rows, actions=rows, rewards=rows, timeouts=rows % 3 == 2)
+        buffer = ReplayBuffer.load("logs.npz", **options)
+    size = len(buffer)
+    assert [step["reward"] for step in buffer] == rewards
+    assert [buffer[i]["reward"] for i in np.arange(-size, size)] == rewards * 2
+    assert [step["reward"] for step in reversed(buffer)] == rewards[::-1]
+    assert [batch["reward"].item() for batch in torch.utils.data.DataLoader(buffer)] == rewards
+    for position, error in ((size, IndexError), (-size - 1, IndexError), (0.5, TypeError)):
+        with pytest.raises(error):
+            buffer[position]
+
+
+@pytest.mark.parametrize(
+    ("first", "later"), [(np.float32(0), 1e39), (np.int8(0), 200), (np.float16(0), np.float32(1e5))]
+)
+def test_a_value_too_large_for_the_first_steps_dtype_is_refused(first, later):
+    buffer = ReplayBuffer(10)
+    buffer.add({"x": [first]}, [0.0], 0, {"x": [first]}, True)
+    buffer.add({"x": [type(later)(100)]}, [0.0], 0, {"x": [first]}, True)
+    with pytest.raises(UsageError, match=f"holds x as {first.dtype}.* too large"):
+        buffer.add({"x": [later]}, [0.0], 0, {"x": [first]}, True)
+    assert [step["observation"]["x"].item() for step in buffer] == [0, 100]
 
 
 @pytest.mark.parametrize("form", ["tuple", "dict", "lerobot"])
