@@ -1,5 +1,6 @@
 """One rank's part of a data set, ready to be sampled."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -27,6 +28,9 @@ from lightning_sac.data.statistics import summarize_rewards
 class OfflineData:
     """Keeps the rows of this rank's clients and the public pool, and lets the others go.
 
+    What a row yields does not depend on the other clients, nor on the rank that has it: its n-step window
+    follows its own client's rows, and its frame stack follows the episode.
+
     Attributes:
         clients: All clients of all ranks.
         share: The probability that a row drawn by the sampling rule is one of this rank's.
@@ -40,7 +44,9 @@ class OfflineData:
         ranks: DistributedContext,
         device: torch.device = CPU,
         on_device: bool | None = None,
+        frames: int = 1,
     ) -> None:
+        """`frames` is the length of a frame stack."""
         self.clients, self.sampling = splits.clients, sampling
         self.counts = {split: {c: len(rows) for c, rows in own.items()} for split, own in splits.rows.items()}
         training = np.unique(np.concatenate([splits.joined("train"), splits.public]))
@@ -50,21 +56,25 @@ class OfflineData:
         own, masses = _own_part(splits, recording.episode, sampling, ranks)
         self.share = sum(masses) or 1 / ranks.count
         self._masses = np.array(masses) / self.share
-        kept = np.unique(np.concatenate([own.joined(*own.rows), own.public]))
+        pools = [(rows, splits.rows["train"][client]) for client, rows in own.rows["train"].items()]
+        self._reach = np.concatenate([_reach(*pool) for pool in [*pools, (own.public, own.public)]])
+        kept = _needed_rows(recording, splits, own, frames)
+        restarts = _after_reserved(recording, splits.reserved)
+        if ranks.rank == 0:
+            _warn_of_short_stacks(recording, training, restarts, frames)
         place = np.arange(recording.num_rows)
         if len(kept) < recording.usable.sum() and not recording.memory_mapped:
             recording, place[kept] = recording.select(kept), np.arange(len(kept))
+            restarts = np.intersect1d(restarts, kept)
 
         self._public = place[own.public]
         self._rows = {split: {c: place[rows] for c, rows in own.rows[split].items()} for split in own.rows}
         self._train = place[own.joined("train")]
         self._sizes = np.array([len(rows) for rows in self._rows["train"].values()], np.int64)
-        group = np.full(recording.num_rows, -1)
-        for number, rows in enumerate([self._public, *self._rows["train"].values()]):
-            group[rows] = number
         nbytes = sum(array.nbytes for array in recording.observations.values())
         device = CPU if recording.memory_mapped else choose_device(nbytes, device, on_device)
-        self.storage = Storage.of(recording, device, group)
+        self.storage = Storage.of(recording, device)
+        self._training = self.storage.without_history(place[restarts]) if len(restarts) else self.storage
 
     @property
     def size(self) -> int:
@@ -82,7 +92,7 @@ class OfflineData:
         share = self.sampling.public_share if len(self._train) else 1.0
 
         def read(chosen: np.ndarray) -> Batch:
-            return self.storage.gather(rows[chosen], window)
+            return self._training.gather(rows[chosen], window, self._reach[chosen])
 
         return RowPool(
             "dataset",
@@ -120,6 +130,43 @@ def every_row(
         return Rows(*storage.observe(rows, window), *numbers)
 
     return [partial(batch, start) for start in starts]
+
+
+def _reach(rows: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """For each of `rows`, how many consecutive rows of `among` begin with it."""
+    among = np.sort(among, kind="stable")
+    ends = np.append(among[:-1][np.diff(among) > 1], among[-1:])
+    return ends[np.searchsorted(ends, rows)] - rows + 1
+
+
+def _needed_rows(recording: EpisodeTable, splits: Splits, own: Splits, frames: int) -> np.ndarray:
+    """A rank's rows, with those that their n-step windows and frame stacks lead to."""
+    needed, episode = np.zeros(recording.num_rows, bool), recording.episode
+    needed[own.joined(*own.rows)] = needed[own.public] = True
+    followed = recording.followed
+    for _ in range(frames - 1):
+        needed |= followed & np.roll(needed, -1)
+    for client, mine in own.rows["train"].items():
+        if len(mine) < len(rows := splits.rows["train"][client]):
+            needed[rows[np.isin(episode[rows], episode[mine])]] = True
+    return np.flatnonzero(needed)
+
+
+def _after_reserved(recording: EpisodeTable, reserved: np.ndarray | None) -> np.ndarray:
+    """The rows whose episode has a held-out row just before them."""
+    return NO_ROWS if reserved is None else reserved[recording.followed[reserved]] + 1
+
+
+def _warn_of_short_stacks(
+    recording: EpisodeTable, training: np.ndarray, restarts: np.ndarray, frames: int
+) -> None:
+    if count := np.isin(restarts, training).sum():
+        warnings.warn(
+            f"{count:,} of the {len(training):,} training rows of {recording.metadata.source} come right "
+            f"after a held-out row. Its frame is not trained on, so their stacks of {frames} begin anew, as "
+            "at the start of an episode. To avoid that, hold out whole episodes.",
+            stacklevel=2,
+        )
 
 
 def _own_part(

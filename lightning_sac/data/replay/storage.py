@@ -1,5 +1,6 @@
 """Transitions as tensors, and the gather that makes batches of them."""
 
+import copy
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -57,15 +58,11 @@ class Storage:
     _caches: dict[str, FeatureCache] = field(default_factory=dict, init=False)
 
     @staticmethod
-    def of(
-        recording: EpisodeTable, device: torch.device | str = "cpu", group: np.ndarray | None = None
-    ) -> "Storage":
-        """Share a recording's memory where possible. N-step windows do not leave a row's `group`."""
+    def of(recording: EpisodeTable, device: torch.device | str = "cpu") -> "Storage":
+        """Share a recording's memory where possible."""
         rows = np.arange(recording.num_rows)
         linked = recording.followed
         continues = linked & ~recording.terminated & ~recording.truncated & np.roll(recording.usable, -1)
-        if group is not None:
-            continues &= group == np.roll(group, -1)
         rewards = np.full(len(rows), np.nan, np.float32) if recording.rewards is None else recording.rewards
         columns = (
             recording.actions,
@@ -81,14 +78,25 @@ class Storage:
         storage.extras = {name: _share(array, device) for name, array in recording.extras.items()}
         return storage
 
-    def gather(self, rows: np.ndarray, window: SampleWindow = SINGLE_STEP) -> Batch:
+    def without_history(self, rows: np.ndarray) -> "Storage":
+        """The same memory, with frame stacks that begin anew at these rows."""
+        other, index = copy.copy(self), self._index(rows)
+        other.previous = self.previous.index_copy(0, index, index)
+        return other
+
+    def gather(
+        self, rows: np.ndarray, window: SampleWindow = SINGLE_STEP, reach: np.ndarray | None = None
+    ) -> Batch:
+        """`reach` is the most steps that the window of each row may span."""
         first = last = self._index(rows)
         reward, steps = self.rewards.index_select(0, first), None
         summed = extras = {name: column.index_select(0, first) for name, column in self.extras.items()}
         if window.n_step > 1:
-            steps = torch.ones_like(first)
+            steps, limit = torch.ones_like(first), None if reach is None else self._index(reach)
             for step in range(1, window.n_step):
                 continuation = self.continuation.index_select(0, last)
+                if limit is not None:
+                    continuation = continuation.where(limit > step, last)
                 moved, last = continuation != last, continuation
                 reward += self.rewards.index_select(0, last) * moved * window.discount**step
                 steps += moved
@@ -151,6 +159,8 @@ def _scaled(column: Tensor, factors: Tensor) -> Tensor:
 
 
 def _share(array: np.ndarray, device: torch.device | str) -> Tensor:
+    if array.ndim == 1 and array.dtype.kind == "u" and array.itemsize > 1:
+        array = array.astype(np.float64)  # torch cannot select from such a vector.
     if array.dtype == np.float64 and torch.device(device).type == "mps":
         array = array.astype(np.float32)
     with warnings.catch_warnings():
