@@ -20,12 +20,14 @@ from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import NOT_STORED, as_group, merge, to_plain
 from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.data import formats
+from lightning_sac.data.clients.origin import warn_of_other_data
 from lightning_sac.data.clients.splits import NO_ROWS, Splits, load_splits, single_client
+from lightning_sac.data.datasets import GrowthWatch, read_dataset
 from lightning_sac.data.describe import Spaces, check_actions, conform, make_spec
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
-from lightning_sac.data.map_style import read_map_style
 from lightning_sac.data.offline import OfflineData, every_row
+from lightning_sac.data.precision import check_float32
 from lightning_sac.data.replay import segments
 from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.data.replay.samplers import ClientSampler, Sampler
@@ -38,9 +40,10 @@ from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import read_checkpoint
-from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, no_episodes
+from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, mixed_share, no_episodes
 from lightning_sac.training.online import OnlineData
 from lightning_sac.training.protocols import DataSource, Learner
+from lightning_sac.training.provenance import LoadedData, Provenance
 from lightning_sac.training.stored_data import stored_data, without_code
 from lightning_sac.training.trainers import ranks_of
 from lightning_sac.utils.remembered import remember
@@ -153,6 +156,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self._offline: OfflineData | None = None
         self._online: OnlineData | None = None
         self._all_rows: EpisodeTable | None = None
+        self._loaded: LoadedData | None = None
+        self._growth = GrowthWatch(None)
         self._envs: Environments | None = None
         self._eval_envs: Environments | None = None
         self._rng: np.random.Generator | None = None
@@ -198,7 +203,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         )
         spaces = None if stage == "predict" else self._open_environments(stage)
         recording = splits = None
-        rows, self._offline = NO_ROWS, None
+        rows, self._offline, self._loaded = NO_ROWS, None, None
         if self.dataset is not None and (stage in ("fit", "predict") or self.index_dir or spaces is None):
             recording, splits = self._read(stage)
             rows = np.unique(np.concatenate([splits.joined("train"), splits.public]))
@@ -215,12 +220,16 @@ class ReplayDataModule(LightningDataModule, DataSource):
             if envs is not None:
                 envs.close()
         self._envs = self._eval_envs = self._all_rows = None
+        if stage == "fit":
+            self._growth.check()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
 
     def train_dataloader(self) -> Loader:
         trainer, learner = self._attached()
+        if self._loaded is not None:
+            self._loaded.begin_training(learner, resumes=bool(self._saved))
         settings = learner.settings
         extractors = learner.agent.extractors(self.spec)
         window = self._single_step()._replace(
@@ -247,7 +256,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             self._start_online(self._envs, self._rng)
         self._saved = []
         self._stream = TrainingStream(self, self._offline, self._online, window, self._rng)
-        return Loader([self._stream.next_batch] * self.updates_per_epoch)
+        return Loader([self._stream.next_batch] * self.updates_per_epoch, on_start=self._growth.check)
 
     def val_dataloader(self) -> Loader:
         return self._evaluation_loader("val")
@@ -276,10 +285,13 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if self._online is not None:
             root = Path(self._attached()[0].default_root_dir)
             own["online"] = self._online.state((self.replay_folder or root / segments.FOLDER).resolve())
-        return {"ranks": self.ranks.gather(own)}
+        return {"ranks": self.ranks.gather(own)} | Provenance.state_of(self._attached()[1])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer is not None and self.trainer.state.fn == "fit":
+        if self.trainer is None:
+            return
+        Provenance.restore(self.trainer.lightning_module, state_dict)
+        if self.trainer.state.fn == "fit":
             self._saved = state_dict["ranks"]
 
     @property
@@ -331,33 +343,24 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return None if envs is None else Spaces(envs.features, envs.action_space.low, envs.action_space.high)
 
     def _read(self, stage: str) -> tuple[EpisodeTable, Splits]:
-        if isinstance(self.dataset, str | os.PathLike):
-            # Resizing while reading spares the memory of the large frames.
-            options = replace(self.read, image_size=self.read.image_size or self.image_size)
-            options = replace(options, extras=self.extras or None)
-            with warnings.catch_warnings():
-                if self.image_size:  # `conform` resizes the others.
-                    warnings.filterwarnings("ignore", "No observation is a uint8 image")
-                recording = formats.read(os.fspath(self.dataset), options)
-        else:
-            require(
-                self.read == ReadOptions(), "The read options apply to files. Give them to ReplayBuffer.load."
-            )
-            is_buffer = isinstance(self.dataset, ReplayBuffer)
-            recording = self.dataset.recording() if is_buffer else read_map_style(self.dataset, self.extras)
-        held = recording.extras
-        require(
-            held.keys() >= {*self.extras},
-            f"extras asks for {self.extras}, and the data set has {list(held)}.",
-        )
-        recording = replace(recording, extras={name: held[name] for name in self.extras})
+        recording, options = read_dataset(self.dataset, self.read, self.extras, self.image_size)
+        self._growth = GrowthWatch(self.dataset)
+        if self.trainer is None or self.trainer.precision != "64-true":
+            check_float32(recording)
         split = {"validate": "val", "test": "test"}.get(stage, "train")
         if self.index_dir is not None and stage != "predict":
-            return recording, load_splits(recording, self.index_dir, self.clients, split)
-        splits = single_client(recording)
-        if split != "train":
-            log.info("Without index_dir or eval_env, the metrics are for all rows, trained on or not.")
-        return recording, replace(splits, rows=splits.rows | {split: splits.rows["train"]})
+            stacks = self.frame_stack > 1 and stage == "fit"
+            splits = load_splits(recording, self.index_dir, self.clients, split, stacks)
+        else:
+            splits = single_client(recording)
+            splits = replace(splits, rows=splits.rows | {split: splits.rows["train"]})
+            if split != "train":
+                log.info("Without index_dir or eval_env, the metrics are for all rows, trained on or not.")
+        if stage != "predict":
+            self._loaded = LoadedData.of(recording, options, splits, self.index_dir, self.clients is None)
+            if self.index_dir is not None:
+                warn_of_other_data(self.index_dir, self._loaded.identity.fingerprint, self._loaded.source)
+        return recording, splits
 
     def _keep(self, recording: EpisodeTable, splits: Splits, training_rows: np.ndarray, stage: str) -> None:
         if stage == "predict":
@@ -371,9 +374,12 @@ class ReplayDataModule(LightningDataModule, DataSource):
             check_actions(recording, training_rows, self.spec)
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         self._offline = OfflineData(
-            recording, splits, self.sampling, self.ranks, device, self.buffer.on_device
+            recording, splits, self.sampling, self.ranks, device, self.buffer.on_device, self.frame_stack
         )
-        self.ranks = replace(self.ranks, share=self._offline.share)
+        share = self._offline.share
+        if self._envs is not None and self.ranks.count > 1:
+            share = mixed_share(share, self.ranks.count, self.batch_size, self.sampling.dataset_share)
+        self.ranks = replace(self.ranks, share=share)
         if self.ranks.rank == 0:
             log.info(f"{recording.metadata.source}: {splits.describe()}")
 
@@ -409,6 +415,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
             envs or (offline and offline.counts[split]) or trainer.state.fn == "fit",
             f"There is nothing to evaluate: no eval_env and no {split} indices.",
         )
+        if self._loaded is not None and trainer.state.fn != "fit":
+            self._loaded.report_changes(learner, [split])
         waves = episode_waves(split, self.eval_episodes, envs.count, self.ranks) if envs else []
 
         def episodes(seeds: range) -> Episodes:

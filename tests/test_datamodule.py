@@ -1,5 +1,6 @@
 """Observations of `logs()` begin with their row's number, so a batch shows where it came from."""
 
+import warnings
 from functools import partial
 
 import lightning
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
 from tests.toys import Batches, Counter, Sampled, fit, last, logs, tiny, trainer, unit_box, write_indices
@@ -219,6 +221,26 @@ def test_the_default_window_follows_the_mode_and_is_stored(tmp_path):
     assert (offline.settings.n_step, online.settings.n_step) == (1, 3)
     assert set(seen.column(lambda batch: batch.steps).tolist()) == {1, 2, 3}
     assert SAC.load_from_checkpoint(run.checkpoint_callback.last_model_path, n_step=None).settings.n_step == 3
+
+
+@pytest.mark.parametrize(("kind", "updates"), [("full buffer", 2), ("buffer", 100), ("list", 100)])
+def test_rows_added_during_fit_are_reported_once_and_the_next_fit_samples_them(kind, updates):
+    dataset = [] if kind == "list" else ReplayBuffer(4 if kind == "full buffer" else 100)
+
+    def add(reward):
+        step = [reward], [reward], reward, [reward], True
+        dataset.append(step) if kind == "list" else dataset.add(*step)
+
+    for reward in (0.0, 0.25, 0.5, 0.75):
+        add(reward)
+    model, data = tiny(), ReplayDataModule(dataset, updates_per_epoch=updates)
+    with pytest.warns(UserWarning, match="went from 4 to .* none that were added") as caught:
+        fit(model, data, steps=6, callbacks=[LambdaCallback(on_train_batch_end=lambda *_: add(-1.0))])
+    assert sum("went from" in str(warning.message) for warning in caught) == 1
+    add(1.0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*data set")
+        assert {-1, 1} <= set(sampled(data, model)[1])
 
 
 def test_a_list_of_transitions_stays_out_of_the_settings():

@@ -29,13 +29,18 @@ class Loader:
     and put the random streams ahead of the checkpoint. A DataLoader's workers would each copy the buffer.
     """
 
-    def __init__(self, makers: Sequence[Callable[[], Any]]) -> None:
-        self.makers = makers
+    def __init__(
+        self, makers: Sequence[Callable[[], Any]], on_start: Callable[[], None] | None = None
+    ) -> None:
+        """`on_start` is called before each pass."""
+        self.makers, self.on_start = makers, on_start
 
     def __len__(self) -> int:
         return len(self.makers)
 
     def __iter__(self) -> Iterator[Any]:
+        if self.on_start is not None:
+            self.on_start()
         return (make() for make in self.makers)
 
     def state_dict(self) -> dict[str, Any]:
@@ -61,7 +66,9 @@ class TrainingStream:
         self.trainer, self.learner = data.trainer, cast(Learner, data.trainer.lightning_module)
         self.offline, self.online, self.window, self.rng = offline, online, window, rng
         self.sampler, self.transforms, self.size = data.sampler, data.transforms, data.batch_size
-        self.demonstrated = round(self.size * (data.sampling.dataset_share if online else 1))
+        self.demonstrated: float = round(self.size * (data.sampling.dataset_share if online else 1))
+        if offline and online and data.ranks.count > 1:
+            self.demonstrated *= offline.share / data.ranks.share  # See `mixed_share`.
         self.stored_rewards = offline.reward_summary(window.discount) if offline else None
         self._stored_pool = offline.pool(window) if offline else None
         self._drawn: list[tuple[RowPool | None, np.ndarray]] = []
@@ -74,11 +81,12 @@ class TrainingStream:
 
     def next_batch(self) -> Batch:
         parts, rewards, learner, steps, self._drawn = [], self.stored_rewards, self.learner, None, []
-        stored = self.demonstrated if self.offline else 0
+        demonstrated = self._demonstrated_rows()
+        stored = demonstrated if self.offline else 0
         if (online := self.online) is not None:
             online.advance(1 / learner.settings.updates_per_step, self._explore if learner.trained else None)
             self.trainer.should_stop |= online.finished
-            overridden = self._overridden_rows(online.interventions.ring.size)
+            overridden = self._overridden_rows(demonstrated, online.interventions.ring.size)
             stored = max(stored - overridden, 0)
             if fresh := self.size - stored - overridden:
                 parts.append(self._draw(online.ring.pool(self.window), fresh))
@@ -121,14 +129,29 @@ class TrainingStream:
         batch = pool.read(rows)
         return batch if weights is None else batch._replace(weight=torch.as_tensor(weights).to(batch.reward))
 
-    def _overridden_rows(self, held: int) -> int:
+    def _demonstrated_rows(self) -> int:
+        """A whole number that is right on average."""
+        rows, fraction = divmod(round(self.demonstrated, 9), 1)
+        return int(rows) + bool(fraction and self.rng.random() < fraction)
+
+    def _overridden_rows(self, demonstrated: int, held: int) -> int:
         """Interventions count as further rows of the data set. Without one, a few do not fill its share."""
         if self.offline is None or not held:
-            return min(self.demonstrated, held)
-        return int(self.rng.binomial(self.demonstrated, held / (held + self.offline.size)))
+            return min(demonstrated, held)
+        return int(self.rng.binomial(demonstrated, held / (held + self.offline.size)))
 
     def _explore(self, observation: Arrays) -> np.ndarray:
         return self.learner.explore(observation, self.noise.draw())
+
+
+def mixed_share(offline_share: float, ranks: int, batch_size: int, dataset_share: float) -> float:
+    """A rank's part of a mixed run's rows: its clients' part of the stored ones, and an equal one online.
+
+    Its gradient gets this weight, and its batches mix the two kinds in this proportion. So every row counts
+    as much as it would on one rank.
+    """
+    stored = round(batch_size * dataset_share) / batch_size
+    return stored * offline_share + (1 - stored) / ranks
 
 
 def episode_waves(split: str, episodes: int, copies: int, ranks: DistributedContext) -> list[range]:

@@ -50,14 +50,13 @@ class Report(lightning.Callback):
 
     def on_fit_end(self, trainer, pl_module):
         data = trainer.datamodule
+        drawn = torch.cat([batch.observation["observation"].flatten(1)[:, 0] for batch in self.batches])
         report = {
             "weights": weights(pl_module),
             "states": self.states,
-            "rows": set(
-                torch.cat(
-                    [batch.observation["observation"].flatten(1)[:, 0] for batch in self.batches]
-                ).tolist()
-            ),
+            "rows": set(drawn.tolist()),
+            "drawn": drawn,
+            "share": pl_module.ranks.share,
             "kept": data._offline and len(data._offline.storage.actions),
             "replay": data.env and [step["action"][0].item() for step in data.replay],
             "noise": pl_module._run.draw(1, 0).noise,
@@ -93,6 +92,17 @@ def test_after_200_updates_on_unequal_clients_both_ranks_and_the_parent_hold_the
     alone = trainer().validate(model, datamodule=clients(tmp_path), verbose=False)[0]
     assert alone["val/client_5/rows"] == 3
     assert {name: first["metrics"][name].item() for name in alone} == pytest.approx(alone, rel=1e-4)
+
+
+def test_in_a_mixed_run_every_row_has_the_weight_that_it_has_on_one_rank(tmp_path):
+    env = partial(Sampled, spaces.Box(-9, -5, (3,)))
+    data = clients(tmp_path, {0: range(72), 1: range(72, 80)}, env=env, random_steps=6, batch_size=64)
+    weighted = [
+        report["share"] * torch.histogram(report["drawn"], torch.tensor([-9.0, 0, 72, 80])).hist / (20 * 64)
+        for report in run(tiny(), data, steps=20, limit_val_batches=0)
+    ]
+    # Half of the weight is online, evenly over the ranks. The clients share the other half by size.
+    assert torch.cat(weighted).tolist() == pytest.approx([0.25, 0.45, 0, 0.25, 0, 0.05], abs=0.003)
 
 
 class Recorded(SAC):

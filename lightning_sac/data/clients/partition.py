@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_sac.data.clients.origin import FINGERPRINT_FILE, write_fingerprint
 from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.fingerprint import Fingerprint
 from lightning_sac.data.indices import PUBLIC_FILE, SPLITS, client_file, split_folder
 from lightning_sac.errors import UsageError
 from lightning_sac.utils.files import atomic_write, refuse_existing
@@ -138,16 +140,17 @@ def check_target(out: Path, overwrite: bool) -> None:
     if out.resolve() == Path.cwd():
         raise UsageError(f"{out} is the current folder, which cannot be replaced. Name a folder inside it.")
     folders = [split_folder(out, split) for split in SPLITS]
+    ours = (*folders, out / PUBLIC_FILE, out / FINGERPRINT_FILE)
     for path in out.rglob("*"):
         is_client = path.parent in folders and path.match(client_file("*"))
-        if not (is_client or path in (*folders, out / PUBLIC_FILE) or path.name == ".DS_Store"):
+        if not (is_client or path in ours or path.name == ".DS_Store"):
             raise UsageError(f"Overwriting {out} would delete {path}. Move it, or choose another folder.")
 
 
 def write_partition(
     partition: Partition, recording: EpisodeTable, out: Path, overwrite: bool = False
 ) -> None:
-    """Write the index folder, whole or not at all. Every file is a list of Python ints."""
+    """Write the index folder, whole or not at all. Every pickle is a list of Python ints."""
     bounds = recording.episode_bounds()
 
     def dump(episodes: np.ndarray, path: Path) -> None:
@@ -159,6 +162,7 @@ def write_partition(
         check_target(out, overwrite)
         with atomic_write(out, overwrite) as folder:
             dump(partition.public, folder / PUBLIC_FILE)
+            write_fingerprint(folder, Fingerprint.of(recording))
             for client, splits in enumerate(partition.clients):
                 for split, episodes in splits.items():
                     dump(episodes, split_folder(folder, split) / client_file(client))

@@ -1,0 +1,66 @@
+"""Reading whatever `ReplayDataModule` takes as `dataset`."""
+
+import os
+import warnings
+from collections.abc import Sized
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning_sac.data import formats
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.formats import ReadOptions
+from lightning_sac.data.map_style import read_map_style
+from lightning_sac.data.replay.buffer import ReplayBuffer
+from lightning_sac.errors import require
+
+
+def read_dataset(
+    dataset: Any, options: ReadOptions, extras: list[str], image_size: int | list[int] | None
+) -> tuple[EpisodeTable, ReadOptions]:
+    """The rows with exactly these `extras`, and the options that they were read with."""
+    if isinstance(dataset, str | os.PathLike):
+        # Resizing while reading spares the memory of the large frames.
+        options = replace(options, image_size=options.image_size or image_size, extras=extras or None)
+        with warnings.catch_warnings():
+            if image_size:  # `conform` resizes the others.
+                warnings.filterwarnings("ignore", "No observation is a uint8 image")
+            recording = formats.read(os.fspath(dataset), options)
+    else:
+        require(options == ReadOptions(), "The read options apply to files. Give them to ReplayBuffer.load.")
+        if isinstance(dataset, ReplayBuffer):
+            recording, options = dataset.recording(), dataset._read_options
+        else:
+            recording = read_map_style(dataset, extras)
+    held = recording.extras
+    require(held.keys() >= {*extras}, f"extras asks for {extras}, and the data set has {list(held)}.")
+    return replace(recording, extras={name: held[name] for name in extras}), options
+
+
+def path_of_dataset(recording: EpisodeTable) -> str | None:
+    """None if it was never in a file."""
+    metadata = recording.metadata
+    return None if metadata.format == "memory" else str(Path(metadata.source).resolve())
+
+
+class GrowthWatch:
+    """A run samples from a copy of a data set in memory, so it says when the original changes its size."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._count = dataset, _count(dataset)
+
+    def check(self) -> None:
+        if self._count is not None and (count := _count(self._dataset)) != self._count:
+            warnings.warn(
+                f"The data set went from {self._count:,} to {count:,} transitions during fit. This run "
+                "samples only those that it began with, and none that were added. Call fit again to take "
+                "them in, or give env to learn online.",
+                stacklevel=2,
+            )
+            self._count = None
+
+
+def _count(dataset: Any) -> int | None:
+    if isinstance(dataset, ReplayBuffer) and dataset._ring is not None:
+        return dataset._ring.count  # A full buffer keeps its length.
+    return len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, str) else None

@@ -1,0 +1,71 @@
+"""Values in a data set that float32 cannot hold."""
+
+import math
+import warnings
+
+import numpy as np
+
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.formats.checks import SKIP_REMEDY
+from lightning_sac.data.formats.columns import in_blocks
+from lightning_sac.errors import UsageError
+
+LARGEST = float(np.finfo(np.float32).max)
+LARGEST_INTEGER = 2**24
+MAX_VALUES = 2**20
+"""How many values of a key are looked at to judge its rounding."""
+TOLERANCE = 0.005
+"""The rounding error that is reported, in standard deviations."""
+FLOAT64_NOISE = 1e-14
+"""A value that varies by less than this part of its size is a constant."""
+DOUBLE_REMEDY = "or train in float64 with --trainer.precision 64"
+
+
+def check_float32(recording: EpisodeTable) -> None:
+    """Raise if a value would become infinite, and warn of each key that rounding would blur."""
+    others = {"action": recording.actions, "reward": recording.rewards}
+    for name, array in [*recording.observations.items(), *others.items(), *recording.extras.items()]:
+        if array is None or not array.size or np.can_cast(array.dtype, np.float32):
+            continue
+        largest = max(-array.min().item(), array.max().item())
+        if largest > LARGEST:
+            raise UsageError(_overflow(recording, name, array))
+        if array.dtype.kind == "f":
+            loss = _lost_variation(array)
+        else:
+            loss = f"it has integers as large as {largest:,}" if largest > LARGEST_INTEGER else None
+        if loss is not None:
+            warnings.warn(
+                f"In {recording.metadata.source}, `{name}` loses precision in float32: {loss}. Shift or "
+                f"scale it in the data and the environment, {DOUBLE_REMEDY}.",
+                stacklevel=2,
+            )
+
+
+def _overflow(recording: EpisodeTable, name: str, array: np.ndarray) -> str:
+    peaks = np.concatenate([np.abs(block).reshape(len(block), -1).max(1) for block in in_blocks(array)])
+    place = int((peaks > LARGEST).argmax())
+    # A final observation lies behind the rows, and belongs to the one that leads to it.
+    row = place if place < recording.num_rows else int((recording.successor == place).argmax())
+    return (
+        f"{recording.metadata.source}, episode {recording.episode[row]}: `{name}` reaches {peaks[place]:g} "
+        f"in row {recording.index[row]}, which is infinite in float32. {SKIP_REMEDY}"
+    )
+
+
+def _lost_variation(array: np.ndarray) -> str | None:
+    size = math.prod(array.shape[1:])
+    count = min(len(array), max(MAX_VALUES // size, 8))
+    # Evenly spaced rows could all fall on the same step of their episodes.
+    rows = np.sort(np.random.default_rng(0).choice(len(array), count, replace=False))
+    values = np.asarray(array[rows]).reshape(count, size)
+    error = np.abs(values - values.astype(np.float32)).max(0)
+    center, spread = np.median(values, 0), (values - values[0]).std(0)
+    lost = (error > TOLERANCE * spread) & (spread > FLOAT64_NOISE * np.abs(center))
+    if not lost.any():
+        return None
+    i = lost.argmax()
+    return (
+        f"its value {i} varies by {spread[i]:.2g} around {center[i]:.6g}, and is rounded by up to "
+        f"{error[i]:.2g}"
+    )
