@@ -87,7 +87,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         env: str | Callable[..., Any] | None = None,
         eval_env: str | Callable[..., Any] | None = None,
         *,
-        index_dir: str | os.PathLike | None = None,
+        index_dir: str | Path | None = None,
         clients: list[int | str] | None = None,
         batch_size: int = 128,
         num_envs: int = 1,

@@ -215,7 +215,7 @@ def test_a_checkpoint_knows_its_data_set(checkpoint, stage):
     assert "the model was trained on: it has other values in `reward`" in run(stage, checkpoint)
 
 
-def test_the_command_reports_it_too(checkpoint, monkeypatch):
+def test_the_command_reports_it_too_and_tests_other_data(checkpoint, monkeypatch, capsys):
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
     write(order=SWAPPED)
     arguments = ["test", f"--ckpt_path={checkpoint}", "--trainer.accelerator=cpu"]
@@ -223,6 +223,8 @@ def test_the_command_reports_it_too(checkpoint, monkeypatch):
         warnings.filterwarnings("error", ".*another order")
         with pytest.raises(UserWarning, match="may have been trained on"):
             main(arguments)
+    main([*arguments, f"--data.dataset={write('other.npz', np.arange(30))}", "--data.index_dir", "null"])
+    assert "td_error" in capsys.readouterr().out
 
 
 def test_another_data_set_can_be_tested_on_purpose(checkpoint, caplog):
