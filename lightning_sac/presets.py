@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
-import yaml
 from lightning.pytorch import Callback
 
+from lightning_sac.core.config_text import read_options, untyped
 from lightning_sac.core.configs import preset_file
 from lightning_sac.core.configs import preset_names as names
 from lightning_sac.core.options import merge
@@ -46,4 +46,4 @@ def trainer_options(name: str) -> dict[str, Any]:
 
 
 def _read(name: str) -> dict[str, Any]:
-    return yaml.safe_load(preset_file(name).read_bytes())
+    return untyped(read_options(preset_file(name).read_text(encoding="utf-8"), f"The preset {name}"))

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-import yaml
 from tqdm.auto import tqdm
 
 from lightning_sac.cli.parser import CommandParser
+from lightning_sac.core.config_text import read_options, untyped
 from lightning_sac.core.options import NOT_STORED, as_group, merge
 from lightning_sac.data import formats
 from lightning_sac.data.describe import Spaces, make_spec
@@ -40,9 +40,7 @@ def main(argv: list[str]) -> None:
     amount.add_argument("--steps", type=int, help=f"transitions to collect (default: {DEFAULT_STEPS})")
     amount.add_argument("--episodes", type=int, help="whole episodes to collect")
     parser.add_argument("--deterministic", action="store_true", help="take the policy's mean action")
-    parser.add_argument(
-        "--gym", type=yaml.safe_load, default={}, help="as --data.gym, such as '{max_episode_steps: 50}'"
-    )
+    parser.add_argument("--gym", default="{}", help="as --data.gym, such as '{max_episode_steps: 50}'")
     parser.add_argument("--image_size", type=int, help="resize images to this side, for random actions")
     parser.add_argument("--format", choices=list(formats.WRITERS), help="default: hdf5 for .h5, else replay")
     parser.add_argument("--video", action="store_true", help="store a LeRobot set's images as video")
@@ -54,7 +52,7 @@ def main(argv: list[str]) -> None:
 
 def _collect(options: argparse.Namespace) -> None:
     require(all(n is None or n > 0 for n in (options.steps, options.episodes)), "Collect at least one step.")
-    require(isinstance(options.gym, dict), "--gym takes a dict, such as '{max_episode_steps: 50}'.")
+    given = untyped(read_options(options.gym, "--gym"))
     formats.check_target(options.output, options.format, options.video, options.overwrite)
     checkpoint = read_checkpoint(find_checkpoint(options.ckpt_path)) if options.ckpt_path else {}
     stored = stored_data(checkpoint)
@@ -62,7 +60,7 @@ def _collect(options: argparse.Namespace) -> None:
     if not (options.trust or options.env):
         without_code({"env": env}, {})
     require(isinstance(env, str) and env != NOT_STORED, "Name the environment with --env.")
-    gym = as_group(GymSettings, merge(stored.get("gym", {}), options.gym), "--gym")
+    gym = as_group(GymSettings, merge(stored.get("gym", {}), given), "--gym")
     envs = Environments(str(env), 1, replace(gym, asynchronous=False), training=True)
     spaces = Spaces(envs.features, envs.action_space.low, envs.action_space.high)
     bounds = stored.get("action_low"), stored.get("action_high")

@@ -3,6 +3,7 @@
 import argparse
 from typing import NoReturn
 
+from lightning_sac.core.config_text import whole_number
 from lightning_sac.core.options import suggestion
 from lightning_sac.errors import UsageError
 
@@ -19,6 +20,7 @@ class CommandParser(argparse.ArgumentParser):
 
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(f"lightning-sac {command}", description=description)
+        self.register("type", int, whole_number)
 
     def error(self, message: str) -> NoReturn:
         unknown = message.partition("unrecognized arguments:")[2].split()

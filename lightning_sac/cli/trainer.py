@@ -13,10 +13,12 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_sac.callbacks.progress import RunProgress
 from lightning_sac.cli.configs import prepare_arguments
+from lightning_sac.cli.option_types import Parser
 from lightning_sac.cli.parser import flag_hint
 from lightning_sac.cli.report import print_results, write_predictions
 from lightning_sac.cli.stored import BASES, StoredRun, is_limited, refuse_missing_objects, say
 from lightning_sac.core.class_paths import path_of, resolve_class
+from lightning_sac.core.config_text import untyped
 from lightning_sac.core.options import NOT_STORED, merge
 from lightning_sac.core.parts import build_part
 from lightning_sac.errors import UsageError, require
@@ -26,13 +28,6 @@ from lightning_sac.training.builder import load_weights
 from lightning_sac.utils.files import refuse_existing
 
 DEFAULT_ENV, DEFAULT_STEPS = "Pendulum-v1", 10_000
-
-
-class Parser(LightningArgumentParser):
-    """Reports a mistake in one line. The usage text of some hundred options would bury it."""
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise UsageError(message)
 
 
 class Command(LightningCLI):
@@ -120,7 +115,7 @@ class Command(LightningCLI):
         config = self.config
         if self._stored is not None:  # The parser builds nothing then, so what the user named is built here.
             self.config = config.clone()
-            data, given = self.config[self._name].data, self._given["data"]
+            data, given = self.config[self._name].data, untyped(self._given["data"])
             if isinstance(given.get("dataset"), dict):
                 data.dataset = build_part(given["dataset"], object)
             for key, value in given.get("gym", {}).get("kwargs", {}).items():

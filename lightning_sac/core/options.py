@@ -39,6 +39,10 @@ def as_group(group: type[Group], value: Any, name: str, stored: bool = False) ->
             item = as_group(kind, item, f"{name}.{key}", stored)
         elif stored:
             item = validated(kind, item, f"{name}.{key}")
+        elif kind in (int, int | None) and isinstance(item, float) and item.is_integer():
+            item = int(item)
+        elif kind in (bool, int, float):
+            require(item is not None, f"{name}.{key} is empty. Give it a value, or leave it out.")
         arguments[key] = item
     try:
         return group(**arguments)
