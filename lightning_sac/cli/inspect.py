@@ -11,6 +11,7 @@ from lightning_sac.data import formats
 from lightning_sac.data.formats.arguments import add_read_arguments, read_options
 from lightning_sac.data.summary import overview, summarize, summarize_clients
 from lightning_sac.errors import UsageError
+from lightning_sac.utils.display import print_table
 
 
 def main(argv: list[str]) -> None:
@@ -32,10 +33,9 @@ def main(argv: list[str]) -> None:
     if arguments.json:
         print(json.dumps(summary, indent=2))
         return
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(_overview(summary))
-    if "clients" in summary:
-        console.print(_client_table(summary["clients"]))
+    Console(markup=False, highlight=False, emoji=False).print(_overview(summary))
+    headers = ("Client", "Split", "Rows", "Transitions", "Episodes", "Mean reward")
+    print_table(headers, map(_client_row, summary.get("clients", ())), names=2)
 
 
 def _overview(summary: dict[str, Any]) -> Table:
@@ -48,12 +48,7 @@ def _overview(summary: dict[str, Any]) -> Table:
     return table
 
 
-def _client_table(clients: list[dict[str, Any]]) -> Table:
-    table = Table("Client", "Split")
-    for title in ("Rows", "Transitions", "Episodes", "Mean reward"):
-        table.add_column(title, justify="right")
-    for client in clients:
-        counts = (f"{client[name]:,}" for name in ("rows", "transitions", "episodes"))
-        reward = "-" if client["mean_reward"] is None else f"{client['mean_reward']:.4g}"
-        table.add_row(str(client["client"]), client["split"], *counts, reward)
-    return table
+def _client_row(client: dict[str, Any]) -> list[str]:
+    counts = (f"{client[name]:,}" for name in ("rows", "transitions", "episodes"))
+    reward = "-" if client["mean_reward"] is None else f"{client['mean_reward']:.4g}"
+    return [str(client["client"]), client["split"], *counts, reward]

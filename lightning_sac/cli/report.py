@@ -1,33 +1,26 @@
 """The results of `validate`, `test` and `predict`."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 
 from lightning_sac.training.evaluation import ROW_METRICS
+from lightning_sac.utils.display import print_table
 from lightning_sac.utils.files import atomic_write
 
 
 def print_results(results: Mapping[str, float]) -> None:
-    overall, clients = Table("metric", "value"), Table("client", "rows", *ROW_METRICS)
-    by_client: dict[str, dict[str, float]] = {}
-    for name, value in results.items():
-        _, *client, metric = name.split("/")
-        if client:
-            by_client.setdefault(client[0].removeprefix("client_"), {})[metric] = value
-        else:
-            overall.add_row(name, f"{value:.6g}")
-    for name, own in by_client.items():
-        clients.add_row(name, f"{own['rows']:,.0f}", *(f"{own[metric]:.4g}" for metric in ROW_METRICS))
-    for table in (clients, overall):
-        for column in table.columns[1:]:
-            column.justify = "right"
-        if table.row_count:
-            Console(markup=False).print(table)
+    columns = ("rows", *ROW_METRICS)
+    found = (re.fullmatch(r"(\w+/client_(.*))/rows", name, re.DOTALL) for name in results)
+    overall, clients = dict(results), []
+    for client in filter(None, found):
+        rows, *metrics = (overall.pop(f"{client[1]}/{column}") for column in columns)
+        clients.append([client[2], f"{rows:,.0f}", *(f"{value:.4g}" for value in metrics)])
+    print_table(("client", *columns), clients)
+    print_table(("metric", "value"), [(name, f"{value:.6g}") for name, value in overall.items()])
 
 
 def write_predictions(batches: list[dict[str, Tensor]], path: Path) -> int:

@@ -8,6 +8,7 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData, ModelHubMixin
 
 from lightning_sac.export.folder import SavedModel, read_model, write_folder
+from lightning_sac.utils.display import markdown_code, markdown_text
 
 GENERATED = (
     "<!-- Generated. In a local folder, save_pretrained rewrites this card while it has this line. -->"
@@ -84,14 +85,18 @@ def _card(stored: SavedModel, metadata: dict[str, Any]) -> ModelCard:
         "pipeline_tag": "reinforcement-learning",
         "tags": tags,
     }
-    spaces = [f"| `{key}` | {f.kind} | {f.shape} |" for key, f in spec.unstacked().items()]
+    spaces = [f"| {markdown_code(key)} | {f.kind} | {f.shape} |" for key, f in spec.unstacked().items()]
     low, high = ([float(f"{end:.6g}") for end in ends] for ends in (spec.action_low, spec.action_high))
-    results = ["| Metric | Value |", "|---|--:|", *(f"| `{n}` | {v:.5g} |" for n, v in scores.items())]
+    results = [
+        "| Metric | Value |",
+        "|---|--:|",
+        *(f"| {markdown_code(n)} | {v:.5g} |" for n, v in scores.items()),
+    ]
     source = {"online": "online", "offline": "from logs", "mixed": "online and from logs"}[spec.mode]
     lines = [
         f"---\n{ModelCardData(**defaults | metadata).to_yaml()}\n---",
         GENERATED,
-        f"\n# Soft Actor-Critic{f' for {env}' if env else ''}\n",
+        f"\n# Soft Actor-Critic{f' for {markdown_text(env)}' if env else ''}\n",
         f"A policy that was trained {source} with lightning_sac.\n",
         "```python\nfrom lightning_sac import Policy\n",
         'policy = Policy.from_pretrained("OWNER/NAME")  # or this folder',

@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_sac.core.options import suggestion
 from lightning_sac.errors import require
-from lightning_sac.plots.figure import Plot, panels
+from lightning_sac.plots.figure import AS_IT_IS, Plot, panels
 from lightning_sac.plots.runs import Run, find_runs
 
 AXES = {"updates": "updates", "env_steps": "environment steps", "time": "seconds of training"}
@@ -43,14 +43,18 @@ def learning_curves(
     figure, (axes,) = panels(1, 6.4, 3.8)
     for label, runs in _experiments(drawn).items():
         grid, values = _aligned([_curve(run, metric, x) for run in runs])
-        label += f" ({len(runs)} runs)" * (len(runs) > 1)
+        label = f"{label} ({len(runs)} runs)" if len(runs) > 1 else label
         marker = "o" if len(grid) < 15 else None
         (line,) = axes.plot(grid, np.nanmean(values, 0), label=label, marker=marker, markersize=3)
         if len(runs) > 1:
             low, high = np.nanmin(values, 0), np.nanmax(values, 0)
             axes.fill_between(grid, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-    axes.set(xlabel=AXES[x], ylabel=metric)
-    axes.legend(frameon=False)
+    axes.set_xlabel(AXES[x])
+    axes.set_ylabel(metric, **AS_IT_IS)
+    # The names are set afterwards, since a legend leaves out those that begin with an underscore.
+    legend = axes.legend(axes.lines, ["run"] * len(axes.lines), frameon=False)
+    for text, line in zip(legend.get_texts(), axes.lines, strict=True):
+        text.set(text=line.get_label(), **AS_IT_IS)
     return figure
 
 

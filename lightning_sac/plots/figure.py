@@ -6,6 +6,9 @@ from typing import Any
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+AS_IT_IS: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""The properties of a text that shows a name. matplotlib would read `$a^$` as a formula."""
+
 
 class Plot(Figure):
     """A matplotlib figure that a notebook shows whether or not pyplot was imported."""

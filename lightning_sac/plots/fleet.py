@@ -8,7 +8,7 @@ import numpy as np
 from lightning_sac.data import formats
 from lightning_sac.data.clients.splits import load_splits
 from lightning_sac.data.replay.buffer import ReplayBuffer
-from lightning_sac.plots.figure import Plot, panels
+from lightning_sac.plots.figure import AS_IT_IS, Plot, panels
 
 MOST_LABELS = 40
 
@@ -46,6 +46,6 @@ def clients(dataset: ReplayBuffer | str | os.PathLike[str], index_dir: str | os.
     every = -(-len(names) // MOST_LABELS)
     labels = [str(name) for name in names[::every]]
     for axes in (sizes, scores):
-        axes.set_xticks(places[::every], labels, rotation=90 * (len("  ".join(labels)) > 50))
+        axes.set_xticks(places[::every], labels, rotation=90 * (len("  ".join(labels)) > 50), **AS_IT_IS)
         axes.set(xlabel="client")
     return figure

@@ -1,5 +1,7 @@
 """The metrics of `validate` and `test`. Each episode and row counts once, on any number of ranks."""
 
+import re
+import shutil
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +16,7 @@ from lightning_sac.algorithm.update import Draws, Update
 from lightning_sac.core.batch import Batch, Episodes, Rows
 from lightning_sac.networks import Agent, CategoricalHead
 from lightning_sac.training.protocols import overrides
+from lightning_sac.utils.display import print_table
 
 ROW_METRICS = ("td_error", "q", "action_error")
 MOST_CLIENTS_DURING_FIT = 32
@@ -70,6 +73,8 @@ class Evaluation(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._during.close()
+        if trainer.state.fn != "fit" and trainer.is_global_zero:
+            _show_names_as_they_are(trainer)
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_epoch_end = on_validation_epoch_end
@@ -114,6 +119,15 @@ class Evaluation(Callback):
             own = dict(zip((*ROW_METRICS, "rows"), table[place], strict=True))
             results |= {f"client_{self.clients[place]}/{name}": value for name, value in own.items()}
         return results
+
+
+def _show_names_as_they_are(trainer: Trainer) -> None:
+    """Lightning's table reads `[red]` and `:smile:` as markup, and cuts long names. Ours then replaces it."""
+    loop, metrics = trainer.test_loop if trainer.testing else trainer.validate_loop, trainer.callback_metrics
+    width = shutil.get_terminal_size().columns // 2
+    if loop.verbose and any(re.search(r"[\[:]", name) or len(name) > width for name in metrics):
+        loop.verbose = False
+        print_table(("metric", "value"), [(name, str(metrics[name].tolist())) for name in sorted(metrics)])
 
 
 def predictions(agent: Agent, rows: Rows) -> dict[str, Tensor]:

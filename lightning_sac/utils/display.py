@@ -1,7 +1,32 @@
-"""What a notebook shows."""
+"""Tables and text for notebooks, terminals and Markdown. Names from users are never read as markup."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
+    """The first `names` columns hold names, and the others numbers. A long name is folded, and never cut."""
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table()
+    for place, header in enumerate(headers):
+        table.add_column(header, justify="left" if place < names else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    if table.row_count:
+        Console(markup=False, emoji=False).print(table)
+
+
+def markdown_text(text: str) -> str:
+    """Markdown that shows `text` as it is, in a heading or a table's cell."""
+    return re.sub(r"[^\w ./-]|_", lambda special: f"&#{ord(special[0])};", text)
+
+
+def markdown_code(text: str) -> str:
+    """`markdown_text` in the type of code."""
+    return f"`{text}`" if re.fullmatch(r"[\w./-]+", text) else f"<code>{markdown_text(text)}</code>"
 
 
 def html_table(title: str, rows: Mapping[str, object]) -> str:

@@ -104,11 +104,11 @@ def _chosen(source: OpenDataset, options: ReadOptions) -> dict[str, Column]:
 
 def _with_progress(blocks: Iterator[np.ndarray], key: str, total: int) -> Iterator[np.ndarray]:
     from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress
+    from rich.progress import Progress, TextColumn
 
-    with Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
-        task = progress.add_task(f"Decoding {escape(key)}", total=total)
+    columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+        task = progress.add_task(f"Decoding {key}", total=total)
         for block in blocks:
             yield block
             progress.advance(task, len(block))
