@@ -4,6 +4,8 @@ A reader opens its files as an `OpenDataset` of lazy columns, to which `assemble
 Each format's module is imported on first use, with the library that it needs.
 """
 
+import os
+import tempfile
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,6 +21,7 @@ from lightning_sac.data.formats.locate import HDF5_SUFFIXES, is_data_set, locate
 from lightning_sac.data.formats.options import ReadOptions, option
 from lightning_sac.errors import UsageError
 from lightning_sac.utils.files import atomic_write, refuse_existing
+from lightning_sac.utils.remote import is_url
 
 __all__ = ["WRITERS", "ReadOptions", "check_target", "read", "require_rewards", "write"]
 
@@ -67,6 +70,8 @@ def check_target(
     path: str | Path, format: str | None = None, video: bool = False, overwrite: bool = False
 ) -> str:
     """Raise now if `write` would refuse these arguments later. Returns the format that it would write."""
+    if is_url(path):
+        raise UsageError(f"A data set is written to a local path, and {path} is a URL. Upload it afterwards.")
     path = Path(path).expanduser()
     format = format or ("hdf5" if path.suffix.lower() in HDF5_SUFFIXES else "replay")
     if format not in WRITERS:
@@ -78,6 +83,11 @@ def check_target(
         raise UsageError(
             f"{path} is a folder that is not a data set, so it is not overwritten. Choose another path."
         )
+    try:
+        with tempfile.TemporaryFile(dir=next(p for p in path.resolve().parents if p.exists())) as probe:
+            probe.write(b"0")
+    except OSError as error:
+        raise _unwritable(path, error) from error
     return format
 
 
@@ -108,6 +118,9 @@ def write(
         with atomic_write(path, overwrite) as partial:
             resolve_name(f"{__name__}.{WRITERS[format]}")(recording, partial, **options.get(format, {}))
     except OSError as error:
-        raise UsageError(
-            f"{path} could not be written ({error}). Check the free space and permissions."
-        ) from error
+        raise _unwritable(path, error) from error
+
+
+def _unwritable(path: Path, error: OSError) -> UsageError:
+    cause = os.strerror(error.errno) if error.errno else error
+    return UsageError(f"{path} could not be written ({cause}). Check the free space and permissions.")

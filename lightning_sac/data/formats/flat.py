@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY
 from lightning_sac.data.episodes import EpisodeTable, Metadata, last_rows
 from lightning_sac.data.formats import hdf5, npz, supplement
 from lightning_sac.data.formats.columns import Column
+from lightning_sac.data.formats.hdf5_output import create_file
 from lightning_sac.data.formats.options import ReadOptions, option
 from lightning_sac.data.formats.parsing import listing
 from lightning_sac.data.formats.source import (
@@ -70,17 +70,17 @@ def write(recording: EpisodeTable, path: Path) -> None:
     names = supplement.stored_names(recording)
     # A made-up next observation would be trained on. Without the column, readers drop the timeout rows.
     complete = bool(recording.usable.all())
-    with h5py.File(path, "w") as file:
+    with create_file(path) as file:
         for key, array in recording.observations.items():
             member = "" if list(names) == [BARE_KEY] else f"/{names[key]}"
-            hdf5.write_rows(file, f"observations{member}", array, runs.rows)
+            file.write_rows(f"observations{member}", array, runs.rows)
             if complete:
-                hdf5.write_rows(file, f"next_observations{member}", array, recording.successor)
+                file.write_rows(f"next_observations{member}", array, recording.successor)
         file["actions"] = recording.actions
         if recording.rewards is not None:
             file["rewards"] = recording.rewards
         file["terminals"], file["timeouts"] = runs.terminated, runs.truncated
-        supplement.write(file.create_group(supplement.GROUP), recording, runs, names, finals=not complete)
+        supplement.write(file, supplement.GROUP, recording, runs, names, finals=not complete)
 
 
 def _source(path: Path, format: str, columns: dict[str, Column], options: ReadOptions) -> OpenDataset:

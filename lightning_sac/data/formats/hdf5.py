@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY
-from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column, fill, in_blocks
+from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column
 from lightning_sac.data.formats.parsing import reading
 
 Decoder = Callable[[h5py.Dataset, str], Column | None]
@@ -74,8 +74,3 @@ def take_group(columns: dict[str, Column], name: str) -> dict[str, Column]:
         return {BARE_KEY: columns.pop(name)}
     members = [member for member in columns if member.startswith(f"{name}.")]
     return {member.removeprefix(f"{name}."): columns.pop(member) for member in members}
-
-
-def write_rows(group: h5py.Group, name: str, array: np.ndarray, rows: np.ndarray) -> None:
-    """Store `array[rows]`, without holding all of it in memory."""
-    fill(group.create_dataset(name, (len(rows), *array.shape[1:]), array.dtype), in_blocks(array, rows))

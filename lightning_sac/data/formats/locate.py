@@ -4,10 +4,12 @@ import os
 import re
 from pathlib import Path
 
+from lightning_sac.data.formats import minari_download
+from lightning_sac.data.formats.minari_download import minari_root
 from lightning_sac.data.formats.parsing import listing, reading
-from lightning_sac.errors import UsageError, import_extra
+from lightning_sac.errors import UsageError
 from lightning_sac.utils.files import PARTIAL_SUFFIX
-from lightning_sac.utils.hub import HUB_ID, download, may_be_remote, not_found
+from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 FILE_SUFFIXES = (*HDF5_SUFFIXES, ".npz")
@@ -51,10 +53,6 @@ def is_data_set(folder: Path) -> bool:
     return format is not None and any((folder / inner / "metadata.json").is_file() for inner in ("data", ""))
 
 
-def minari_root() -> Path:
-    return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
-
-
 def _lerobot_root() -> Path:
     hub = Path(os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface")
     return Path(os.environ.get("HF_LEROBOT_HOME") or hub / "lerobot").expanduser()
@@ -91,6 +89,11 @@ def _only_data_set(folder: Path) -> Path:
     if len(found) > 1:
         names = listing((path.relative_to(folder) for path in found), 10)
         raise UsageError(f"{folder} holds several data sets: {names}. Give the path of one.")
+    if not found and any((folder / inner / "metadata.json").is_file() for inner in ("data", "")):
+        raise UsageError(
+            f"{folder} has a metadata.json as Minari writes it, but no first episode, so it is not a data "
+            "set or an incomplete one. If a download was interrupted, delete it and download it again."
+        )
     if not found:
         raise UsageError(
             f"{folder} is not a data set: it has none of {listing(FOLDER_MARKERS, 3)}. These can be read: "
@@ -102,6 +105,8 @@ def _only_data_set(folder: Path) -> Path:
 def _fetch(source: str | Path) -> Path:
     name = source.as_posix() if isinstance(source, Path) else source
     hub, minari = HUB_ID.fullmatch(name), MINARI_ID.fullmatch(name)
+    if minari and (local := minari_download.find_local(name)):
+        return local
     for matches, root in ((minari, minari_root()), (hub, _lerobot_root())):
         if matches and folder_format(root / name):
             return root / name
@@ -109,17 +114,8 @@ def _fetch(source: str | Path) -> Path:
         if hub:
             return download(hub, "data set", repo_type="dataset")
         if minari and "/" in name:
-            return _from_minari(name)
+            return minari_download.download(name)
     raise UsageError(
         f"There is no data set at {source}. Give a path, a Minari id (looked for in {minari_root()}) or a "
         "Hugging Face data set id such as hf://owner/name."
     )
-
-
-def _from_minari(dataset_id: str) -> Path:
-    minari = import_extra("minari", "minari")
-    try:
-        minari.download_dataset(dataset_id)
-    except Exception as error:
-        raise not_found("data set", dataset_id, "Minari's server", error) from error
-    return minari_root() / dataset_id

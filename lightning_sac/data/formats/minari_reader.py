@@ -35,6 +35,7 @@ STANDARD = {"observations": 1, "actions": 0, "rewards": 0, "terminations": 0, "t
 VERSIONS = ("0.4", "0.5")
 STORAGES = ("hdf5", "arrow", "parquet")
 MAX_NESTING = 32
+INCOMPLETE = "If a download or a copy was interrupted, delete the incomplete folder and get it again."
 
 
 def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
@@ -42,12 +43,18 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
     main, where = data / "main_data.hdf5", data / "metadata.json"
     if where.is_file():
         record = read_json(where)
+    elif not main.is_file():
+        raise UsageError(f"{where} is missing. {INCOMPLETE}")
     else:  # Minari 0.4 kept it in the file
         with reading(where := main):
             attributes = hdf5.open_file(main, stack).attrs.items()
             record = {
                 name: value.item() if isinstance(value, np.generic) else value for name, value in attributes
             }
+        if "action_space" not in record:
+            warnings.warn(
+                f"{data} has no metadata.json, so its action bounds are unknown. {INCOMPLETE}", stacklevel=2
+            )
     version, storage = (
         entry(record, "minari_version", str, where, None),
         entry(record, "data_format", str, where, "hdf5"),
@@ -68,8 +75,10 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
         shapes |= _shapes(_embedded(record, "action_space", where), "actions", where)
         files, episodes = _arrow_episodes(data, storage, shapes)
     if (declared := entry(record, "total_episodes", int, where, len(episodes))) != len(episodes):
+        remedy = f" {INCOMPLETE}" if len(episodes) < declared else ""
         warnings.warn(
-            f"{where} declares {declared} episodes, but {len(episodes)} are stored and read.", stacklevel=2
+            f"{where} declares {declared} episodes, but {len(episodes)} are stored and read.{remedy}",
+            stacklevel=2,
         )
 
     joined = join(episodes, STANDARD, data)

@@ -6,12 +6,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY
 from lightning_sac.data.episodes import EpisodeTable
-from lightning_sac.data.formats import hdf5, supplement
+from lightning_sac.data.formats import supplement
+from lightning_sac.data.formats.hdf5_output import create_file
 from lightning_sac.data.formats.locate import MINARI_ID, minari_root
 from lightning_sac.data.formats.parsing import write_json
 from lightning_sac.errors import UsageError
@@ -29,15 +29,16 @@ def write(recording: EpisodeTable, root: Path, target: Path) -> None:
     space, paths = _observation_layout(recording, names)
     data = root / "data"
     data.mkdir(parents=True)
-    with h5py.File(data / "main_data.hdf5", "w", track_order=True) as file:
+    with create_file(data / "main_data.hdf5", track_order=True) as file:
         for number, run in enumerate(runs.slices()):
             rows = runs.rows[run]
             group = file.create_group(f"episode_{number}")
             group.attrs.update(
                 id=number, total_steps=len(rows), rewards_sum=rewards[rows].sum(dtype=np.float64)
             )
+            frames = np.append(rows, recording.successor[rows[-1]])
             for key, array in recording.observations.items():
-                hdf5.write_rows(group, paths[key], array, np.append(rows, recording.successor[rows[-1]]))
+                file.write_rows(f"{group.name}/{paths[key]}", array, frames)
             group["actions"], group["rewards"] = recording.actions[rows], rewards[rows]
             group["terminations"], group["truncations"] = runs.terminated[run], runs.truncated[run]
     supplement.write_file(data, recording, runs, names, finals=False)

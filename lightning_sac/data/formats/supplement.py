@@ -20,6 +20,7 @@ from lightning_sac.data.episodes import EpisodeTable, last_rows
 from lightning_sac.data.formats import hdf5
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.description import decode_metadata, encode_metadata
+from lightning_sac.data.formats.hdf5_output import OutputFile, create_file
 from lightning_sac.data.formats.parsing import entry, parse_object, reading
 from lightning_sac.data.formats.source import Link, OpenDataset, first_rows, links_of
 
@@ -60,10 +61,10 @@ def stored_names(recording: EpisodeTable, rename: Callable[[str], str] = str) ->
 
 
 def write(
-    group: h5py.Group, recording: EpisodeTable, runs: Runs, names: dict[str, str], finals: bool
+    file: OutputFile, place: str, recording: EpisodeTable, runs: Runs, names: dict[str, str], finals: bool
 ) -> None:
-    """`finals` asks for the successors that are not rows to be stored here."""
-    rows = runs.rows
+    """Into the group `place`. `finals` asks for the successors that are not rows to be stored there."""
+    group, rows = file.require_group(place), runs.rows
     keys = [
         {"key": key, "name": names[key], "shape": array.shape[1:]}
         for key, array in recording.observations.items()
@@ -88,14 +89,15 @@ def write(
             group.create_dataset(name, data=values, compression="gzip")
     if finals:
         for number, array in enumerate(recording.observations.values()):
-            hdf5.write_rows(group, f"final_{number}", array, recording.successor[rows[link == Link.STORED]])
+            successors = recording.successor[rows[link == Link.STORED]]
+            file.write_rows(f"{place}/final_{number}", array, successors)
 
 
 def write_file(
     folder: Path, recording: EpisodeTable, runs: Runs, names: dict[str, str], finals: bool
 ) -> None:
-    with h5py.File(folder / FILE, "w") as file:
-        write(file, recording, runs, names, finals)
+    with create_file(folder / FILE) as file:
+        write(file, ".", recording, runs, names, finals)
 
 
 def apply_file(source: OpenDataset, folder: Path, stack: ExitStack) -> OpenDataset:

@@ -1,6 +1,9 @@
 """Decoding and encoding video with PyAV, whose wheels bring their own FFmpeg."""
 
+import errno
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -99,12 +102,23 @@ class VideoWriter:
         for picture in block:
             frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
             frame.pts = self.frames
-            self._container.mux(self._stream.encode(frame))
+            with self._disk_errors():
+                self._container.mux(self._stream.encode(frame))
             self.frames += 1
 
     def close(self) -> None:
-        self._container.mux(self._stream.encode())
-        self._container.close()
+        with self._disk_errors(), self._container:
+            self._container.mux(self._stream.encode())
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        """As Python's own `OSError`. Not all of PyAV's are one, and none lets its file name be changed."""
+        try:
+            yield
+        except self._av.FFmpegError as error:
+            if error.errno in errno.errorcode:
+                raise OSError(error.errno, os.strerror(error.errno), error.filename) from error
+            raise
 
 
 def pixel_format(size: tuple[int, int]) -> str:
