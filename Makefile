@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 RUN ?= runs/demo
+# Empty, it is the lower bound. On Linux that is a CUDA build of several gigabytes.
+LOWEST_TORCH ?=
 
-.PHONY: install test lint run bench-install check-lerobot
+.PHONY: install test test-lowest lint run bench-install check-lerobot
 
 install: .venv/installed
 
@@ -16,6 +18,13 @@ bench-install: install
 
 test: install
 	$(BIN)/python -m pytest -n 2
+
+# The tests, with each dependency at its lower bound in pyproject.toml.
+test-lowest:
+	test -d .venv-lowest || $(PYTHON) -m venv .venv-lowest
+	$(PYTHON) .ci/lowest.py $(if $(LOWEST_TORCH),torch==$(LOWEST_TORCH)) > .venv-lowest/constraints.txt
+	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/constraints.txt --editable ".[dev]"
+	.venv-lowest/bin/python -m pytest -n 2
 
 lint: install
 	$(BIN)/ruff check .
