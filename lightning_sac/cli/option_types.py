@@ -5,6 +5,7 @@ only file that reaches into it for one, so check it first after upgrading jsonar
 """
 
 import argparse
+import warnings
 from contextlib import suppress
 from typing import Any, NoReturn, Union, get_args, get_origin
 
@@ -74,6 +75,10 @@ def _meaning(word: str, types: tuple[Any, ...]) -> Any:
             raise ValueError(cause)
         return word
     if isinstance(word, Text) and {str, Any} & {*types}:
+        if Any in types and isinstance(value, float) and str(value) == word:
+            warnings.warn(
+                f"'{word}' is in quotes, so it is passed on as text, not as a number.", stacklevel=1
+            )
         return word
     if isinstance(value, bool):
         return Text(word) if str in types and bool not in types else value

@@ -84,6 +84,8 @@ def read_config(text: str, where: str) -> dict[str, Any] | list[Any]:
         cause = ", ".join(filter(None, [error.context, error.problem]))
         marks = (error.context_mark, error.problem_mark)
         lines = " to ".join(dict.fromkeys(str(mark.line + 1) for mark in marks if mark))
+        if (place := text.find(":\N{NO-BREAK SPACE}")) >= 0:
+            lines, cause = str(len(text[: place + 1].splitlines())), "a no-break space follows the colon"
         raise UsageError(f"{where} is not valid YAML in line {lines}: {cause}. Correct it there.") from None
     except yaml.YAMLError as error:
         cause = str(error).partition("\n")[0]

@@ -152,6 +152,7 @@ def test_values_reach_objects_and_the_checkpoint_as_plain_python_and_resume_unch
         ("model:\n  discount: 0,9", "(?s)discount.*a number, not '0,9'"),
         ("model:\n\tdiscount: 0.9", "run.yaml is not valid YAML in line 2"),
         ("model: {}\n---\ndata: {}", "run.yaml.*line 1 to 2.*single document"),
+        ("model:\n  discount:\xa00.9\n  n_step: 2", "line 2: a no-break space"),
         ("# nothing yet", "run.yaml holds no options"),
         ("- model: {}", "run.yaml holds a list"),
         ("model: gone.yaml", "no config file at .*gone.yaml"),
@@ -160,7 +161,7 @@ def test_values_reach_objects_and_the_checkpoint_as_plain_python_and_resume_unch
     ],
 )
 def test_a_value_without_a_meaning_is_named(text, message):
-    Path("run.yaml").write_text(text)
+    Path("run.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(UsageError, match=message):
         Command(["fit", "--config=run.yaml", "--print_config"])
 
@@ -180,6 +181,12 @@ def test_a_value_that_a_repeated_key_replaces_is_named_once():
     ) as said:
         assert parse("--config=run.yaml")[0].model.discount == 0.7
     assert sum("again" in str(warning.message) for warning in said) == 1
+
+
+def test_a_fraction_in_quotes_is_named_where_no_type_says_that_it_is_a_number():
+    with pytest.warns(UserWarning, match=r"'9\.81' is in quotes"):
+        config, _ = parse("--data.gym={kwargs: {g: '9.81'}, max_points: '12'}")
+    assert (config.data.gym.kwargs, config.data.gym.max_points) == ({"g": "9.81"}, 12)
 
 
 @pytest.mark.filterwarnings("error")

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from lightning_sac.data.formats.parsing import (
     declared_shape,
     entry,
+    keyword,
     listing,
     read_json,
     read_json_lines,
@@ -49,7 +50,7 @@ class Meta:
         self.root = root
         self.info_path = where = root / "meta" / "info.json"
         info = read_json(where)
-        self.version = entry(info, "codebase_version", str, where)
+        self.version = keyword(info, "codebase_version", where)
         if self.version not in VERSIONS:
             raise UsageError(
                 f"{where} has the version {self.version[:20]}, and {listing(VERSIONS)} can be read. Convert "
@@ -140,12 +141,12 @@ class Meta:
                 raise UsageError(
                     f"{path}: the task number {number} is not from 0 to {MAX_TASKS:,}. Correct it there."
                 )
-            texts[number] = str(record.get("task", record.get("__index_level_0__", "")))
+            texts[number] = str(record.get("task") or record.get("__index_level_0__") or "")
         return [texts.get(number, "") for number in range(max(texts, default=-1) + 1)]
 
 
 def _feature(record: Any, where: str) -> LeRobotFeature:
-    dtype = entry(record, "dtype", str, where)
+    dtype = keyword(record, "dtype", where)
     details = entry(record, "info", dict, where, {}) | entry(record, "video_info", dict, where, {})
     depth = dtype == "video" and bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
     return LeRobotFeature(dtype, declared_shape(record, where) if record.get("shape") else (), depth)

@@ -1,6 +1,7 @@
 """Reading LeRobotDataset v2.0, v2.1 and v3.0. The rows decide, and the metadata is checked against them."""
 
 import math
+import re
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
@@ -61,8 +62,7 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
             source.missing[key] = "depth video is not supported"
         elif feature.dtype == "video":
             _add_camera(source, meta, key, frame, options)
-        elif key.startswith("observation") and key not in files[0].types:
-            source.missing[key] = "it is declared but has no column"
+    source.missing |= _unread(meta, files[0], columns)
     cameras = [key for key, feature in meta.features.items() if feature.dtype in ("image", "video")]
     for key in dict.fromkeys([*meta.features, *columns]):
         if key in columns and (key.startswith("observation") or key in cameras):
@@ -117,6 +117,31 @@ def _columns(meta: Meta, files: list[FrameFile]) -> dict[str, Column]:
                 shape = feature.shape
             columns[name] = Column.concatenate([file.numbers(name, shape) for file in files])
     return columns
+
+
+def _unread(meta: Meta, file: FrameFile, columns: dict[str, Column]) -> dict[str, str]:
+    """Why each observation or picture that is neither read nor a video is left out."""
+    reasons = {}
+    for key in dict.fromkeys([*meta.features, *file.types]):
+        dtype = meta.features[key].dtype if key in meta.features else None
+        is_picture = dtype == "image" or (key in file.types and arrow.holds_files(file.types[key]))
+        if (
+            key in columns
+            or dtype in ("video", "string")
+            or not (is_picture or key.startswith("observation"))
+        ):
+            continue
+        if dtype is None:
+            reasons[key] = f"{meta.info_path.name} does not declare it"
+        elif not re.fullmatch(r"image|bool|(u?int|float)\d+", dtype):
+            reasons[key] = (
+                f"its dtype {dtype[:20]!r} in {meta.info_path.name} is not image, video or a number"
+            )
+        elif key in file.types:
+            reasons[key] = f"it is declared as {dtype}, and its column holds {file.types[key]}"
+        else:
+            reasons[key] = "it is declared but has no column"
+    return reasons
 
 
 def _integers(columns: dict[str, Column], name: str, where: Path) -> np.ndarray | None:

@@ -23,6 +23,7 @@ from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.data.formats.parsing import (
     declared_shape,
     entry,
+    keyword,
     listing,
     parse_object,
     read_json,
@@ -34,6 +35,7 @@ from lightning_sac.errors import UsageError
 STANDARD = {"observations": 1, "actions": 0, "rewards": 0, "terminations": 0, "truncations": 0}
 VERSIONS = ("0.4", "0.5")
 STORAGES = ("hdf5", "arrow", "parquet")
+SPACES = ("box", "dict", "tuple", "discrete", "multidiscrete", "multibinary", "text")
 MAX_NESTING = 32
 INCOMPLETE = "If a download or a copy was interrupted, delete the incomplete folder and get it again."
 
@@ -57,7 +59,7 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
             )
     version, storage = (
         entry(record, "minari_version", str, where, None),
-        entry(record, "data_format", str, where, "hdf5"),
+        keyword(record, "data_format", where, "hdf5"),
     )
     if version is not None and not any(re.search(rf"(?<![\d.]){known}(?!\d)", version) for known in VERSIONS):
         raise UsageError(
@@ -116,7 +118,7 @@ def _embedded(record: dict[str, Any], name: str, where: Path) -> dict[str, Any]:
 
 
 def _bounds(space: dict[str, Any], where: Path) -> tuple[list[float] | None, list[float] | None]:
-    if space.get("type") != "Box":
+    if keyword(space, "type", where, "") != "box":
         return None, None
     shape = declared_shape(space, where)
     with reading(f"{where}, `action_space`,"):
@@ -128,13 +130,19 @@ def _shapes(space: Any, name: str, where: Path, depth: int = 0) -> dict[str, tup
     """The shape of each Box by its dotted name. Arrow stores them flat."""
     if depth > MAX_NESTING:
         raise UsageError(f"{where}: spaces are nested more than {MAX_NESTING} deep. Flatten them.")
-    kind = entry(space, "type", str, where, None)
-    if kind == "Dict":
+    kind = keyword(space, "type", where, "")
+    if kind not in SPACES:
+        found = f"has the unknown type {kind[:20]!r}" if kind else "is not declared"
+        warnings.warn(
+            f"{where}: the space of `{name}` {found}, so its arrays are read flat. Correct it there.",
+            stacklevel=2,
+        )
+    if kind == "dict":
         members = entry(space, "subspaces", dict, where).items()
-    elif kind == "Tuple":
+    elif kind == "tuple":
         members = enumerate(entry(space, "subspaces", list, where))
     else:
-        return {name: declared_shape(space, where)} if kind == "Box" else {}
+        return {name: declared_shape(space, where)} if kind == "box" else {}
     return {
         n: shape
         for key, member in members

@@ -47,6 +47,8 @@ def check_size(where: str | Path, rows: int, shape: Iterable[int] = ()) -> None:
 
 
 def parse_object(text: str | bytes, where: str | Path) -> dict[str, Any]:
+    if not text.strip():
+        raise UsageError(f"{where} is empty. Copy or download the data set again.")
     with reading(where):
         try:
             value = json.loads(text)
@@ -98,6 +100,11 @@ def entry(record: Any, name: str, kind: type, where: str | Path, default: Any = 
         return value
     found = "missing" if value is None else repr(value)[:60]
     raise UsageError(f"{where}: `{name}` must be {_KINDS[kind]}, but is {found}. Correct it there.")
+
+
+def keyword(record: Any, name: str, where: str | Path, default: Any = _REQUIRED) -> str:
+    """`record[name]` in small letters and without spaces around it."""
+    return entry(record, name, str, where, default).strip().lower()
 
 
 def is_number(value: Any) -> bool:
