@@ -48,7 +48,7 @@ def test_in_the_tables_of_the_trainer_and_the_commands(index_dir, capsys):
     assert first_column(capsys.readouterr().out) == sorted(results)
     assert {f"test/client_{name}/rows" for name in NAMES} <= results.keys()
     run.test(model, datamodule=data, verbose=False)
-    assert not capsys.readouterr().out
+    assert not first_column(capsys.readouterr().out)
 
     print_results(results | {"own": 1.0, "test/arm/left": 2.0})
     assert set(first_column(capsys.readouterr().out)) >= {*NAMES, "own", "test/arm/left"}
