@@ -46,6 +46,7 @@ from lightning_sac.training.protocols import DataSource, Learner
 from lightning_sac.training.provenance import LoadedData, Provenance
 from lightning_sac.training.stored_data import stored_data, without_code
 from lightning_sac.training.trainers import ranks_of
+from lightning_sac.utils import remote
 from lightning_sac.utils.remembered import remember
 
 log = logging.getLogger(__name__)
@@ -192,6 +193,17 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def eval_env_id(self) -> str | None:
         return self.eval_env if isinstance(self.eval_env, str) else None
 
+    @property
+    def trainer(self) -> Trainer | None:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        """Right after this, Lightning would give a Trainer that has no limit of its own 1,000 epochs."""
+        self._trainer = trainer
+        if trainer and trainer.state.fn == "fit" and trainer.max_epochs is None and self.max_env_steps:
+            trainer.fit_loop.max_epochs = -1
+
     def setup(self, stage: str = "fit") -> None:
         # Lightning 2.6 uses a name that torch 2.13 has deprecated. Users can do nothing about it.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning, "lightning")
@@ -283,8 +295,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         own: dict[str, Any] = {"rng": self._rng.bit_generator.state}
         own["sampler"] = type(self.sampler).__name__, self.sampler.state_dict()
         if self._online is not None:
-            root = Path(self._attached()[0].default_root_dir)
-            own["online"] = self._online.state((self.replay_folder or root / segments.FOLDER).resolve())
+            root = remote.absolute(self._attached()[0].default_root_dir)
+            own["online"] = self._online.state(self.replay_folder or remote.join(root, segments.FOLDER))
         return {"ranks": self.ranks.gather(own)} | Provenance.state_of(self._attached()[1])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -298,9 +310,18 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def wants_td_errors(self) -> bool:
         return type(self.sampler).update is not Sampler.update
 
+    @property
+    def failure(self) -> Exception | None:
+        return None if self._online is None else self._online.failure
+
     def report_td_errors(self, td_errors: torch.Tensor) -> None:
         assert self._stream is not None
         self._stream.report(td_errors.cpu().numpy())
+
+    def updates_left(self) -> int | None:
+        if self._online is None:
+            return None
+        return self._online.updates_left(self._attached()[1].settings.updates_per_step)
 
     def prune_replay(self) -> None:
         if self._online is not None:
@@ -402,7 +423,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             device=trainer.strategy.root_device,
             double=trainer.precision == "64-true",
             saved=[state["online"] for state in self._saved if "online" in state],
-            near=Path(trainer.ckpt_path or ".").resolve().parent / segments.FOLDER,
+            near=remote.join(os.path.dirname(remote.absolute(trainer.ckpt_path or ".")), segments.FOLDER),
         )
 
     def _single_step(self) -> SampleWindow:

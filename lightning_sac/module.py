@@ -22,7 +22,12 @@ from lightning_sac.core.observations import Arrays, as_array
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.map_style import as_batch
 from lightning_sac.errors import require
-from lightning_sac.export.checkpoint import HEADER_KEY, Header, metadata_of, refuse_other_task
+from lightning_sac.export.checkpoint import (
+    HEADER_KEY,
+    Header,
+    metadata_of,
+    refuse_other_task,
+)
 from lightning_sac.export.folder import SavedModel
 from lightning_sac.export.hub import HubMixin
 from lightning_sac.networks import Agent, evaluating
@@ -41,10 +46,12 @@ from lightning_sac.settings import (
     TemperatureSettings,
 )
 from lightning_sac.training import legacy, trainers
-from lightning_sac.training.builder import ModelBuilder, load_model, records_arguments
+from lightning_sac.training.builder import ModelBuilder, records_arguments
 from lightning_sac.training.evaluation import Evaluation, predictions
+from lightning_sac.training.loading import load_checkpoint, load_model
 from lightning_sac.training.optimizers import default_optimizers, main_networks, trainable
 from lightning_sac.training.protocols import DataSource
+from lightning_sac.training.provenance import Provenance
 from lightning_sac.training.run import TrainingRun, describe_in
 
 
@@ -256,7 +263,7 @@ class SAC(LightningModule, HubMixin):
     def load_from_checkpoint(  # type: ignore[override]
         cls,
         checkpoint_path: str | os.PathLike[str] | IO[bytes],
-        map_location: torch.device | str | None = None,
+        map_location: Any = None,
         *,
         strict: bool | None = None,
         weights_only: bool | None = None,
@@ -266,16 +273,14 @@ class SAC(LightningModule, HubMixin):
         """Load a model, onto the CPU by default. It needs neither the data nor the callbacks.
 
         Args:
-            checkpoint_path: The file.
-            map_location: The device to put the model on.
+            checkpoint_path: The file, or an fsspec URL.
+            map_location: The device to put the model on, or a dict or function as for `torch.load`.
             strict: Whether every weight must be there. True by default.
             weights_only: Accepted as in Lightning. The file is always read without running code from it.
             trust: Allow importing the classes that the checkpoint names outside this package.
             changes: Arguments to change, such as `critic={"lr": 1e-4}`.
         """
-        return load_model(
-            cls, SavedModel.from_checkpoint(checkpoint_path), map_location, strict, trust, **changes
-        )
+        return load_checkpoint(cls, checkpoint_path, map_location, strict, trust, **changes)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -304,6 +309,7 @@ class SAC(LightningModule, HubMixin):
         refuse_other_task(header.spec, self.data_source.spec)
         self._builder.discard_agent()  # `load_state_dict` builds it with the checkpoint's settings.
         self.metadata = metadata_of(checkpoint)
+        Provenance.restore(self, checkpoint)
         if self.trainer.state.fn != "fit":
             checkpoint.pop("callbacks", None)  # Or Lightning asks for the callbacks of the training run.
 

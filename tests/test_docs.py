@@ -80,7 +80,7 @@ def test_the_examples_run(page, names, monkeypatch):
     @functools.wraps(real_fit)
     def short_fit(trainer, *arguments, **options):
         trainer.fit_loop.epoch_loop.max_steps = 2 * len(updates) + 2
-        trainer.val_check_interval = 2
+        trainer.val_check_interval, trainer.check_val_every_n_epoch = 2, None
         real_fit(trainer, *arguments, **options)
         updates.append(trainer.global_step)
 

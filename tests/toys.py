@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 
 from lightning_sac import SAC, ReplayBuffer, ReplayDataModule
+from lightning_sac.export.checkpoint import read_checkpoint
 
 PUBLIC_DATA = Path(os.environ.get("LIGHTNING_SAC_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 """Data sets that others published. They are not in the repository, and their tests skip without them."""
@@ -237,3 +238,22 @@ def seeded_fit(model, data=None, **options):
 
 def logged(model, name):
     return float(model.trainer.callback_metrics[f"train/{name}"])
+
+
+def online(env=Counter, **options):
+    return ReplayDataModule(env=env, **{"random_steps": 11, "batch_size": 4, "eval_episodes": 1} | options)
+
+
+def step_of(path):
+    return read_checkpoint(path)["global_step"]
+
+
+class At(lightning.Callback):
+    """Acts just before the update that follows `step` others."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == self.step:
+            self.action()

@@ -1,9 +1,8 @@
 """Saving `last.ckpt` and `best.ckpt`."""
 
-import itertools
 import logging
 import math
-import shutil
+import os
 import time
 import warnings
 from contextlib import nullcontext
@@ -11,36 +10,43 @@ from pathlib import Path
 from typing import Any, cast
 from weakref import proxy
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
-from lightning_sac.callbacks.signals import DeferredSignals, exit_for
+from lightning_sac.callbacks.folders import FolderClaim, run_folder
+from lightning_sac.callbacks.votes import agree, is_time_to_vote
 from lightning_sac.data.replay import segments
-from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError, require
-from lightning_sac.export.checkpoint import BEST, LAST
+from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError
+from lightning_sac.export import runs
+from lightning_sac.export.checkpoint import metadata_of, read_checkpoint
+from lightning_sac.export.runs import BEST, LAST
 from lightning_sac.training import compat
 from lightning_sac.training.protocols import Learner, data_source
-from lightning_sac.utils.files import atomic_write
+from lightning_sac.utils import remote
+from lightning_sac.utils.files import PARTIAL_SUFFIX, atomic_write, remove
 
 log = logging.getLogger(__name__)
 
 SCORE = "val/return"
-POLL_INTERVAL = 16
-"""Updates between two votes of the ranks on whether a signal came or the time is up."""
 
 
 class Checkpoints(ModelCheckpoint):
     """Keeps `last.ckpt`, to resume from, and `best.ckpt`, with the best validation return.
 
-    `last.ckpt` is written after the first update, by steps, by time, at the end, and on SIGTERM or Ctrl-C.
+    `last.ckpt` is written after the first update, by steps, by time, and however the run ends.
     `SAC` puts this in place of Lightning's default callback, whose time trigger never fires under manual
     optimization. Add it yourself only to change its settings.
 
     Args:
-        dirpath: The folder. By default, `checkpoints` in the logger's folder.
+        dirpath: The folder, or an fsspec URL. By default, `checkpoints` in the logger's folder.
         every_n_steps: Updates between two saves.
         every_seconds: Seconds between two saves.
+
+    Attributes:
+        saving: Whether a save is under way.
+        may_save: Whether the run is in a state that an exception should save.
+        prunes: Whether side files are deleted once `last.ckpt` does without them.
     """
 
     def __init__(
@@ -48,9 +54,11 @@ class Checkpoints(ModelCheckpoint):
     ) -> None:
         super().__init__(dirpath)
         self._chosen_folder, self.every_n_steps, self.every_seconds = dirpath, every_n_steps, every_seconds
-        self._signals = DeferredSignals()
-        self._best = -math.inf
-        self._saved_step = self._saved_time = -math.inf
+        self.saving, self.may_save, self.prunes = False, False, True
+        self._claim = FolderClaim()
+        self._best = self._saved_step = self._saved_time = -math.inf
+        self._resumed_run: Any = None
+        compat.find_last_with(self, _last_checkpoints)
 
     @property
     def state_key(self) -> str:
@@ -62,58 +70,53 @@ class Checkpoints(ModelCheckpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._best = state_dict["best"]
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
+        self._resumed_run = _run_of(checkpoint)
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self.dirpath = self._chosen_folder
+            self.dirpath = _wanted_folder(self, trainer)
+            remote.filesystem(self.dirpath)  # Names a protocol that is unknown, or its missing package.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Checkpoint directory")  # Nothing in it gets overwritten.
                 super().setup(trainer, pl_module, stage)
-            require(
-                "://" not in str(self.dirpath),
-                f"Checkpoints need a local or mounted folder, not {self.dirpath}.",
-            )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        resumed_from = Path(trainer.ckpt_path).resolve().parent if trainer.ckpt_path else None
-        folder = Path(str(self.dirpath)).resolve()
+        # A second `fit` of one Trainer counts on from the first, and is the same run if the model is.
+        goes_on = not trainer.ckpt_path and trainer.global_step > 0 and cast(Learner, pl_module).trained
+        source = trainer.ckpt_path or (self.last_model_path if goes_on else None)
+        folder, best = str(self.dirpath), -math.inf
         if trainer.is_global_zero and not _dry_run(trainer):
-            folder = self._free_folder(folder, resumed_from)
-            if resumed_from and resumed_from != folder and (earlier := resumed_from / BEST).is_file():
-                with atomic_write(folder / BEST, overwrite=True) as partial:
-                    shutil.copyfile(earlier, partial)
-        folder, has_best = trainer.strategy.broadcast((folder, (folder / BEST).is_file()))
-        self.dirpath, data_source(trainer).replay_folder = str(folder), folder / segments.FOLDER
-        self.best_model_path = str(folder / BEST) if has_best else ""
-        self._best = self._best if has_best else -math.inf
+            try:
+                folder, best = self._begin_run(trainer, remote.absolute(source) if source else None)
+            except OSError as error:
+                raise UsageError(f"Cannot write checkpoints to {folder}: {error}.") from error
+        self.dirpath, self._best = trainer.strategy.broadcast((folder, best))
+        data_source(trainer).replay_folder = self._path(segments.FOLDER)
+        self.best_model_path = self._path(BEST) if self._best > -math.inf else ""
+        self.last_model_path, self.may_save, self.prunes = "", True, True
+        self._first_step, self._validated = trainer.global_step, False
         self._saved_step, self._saved_time = -math.inf, time.monotonic()
-        self._signals.install()
-        compat.skip_sigterm_broadcast(trainer)  # Our handler has taken the place of Lightning's.
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        step, ranks = trainer.global_step, cast(Learner, pl_module).ranks
-        signal, late = 0, False
-        if ranks.count == 1 or step % POLL_INTERVAL == 0:
-            late = (
-                self.every_seconds is not None and time.monotonic() - self._saved_time >= self.every_seconds
-            )
-            signal = self._signals.received
-            if ranks.count > 1:
-                signal, late = ranks.max_(torch.tensor([signal, late], device=pl_module.device)).tolist()
-        due = self.every_n_steps and step % self.every_n_steps == 0
-        if signal or late or due or self._saved_step < 0:
-            self._save_last(trainer)
-        if signal:
-            self._announce(trainer, f"Stopped by a signal after update {step}")
-            exit_for(signal)
+        due = self._saved_step < 0 or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
+        if is_time_to_vote(trainer):
+            waited = time.monotonic() - self._saved_time
+            others = [other for other in trainer.checkpoint_callbacks if compat.saves_by_time(other)]
+            own = self.every_seconds is not None and waited >= self.every_seconds
+            late, *others_late = agree(trainer, own, *map(compat.is_late, others))
+            due = due or bool(late)
+            for other, is_late in zip(others, others_late, strict=True):
+                if is_late:
+                    compat.save_by_time(other, trainer)
+        if due:
+            self.save_now(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        score = trainer.callback_metrics.get(SCORE)
-        if (
-            trainer.state.fn == "fit"
-            and not trainer.sanity_checking
-            and score is not None
-            and score > self._best
-        ):
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        self._validated, score = True, trainer.callback_metrics.get(SCORE)
+        if score is not None and score > self._best:
             self._best, self.best_model_score = float(score), score
             self.best_model_path = self._write(trainer, BEST)
 
@@ -121,58 +124,97 @@ class Checkpoints(ModelCheckpoint):
         """An epoch's end means nothing here."""
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_last(trainer)
-        self._signals.uninstall()
-        if self.last_model_path and trainer.is_global_zero:
-            log.info(f"Last checkpoint: {self.last_model_path}")
-            if self.best_model_path:
-                log.info(f"Best checkpoint ({SCORE} {self._best:.1f}): {self.best_model_path}")
+        self.save_now(trainer)
+        if not self.last_model_path or not trainer.is_global_zero:
+            return
+        log.info(f"Last checkpoint: {self.last_model_path}")
+        if self.best_model_path:
+            log.info(f"Best checkpoint ({SCORE} {self._best:.1f}): {self.best_model_path}")
+        elif trainer.enable_validation and not self._validated:
+            log.info(f"There is no {BEST}: the run ended before its first validation.")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._signals.uninstall()
-        # Saving needs all ranks, and is safe only between two updates: where environments are stepped.
-        if isinstance(exception, EnvironmentFailure) and trainer.world_size == 1 and self._saved_time > 0:
-            self._save_last(trainer)
-        if isinstance(exception, TrainingError):
-            self._announce(trainer, "The run failed")
+        # Saving needs all ranks, and weights that gave a loss of NaN should not replace earlier ones.
+        if self.may_save and trainer.world_size == 1 and not cast(Learner, pl_module).agent.halted:
+            interrupted = isinstance(exception, EnvironmentFailure | SystemExit | KeyboardInterrupt)
+            in_warm_up = interrupted and not self.last_model_path
+            if in_warm_up or trainer.global_step > max(self._saved_step, self._first_step):
+                try:
+                    self.save_now(trainer)
+                except Exception as error:  # The first exception is the one to report.
+                    warnings.warn(f"The run could not save as it stopped: {error}", stacklevel=2)
+        if trainer.state.fn == "fit" and self.last_model_path and trainer.is_global_zero:
+            log.info(f"Resume from update {self._saved_step} with --ckpt_path {self.last_model_path}")
+        self.teardown(trainer, pl_module, "fit")
 
-    def _announce(self, trainer: Trainer, event: str) -> None:
-        if self.last_model_path and trainer.is_global_zero:
-            log.info(
-                f"{event}. Resume from update {self._saved_step} with --ckpt_path {self.last_model_path}"
-            )
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.may_save = False
+        self._claim.release()
 
-    def _free_folder(self, folder: Path, resumed_from: Path | None) -> Path:
-        """Another run's checkpoints are never overwritten."""
-        candidates = itertools.chain(
-            [folder], (folder.with_name(f"{folder.name}-v{n}") for n in itertools.count(1))
-        )
-        own = Path(self.last_model_path).parent if self.last_model_path else None
-        return next(path for path in candidates if path in (resumed_from, own) or not (path / LAST).exists())
-
-    def _save_last(self, trainer: Trainer) -> None:
+    def save_now(self, trainer: Trainer) -> None:
+        """Write `last.ckpt`. All ranks must call it."""
         self.last_model_path = self._write(trainer, LAST)
         self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
-        data_source(trainer).prune_replay()
+        if self.prunes:
+            data_source(trainer).prune_replay()
+
+    def _path(self, name: str) -> str:
+        return remote.join(str(self.dirpath), name)
+
+    def _begin_run(self, trainer: Trainer, source: str | None) -> tuple[str, float]:
+        """Take a folder, and return it with the score of its `best.ckpt`. The run resumes `source`."""
+
+        def is_free(folder: str) -> bool:
+            # A remote folder has no lock, so its record tells of a run that has yet to save.
+            taken = {LAST, BEST, runs.RECORD} if remote.is_url(folder) else {LAST, BEST}
+            return source == remote.join(folder, LAST) or not taken & {*remote.names_in(folder)}
+
+        if source and trainer.ckpt_path:
+            _warn_of_later_run(source)
+        folder = self._claim.take(str(self.dirpath), is_free)
+        runs.record_run(folder, trainer.default_root_dir)
+        for pattern in () if remote.is_url(folder) else (".*", f"{segments.FOLDER}/.*"):
+            for left_by_a_kill in Path(folder).glob(pattern + PARTIAL_SUFFIX):
+                remove(left_by_a_kill)
+        return folder, self._bring_best(trainer, source, folder) if source else -math.inf
+
+    def _bring_best(self, trainer: Trainer, source: str, folder: str) -> float:
+        """The score is read from the file itself, which may be newer than the checkpoint that is resumed."""
+        earlier, own = remote.join(os.path.dirname(source), BEST), remote.join(folder, BEST)
+        try:
+            best = read_checkpoint(earlier)
+            score = float(best["callbacks"][self.state_key]["best"])
+        except (ValueError, KeyError, TypeError):
+            return -math.inf
+        same_run = not trainer.ckpt_path or _run_of(best) == self._resumed_run
+        if not same_run or metadata_of(best).get("env") != data_source(trainer).eval_env_id:
+            return -math.inf
+        if earlier != own:
+            with atomic_write(own, overwrite=True) as partial:
+                partial.write_bytes(remote.read_bytes(earlier))
+        return score
 
     def _write(self, trainer: Trainer, name: str) -> str:
         if _dry_run(trainer):
             return ""
-        path = Path(str(self.dirpath)) / name
+        path, self.saving, self.may_save = self._path(name), True, False
         try:
-            with (
-                atomic_write(path, overwrite=True) if trainer.is_global_zero else nullcontext(path) as partial
-            ):
+            with atomic_write(path, True) if trainer.is_global_zero else nullcontext(path) as partial:
                 trainer.save_checkpoint(partial, weights_only=False)
+                if isinstance(plugin := trainer.strategy.checkpoint_io, AsyncCheckpointIO):
+                    plugin.teardown()  # It waits for the file, and starts a new thread for the next one.
+            # Until rank 0 has moved the file into place, the previous checkpoint still needs its replay.
+            trainer.strategy.barrier()
+            for logger in trainer.loggers if trainer.is_global_zero else ():
+                logger.after_save_checkpoint(proxy(self))
         except (OSError, UsageError) as error:
             raise TrainingError(
                 f"Could not save {path}: {error}. The previous checkpoint is untouched."
             ) from error
-        # Until rank 0 has moved the file into place, the previous checkpoint still needs its replay.
-        trainer.strategy.barrier()
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            logger.after_save_checkpoint(proxy(self))
-        return str(path)
+        finally:
+            self.saving = False
+        self.may_save = True
+        return path
 
 
 def use_our_checkpoints(callbacks: list[Callback]) -> None:
@@ -182,6 +224,30 @@ def use_our_checkpoints(callbacks: list[Callback]) -> None:
     callbacks[:] = [callback for callback in callbacks if not compat.is_default_checkpoint(callback)]
     if not any(isinstance(callback, Checkpoints) for callback in callbacks):
         callbacks.append(Checkpoints())
+
+
+def _wanted_folder(callback: Checkpoints, trainer: Trainer) -> str:
+    chosen = callback._chosen_folder
+    return remote.absolute(chosen) if chosen else remote.join(run_folder(trainer), "checkpoints")
+
+
+def _last_checkpoints(callback: Checkpoints, trainer: Trainer) -> set[str]:
+    """What `ckpt_path="last"` means to a Trainer: its own run's, or else the newest in its place."""
+    if callback.last_model_path:
+        return {callback.last_model_path}
+    folder = runs.newest_of(runs.numbered_runs(_wanted_folder(callback, trainer)))
+    return {remote.join(folder, LAST)} if folder else set()
+
+
+def _warn_of_later_run(source: str) -> None:
+    """A new Trainer resolves "last" before this callback is added, and looks only in the first folder."""
+    folder, name = os.path.split(source)
+    if name == LAST and (newest := runs.newest_of(runs.numbered_runs(folder))) not in (None, folder):
+        warnings.warn(f"Resuming {source}, though a later run has its checkpoints in {newest}.", stacklevel=2)
+
+
+def _run_of(checkpoint: dict[str, Any]) -> Any:
+    return checkpoint.get("callbacks", {}).get("Monitor", {}).get("run")
 
 
 def _dry_run(trainer: Trainer) -> bool:

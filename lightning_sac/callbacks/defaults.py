@@ -8,6 +8,7 @@ from lightning_sac.callbacks.checkpoints import use_our_checkpoints
 from lightning_sac.callbacks.cores import PinCores
 from lightning_sac.callbacks.monitor import Monitor
 from lightning_sac.callbacks.progress import calm_default_bar
+from lightning_sac.callbacks.signals import Signals
 from lightning_sac.training import compat
 
 
@@ -19,3 +20,5 @@ def add_default_callbacks(trainer: Trainer, others: Sequence[Callback]) -> None:
     for callback in [*others, Monitor(), *([PinCores()] if trainer.world_size > 1 else [])]:
         if not any(isinstance(present, type(callback)) for present in callbacks):
             callbacks.insert(0, callback)
+    # Last, so that every other callback has seen an update before the run stops on it.
+    callbacks[:] = [*(callback for callback in callbacks if not isinstance(callback, Signals)), Signals()]

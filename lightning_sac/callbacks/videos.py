@@ -1,7 +1,7 @@
 """Filming evaluation episodes."""
 
+from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, cast
 
 from gymnasium import Env
@@ -9,11 +9,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.compat.proto.summary_pb2 import Summary
 
+from lightning_sac.callbacks.folders import FolderClaim, run_folder
 from lightning_sac.envs.make import make_one, rendering
 from lightning_sac.envs.wrappers import render
 from lightning_sac.errors import require
 from lightning_sac.plots.video import Video, rollout_video
 from lightning_sac.training import compat
+from lightning_sac.utils import remote
+from lightning_sac.utils.files import atomic_write
 
 
 class Videos(Callback):
@@ -24,7 +27,8 @@ class Videos(Callback):
         format: The files' format. `mp4` needs the extra [video].
         size: Shrink frames to so many pixels along their longer side.
         max_steps: Stop filming here if the episode has not ended.
-        dirpath: The folder. By default, `videos` in the logger's folder.
+        dirpath: The folder or URL. By default, `videos` in the logger's folder. If it holds another run's
+            videos, `-v1` is added to its name.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class Videos(Callback):
         self.every, self.format, self.size, self.max_steps = every, format, size, max_steps
         self.dirpath, self._validations = dirpath, 0
         self._env: Any = None
+        self._claim, self._folder = FolderClaim(), ""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "predict":
@@ -48,8 +53,8 @@ class Videos(Callback):
         require(
             getattr(data, "eval_env", None) is not None, "Videos needs an environment to film: give eval_env."
         )
-        self._folder = Path(self.dirpath or Path(trainer.log_dir or ".") / "videos").expanduser()
         if trainer.is_global_zero:
+            self._take_folder(trainer, stage)
             # The film shows every step. `rollout_video` holds the actions.
             self._env = make_one(data.eval_env, rendering(data.eval_env, replace(data.gym, action_repeat=1)))
             require(isinstance(self._env, Env), "Videos films one environment, and eval_env is a vector one.")
@@ -70,12 +75,27 @@ class Videos(Callback):
         if self._env is not None:
             self._env.close()
         self._env = None
+        self._claim.release()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def _take_folder(self, trainer: Trainer, stage: str) -> None:
+        wanted = remote.absolute(self.dirpath) if self.dirpath else remote.join(run_folder(trainer), "videos")
+        own, prefix = self._folder if trainer.global_step else None, "test-" if stage == "test" else "val-"
+
+        def is_free(folder: str) -> bool:
+            return folder == own or not any(name.startswith(prefix) for name in remote.names_in(folder))
+
+        self._folder = self._claim.take(own if own and own.startswith(wanted) else wanted, is_free)
 
     def _film(self, trainer: Trainer, pl_module: LightningModule, split: str) -> None:
         if self._env is None:
             return
         video = rollout_video(pl_module, self._env, max_steps=self.max_steps, size=self.size)
-        video.save(self._folder / f"{split}-{trainer.global_step:08d}.{self.format}")
+        path = remote.join(self._folder, f"{split}-{trainer.global_step:08d}.{self.format}")
+        with atomic_write(path, overwrite=True) if remote.is_url(path) else nullcontext(path) as local:
+            video.save(local)
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
                 _log(logger, f"{split}/video", video, trainer.global_step)

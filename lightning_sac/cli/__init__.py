@@ -64,7 +64,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _message(error: BaseException) -> str | None:
-    """The text of an error that the user can mend, even if jsonargparse or a spawned process has wrapped it."""
+    """The text of an error that the user can mend, even if jsonargparse or a spawned process wrapped it."""
     if isinstance(error, UsageError | TrainingError):
         return str(error)
     if isinstance(error, OSError) and error.errno in FILE_ERRORS:

@@ -2,6 +2,7 @@
 
 import codecs
 import inspect
+import json
 import os
 import re
 from contextlib import suppress
@@ -12,9 +13,18 @@ from typing import Any
 import yaml
 
 from lightning_sac.cli.stored import BASES
-from lightning_sac.core.config_text import Text, Unquoted, read_config, read_options, read_yaml, scalar
+from lightning_sac.core.config_text import (
+    Text,
+    Unquoted,
+    read_config,
+    read_options,
+    read_yaml,
+    scalar,
+    untyped,
+)
 from lightning_sac.core.configs import preset_file
 from lightning_sac.core.options import dotted, merge, nested
+from lightning_sac.core.parts import describe_part
 from lightning_sac.errors import require
 
 EARLY = ("model_class", "data_class", "ckpt_path", "init_from", "trust", "trainer.default_root_dir")
@@ -36,7 +46,7 @@ OBJECTS = r"trainer\.(callbacks|logger|plugins|profiler|strategy)\+?|data\.(samp
 def prepare_arguments(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
     """The arguments as the parser takes them, and the values of the `EARLY` options."""
     early: dict[str, Any] = {}
-    prepared, remaining = [], iter(arguments)
+    prepared, remaining = [], iter(_with_arguments_of_parts(arguments))
     for argument in remaining:
         flag, equals, value = argument.partition("=")
         flag = re.sub(r"^--(model|data)\.init_args\.", r"--\1.", "--config" if flag == "-c" else flag)
@@ -63,6 +73,34 @@ def prepare_arguments(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
             prepared += [f"--config={source}", *flags]
         early |= {k: v and str(v) for k, v in dotted(config).items() if k in EARLY}
     return prepared, early | {"trust": scalar(early.get("trust") or "") is True}
+
+
+def _with_arguments_of_parts(arguments: list[str]) -> list[str]:
+    """`--model.losses+=CLASS --model.losses.weight 2` as one flag, as the parser does it for callbacks."""
+    result: list[str] = []
+    latest: dict[str, tuple[int, str]] = {}
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, equals, value = argument.partition("=")
+        if not (
+            match := re.fullmatch(r"(--model\.losses|--data\.transforms)(\+|\.(init_args\.)?(.+))", flag)
+        ):
+            result.append(argument)
+            continue
+        name, key, value = match[1], match[4], value if equals else next(remaining, "")
+        if key is None:
+            latest[name] = len(result), value
+            result.append(f"{name}+={value}")
+            continue
+        require(name in latest, f"{flag} sets an argument of the part before it. Add one with {name}+=CLASS.")
+        place, part = latest[name]
+        described = describe_part(untyped(read_yaml(part)))
+        latest[name] = (
+            place,
+            json.dumps(merge(described, {"init_args": nested(key, untyped(read_yaml(value)))})),
+        )
+        result[place] = f"{name}+={latest[name][1]}"
+    return result
 
 
 def _config_of(name: str, value: str) -> tuple[dict[str, Any] | None, Path | None]:

@@ -7,13 +7,15 @@ from typing import Any, Literal
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_sac.core.class_paths import find_class_paths, refuse_untrusted, resolve_class
-from lightning_sac.core.options import NOT_STORED, dotted, to_plain, validated
+from lightning_sac.core.options import NOT_STORED, dotted, merge, to_plain, validated
+from lightning_sac.core.parts import describe_part
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import UsageError, require
-from lightning_sac.export.checkpoint import RUN_KEY, find_checkpoint, newest_checkpoint, read_checkpoint
+from lightning_sac.export.checkpoint import RUN_KEY, find_checkpoint, read_checkpoint
 from lightning_sac.export.folder import SavedModel, read_model
+from lightning_sac.export.runs import newest_run
 from lightning_sac.module import SAC
-from lightning_sac.training.builder import stored_arguments
+from lightning_sac.training.loading import stored_arguments
 from lightning_sac.training.stored_data import PARTS, plain_arguments, stored_data, without_code
 
 say = rank_zero_only(logging.getLogger(__name__).info)
@@ -33,10 +35,10 @@ class StoredRun:
         resumes: Whether `fit` goes on with this run, and does not only start from its weights.
     """
 
-    def __init__(self, command: str, options: dict[str, Any], path: Path) -> None:
+    def __init__(self, command: str, options: dict[str, Any], path: str) -> None:
         self.command, self.path, self.trust = command, path, bool(options.get("trust"))
         self.resumes = command == "fit" and not options.get("init_from")
-        is_checkpoint = options.get("ckpt_path") or (path.is_file() and path.suffix == ".ckpt")
+        is_checkpoint = options.get("ckpt_path") or path.endswith(".ckpt")
         self.checkpoint = read_checkpoint(path) if is_checkpoint else {}
         self.model = SavedModel.of_checkpoint(self.checkpoint) if is_checkpoint else read_model(path)
         self._run = validated(dict[str, Any], self.checkpoint.get(RUN_KEY) or {}, "run")
@@ -45,13 +47,13 @@ class StoredRun:
     def find(cls, command: str, options: dict[str, Any]) -> "StoredRun | None":
         """None if the options name none, or `fit` is to resume `last` and there is none yet."""
         resume, start = options.get("ckpt_path"), options.get("init_from")
-        root = options.get("trainer.default_root_dir")
-        if command == "fit" and resume == "last" and newest_checkpoint(root) is None:
+        root, place = options.get("trainer.default_root_dir"), options.get("place")
+        if command == "fit" and resume == "last" and newest_run(root, place) is None:
             resume = None
         if resume is None and start is None:
             return None
         options = options | {"ckpt_path": resume, "init_from": None if resume else start}
-        return cls(command, options, find_checkpoint(str(resume or start), root))
+        return cls(command, options, find_checkpoint(str(resume or start), root, place))
 
     def class_of(self, group: str) -> type:
         """The model's or the data module's class. Without trust, the base class can score but not train."""
@@ -100,6 +102,21 @@ class StoredRun:
         if self.command == "fit" and (is_limited(given) or not self.resumes):
             data["max_env_steps"] = None
         return stored
+
+    def without_repeats(self, terms: list[Any] | None) -> list[Any] | None:
+        """`--model.losses+=` may name a stored term again. It then sets that term's arguments."""
+        kept, given = list(self.model.header.settings["losses"] or ()), list(terms or ())
+        if not kept or given[: len(kept)] != kept:
+            return terms
+        unnamed = list(range(len(kept)))
+        for term in map(describe_part, given[len(kept) :]):
+            same = next((i for i in unnamed if kept[i]["class_path"] == term["class_path"]), None)
+            if same is None:
+                kept.append(term)
+            else:
+                unnamed.remove(same)
+                kept[same] = merge(kept[same], term)
+        return kept
 
     def _data(self, given: dict[str, Any]) -> dict[str, Any]:
         data = stored_data(self.checkpoint)

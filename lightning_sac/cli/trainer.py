@@ -11,10 +11,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lightning_sac.callbacks.final_validation import FinalValidation
 from lightning_sac.callbacks.progress import RunProgress
 from lightning_sac.cli.configs import prepare_arguments
 from lightning_sac.cli.option_types import Parser
 from lightning_sac.cli.parser import flag_hint
+from lightning_sac.cli.place import place_of
 from lightning_sac.cli.report import print_results, write_predictions
 from lightning_sac.cli.stored import BASES, StoredRun, is_limited, refuse_missing_objects, say
 from lightning_sac.core.class_paths import path_of, resolve_class
@@ -24,7 +26,7 @@ from lightning_sac.core.parts import build_part
 from lightning_sac.errors import UsageError, require
 from lightning_sac.module import SAC
 from lightning_sac.training import compat
-from lightning_sac.training.builder import load_weights
+from lightning_sac.training.loading import load_weights
 from lightning_sac.utils.files import refuse_existing
 
 DEFAULT_ENV, DEFAULT_STEPS = "Pendulum-v1", 10_000
@@ -37,6 +39,8 @@ class Command(LightningCLI):
 
     def __init__(self, arguments: list[str]) -> None:
         self._name, (self._arguments, early) = arguments[0], prepare_arguments(arguments[1:])
+        if {early.get("ckpt_path"), early.get("init_from")} & {"last", "best"}:
+            early["place"] = place_of(self._arguments, Parser())
         self._stored, self._early = StoredRun.find(self._name, early), early
         self._classes = {group: self._class_of(group) for group in BASES}
         compat.ignore_checkpoint_hparams(self)
@@ -103,6 +107,8 @@ class Command(LightningCLI):
             if stored.resumes and config.ckpt_path == "last":
                 stored.refuse_other_run(given["data"])
             config = self._parse_with(merge(stored.options(given, bool(shown)), own), shown)
+            if "losses" in config.model:
+                config.model.losses = stored.without_repeats(config.model.losses)
         elif shown:
             self._parse({}, shown)
         if self._name == "fit" and config.ckpt_path and not (stored and stored.resumes):
@@ -134,6 +140,7 @@ class Command(LightningCLI):
             and not any(isinstance(c, ProgressBar) for c in callbacks)
         ):
             callbacks = [*callbacks, RunProgress()]
+        callbacks = [*callbacks, FinalValidation()]
         quiet = {"enable_model_summary": False} if config.enable_model_summary is None else {}
         return super().instantiate_trainer(**kwargs | quiet | {"callbacks": callbacks})
 

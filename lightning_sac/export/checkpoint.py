@@ -1,13 +1,14 @@
 """What a checkpoint says about its model, and which of that may change when it is loaded."""
 
+import io
 import json
 import os
 import pickle
+import re
 import warnings
 import zipfile
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -19,11 +20,12 @@ from lightning_sac.core.options import as_group, dotted, merge, nested, to_plain
 from lightning_sac.core.parts import describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import UsageError, require
+from lightning_sac.export.runs import BEST, LAST, LOGS, newest_run
 from lightning_sac.settings import RESOLVED, Settings
+from lightning_sac.utils import remote
 
 VERSION = 3
 HEADER_KEY, METADATA_KEY, RUN_KEY = "_extra_state", "about", "run"
-LAST, BEST = "last.ckpt", "best.ckpt"
 
 CHANGEABLE = (
     *("*.lr", "*.betas", "*.gradient_clip", "*.dropout", "schedule.*", "federation.*"),
@@ -102,31 +104,36 @@ def metadata_of(stored: dict[str, Any]) -> dict[str, Any]:
     return {key: validated(METADATA_TYPES.get(key, Any), value, key) for key, value in metadata.items()}
 
 
-def newest_checkpoint(root: str | os.PathLike[str] | None) -> Path | None:
-    files = Path(root or "lightning_logs").rglob(LAST)
-    return max(files, key=lambda path: path.stat().st_mtime_ns, default=None)
-
-
-def find_checkpoint(name: str, root: str | os.PathLike[str] | None = None) -> Path:
-    """A file's path. "last" and "best" mean those of the newest run under `root`."""
+def find_checkpoint(name: str, root: remote.AnyPath | None = None, place: str | None = None) -> str:
+    """A file's path. "last" and "best" are those of `newest_run`, and "hpc" the latest saved for SLURM."""
+    if name == "hpc":
+        folder = remote.absolute(root or ".")
+        saved = [m for file in remote.names_in(folder) if (m := re.fullmatch(r"hpc_ckpt_(\d+)\.ckpt", file))]
+        require(saved, f"SLURM's requeue signal has left no hpc_ckpt_N.ckpt in {folder}. Try last.")
+        return remote.join(folder, max(saved, key=lambda match: int(match[1]))[0])
     if name not in ("last", "best"):
-        return Path(name).expanduser()
-    if (last := newest_checkpoint(root)) is None:
-        raise UsageError(f"There is no {LAST} under {root or 'lightning_logs'}.")
-    path = last if name == "last" else last.with_name(BEST)
+        return os.path.expanduser(name)
+    if (run := newest_run(root, place)) is None:
+        raise UsageError(f"There is no {LAST} under {place or root or LOGS}.")
+    path = remote.join(run, LAST if name == "last" else BEST)
     require(
-        path.is_file(), f"The newest run has no {BEST}, since it never validated on episodes. Use {last}."
+        remote.exists(path),
+        f"The newest run has no {BEST}, since it never validated on episodes. Use {remote.join(run, LAST)}.",
     )
     return path
 
 
-def read_checkpoint(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
-    """Load a checkpoint onto the CPU without running any code from it."""
+def read_checkpoint(source: remote.AnyPath | IO[bytes], map_location: Any = "cpu") -> dict[str, Any]:
+    """Load a checkpoint from a path, a URL or an open file, without running any code from it."""
+    file = source
     if isinstance(source, str | os.PathLike):
-        source = Path(source).expanduser()
-        require(source.is_file(), f"There is no checkpoint file at {source}.")
+        file = remote.absolute(source)
+        require(remote.filesystem(file).isfile(file), f"There is no checkpoint file at {source}.")
+        file = io.BytesIO(remote.read_bytes(file)) if remote.is_url(file) else file
     try:
-        checkpoint = torch.load(source, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(file, map_location=map_location, weights_only=True)
+    except PermissionError:
+        raise
     except (
         pickle.UnpicklingError,
         RuntimeError,

@@ -14,6 +14,7 @@ from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import HEADER_KEY, METADATA_KEY, Header, metadata_of, read_checkpoint
 from lightning_sac.utils.files import atomic_write
 from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
+from lightning_sac.utils.remote import is_url
 
 FORMAT, VERSION = "lightning_sac.model", 3
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -78,6 +79,8 @@ def write_folder(stored: SavedModel, folder: Path) -> None:
 
 def read_model(source: str | os.PathLike[str], **hub_options: Any) -> SavedModel:
     """Read a checkpoint, a folder or a Hub id. Only a name that is nothing local goes to the network."""
+    if is_url(source) and str(source).endswith(".ckpt"):
+        return SavedModel.from_checkpoint(source)
     path = Path(source).expanduser()
     if path.is_file():
         require(

@@ -4,7 +4,6 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields, replace
-from itertools import takewhile
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,7 +13,6 @@ from torch import nn
 from lightning_sac.algorithm.regularizers import terms_of
 from lightning_sac.algorithm.terms import LossTerm
 from lightning_sac.core.class_paths import (
-    find_class_paths,
     given_classes,
     note_classes,
     path_of,
@@ -23,14 +21,14 @@ from lightning_sac.core.class_paths import (
 from lightning_sac.core.options import NOT_STORED, as_group, merge, nested, to_plain
 from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.core.spec import DataSpec
-from lightning_sac.errors import UsageError, require
+from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import Header, refuse_changes, refuse_other_task, with_choices
-from lightning_sac.export.folder import SavedModel
 from lightning_sac.networks.agent import PolicyNetwork, target_copy
 from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.encoders.backbone import load_pretrained
 from lightning_sac.networks.pretrained import architecture_of
 from lightning_sac.settings import PART_SETTINGS, Settings, unused_settings
+from lightning_sac.training import compat
 from lightning_sac.training.protocols import overrides
 
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -44,6 +42,8 @@ def records_arguments(init: Init) -> Init:
     @functools.wraps(init)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
         outermost = not hasattr(self, "_init_calls")
+        if outermost:
+            kwargs = _with_command_line(kwargs)
         self._init_calls = [*getattr(self, "_init_calls", ()), signature.bind(self, *args, **kwargs)]
         init(self, *args, **kwargs)
         if outermost:
@@ -53,6 +53,23 @@ def records_arguments(init: Init) -> Init:
             self._builder.build_given_spec()
 
     return cast(Init, wrapper)
+
+
+def _with_command_line(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A user's own `LightningCLI` lets a checkpoint override the command line. This undoes that."""
+    for name, value in compat.options_lost_to_checkpoint().items():
+        stored = to_plain(arguments.get(name, value))
+        if name in SETTING_NAMES:
+            arguments = arguments | merge({name: stored}, {name: value})
+        else:  # `save_hyperparameters` would go on reporting the checkpoint's value.
+            require(
+                not isinstance(stored, int | float | str)
+                or not isinstance(value, int | float | str)
+                or stored == value,
+                f"LightningCLI replaces your {name}={value} with the checkpoint's {stored}. To change it, "
+                "resume with lightning-sac fit --model CLASS.",
+            )
+    return arguments
 
 
 class ModelBuilder:
@@ -225,77 +242,6 @@ class ModelBuilder:
     def _apply(self, values: dict[str, Any]) -> None:
         self.model.settings = as_group(Settings, values, "model")
         self.model.hparams.update(to_plain(self.model.settings))
-
-
-def load_model(
-    cls: type,
-    stored: SavedModel,
-    device: torch.device | str | None = None,
-    strict: bool | None = None,
-    trust: bool = False,
-    **changes: Any,
-) -> Any:
-    """A new `cls` with the stored arguments and weights."""
-    require(
-        strict is False or stored.has_critics,
-        "This is a policy without its critics. Load it with Policy.load, or save it from SAC.",
-    )
-    # A subclass that lists a setting among its own arguments would put its default in the stored one's place.
-    listed = {name: v for name, v in stored.header.settings.items() if name in _own_parameters(cls)}
-    arguments = merge(stored_arguments(cls, stored.header) | listed, changes)
-    if not trust:
-        refuse_untrusted(arguments, note_classes(to_plain(changes, classes=True)))
-    for name in arguments.keys() - changes.keys():
-        require(
-            NOT_STORED not in str(arguments[name]),
-            f"The model's {name} was a Python object, which a checkpoint cannot hold. Give it again.",
-        )
-    model = cls(**arguments)
-    if trust:
-        model._builder.classes = (
-            dict.fromkeys(find_class_paths(stored.header.settings)) | model._builder.classes
-        )
-    model._builder.settings_for(stored.header)
-    load_weights(model, stored, strict is not False)
-    return model if device is None else model.to(device)
-
-
-def load_weights(model: Any, stored: SavedModel, strict: bool) -> tuple[list[str], list[str]]:
-    """Returns the names of the weights that were missing, and of those that were left over."""
-    try:
-        missing, unused = model.load_state_dict(stored.state_dict(), strict)
-    except UsageError:
-        raise
-    except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
-        cause, subclass = " ".join(str(error).split())[:400], stored.header.subclass
-        hint = (
-            f" They were trained by {subclass['class_path']}: use that class, or --trust true."
-            if subclass
-            else ""
-        )
-        raise UsageError(f"The stored weights do not fit {type(model).__name__}: {cause}{hint}") from None
-    model.metadata |= stored.metadata
-    return missing, unused
-
-
-def stored_arguments(cls: type, header: Header) -> dict[str, Any]:
-    """The own arguments of the stored subclass, as far as `cls` has them too."""
-    own = header.subclass["init_args"] if header.subclass else {}
-    return {
-        name: value for name, value in own.items() if name in _own_parameters(cls) - {*SETTING_NAMES, "spec"}
-    }
-
-
-def _own_parameters(cls: type) -> set[str]:
-    """The arguments that a subclass adds to those of `SAC`, or repeats."""
-    names: set[str] = set()
-    for base in takewhile(lambda base: base.__module__ != "lightning_sac.module", cls.__mro__):
-        if "__init__" in vars(base):
-            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
-            names |= {parameter.name for parameter in parameters}
-            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-                break
-    return names
 
 
 def _by_name(call: inspect.BoundArguments) -> dict[str, Any]:

@@ -1,11 +1,15 @@
 """The only file that touches private names of Lightning and torch. Check it first after an upgrade."""
 
+import time
+import traceback
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, Timer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer import call
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -35,16 +39,27 @@ def take_over_global_step(trainer: Trainer) -> Callable[[], None]:
     return count
 
 
-def mend_epoch_count(trainer: Trainer) -> None:
-    """A finished run counts its last epoch and keeps its place in it, so a resume would count it twice."""
-    epochs, batches = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop.batch_progress
-    if not (trainer.ckpt_path and batches.current.completed and epochs.total.completed == epochs.total.ready):
+def mend_epoch_count(checkpoint: dict[str, Any]) -> None:
+    """A run that ends counts its last epoch as complete, even in the middle of it, and keeps its place."""
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    epochs, batches = loop.get("epoch_progress"), loop.get("epoch_loop.batch_progress")
+    if (
+        not epochs
+        or not batches["current"]["completed"]
+        or epochs["total"]["completed"] < epochs["total"]["ready"]
+    ):
         return
-    if batches.current.completed >= trainer.num_training_batches:
-        batches.reset_on_run()
+    if batches["is_last_batch"]:
+        batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
     else:
-        for counts in (epochs.total, epochs.current):
-            counts.ready = counts.started = counts.processed = counts.completed = counts.completed - 1
+        for counts in epochs.values():
+            counts.update(processed=counts["processed"] - 1, completed=counts["completed"] - 1)
+
+
+def updates_in_epoch(trainer: Trainer) -> int:
+    """Those of the current epoch that a resumed run has made already."""
+    done = cast(Any, trainer.fit_loop.epoch_loop.batch_progress.current).processed
+    return done if done < trainer.num_training_batches else 0
 
 
 def keep_ddp_idle(trainer: Trainer) -> None:
@@ -55,9 +70,47 @@ def keep_ddp_idle(trainer: Trainer) -> None:
         strategy.model.require_forward_param_sync = False
 
 
-def skip_sigterm_broadcast(trainer: Trainer) -> None:
-    """Before every batch, Lightning asks rank 0 whether its own handler saw SIGTERM."""
+def restart_validation(trainer: Trainer) -> None:
+    """Lightning would finish an interrupted validation with fewer batches, and score those alone."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    if loop.restarted_mid_evaluation:
+        loop.batch_progress.current.reset()
+
+
+def agree_on_timed_validation(trainer: Trainer) -> None:
+    """With `val_check_interval` as a time, each rank would go by its own clock."""
+    if trainer.world_size > 1 and cast(Any, trainer)._val_check_time_interval is not None:
+        loop: Any = trainer.fit_loop.epoch_loop
+        loop._should_check_val_fx = partial(_any_rank_would_validate, loop)
+
+
+def _any_rank_would_validate(loop: Any, fetcher: Any) -> bool:
+    own = type(loop)._should_check_val_fx(loop, fetcher)
+    return loop.trainer.strategy.reduce_boolean_decision(own, all=False)
+
+
+def after_signal_handlers(trainer: Trainer, install: Callable[[dict[int, Any]], None]) -> None:
+    """Have `install` replace Lightning's signal handlers once they are set. It gets the earlier ones."""
+    connector: Any = trainer._signal_connector
+    connector.register_signal_handlers = partial(_register_signal_handlers, connector, install)
+    # Before every batch, Lightning would ask rank 0 whether its own handler saw SIGTERM.
     cast(Any, trainer.fit_loop.epoch_loop)._broadcast_sigterm_tensor = do_nothing
+
+
+def _register_signal_handlers(connector: Any, install: Callable[[dict[int, Any]], None]) -> None:
+    del connector.register_signal_handlers
+    connector.register_signal_handlers()
+    install(connector._original_handlers)
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    environment = trainer._accelerator_connector.cluster_environment
+    requeues = isinstance(environment, SLURMEnvironment) and environment.auto_requeue
+    return cast(Any, environment).requeue_signal if requeues else None
+
+
+def save_and_requeue(trainer: Trainer) -> None:
+    cast(Any, trainer._signal_connector)._slurm_sigusr_handler_fn(requeue_signal(trainer), None)
 
 
 def syncs_batch_norm(trainer: Trainer) -> bool:
@@ -94,6 +147,33 @@ def is_default_checkpoint(callback: Callback) -> bool:
     )
 
 
+def find_last_with(callback: Any, find: Callable[[Any, Trainer], set[str]]) -> None:
+    """Lightning chooses among this callback's candidates for `ckpt_path="last"` by their file times."""
+    callback._find_last_checkpoints = partial(find, callback)
+
+
+def saves_by_time(callback: Any) -> bool:
+    return getattr(callback, "_train_time_interval", None) is not None
+
+
+def is_late(callback: Any) -> bool:
+    return time.monotonic() - callback._last_time_checked >= callback._train_time_interval.total_seconds()
+
+
+def save_by_time(callback: Any, trainer: Trainer) -> None:
+    """What `ModelCheckpoint(train_time_interval=...)` does only under automatic optimization."""
+    callback._last_time_checked, metrics = time.monotonic(), callback._monitor_candidates(trainer)
+    if callback.monitor is not None and callback.monitor not in metrics:
+        callback._defer_save_until_validation = True
+    elif not callback._should_skip_saving_checkpoint(trainer):
+        callback._save_topk_checkpoint(trainer, metrics)
+        callback._save_last_checkpoint(trainer, metrics)
+
+
+def describe_epochs_with(bar: Any, describe: Callable[[Any, int], str]) -> None:
+    bar._get_train_description = partial(describe, bar)
+
+
 def set_refresh_rate(bar: RichProgressBar, rate: int) -> None:
     bar._refresh_rate = rate
 
@@ -106,6 +186,23 @@ def add_summary(writer: Any, summary: Any, step: int) -> None:
 def ignore_checkpoint_hparams(cli: Any) -> None:
     """LightningCLI would let a checkpoint's settings override the command line, and build what they name."""
     cli._parse_ckpt_path = do_nothing
+
+
+def options_lost_to_checkpoint() -> dict[str, Any]:
+    """The model's options on the command line of a `LightningCLI` that is building a model from a checkpoint.
+
+    It has put the checkpoint's values in their place, and keeps the command line only in its constructor.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_qualname == "LightningCLI.__init__":
+            cli, arguments = frame.f_locals["self"], frame.f_locals["args"]
+            name = cli.config.get("subcommand")
+            if not name or not cli.config[name].get("ckpt_path") or "_parse_ckpt_path" in vars(cli):
+                return {}
+            parse = cli.parser.parse_args if isinstance(arguments, list | None) else cli.parser.parse_object
+            options = parse(arguments, defaults=False).as_dict()[name].get("model") or {}
+            return options.get("init_args", {}) if cli.subclass_mode_model else options
+    return {}
 
 
 def subcommand_parser(cli: Any, name: str) -> Any:

@@ -20,7 +20,7 @@ from lightning_sac.envs.collector import Collector, layout_of
 from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act
 from lightning_sac.envs.vector import Environments
-from lightning_sac.errors import require
+from lightning_sac.errors import EnvironmentFailure, require
 
 DEFAULT_CAPACITY = 1_000_000
 RANDOM_STEPS_PER_DIMENSION, MOST_RANDOM_STEPS = 1000, 5000
@@ -38,6 +38,7 @@ class OnlineData:
 
     collector: Collector
     interventions: Interventions
+    failure: EnvironmentFailure | None
 
     def __init__(
         self,
@@ -68,6 +69,12 @@ class OnlineData:
     def finished(self) -> bool:
         return self.limit is not None and self.scheduled * self.ranks.count > self.limit - 1e-6
 
+    def updates_left(self, updates_per_step: float) -> int | None:
+        if self.limit is None:
+            return None
+        steps = self.limit / self.ranks.count - (self.scheduled or self.warm_up_steps)
+        return max(math.ceil(steps * updates_per_step - 1e-6), 0)
+
     def start(
         self,
         envs: Environments,
@@ -77,7 +84,7 @@ class OnlineData:
         device: torch.device,
         double: bool,
         saved: list[dict[str, Any]],
-        near: Path,
+        near: str,
     ) -> None:
         """Make the ring and begin episodes.
 
@@ -86,6 +93,7 @@ class OnlineData:
             saved: Each former rank's `state`, to resume from.
             near: Where the side files are if the checkpoint was moved.
         """
+        self.failure = None
         earlier: Collector | None = getattr(self, "collector", None)
         segments, oldest = [state["segments"] for state in saved], [state["oldest"] for state in saved]
         held = earlier.ring.size if earlier else 0
@@ -128,7 +136,18 @@ class OnlineData:
             self.collector.rewards = replace(rewards, running=[0.0] * envs.count)
 
     def advance(self, steps: float, act: Act | None) -> None:
-        """Collect for one update, after warming up if the ring is empty."""
+        """Collect for one update. One of several ranks goes on after a failure, until all can save."""
+        try:
+            if self.failure is None:
+                self._collect(steps, act)
+        except EnvironmentFailure as failure:
+            if self.ranks.count == 1 or not self.ring.size:
+                raise
+            self.failure = failure
+        self.scheduled += steps
+
+    def _collect(self, steps: float, act: Act | None) -> None:
+        """It warms up first if the ring is empty."""
         if self.scheduled == 0:
             self.scheduled = self.warm_up_steps
         elif self.ring.size == 0:
@@ -137,9 +156,8 @@ class OnlineData:
                 self.collector.step(act)
         while self.collected < self.scheduled + steps - 1e-6:
             self.collected += self.collector.step(act)
-        self.scheduled += steps
 
-    def state(self, folder: Path) -> dict[str, Any]:
+    def state(self, folder: str) -> dict[str, Any]:
         """Write the new transitions to `folder`, and return what a checkpoint needs to find them all."""
         return {
             "segments": self.log.save(self.ring, folder),
@@ -152,7 +170,7 @@ class OnlineData:
             "rewards": asdict(self.collector.rewards),
         }
 
-    def _start_interventions(self, layout: Layout, saved: list[dict[str, Any]], near: Path) -> None:
+    def _start_interventions(self, layout: Layout, saved: list[dict[str, Any]], near: str) -> None:
         segments = [state.get("interventions", []) for state in saved]
         self.interventions = Interventions(layout, 1 + sum(own[-1]["stop"] for own in segments if own))
         self._intervention_log.restore(self.interventions.ring, segments, [0] * len(saved), near, self.ranks)
@@ -164,6 +182,8 @@ class OnlineData:
             own["collected"],
             own["next_episode"],
         )
+        if len(saved) == 1 and self.collected < self.scheduled - 1e-6:  # It stopped in its warm-up.
+            self.scheduled = max(self.warm_up_steps, self.collected)
         if len(saved) != self.ranks.count:
             total = sum(state["collected"] for state in saved)
             self.scheduled = total / self.ranks.count

@@ -1,6 +1,5 @@
 """How the data module and the callbacks see the learner, and the learner its data."""
 
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,7 +32,7 @@ class DataSource:
 
     spec: DataSpec
     ranks: DistributedContext
-    replay_folder: Path | None = None
+    replay_folder: str | None = None
 
     @property
     def client_ids(self) -> list[int | str]:
@@ -47,11 +46,20 @@ class DataSource:
     def wants_td_errors(self) -> bool:
         return False
 
+    @property
+    def failure(self) -> Exception | None:
+        """That of this rank's environment, while the run goes on to a point where all ranks can save."""
+        return None
+
     def report_td_errors(self, td_errors: Tensor) -> None:
         """Hear how far the critics were from their target in each row of the latest batch."""
 
     def take_progress(self) -> tuple[int, list[tuple[float, int]]] | None:
         """This rank's environment steps, and the episodes that ended since the last call. None if offline."""
+        return None
+
+    def updates_left(self) -> int | None:
+        """Until the data's own limit ends the run, if it has one."""
         return None
 
     def prune_replay(self) -> None:

@@ -90,7 +90,8 @@ class TrainingRun(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         model, federated = self.model, self.model.settings.federation.every
         compat.keep_ddp_idle(trainer)
-        compat.mend_epoch_count(trainer)
+        compat.restart_validation(trainer)
+        compat.agree_on_timed_validation(trainer)
         self._count, self._first_step = compat.take_over_global_step(trainer), trainer.global_step
         ranks = DistributedContext() if federated else model.ranks
         for module in model.modules():
@@ -154,6 +155,7 @@ class TrainingRun(Callback):
             "limits": limits_of(trainer),
             "precision": trainer.precision,
             "data": path_of(type(self.source)),
+            "trained": self.model.trained,
         }
         checkpoint[RUN_KEY] = run | {"ranks": self.model.ranks.gather(own)}
         describe_in(checkpoint, self.model)
@@ -161,7 +163,10 @@ class TrainingRun(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
+        compat.mend_epoch_count(checkpoint)
         self._saved_ranks = checkpoint.get(RUN_KEY, {}).get("ranks", [])
+        # A run that stopped in its warm-up goes on with random actions.
+        self.model.trained = bool(checkpoint.get(RUN_KEY, {}).get("trained", True))
         # Lightning keeps a data module's state under the name of its class, and a subclass has another.
         if hasattr(self.source, "load_state_dict") and type(self.source).__qualname__ not in checkpoint:
             states = [

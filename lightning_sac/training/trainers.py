@@ -4,7 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    LearningRateFinder,
+    StochasticWeightAveraging,
+    Timer,
+    WeightAveraging,
+)
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import IterableDataset
@@ -16,6 +22,12 @@ from lightning_sac.training import compat
 from lightning_sac.training.protocols import DataSource
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed")
+UNSUPPORTED_CALLBACKS = {
+    (BatchSizeFinder, LearningRateFinder): "The Tuner judges by a few steps of one loss, and SAC's losses "
+    "follow moving targets. Compare short runs by val/return instead.",
+    (WeightAveraging, StochasticWeightAveraging): "Weight averaging would also blend the target networks, "
+    "the normalisers and the reward scale. Take best.ckpt, or decay the rates with schedule.updates.",
+}
 
 
 def limits_of(trainer: Trainer) -> dict[str, Any]:
@@ -61,6 +73,12 @@ def install(trainer: Trainer, callback: Callback) -> None:
 
 
 def refuse_unsupported(trainer: Trainer) -> None:
+    callbacks = compat.callbacks_of(trainer)
+    for kinds, reason in UNSUPPORTED_CALLBACKS.items():
+        for callback in [c for c in callbacks if isinstance(c, kinds) and trainer.state.fn == "fit"]:
+            if isinstance(callback, BatchSizeFinder | LearningRateFinder):
+                callbacks.remove(callback)  # The Tuner would leave it there, and spoil the Trainer.
+            raise UsageError(f"{type(callback).__name__} is not supported. {reason}")
     if trainer.precision not in PRECISIONS:
         reason = (
             "its one loss scaler cannot serve two optimizers that step at different times"

@@ -19,6 +19,12 @@ def is_url(path: AnyPath) -> bool:
     return "://" in str(path) and not str(path).startswith("file://")
 
 
+def server_of(path: AnyPath) -> str:
+    """The protocol with the host or bucket. Empty for a local path."""
+    protocol, _, rest = str(path).partition("://")
+    return f"{protocol}://{rest.partition('/')[0]}" if is_url(path) else ""
+
+
 def absolute(path: AnyPath) -> str:
     if is_url(path):
         return str(path).rstrip("/")

@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_sac import ReplayDataModule, UsageError
 from lightning_sac.callbacks import Videos
+from lightning_sac.utils.remote import names_in
 from tests.toys import Counter, Drawn, differing, fit, logs, tiny, weights
 
 SMALL = {"random_steps": 4, "batch_size": 4, "eval_episodes": 1, "updates_per_epoch": 2}
@@ -80,3 +81,10 @@ def test_mujoco_is_filmed_without_a_display():
     subprocess.run([*call, *options, "--model.fast=false", film], env=env, check=True, timeout=300)
     (path,) = Path().rglob("*.gif")
     assert np.asarray(Image.open(path).convert("L")).std() > 5
+
+
+@pytest.mark.parametrize("root", ["runs", "memory://films"])
+def test_two_runs_in_one_place_keep_their_own_videos(root):
+    for _ in range(2):
+        fit(tiny(), ReplayDataModule(env=Drawn, **SMALL), root, steps=4, callbacks=[Videos(every=2)])
+    assert [names_in(f"{root}/{name}") for name in ("videos", "videos-v1")] == [["val-00000004.gif"]] * 2

@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 
-from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule
+from lightning_sac import SAC, LossTerm, Policy, ReplayBuffer, ReplayDataModule
 from lightning_sac.cli import main
 from lightning_sac.core.configs import PRESETS
 from tests.toys import Counter, differing, fit, last, logs, tiny, weights
@@ -151,7 +151,7 @@ def test_a_resumed_run_keeps_its_limits_of_epochs_and_time(command):
 def test_last_and_best_never_mean_another_run(command, refused):
     validated = ["--data.updates_per_epoch=1", "--trainer.log_every_n_steps=1"]
     command("fit", *QUICK, "--trainer.max_steps=1", *validated)
-    command("fit", *QUICK, "--trainer.max_steps=1")
+    command("fit", "--trainer.limit_val_batches=0", *QUICK, "--trainer.max_steps=1")
     assert "no best.ckpt" in refused("test", "--ckpt_path=best")
     assert "has the env Pendulum-v1, not Other-v0" in refused(
         "fit", "--ckpt_path=last", "--data.env=Other-v0"
@@ -283,3 +283,28 @@ def test_a_config_names_an_own_encoder_by_class_path_and_init_args_alone(command
     )
     path = checkpoint_in(command("fit", *QUICK, "--config=own.yaml", "--trainer.max_steps=1"))
     assert SAC.load_from_checkpoint(path, trust=True).encode([0, 0, 0]).shape == (6,)
+
+
+class Pull(LossTerm):
+    def __init__(self, weight: float = 1.0, power: int = 2):
+        super().__init__()
+        self.weight, self.power = weight, power
+
+    def actor_losses(self, batch, update):
+        return {"pull_loss": self.weight * update.policy_action.abs().pow(self.power).mean()}
+
+
+def test_a_term_takes_arguments_by_flags_and_may_be_named_again_on_a_resume(command):
+    term = f"--model.losses+={__name__}.Pull"
+    for steps, flags, expected in [
+        (1, ["--model.losses.weight", "1e-3"], {"weight": 0.001}),
+        (2, [], {"weight": 0.001}),
+        (3, ["--model.losses.init_args.power=4"], {"weight": 0.001, "power": 4}),
+    ]:
+        output = command("fit", *QUICK, "--ckpt_path=last", term, *flags, f"--trainer.max_steps={steps}")
+        (loaded,) = SAC.load_from_checkpoint(checkpoint_in(output), trust=True).settings.losses
+        assert loaded["init_args"] == expected
+
+
+def test_a_run_shorter_than_an_epoch_is_validated_at_its_end(command):
+    assert "Best checkpoint" in command("fit", *QUICK, "--trainer.max_steps=2")

@@ -257,6 +257,15 @@ def test_rows_stay_trained_on_after_a_resume_without_them(tmp_path):
     assert run("test", second).startswith("The model was trained on 5 of the 15 test rows")
 
 
+def test_a_loaded_model_and_another_class_of_data_module_know_it_too(checkpoint):
+    class Own(ReplayDataModule): ...
+
+    write(order=SWAPPED)
+    for model, path in ((SAC.load_from_checkpoint(checkpoint), None), (SAC(), checkpoint)):
+        with pytest.warns(UserWarning, match="another order"):
+            trainer().test(model, datamodule=Own("logs.npz", index_dir="splits"), ckpt_path=path)
+
+
 def test_a_model_in_memory_knows_its_data_set():
     fit(model := tiny(), ReplayDataModule(logs(), index_dir=indices()), steps=1)
 

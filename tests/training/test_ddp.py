@@ -26,6 +26,8 @@ from tests.toys import (
     differing,
     fit,
     logs,
+    online,
+    step_of,
     tiny,
     tiny_settings,
     trainer,
@@ -340,3 +342,33 @@ def test_ranks_that_fill_the_cores_keep_to_their_own_while_they_train(tmp_path):
         os.sched_setaffinity(0, everything)
     found = [torch.load(f"cores{rank}.pt") for rank in (0, 1)]
     assert found == [({first}, {first, second}), ({second}, {first, second})]
+
+
+def fails_on_rank_one():
+    return Counter(fail_at=30 if os.environ["LOCAL_RANK"] == "1" else None)
+
+
+def test_when_one_ranks_environment_fails_all_ranks_save_and_name_the_cause(tmp_path):
+    with pytest.raises(Exception, match=r"On rank 1: .*the robot is gone"):
+        run(tiny(), online(fails_on_rank_one, random_steps=20), tmp_path, 1000, limit_val_batches=0)
+    assert step_of(tmp_path / LAST) == 32
+    reports = run(SAC(), online(random_steps=20), steps=33, ckpt_path=tmp_path / LAST)
+    assert [len(report["replay"]) for report in reports] == [43, 43]
+
+
+class OwnClock(lightning.Callback):
+    """Only rank 1 finds that it is time to validate."""
+
+    def on_train_batch_end(self, trainer, *_):
+        if (trainer.global_step, trainer.global_rank) == (5, 1):
+            trainer._last_val_time -= 3600
+
+    def on_validation_end(self, trainer, pl_module):
+        with open(f"validated{trainer.global_rank}", "a") as file:
+            print(trainer.global_step, file=file)
+
+
+def test_ranks_validate_by_time_together():
+    timed = {"val_check_interval": "00:00:30:00", "check_val_every_n_epoch": None, "num_sanity_val_steps": 0}
+    run(tiny(), online(), callbacks=[OwnClock()], **timed)
+    assert [Path(f"validated{rank}").read_text() for rank in (0, 1)] == ["5\n", "5\n"]

@@ -117,6 +117,13 @@ def test_a_lightning_cli_of_your_own_fits_and_tests(subclass_mode, monkeypatch, 
     assert tested.trainer.callback_metrics["test/episode_length"] == 200
     assert WithHead.load_from_checkpoint(last(first.trainer)).head[0].out_features == 3
 
+    resume = "fit", f"--ckpt_path={last(first.trainer)}", "--trainer.max_steps=4"
+    resumed = cli(*resume, "--model.critic.lr=0.0123", "--model.discount=0.5", "--model.width=3")
+    assert resumed.trainer.optimizers[0].param_groups[0]["lr"] == 0.0123
+    assert (resumed.model.settings.discount, resumed.model.settings.critic.hidden) == (0.5, [5])
+    with pytest.raises(ValueError, match="replaces your width=4 with the checkpoint's 3"):
+        cli(*resume, "--model.width=4")
+
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", presets.names())

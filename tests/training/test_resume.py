@@ -5,7 +5,6 @@ import signal
 from functools import partial
 from pathlib import Path
 
-import lightning
 import numpy as np
 import pytest
 import torch
@@ -13,30 +12,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sac import SAC, ReplayDataModule, TrainingError, UsageError
 from lightning_sac.callbacks import Checkpoints
-from tests.toys import Counter, Delayed, differing, fit, last, logs, tiny, weights
+from tests.toys import At, Counter, Delayed, differing, fit, last, logs, online, step_of, tiny, weights
 
 BUSY = {
     "critic": {"dropout": 0.1, "num_critics": 3, "target_subset": 2},
     "schedule": {"updates": 80},
     "n_step": 2,
 }
-
-
-def online(env=Counter, **options):
-    return ReplayDataModule(env=env, **{"random_steps": 11, "batch_size": 4, "eval_episodes": 1} | options)
-
-
-def step_of(path):
-    return torch.load(path)["global_step"]
-
-
-class At(lightning.Callback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step == self.step:
-            self.action()
 
 
 @pytest.mark.parametrize("epoch", [1000, 25, 7])
@@ -204,3 +186,33 @@ def test_an_offline_checkpoint_goes_online(tmp_path):
     path = last(fit(tiny(), ReplayDataModule(source.replay, eval_env=Counter), tmp_path))
     assert fit(SAC(), data := online(), steps=15, ckpt_path=path).global_step == 15
     assert len(data.replay) == 16
+
+
+def zero(path):
+    np.save(path, np.zeros_like(np.load(path)))
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-3] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("observation_0.npy", zero),
+        ("rewards.npy", flip_a_bit),
+        ("actions.npy", lambda path: np.save(path, np.load(path)[::-1])),
+        ("successor.npy", lambda path: path.write_bytes(path.read_bytes()[:-8])),
+        ("truncated.npy", Path.unlink),
+    ],
+)
+def test_a_changed_side_file_is_named_and_left_out(tmp_path, name, damage):
+    path = last(fit(tiny(), online(), tmp_path, steps=5))
+    first, second = sorted((tmp_path / "checkpoints/replay").iterdir())
+    damage(first / name)
+    (second / ".DS_Store").touch()
+    with pytest.warns(UserWarning, match=f"without 12 transitions .*{first.name} has changed"):
+        fit(SAC(), data := online(), steps=6, ckpt_path=path)
+    assert len(data.replay) == 5

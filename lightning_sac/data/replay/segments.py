@@ -5,18 +5,21 @@ import re
 import shutil
 import uuid
 import warnings
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.data import formats
 from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.formats import replay
 from lightning_sac.data.replay.ring import RingBuffer
 from lightning_sac.errors import UsageError, require
+from lightning_sac.utils import remote
 from lightning_sac.utils.files import atomic_write, remove
 
 FOLDER = "replay"
@@ -29,6 +32,7 @@ class Segment(TypedDict):
     path: str
     start: int
     stop: int
+    checksum: NotRequired[int]
 
 
 class SegmentLog:
@@ -37,33 +41,40 @@ class SegmentLog:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.segments: list[Segment] = []
-        self._expired: list[Path] = []
+        self._expired: list[str] = []
 
-    def save(self, ring: RingBuffer, folder: Path) -> list[Segment]:
-        oldest = ring.count - ring.size
-        expired = [Path(segment["path"]) for segment in self.segments if segment["stop"] <= oldest]
-        self._expired += [path for path in expired if path.parent == folder]
+    def save(self, ring: RingBuffer, folder: remote.AnyPath) -> list[Segment]:
+        oldest, folder = ring.count - ring.size, str(folder)
+        expired = [segment["path"] for segment in self.segments if segment["stop"] <= oldest]
+        self._expired += [path for path in expired if os.path.dirname(path) == folder]
         self.segments = [
             _brought_into(folder, segment) for segment in self.segments if segment["stop"] > oldest
         ]
         for piece in ring.pieces(self.segments[-1]["stop"] if self.segments else 0):
             start = int(piece.index.min())
-            path = folder / f"rank{self.rank}-{start:012d}-{uuid.uuid4().hex[:8]}"
-            formats.write(piece, path, "replay")
-            self.segments.append(Segment(path=str(path), start=start, stop=start + piece.num_rows))
+            path = remote.join(folder, f"rank{self.rank}-{start:012d}-{uuid.uuid4().hex[:8]}")
+            with atomic_write(path) as partial:
+                replay.write(piece, partial)
+                checksum = _checksum(partial)
+            self.segments.append(
+                Segment(path=path, start=start, stop=start + piece.num_rows, checksum=checksum)
+            )
         return list(self.segments)
 
     def prune(self) -> None:
         """Delete what the ring has overwritten. Call it once a checkpoint that does without is on disk."""
         while self._expired:
-            remove(self._expired.pop())
+            if remote.is_url(path := self._expired.pop()):
+                remote.filesystem(path).rm(path, recursive=True)
+            else:
+                remove(Path(path))
 
     def restore(
         self,
         ring: RingBuffer,
         saved: list[list[Segment]],
         oldest: list[int],
-        near: Path,
+        near: remote.AnyPath,
         ranks: DistributedContext,
     ) -> None:
         """Fill an empty ring from each former rank's segments, whose transitions count from `oldest` on."""
@@ -87,7 +98,7 @@ class SegmentLog:
 
 
 def reshard(
-    saved: list[list[Segment]], oldest: list[int], near: Path, ranks: DistributedContext
+    saved: list[list[Segment]], oldest: list[int], near: remote.AnyPath, ranks: DistributedContext
 ) -> Iterator[EpisodeTable | None]:
     """This rank's part of what another number of ranks saved: whole episodes in turn. None marks a break."""
     for source, (segments, first) in enumerate(zip(saved, oldest, strict=True)):
@@ -100,25 +111,25 @@ def reshard(
             yield replace(own, episode=own.episode * len(saved) + source)
 
 
-def _readable(segments: list[Segment], first: int, near: Path) -> Iterator[tuple[Segment, EpisodeTable]]:
+def _readable(
+    segments: list[Segment], first: int, near: remote.AnyPath
+) -> Iterator[tuple[Segment, EpisodeTable]]:
     lost, reason = 0, ""
     for segment in segments:
-        stored = Path(segment["path"])
-        # Expired side files are deleted, so a checkpoint must not pass any other folder off as one.
-        require(
-            re.fullmatch(r"rank\d+-\d+-\w+", stored.name), f"The checkpoint names {stored} as a side file."
-        )
-        path = near / stored.name if (near / stored.name).is_dir() else stored
+        path = _locate(segment["path"], near)
         try:
-            if not path.is_dir():
-                raise UsageError(f"{near / stored.name} is missing.")
-            recording = formats.read(path, formats.ReadOptions(out_of_bounds="keep"))
+            require(remote.exists(path), f"{path} is missing.")
+            with remote.local_folder(path) as folder:
+                changed = "checksum" in segment and segment["checksum"] != _checksum(folder)
+                require(not changed, f"{path} has changed since it was saved.")
+                recording = formats.read(folder, formats.ReadOptions(out_of_bounds="keep"))
+            require(recording.num_rows == segment["stop"] - segment["start"], f"{path} has other rows.")
         except UsageError as error:
             lost, reason = lost + segment["stop"] - max(segment["start"], first), reason or str(error)
             continue
         if segment["start"] < first:
             recording = recording.select(np.flatnonzero(recording.index >= first))
-        yield Segment(path=str(path), start=segment["start"], stop=segment["stop"]), recording
+        yield segment | {"path": path}, recording
     if lost:
         warnings.warn(
             f"Resuming without {lost:,} transitions of the replay buffer: {reason} Keep the folder "
@@ -127,15 +138,34 @@ def _readable(segments: list[Segment], first: int, near: Path) -> Iterator[tuple
         )
 
 
-def _brought_into(folder: Path, segment: Segment) -> Segment:
+def _locate(stored: str, near: remote.AnyPath) -> str:
+    """Beside the checkpoint, or else where it was written."""
+    name = os.path.basename(stored)
+    # Expired side files are deleted, so a checkpoint must not pass any other folder off as one.
+    require(re.fullmatch(r"rank\d+-\d+-\w+", name), f"The checkpoint names {stored} as a side file.")
+    beside = remote.join(near, name)
+    reachable = remote.server_of(stored) in ("", remote.server_of(near))  # It does not get to pick a server.
+    return stored if not remote.exists(beside) and reachable and remote.exists(stored) else beside
+
+
+def _checksum(folder: Path) -> int:
+    """Of our own files only: a file manager may add hidden ones."""
+    total = 0
+    for path in sorted([*folder.glob("[!.]*.npy"), *folder.glob(replay.MARKER)]):
+        with path.open("rb") as file:
+            while block := file.read(2**24):
+                total = zlib.crc32(block, total)
+    return total
+
+
+def _brought_into(folder: str, segment: Segment) -> Segment:
     """A resumed run takes the earlier run's segments along, so that each run folder stands alone."""
-    source = Path(segment["path"])
-    if source.parent == folder:
-        return segment
-    if not (target := folder / source.name).exists():
-        with atomic_write(target) as partial:
-            shutil.copytree(source, partial, copy_function=_link_or_copy)
-    return Segment(path=str(target), start=segment["start"], stop=segment["stop"])
+    source = segment["path"]
+    target = remote.join(folder, os.path.basename(source))
+    if target != source and not remote.exists(target):
+        with remote.local_folder(source) as local, atomic_write(target) as partial:
+            shutil.copytree(local, partial, copy_function=_link_or_copy)
+    return segment | {"path": target}
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -1,0 +1,67 @@
+"""Giving each run an output folder that no other run writes to."""
+
+import itertools
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from filelock import FileLock, Timeout
+from lightning.pytorch import Trainer
+
+from lightning_sac.utils import remote
+
+LOCK = ".lock"
+
+
+def run_folder(trainer: Trainer) -> str:
+    """`SAVE_DIR/NAME/VERSION` of the first logger. `trainer.log_dir` is one folder for all runs of some."""
+    if not trainer.loggers:
+        return remote.absolute(trainer.default_root_dir)
+    logger = trainer.loggers[0]
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    folder = remote.absolute(logger.save_dir or trainer.default_root_dir)
+    for part in filter(None, (str(logger.name), version)):
+        folder = remote.join(folder, part)
+    return folder
+
+
+class FolderClaim:
+    """Holds a lock on a local folder. The system lifts it however the process ends."""
+
+    def __init__(self) -> None:
+        self._lock: Any = None
+
+    def take(self, wanted: str, is_free: Callable[[str], bool]) -> str:
+        """The first of `wanted`, `wanted-v1` and so on that is free, and that no live run holds."""
+        self.release()
+        folders = itertools.chain([wanted], (f"{wanted}-v{number}" for number in itertools.count(1)))
+        # The second look is for a run that finished between the first and the lock.
+        return next(
+            folder for folder in folders if is_free(folder) and self._hold(folder) and is_free(folder)
+        )
+
+    def release(self) -> None:
+        if self._lock is not None:
+            with suppress(OSError):
+                os.unlink(self._lock.lock_file)
+            self._lock.release()
+        self._lock = None
+
+    def _hold(self, folder: str) -> bool:
+        self.release()
+        if remote.is_url(folder):
+            return True
+        os.makedirs(folder, exist_ok=True)
+        lock = FileLock(os.path.join(folder, LOCK), timeout=0, thread_local=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            return False
+        except NotImplementedError:  # Some cluster file systems have no locks.
+            return True
+        self._lock = lock
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_lock": None}

@@ -1,0 +1,21 @@
+"""Decisions that all ranks must take after the same update, though each has its own clock and signals."""
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_sac.training.trainers import ranks_of
+
+VOTE_INTERVAL = 16
+"""Updates between two votes of several ranks."""
+
+
+def is_time_to_vote(trainer: Trainer) -> bool:
+    return trainer.world_size == 1 or trainer.global_step % VOTE_INTERVAL == 0
+
+
+def agree(trainer: Trainer, *votes: int) -> list[int]:
+    """The highest of all ranks' votes on each question."""
+    if trainer.world_size == 1:
+        return list(votes)
+    tensor = torch.tensor(votes, dtype=torch.int64, device=trainer.strategy.root_device)
+    return ranks_of(trainer).max_(tensor).tolist()

@@ -1,0 +1,263 @@
+"""Each run has its own checkpoints, wherever and however Lightning stores them."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from lightning.pytorch import callbacks as lightning_callbacks
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+from lightning.pytorch.tuner import Tuner
+
+from lightning_sac import SAC, Policy, ReplayDataModule, UsageError
+from lightning_sac.callbacks import Checkpoints
+from lightning_sac.cli import main
+from lightning_sac.export.checkpoint import find_checkpoint, read_checkpoint
+from lightning_sac.export.runs import newest_run, record_run
+from lightning_sac.utils import remote
+from tests.toys import At, Counter, differing, fit, last, logs, online, step_of, tiny, trainer, weights
+
+PLACES = [
+    *("root/lightning_logs/version_9/checkpoints", "root/lightning_logs/version_10/checkpoints"),
+    *("root/checkpoints", "root/checkpoints-v1", "root/project/a1b2/checkpoints", "else[where]/x"),
+]
+
+
+def leave_run(folder, root=None):
+    os.makedirs(folder, exist_ok=True)
+    Path(folder, "last.ckpt").touch()
+    if root is not None:
+        record_run(str(folder), str(root))
+
+
+@settings(max_examples=30)
+@given(starts=st.lists(st.sampled_from(PLACES), min_size=1, max_size=6), random=st.randoms())
+def test_last_is_the_run_that_started_last_whatever_the_file_times(starts, random):
+    with tempfile.TemporaryDirectory() as name:
+        top = Path(name).resolve()
+        for place in starts:
+            leave_run(top / place, top / "root")
+        for path in top.rglob("*"):
+            os.utime(path, (random.randrange(2**30),) * 2)
+        assert newest_run(top / "root") == str(top / starts[-1])
+
+
+def test_runs_without_a_record_go_by_their_numbers_or_are_named(tmp_path):
+    for version in (10, 9):
+        leave_run(tmp_path / f"logs/version_{version}/checkpoints")
+    assert newest_run(tmp_path).endswith("version_10/checkpoints")
+    leave_run(tmp_path / "other/checkpoints")
+    with pytest.raises(UsageError, match=r"newest: .*version_10.*other"):
+        newest_run(tmp_path)
+    leave_run(tmp_path / "a", tmp_path)
+    assert newest_run(tmp_path) == str(tmp_path / "a")
+
+
+def test_a_record_of_version_1_opens(tmp_path):
+    for name, started in (("a", 2), ("b", 1)):
+        leave_run(tmp_path / name)
+        (tmp_path / name / "run.json").write_text(json.dumps({"version": 1, "started": started}))
+    Path("root/.lightning_sac_runs").mkdir(parents=True)
+    Path("root/.lightning_sac_runs/x.json").write_text(
+        json.dumps({"version": 1, "folder": str(tmp_path / "b")})
+    )
+    assert (newest_run(tmp_path), newest_run("root")) == (str(tmp_path / "a"), str(tmp_path / "b"))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "place",
+    [
+        ["--trainer.logger=CSVLogger", "--trainer.logger.save_dir=NAME"],
+        [
+            "--trainer.logger=TensorBoardLogger",
+            "--trainer.logger.save_dir=logs",
+            "--trainer.logger.name=NAME",
+        ],
+        ["--trainer.callbacks+=lightning_sac.callbacks.Checkpoints", "--trainer.callbacks.dirpath=NAME"],
+        ["--config={trainer: {logger: [{class_path: CSVLogger, init_args: {save_dir: ., version: NAME}}]}}"],
+    ],
+)
+def test_two_jobs_in_one_folder_each_resume_their_own_run(place, monkeypatch):
+    starts = []
+    monkeypatch.setattr(SAC, "on_train_start", lambda model: starts.append(model.global_step))
+    tiny_run = "--data.random_steps=9", "--data.batch_size=4", "--trainer.limit_val_batches=0"
+    for name, steps in (("a", 2), ("b", 1), ("a", 3)):
+        own = [option.replace("NAME", name) for option in place]
+        main(["fit", "--ckpt_path=last", *own, *tiny_run, f"--trainer.max_steps={steps}"])
+    assert starts == [0, 0, 2]
+    assert step_of(find_checkpoint("last")) == 3
+
+
+def test_a_run_that_has_not_saved_yet_keeps_its_folder(tmp_path):
+    others = []
+    start_other = At(0, lambda: others.append(fit(tiny(), online(), tmp_path, steps=2)))
+    first = fit(tiny(), online(), tmp_path, steps=3, callbacks=[start_other])
+    assert (step_of(last(first)), step_of(last(others[0]))) == (3, 2)
+
+
+def test_two_resumes_of_one_checkpoint_at_once_do_not_share_a_folder(tmp_path):
+    path, others = last(fit(tiny(), online(), tmp_path, steps=1)), []
+    start_other = At(1, lambda: others.append(fit(SAC(), online(), tmp_path, 2, path)))
+    first = fit(SAC(), online(), tmp_path, 3, path, callbacks=[start_other])
+    assert (last(first), step_of(path), step_of(last(others[0]))) == (path, 3, 2)
+
+
+def test_last_in_python_is_the_newest_run_or_names_it(tmp_path):
+    for steps in (1, 2):
+        fit(tiny(), online(), tmp_path, steps=steps)
+    with pytest.warns(UserWarning, match="a later run has its checkpoints in .*checkpoints-v1"):
+        fit(SAC(), online(), tmp_path / "other", 2, tmp_path / "checkpoints/last.ckpt")
+    resumed = fit(SAC(), online(), tmp_path, 3, "last", callbacks=[Checkpoints()])
+    assert resumed.ckpt_path == last(resumed) == str(tmp_path / "checkpoints-v1/last.ckpt")
+
+
+class Scored(Counter):
+    """Each validation returns the next of these numbers."""
+
+    scores = iter(())
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, next(Scored.scores) if self.t == self.length else 0, *rest
+
+
+def scored(root, scores, steps, path=None, **options):
+    Scored.scores = iter(scores)
+    return fit(tiny(), online(eval_env=Scored, updates_per_epoch=2), root, steps, path, **options)
+
+
+def test_a_new_run_leaves_an_earlier_best_alone(tmp_path):
+    os.unlink(last(scored(tmp_path, [5], 2)))
+    assert not scored(tmp_path, [], 1).checkpoint_callback.best_model_path
+    assert step_of("checkpoints/best.ckpt") == 2
+    with pytest.raises(UsageError, match=r"no best\.ckpt"):
+        find_checkpoint("best")
+
+
+def test_a_best_that_is_newer_than_the_last_save_is_not_replaced_by_a_worse_one(tmp_path):
+    path = last(scored(tmp_path, [1], 3))
+    shutil.copy(path, "early.ckpt")
+    scored(tmp_path, [9], 5, path)
+    shutil.copy("early.ckpt", path)  # As if the run had been killed before its next save.
+    scored(tmp_path, [2, 3], 7, path)
+    assert read_checkpoint("checkpoints/best.ckpt")["about"]["scores"]["val/return"] == 9
+
+
+def test_a_resume_takes_only_its_own_runs_best_along(tmp_path):
+    path = last(scored(tmp_path / "a", [1], 3))
+    shutil.copy(scored(tmp_path / "b", [9], 2).checkpoint_callback.best_model_path, "a/checkpoints")
+    assert step_of(scored(tmp_path / "c", [2], 5, path).checkpoint_callback.best_model_path) == 4
+
+
+def test_resuming_best_keeps_the_later_last(tmp_path):
+    scored(tmp_path, [9, 1, 1], 6)
+    resumed = scored(tmp_path, [1], 3, "checkpoints/best.ckpt")
+    assert (step_of("checkpoints/last.ckpt"), step_of(last(resumed))) == (6, 3)
+
+
+@pytest.fixture
+def url():
+    return f"memory://bucket/{uuid.uuid4().hex}"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_run_lives_and_resumes_in_a_remote_folder(url):
+    data, options = (lambda: online("Pendulum-v1", buffer={"capacity": 12})), {"limit_val_batches": 0}
+    callbacks, logger = [Checkpoints(every_n_steps=6)], CSVLogger(url)
+    run = fit(model := tiny(), first := data(), url, steps=30, logger=logger, callbacks=callbacks, **options)
+    assert last(run) == f"{url}/lightning_logs/version_0/checkpoints/last.ckpt"
+    assert len(remote.names_in(f"{url}/lightning_logs/version_0/checkpoints/replay")) <= 4
+    assert not differing(weights(model), weights(SAC.load_from_checkpoint(last(run))))
+    assert Policy.load(last(run))([1, 0, 0]) == pytest.approx(model([1, 0, 0]).numpy(), abs=1e-5)
+
+    fit(SAC(), resumed := data(), url, steps=31, ckpt_path=last(run), **options)
+    assert [step["action"] for step in resumed.replay][:-1] == [step["action"] for step in first.replay][1:]
+    remote.filesystem(url).rm(f"{url}/lightning_logs", recursive=True)
+    main(
+        [
+            "fit",
+            "--ckpt_path=last",
+            f"--trainer.default_root_dir={url}",
+            "--trainer.max_steps=32",
+            "--trainer.logger=false",
+        ]
+    )
+    assert step_of(find_checkpoint("last", url)) == 32
+    assert not os.listdir()
+
+
+def test_a_checkpoint_does_not_choose_the_server_of_its_side_files(url):
+    run = fit(tiny(), online(), url, steps=1)
+    Path("copy.ckpt").write_bytes(remote.read_bytes(last(run)))
+    with pytest.warns(UserWarning, match="without 12 transitions"):
+        fit(SAC(), online(), steps=2, ckpt_path="copy.ckpt")
+
+
+class SlowDisk(TorchCheckpointIO):
+    def save_checkpoint(self, *arguments, **options):
+        time.sleep(0.05)
+        super().save_checkpoint(*arguments, **options)
+
+
+def test_asynchronous_saving(tmp_path):
+    run = fit(
+        model := tiny(), online(updates_per_epoch=2), tmp_path, 5, plugins=[AsyncCheckpointIO(SlowDisk())]
+    )
+    assert not differing(weights(model), weights(last(run)))
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.parametrize(("seconds", "steps"), [(0, [1, 2, 3]), (3600, [])])
+def test_a_users_callback_saves_by_time(tmp_path, seconds, steps):
+    own = ModelCheckpoint("own", train_time_interval=timedelta(seconds=seconds), save_top_k=-1)
+    fit(tiny(), ReplayDataModule(logs()), tmp_path, steps=3, callbacks=[own])
+    assert sorted(map(step_of, Path("own").glob("*.ckpt"))) == steps
+
+
+@pytest.mark.parametrize(
+    ("where", "device"),
+    [
+        ({"cuda:0": "cpu"}, "cpu"),
+        (lambda storage, _: storage, "cpu"),
+        (torch.device("cpu"), "cpu"),
+        ("meta", "meta"),
+    ],
+)
+def test_map_location_is_that_of_torch_load(tmp_path, where, device):
+    path = last(fit(tiny(), ReplayDataModule(logs()), tmp_path, steps=1))
+    assert SAC.load_from_checkpoint(path, map_location=where).agent.action_scaler.low.device.type == device
+
+
+def test_a_trainer_that_has_loaded_a_checkpoint_fits_a_new_model(tmp_path):
+    run = trainer(steps=3)
+    run.test(SAC(), online(), ckpt_path=last(fit(tiny(), online(), tmp_path, steps=1)), verbose=False)
+    run.fit(tiny(), datamodule=online())
+    assert run.global_step == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("EMAWeightAveraging", ()), ("StochasticWeightAveraging", (0.1,))]
+)
+def test_weight_averaging_is_refused_by_name(name, arguments):
+    with pytest.raises(UsageError, match=f"{name} is not supported"):
+        fit(tiny(), online(), callbacks=[getattr(lightning_callbacks, name)(*arguments)])
+
+
+@pytest.mark.parametrize("search", ["lr_find", "scale_batch_size"])
+def test_the_tuner_is_refused_and_leaves_the_trainer_usable(search):
+    run = trainer(steps=2)
+    with pytest.raises(UsageError, match="The Tuner"):
+        getattr(Tuner(run), search)(tiny(), datamodule=online())
+    run.fit(tiny(), datamodule=online())
+    assert run.global_step == 2
