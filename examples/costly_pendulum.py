@@ -20,7 +20,7 @@ class CostlyPendulum(PendulumEnv):
         return *outcome, info | {"cost": float(action[0] / self.max_torque) ** 2}
 
 
-def main(steps: int = 8000, seed: int = 0, cost_limit: float = 0.1) -> dict[str, float]:
+def main(steps: int = 16_000, seed: int = 0, cost_limit: float = 0.1) -> dict[str, float]:
     lightning.seed_everything(seed)
     model = Lagrangian(cost_limit)
     data = ReplayDataModule(env=CostlyPendulum, gym={"max_episode_steps": 200}, extras=["cost"])
