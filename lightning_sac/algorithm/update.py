@@ -91,14 +91,15 @@ class Update:
             with evaluating(agent.encoder, agent.actor):
                 seen = next_features if agent.shared else agent.encoder(self.next_observation)
                 self.next_action, self.next_log_prob = agent.actor.sample(seen, self.draws.noise[0])
-            encoder = agent.target_encoder
-            inputs = next_features if encoder is None else encoder(self.next_observation), self.next_action
-            if joint:
-                inputs = torch.cat([features, inputs[0]]), torch.cat([self.action, self.next_action])
-            self.next_prediction = agent.target_critic(*inputs)[:, -size:]
+            action = torch.cat([self.action, self.next_action]) if joint else self.next_action
+            if agent.target_encoder is not None:
+                seen = agent.target_encoder(self.joined_observations if joint else self.next_observation)
+            else:
+                seen = torch.cat([features, next_features]) if joint else next_features
+            self.next_prediction = agent.target_critic(seen, action)[:, -size:]
             if self.draws.target_critics is not None:
                 self.next_prediction = self.next_prediction[self.draws.target_critics]
-        inputs = (torch.cat([features, next_features]), inputs[1]) if joint else (features, self.action)
+        inputs = (torch.cat([features, next_features]), action) if joint else (features, self.action)
         self.prediction = agent.critic(*inputs)[:, :size]
         self.q = agent.critic.value(self.prediction)
 
