@@ -32,6 +32,7 @@ class Feature:
         std: Their standard deviation.
         alias: The environment's name for this key, where the data set has another.
         resized: Images of another size are brought to this one.
+        reach: How far from its mean an element may lie before `mean_std` and `min_max` clip it.
     """
 
     shape: tuple[int, ...]
@@ -42,6 +43,7 @@ class Feature:
     std: list[float] | None = None
     alias: str | None = None
     resized: bool = False
+    reach: list[float] | None = None
 
     @property
     def size(self) -> int:

@@ -1,15 +1,21 @@
 """Statistics of the training rows."""
 
 import math
-from dataclasses import dataclass
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lightning_sac.core.batch import RewardSummary
+from lightning_sac.core.outliers import GAP, few_of, wild_values
 from lightning_sac.core.spec import Feature, is_image, mask_key
 from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.returns import RewardTracker, combine, summarize_rewards
 
+__all__ = ["RewardTracker", "combine", "describe_rows", "summarize_rewards"]
+
+LEAST_REACH, MARGIN = 5.0, 1.5
+"""A state is clipped at so many deviations, or at so many times the furthest in the data if that is more."""
 MAX_VALUES = 2**25
 """More values of one key than this are thinned out evenly, so a huge set is not read for its mean."""
 
@@ -34,57 +40,34 @@ def describe_rows(recording: EpisodeTable, rows: np.ndarray) -> dict[str, Featur
             low, high = ([0.0], [255.0]) if values.dtype == np.uint8 else (low, high)
             features[key] = Feature(shape, "image", low, high, mean, std)
         else:
-            features[key] = Feature(shape, "vector", *_moments(values.reshape(len(some), math.prod(shape))))
+            features[key] = _describe_state(key, shape, values.reshape(len(some), math.prod(shape)))
     return dict(sorted(features.items()))
 
 
-def summarize_rewards(rewards: np.ndarray, terminated: np.ndarray, discount: float) -> RewardSummary:
-    """What `RewardTracker` would report after these steps in a row."""
-    running = rewards.astype(np.float64)
-    carry = np.append(0, discount * ~terminated[:-1])
-    reach = 1
-    while reach < len(running) and carry.max() > 1e-9:  # A scan that doubles its reach on each pass.
-        running[reach:] += carry[reach:] * running[:-reach]
-        carry[reach:] = carry[reach:] * carry[:-reach]
-        reach *= 2
-    return RewardSummary(*map(float, (running.std(), np.abs(running).max(), rewards.min(), rewards.max())))
-
-
-def combine(first: RewardSummary, second: RewardSummary) -> RewardSummary:
-    """A summary that covers both."""
-    widest = RewardSummary(*map(max, first, second))
-    return widest._replace(lowest=min(first.lowest, second.lowest))
-
-
-@dataclass
-class RewardTracker:
-    """Follows the discounted sum of past rewards in each environment, as a guide to the size of values.
-
-    The sum restarts on termination only, since values bootstrap through a time limit too.
-    """
-
-    running: list[float]
-    count: int = 0
-    mean: float = 0.0
-    squares: float = 0.0
-    peak: float = 0.0
-    lowest: float = math.inf
-    highest: float = -math.inf
-
-    def add(self, env: int, reward: float, terminated: bool, discount: float) -> None:
-        value = discount * self.running[env] + reward
-        self.running[env] = 0.0 if terminated else value
-        self.count += 1
-        shift = value - self.mean
-        self.mean += shift / self.count
-        self.squares += shift * (value - self.mean)
-        self.peak = max(self.peak, abs(value))
-        self.lowest, self.highest = min(self.lowest, reward), max(self.highest, reward)
-
-    def summary(self) -> RewardSummary:
-        if not self.count:
-            return RewardSummary()
-        return RewardSummary(math.sqrt(self.squares / self.count), self.peak, self.lowest, self.highest)
+def _describe_state(key: str, shape: tuple[int, ...], values: np.ndarray) -> Feature:
+    """From `[N, size]` values, leaving out those that are wild."""
+    if not len(values):
+        return Feature(shape)
+    low, high, mean, std = moments = np.array(_moments(values))
+    # Wild values are few and make up most of the variance, so they lie many deviations out.
+    most = min(max(few_of(len(values)), len(values) // 100), len(values) // 4)
+    suspect = np.maximum(high - mean, mean - low) > min(GAP, math.sqrt(len(values) / (most or 1)) / 2) * std
+    found = []
+    for element in np.flatnonzero(suspect):
+        column = values[:, element]
+        if 0 < (wild := wild_values(column)).sum() <= most:
+            moments[:, element] = np.ravel(_moments(column[~wild, None]))
+            found.append((element, max(column[wild].tolist(), key=abs)))
+    if found:
+        element, value = found[0]
+        warnings.warn(
+            f"The observation {key!r} has outliers in {len(found)} of its elements, such as {value:g} in "
+            f"element {element}, whose other values run from {low[element]:.4g} to {high[element]:.4g}. They "
+            "are left out of its statistics, and are clipped when it is normalised.",
+            stacklevel=2,
+        )
+    reach = np.maximum(LEAST_REACH * std, MARGIN * np.maximum(high - mean, mean - low))
+    return replace(Feature(shape, "vector", *moments.tolist()), reach=reach.tolist())
 
 
 def _moments(values: np.ndarray) -> list[Any]:

@@ -8,7 +8,7 @@ from lightning_sac.core.observations import Arrays
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.replay.ring import Layout, RingBuffer
-from lightning_sac.data.statistics import RewardTracker
+from lightning_sac.data.returns import RewardTracker
 from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act, ObservationAdapter
 from lightning_sac.envs.vector import Environments, EnvStep

@@ -18,7 +18,7 @@ from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.critic import Critic
 from lightning_sac.networks.encoders.backbone import FrozenCameras
 from lightning_sac.networks.encoders.joint import build_encoder, output_size, prepared
-from lightning_sac.networks.heads import CriticHead
+from lightning_sac.networks.heads import CategoricalHead, CriticHead
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.networks.normalizers import ActionScaler, ObservationNormalizer, RewardScale
 from lightning_sac.networks.temperature import Temperature
@@ -120,7 +120,9 @@ class Agent(PolicyNetwork):
         self.target_encoder = None if settings.encoder.target is False else target_copy(self.critic_encoder)
         self.target_critic = target_copy(self.critic)
         self.temperature = Temperature(spec.action_size, settings.temperature)
-        self.reward_scale = RewardScale(settings.critic.support, settings.discount)
+        head = self.critic.head  # A head of the user's has a support of its own.
+        support = float(head.atoms[-1]) if isinstance(head, CategoricalHead) else settings.critic.support
+        self.reward_scale = RewardScale(support, settings.discount)
         adaptive = settings.offline.adaptive
         self.behavior = BehaviorModel(self.width, spec.action_size, settings.actor) if adaptive else None
         self.register_buffer("halted", torch.tensor(False), persistent=False)

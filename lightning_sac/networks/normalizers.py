@@ -1,40 +1,67 @@
 """From raw observations, actions and rewards to the learner's units. All of it is saved with the model."""
 
-import math
+import warnings
 from typing import get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_sac.core.batch import Observation, RewardSummary
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import suggestion
+from lightning_sac.core.outliers import GAP, wild_values
 from lightning_sac.core.spec import DataSpec, Feature
 from lightning_sac.errors import require
 from lightning_sac.settings import Normalization, NormalizationSettings
 
-CONSTANT = 1e-6
-"""A dimension that spreads less than this is only shifted: dividing would blow up any later change."""
+SMALL = 1e-6
+"""A smaller spread may be rounding alone. Dividing by that would blow up any later change."""
 
 
 class Affine(nn.Module):
-    """`(x - center) / spread`."""
+    """`(x - center) / spread`. A constant element is only shifted."""
 
-    limit = math.inf
     center: Tensor
     spread: Tensor
 
     def __init__(self, center: Tensor, spread: Tensor) -> None:
         super().__init__()
         self.register_buffer("center", center.clone())
-        self.register_buffer("spread", _usable(spread))
+        self.register_buffer("spread", usable_spread(spread, center))
 
     def forward(self, x: Tensor) -> Tensor:
         return x.to(self.center.dtype, copy=True).sub_(self.center).div_(self.spread)
 
 
+class ClippedAffine(Affine):
+    """Clips each element at `reach` from the center, or as far out as it has since been trained on.
+
+    A joint that only jittered in the logs has a tiny spread, and would swamp the networks once it moves.
+    """
+
+    limit: Tensor
+
+    def __init__(self, center: Tensor, spread: Tensor, reach: Tensor) -> None:
+        super().__init__(center, spread)
+        self.register_buffer("limit", reach / self.spread)
+
+    def forward(self, x: Tensor) -> Tensor:
+        clipped = super().forward(x).clamp(-self.limit, self.limit)
+        # Infinity must reach the loss, where it is reported.
+        return clipped.masked_fill(x.isinf(), torch.nan) if self.training else clipped
+
+    def update(self, x: Tensor, ranks: DistributedContext) -> None:
+        x = super().forward(x.reshape(-1, *self.center.shape))
+        x = _without_wild(x, torch.zeros_like(self.center), torch.ones_like(self.center))
+        self.limit.copy_(ranks.max_(self.limit.maximum(x.abs().nan_to_num(0, 0).amax(0))))
+
+
 class RunningNormalizer(Affine):
-    """Standardises by the moments of all batches that `update` was given, and clips at `limit`."""
+    """Standardises by the moments of all batches that `update` was given, and clips at `limit`.
+
+    Wild values do not count towards the moments.
+    """
 
     limit = 10.0
     variance: Tensor
@@ -50,15 +77,22 @@ class RunningNormalizer(Affine):
 
     def update(self, x: Tensor, ranks: DistributedContext) -> None:
         x = x.to(self.center.dtype).reshape(-1, *self.center.shape)
+        x = _without_wild(x, self.center, self.variance.sqrt())
         mean = ranks.mean(x.mean(0))
         variance = ranks.mean((x - mean).square().mean(0))
         if not variance.isfinite().all():
-            return  # The loss will report it.
+            if len(x) and x.isfinite().all() and variance.isinf().any():
+                warnings.warn(
+                    f"An observation is too large to be normalised, as its square is beyond {x.dtype}. "
+                    "Scale it down at its source.",
+                    stacklevel=2,
+                )
+            return  # The loss will report NaN.
         self.batches += 1
         weight, shift = 1 / int(self.batches), mean - self.center
         self.variance.lerp_(variance + (1 - weight) * shift.square(), weight)
         self.center.add_(shift, alpha=weight)
-        self.spread.copy_(_usable(self.variance.sqrt()))
+        self.spread.copy_(usable_spread(self.variance.sqrt(), self.center))
 
 
 class OneHot(nn.Module):
@@ -113,7 +147,7 @@ class ObservationNormalizer(nn.Module):
 
     def update(self, observation: Observation, ranks: DistributedContext) -> None:
         for key, part in zip(self.features, self.parts, strict=True):
-            if isinstance(part, RunningNormalizer):
+            if isinstance(part, RunningNormalizer | ClippedAffine):
                 part.update(observation[key], ranks)
 
 
@@ -145,6 +179,9 @@ class RewardScale(nn.Module):
     It is the larger of the deviation of the running discounted return, and its peak over `support`. A
     policy may become better than any episode seen, offline above all. So while Q-values press against
     an end of the support and the rewards allow more, the scale grows.
+
+    Attributes:
+        warned: Whether the user has been told of values that the critics cannot hold.
     """
 
     value: Tensor
@@ -153,6 +190,7 @@ class RewardScale(nn.Module):
     def __init__(self, support: float, discount: float) -> None:
         super().__init__()
         self.support, self.horizon = support, 1 / max(1 - discount, 1e-4)
+        self.warned = False
         self.register_buffer("value", torch.ones(()))
         self.register_buffer("floor", torch.zeros(()))
 
@@ -169,8 +207,24 @@ class RewardScale(nn.Module):
         self.floor.fill_(floor)
 
 
-def _usable(spread: Tensor) -> Tensor:
-    return spread.where(spread > CONSTANT, 1)
+def usable_spread(spread: Tensor, center: Tensor) -> Tensor:
+    """`spread` in any units, but 1 where it is only float32's rounding of `center`, or a simulator's of 0."""
+    rounding = (4 * torch.finfo(torch.float32).eps * center.abs()).clamp(min=1e-12 * spread.max())
+    return spread.where(spread > rounding.clamp(max=SMALL), 1)
+
+
+def _without_wild(x: Tensor, center: Tensor, deviation: Tensor) -> Tensor:
+    """`x` `[N, ...]` with the median in place of each wild value. The others are of earlier values."""
+    if not len(x):
+        return x
+    far = (x - center).abs().amax(0) > 3 * GAP * deviation  # Nothing nearer is wild.
+    if not far.any():
+        return x
+    values, deviations = x.detach().reshape(len(x), -1).cpu().numpy().copy(), deviation.flatten().tolist()
+    for element in far.flatten().nonzero().flatten().tolist():
+        column = values[:, element]
+        column[wild_values(column, deviations[element])] = np.median(column)
+    return torch.from_numpy(values).to(x.device).reshape(x.shape)
 
 
 def _method(key: str, feature: Feature, spec: DataSpec, settings: NormalizationSettings) -> str:
@@ -200,8 +254,8 @@ def _normalizer(key: str, feature: Feature, method: str) -> nn.Module:
     source = "a data set" if method == "mean_std" else "a data set or finite bounds"
     require(None not in statistics, f"{method} normalisation of {key} needs {source}. Use running instead.")
     first, second = (torch.tensor(values).reshape(shape) for values in statistics)
-    return (
-        Affine(first, second)
-        if method == "mean_std"
-        else Affine(first / 2 + second / 2, second / 2 - first / 2)
-    )
+    if method == "min_max":
+        first, second = first / 2 + second / 2, second / 2 - first / 2
+    if feature.reach is None:
+        return Affine(first, second)
+    return ClippedAffine(first, second, torch.tensor(feature.reach).reshape(shape))

@@ -13,7 +13,7 @@ from lightning_sac.networks.encoders.joint import Concatenate
 from lightning_sac.networks.ensemble import EnsembleBatchNorm, EnsembleLinear
 from lightning_sac.networks.heads import GaussianHead
 from lightning_sac.networks.mlp import MLP, HiddenLayer
-from lightning_sac.networks.normalizers import Affine, RunningNormalizer
+from lightning_sac.networks.normalizers import Affine, ClippedAffine, RunningNormalizer
 
 
 class NumpyPolicy:
@@ -30,7 +30,7 @@ class NumpyPolicy:
         parts: Any = network.normalizer.parts
         self._center = self._by_column([part.center for part in parts])
         self._spread = self._by_column([part.spread for part in parts])
-        self._limit = self._by_column([part.limit for part in parts])
+        self._limit = self._by_column([getattr(part, "limit", np.inf) for part in parts])
         self._floor = -self._limit
         hidden: Any = mlp.layers
         layers = [*(_affine(layer.linear, layer.norm) for layer in hidden), _affine(mlp.output, None)]
@@ -49,7 +49,9 @@ class NumpyPolicy:
         return (
             network.action_scaler.low.device.type == "cpu"
             and type(network.encoder) is Concatenate
-            and all(type(part) in (Affine, RunningNormalizer) for part in network.normalizer.parts)
+            and all(
+                type(part) in (Affine, ClippedAffine, RunningNormalizer) for part in network.normalizer.parts
+            )
             and (type(network.actor), type(network.actor.head)) == (Actor, GaussianHead)
             and type(network.actor.mlp) is MLP
             and network.actor.settings.norm != "layer"

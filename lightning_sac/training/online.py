@@ -1,7 +1,6 @@
 """One rank's online data: its ring, the pace at which it is filled, and its part of a checkpoint."""
 
 import math
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,8 @@ from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.replay.memory import CPU, choose_device
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.replay.segments import SegmentLog, reshard
+from lightning_sac.data.returns import RewardTracker
 from lightning_sac.data.settings import BufferSettings
-from lightning_sac.data.statistics import RewardTracker
 from lightning_sac.envs.collector import Collector, layout_of
 from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act
@@ -133,7 +132,8 @@ class OnlineData:
         self.interventions.end_runs([])
         self.collector.interventions = self.interventions
         if rewards is not None:
-            self.collector.rewards = replace(rewards, running=[0.0] * envs.count)
+            rewards.restart(envs.count)
+            self.collector.rewards = rewards
 
     def advance(self, steps: float, act: Act | None) -> None:
         """Collect for one update. One of several ranks goes on after a failure, until all can save."""
@@ -167,7 +167,7 @@ class OnlineData:
             "scheduled": self.scheduled,
             "collected": self.collected,
             "next_episode": self.collector.next_episode,
-            "rewards": asdict(self.collector.rewards),
+            "rewards": self.collector.rewards.state(),
         }
 
     def _start_interventions(self, layout: Layout, saved: list[dict[str, Any]], near: str) -> None:
@@ -189,4 +189,4 @@ class OnlineData:
             self.scheduled = total / self.ranks.count
             self.collected = (total + self.ranks.rank) // self.ranks.count
             first_episode = len(saved) * max(state["next_episode"] for state in saved)
-        return first_episode, RewardTracker(**own["rewards"])
+        return first_episode, RewardTracker.from_state(own["rewards"])

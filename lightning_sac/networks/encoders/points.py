@@ -11,7 +11,7 @@ from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import describe
 from lightning_sac.core.spec import Feature
 from lightning_sac.errors import require
-from lightning_sac.networks.normalizers import CONSTANT, RunningNormalizer
+from lightning_sac.networks.normalizers import RunningNormalizer, usable_spread
 
 CHANNELS = (32, 32)
 
@@ -27,7 +27,7 @@ class PointScale(RunningNormalizer):
         super().update(x, ranks)
         if self.coordinates:
             shared = self.variance[self.coordinates].mean().sqrt()
-            self.spread[self.coordinates] = shared.where(shared > CONSTANT, 1)
+            self.spread[self.coordinates] = usable_spread(shared, self.center[self.coordinates].abs().max())
 
 
 class CloudEncoder(nn.Module):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_sac.algorithm.support import clip_wild_rewards
 from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays
@@ -36,7 +37,7 @@ class Backends:
         elif self.current.name in FASTEST.values() and self._fingerprint(batch) != self._seen:
             name = self.current.name
             self._use(name, coverage.reason_to_decline(name, self.step, batch), batch)
-        return self.current.update(batch, draws)
+        return self.current.update(clip_wild_rewards(self.model.agent, self.model.settings, batch), draws)
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
         return self.current.explore(observation, noise)

@@ -23,6 +23,7 @@ DERIVED = {
     *(networks.Agent, networks.Actor, networks.Critic, networks.Temperature, BehaviorModel, Concatenate),
     *(networks.GaussianHead, networks.ScalarHead, networks.CategoricalHead, BehaviorCloning, Proximal),
     *(normalizers.ObservationNormalizer, normalizers.Affine, normalizers.RunningNormalizer),
+    normalizers.ClippedAffine,
     *(normalizers.ActionScaler, normalizers.RewardScale, mlp.MLP, mlp.HiddenLayer, nn.ReLU, nn.ModuleList),
     *(ensemble.EnsembleLinear, ensemble.EnsembleBatchNorm, ensemble.EnsembleLayerNorm),
 }

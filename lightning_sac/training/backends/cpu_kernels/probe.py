@@ -53,7 +53,7 @@ def _made_up_update(model: Any, step: OptimizerStep) -> tuple[Batch, Draws]:
     """Fresh weights give values near 0, under which most edits would not show. So they are redrawn."""
     agent, critic = model.agent, model.settings.critic
     for name, tensor in agent.state_dict().items():
-        if name.endswith(("running_var", "spread", "norm.weight")):
+        if name.endswith(("running_var", "spread", ".limit", "norm.weight")):
             tensor.uniform_(0.7, 1.3)
         elif tensor.is_floating_point() and not name.startswith("action_scaler"):
             tensor.normal_(0, tensor.shape[-1] ** -0.5 if name.endswith("weight") else 0.3)

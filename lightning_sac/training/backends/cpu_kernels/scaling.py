@@ -1,14 +1,16 @@
 """The normalisers of networks/normalizers.py on arrays. They read the modules' own memory."""
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
+import torch
 from numpy import float32, ndarray
 
 from lightning_sac.networks.agent import Agent
+from lightning_sac.networks.normalizers import ClippedAffine
 from lightning_sac.training.backends.cpu_kernels.compiling import kernel, view
 
-UNLIMITED = float32(np.inf)
+UNLIMITED = np.full(1, np.inf, float32)
 
 
 class Scaling:
@@ -21,8 +23,9 @@ class Scaling:
         for (key, feature), part in zip(
             agent.normalizer.features.items(), agent.normalizer.parts, strict=True
         ):
-            limit = float32(cast(float, part.limit))
-            self._parts.append((key, (view(part.center), view(part.spread), limit, first)))
+            limit = view(torch.as_tensor(getattr(part, "limit", np.inf), dtype=torch.float32))
+            strict = isinstance(part, ClippedAffine)
+            self._parts.append((key, (view(part.center), view(part.spread), limit, strict, first)))
             first += feature.size
 
     def features(self, observation: dict[str, Any], out: ndarray) -> None:
@@ -33,7 +36,7 @@ class Scaling:
 
     def to_unit(self, action: Any, out: ndarray) -> None:
         """Fill `[A, B]` from the environment's actions."""
-        _standardize(rows(action), self._middle, self._divisor, UNLIMITED, 0, out)
+        _standardize(rows(action), self._middle, self._divisor, UNLIMITED, False, 0, out)
 
     def to_environment(self, action: ndarray) -> ndarray:
         """The environment's actions from `[A, B]`. Whoever steps with them clips them."""
@@ -48,16 +51,19 @@ def rows(values: Any) -> ndarray:
 
 @kernel
 def _standardize(
-    x: ndarray, center: ndarray, spread: ndarray, limit: float32, first: int, out: ndarray
+    x: ndarray, center: ndarray, spread: ndarray, limits: ndarray, strict: bool, first: int, out: ndarray
 ) -> None:
-    """Column i of `x` goes to row `first + i`. `center` and `spread` have a value a column, or just one."""
+    """Column i of `x` goes to row `first + i`. The statistics have a value a column, or just one.
+
+    With `strict`, infinity becomes NaN where it would else be clipped.
+    """
     size, width = x.shape
     if size != out.shape[1] or first + width > len(out):
         raise ValueError("A column of the batch has the wrong shape.")
     for i in range(width):
-        shift, scale = center[i % len(center)], spread[i % len(spread)]
+        shift, scale, limit = center[i % len(center)], spread[i % len(spread)], limits[i % len(limits)]
         for b in range(size):
-            value = (x[b, i] - shift) / scale
+            value = float32(np.nan) if strict and np.isinf(x[b, i]) else (x[b, i] - shift) / scale
             out[first + i, b] = -limit if value < -limit else limit if value > limit else value
 
 
