@@ -23,7 +23,7 @@ class LossTerm(nn.Module, Part):
         """Make layers here, where `agent.width` and `agent.spec` give their sizes."""
 
     def before_update(self, batch: Batch, step: int) -> None:
-        """Runs before each update under every backend. Write what changes over time into a buffer here."""
+        """Runs before each update under every backend. `step` counts the updates so far."""
 
     def critic_losses(self, batch: Batch, update: Update) -> Losses:
         return {}

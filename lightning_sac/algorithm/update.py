@@ -116,12 +116,24 @@ class Update:
         self.policy_q = q.amin(0) if agent.actor.settings.q_reduction == "min" else q.mean(0)
         self.log("entropy", -self.log_prob)
 
+    def mode_at(self, observation: Observation) -> Tensor:
+        """`[B, A]`: the deterministic action at a normalised observation, with gradients for the actor.
+
+        It runs as at inference, so it moves no running statistics and does not depend on the other rows.
+        """
+        agent = self.agent
+        with evaluating(agent.encoder, agent.actor):
+            features = agent.encoder(observation)
+            return agent.actor(features.detach() if agent.shared else features)
+
     def td_error(self) -> Tensor:
         """`[B]`: the critics' mean distance from the target."""
         return (self.q.detach() - self.agent.critic.head.target_value(self.target)).abs().mean(0)
 
-    def log(self, name: str, value: Tensor) -> None:
+    def log(self, name: str, value: Tensor | float) -> None:
         """Log the mean of `value` as `train/NAME`, without minimising it."""
+        if not isinstance(value, Tensor):
+            value = self.reward.new_full((), value)
         self.metrics[name] = value.detach().float().mean() if value.ndim else value.detach()
 
     def minimize(self, phase: Phase, parts: Iterable[Losses]) -> None:

@@ -337,3 +337,26 @@ def test_an_actor_from_build_agent_ships_through_to_policy_and_is_never_rebuilt_
     assert model.to_policy()(STATES) == pytest.approx(model(STATES).numpy(), abs=1e-5)
     with pytest.raises(UsageError, match="changed in build_agent"):
         Policy.load(last(model.trainer))
+
+
+class Smooth(LossTerm):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    def actor_losses(self, batch, update):
+        gap = (update.mode_at(update.observation) - update.mode_at(update.next_observation)).square().mean()
+        update.log("gap", gap)
+        update.log("weight", self.weight)
+        return {"smooth_loss": self.weight * gap}
+
+
+@pytest.mark.parametrize("encoder", [{}, {"encode_states": True}, {"encode_states": True, "shared": False}])
+def test_mode_at_trains_the_actor_and_changes_nothing_at_a_weight_of_zero(encoder):
+    plain, idle, smooth = (
+        seeded_fit(lambda terms=terms: tiny(losses=terms, encoder=encoder, backend="eager"), steps=30)
+        for terms in ([], [Smooth(0)], [Smooth(1e4)])
+    )
+    assert not differing(weights(plain), weights(idle))
+    assert logged(smooth, "gap") < logged(idle, "gap")
+    assert logged(smooth, "weight") == 1e4
