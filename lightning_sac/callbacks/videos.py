@@ -12,7 +12,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from lightning_sac.callbacks.folders import FolderClaim, run_folder
 from lightning_sac.envs.make import make_one, rendering
 from lightning_sac.envs.wrappers import render
-from lightning_sac.errors import require
+from lightning_sac.errors import import_extra, require
 from lightning_sac.plots.video import Video, rollout_video
 from lightning_sac.training import compat
 from lightning_sac.utils import remote
@@ -41,6 +41,8 @@ class Videos(Callback):
     ) -> None:
         require(min(every, size, max_steps) >= 1, "every, size and max_steps must be at least 1.")
         require(format in ("gif", "mp4"), f"The format of videos is gif or mp4, not {format}.")
+        if format == "mp4":
+            import_extra("av", "video")
         self.every, self.format, self.size, self.max_steps = every, format, size, max_steps
         self.dirpath, self._validations = dirpath, 0
         self._env: Any = None

@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import signal
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +20,7 @@ from lightning_sac.envs.collector import Collector, layout_of
 from lightning_sac.envs.rollout import Act, refuse_endless
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
-from lightning_sac.errors import EnvironmentFailure, UsageError, require
+from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import find_checkpoint, read_checkpoint, refuse_other_task
 from lightning_sac.export.folder import SavedModel
 from lightning_sac.policy import load_network
@@ -86,6 +88,7 @@ def _collect(options: argparse.Namespace) -> None:
     )
     collector = Collector(envs, spec, ring, np.random.default_rng(options.seed))
     returns: list[float] = []
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with tqdm(
             total=options.episodes or steps,
@@ -101,13 +104,15 @@ def _collect(options: argparse.Namespace) -> None:
                     refuse_endless(envs, collector.longest_open, "--gym '{max_episode_steps: 1000}'")
                 returns += [collector.finished.popleft()[0] for _ in range(len(collector.finished))]
                 bar.update((len(returns) if options.episodes else ring.count) - bar.n)
-    except (KeyboardInterrupt, EnvironmentFailure, UsageError):
+    except BaseException:
         if ring.count:
             _write(ring, returns, options)
         raise
+    else:
+        _write(ring, returns, options)
     finally:
+        signal.signal(signal.SIGTERM, earlier)
         envs.close()
-    _write(ring, returns, options)
     if gym.action_repeat > 1:
         print(
             f"Each spans {gym.action_repeat} steps: train with --data.gym.action_repeat {gym.action_repeat}"

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ def print_results(results: Mapping[str, float]) -> None:
     print_table(("metric", "value"), [(name, f"{value:.6g}") for name, value in overall.items()])
 
 
-def write_predictions(batches: list[dict[str, Tensor]], path: Path) -> int:
+def write_predictions(batches: list[dict[str, Tensor]], path: str) -> int:
     """One Parquet row for each row of the data set, in its order. Returns their number."""
     import pyarrow as pa
     import pyarrow.parquet as pq

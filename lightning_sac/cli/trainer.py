@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_sac.callbacks.final_validation import FinalValidation
+from lightning_sac.callbacks.folders import run_folder
 from lightning_sac.callbacks.progress import RunProgress
 from lightning_sac.cli.configs import prepare_arguments
 from lightning_sac.cli.option_types import Parser
@@ -27,6 +28,7 @@ from lightning_sac.errors import UsageError, require
 from lightning_sac.module import SAC
 from lightning_sac.training import compat
 from lightning_sac.training.loading import load_weights
+from lightning_sac.utils import remote
 from lightning_sac.utils.files import refuse_existing
 
 DEFAULT_ENV, DEFAULT_STEPS = "Pendulum-v1", 10_000
@@ -168,11 +170,11 @@ class Command(LightningCLI):
             require(
                 not Path(config.output).is_dir(), f"--output names a file, and {config.output} is a folder."
             )
-            refuse_existing(Path(config.output), config.overwrite)
+            refuse_existing(config.output, config.overwrite)
         batches: list[Any] = (
             self.trainer.predict(**arguments, weights_only=True, return_predictions=True) or []
         )
-        path = Path(config.output or Path(self.trainer.log_dir or ".") / "predictions.parquet")
+        path = config.output or remote.join(run_folder(self.trainer), "predictions.parquet")
         batches = [batch for own in self.model.ranks.gather(batches) for batch in own]
         if self.trainer.is_global_zero:
             refuse_existing(path, config.overwrite)

@@ -1,6 +1,7 @@
 """Writing files and folders so that they appear whole or not at all."""
 
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -18,10 +19,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_sac"
 
 
-def refuse_existing(target: Path, overwrite: bool) -> None:
+def refuse_existing(target: AnyPath, overwrite: bool) -> None:
     """Raise if writing `target` would replace something that the user did not ask to replace."""
-    empty_folder = target.is_dir() and not any(target.iterdir())
-    if target.exists() and not empty_folder and not overwrite:
+    if not is_url(target) and re.match(r"\w\w+:/", str(target)):  # What pathlib leaves of a URL.
+        raise UsageError(f"{target} looks like a URL. Write this to a local path, and upload it afterwards.")
+    empty_folder = os.path.isdir(target) and not os.listdir(target)
+    if exists(target) and not empty_folder and not overwrite:
         raise UsageError(f"{target} already exists. Choose another path, or ask to overwrite it.")
 
 
@@ -49,8 +52,7 @@ def atomic_write(target: AnyPath, overwrite: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def _staged(url: str, overwrite: bool) -> Iterator[Path]:
-    if not overwrite and exists(url):
-        raise UsageError(f"{url} already exists. Choose another path, or ask to overwrite it.")
+    refuse_existing(url, overwrite)
     with tempfile.TemporaryDirectory() as folder:
         yield (partial := Path(folder, os.path.basename(url)))
         upload(partial, url)
@@ -58,8 +60,8 @@ def _staged(url: str, overwrite: bool) -> Iterator[Path]:
 
 @contextmanager
 def _beside(target: Path, overwrite: bool) -> Iterator[Path]:
-    target = target.resolve()
     refuse_existing(target, overwrite)
+    target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:

@@ -261,3 +261,16 @@ def test_the_tuner_is_refused_and_leaves_the_trainer_usable(search):
         getattr(Tuner(run), search)(tiny(), datamodule=online())
     run.fit(tiny(), datamodule=online())
     assert run.global_step == 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_other_commands_write_to_a_url_or_refuse_it(url, capsys):
+    logs().save("logs")
+    path = last(fit(tiny(), ReplayDataModule("logs"), url, steps=1))
+    main(["predict", "--ckpt_path=last", f"--trainer.default_root_dir={url}", "--trainer.logger=false"])
+    assert remote.exists(f"{url}/predictions.parquet")
+    for output in ("policy", "policy.pt2"):
+        with pytest.raises(SystemExit):
+            main(["export", path, f"{url}/{output}"])
+        assert "looks like a URL" in capsys.readouterr().err
+    assert os.listdir() == ["logs"]

@@ -15,7 +15,7 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from lightning_sac import SAC, LossTerm, ReplayDataModule, UsageError
+from lightning_sac import SAC, LossTerm, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.callbacks import signals
 from lightning_sac.cli import main
 from tests.toys import At, Counter, fit, logs, online, step_of, tiny, trainer, write_indices
@@ -231,3 +231,9 @@ def test_a_disk_that_refuses_gets_one_line_with_the_output(tmp_path, monkeypatch
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"error: {os.strerror(getattr(errno, code))}: out/policy")
     assert not [path for path in Path("out").rglob("*") if path.is_file()]
+
+
+def test_collect_keeps_its_steps_on_sigterm():
+    with pytest.raises(SystemExit, match="143"):
+        main(["collect", "out", f"--env={__name__}:Stalls", "--gym={kwargs: {at: 8, seconds: 60}}"])
+    assert len(ReplayBuffer.load("out")) == 7
