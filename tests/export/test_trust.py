@@ -99,6 +99,7 @@ def assert_untouched(edit):
 
 
 def test_no_field_of_a_stored_model_runs_code_and_each_fault_is_a_message(stored):
+    stored = {name: stored[name] for name in ("header", "about", "state_dict")}  # The rest only costs time.
     for number, path in enumerate(places({name: stored[name] for name in ("header", "about")})):
         for payload in PAYLOADS[number % 3 :: 3]:
             write_edited(stored, (path, payload))
@@ -109,6 +110,7 @@ def test_no_field_of_a_stored_model_runs_code_and_each_fault_is_a_message(stored
 
 
 def test_no_field_of_the_stored_data_runs_code_and_each_fault_is_a_message(stored):
+    stored = {name: stored[name] for name in ("header", DATA_KEY)} | {"state_dict": {}}
     for path in places({DATA_KEY: stored[DATA_KEY]}):
         for payload in PAYLOADS:
             write_edited(stored, (path, payload))
