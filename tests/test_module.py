@@ -50,6 +50,7 @@ def test_a_plain_trainer_is_enough_and_warns_of_nothing(tmp_path):
         "best.ckpt",
         "last.ckpt",
         "replay",
+        "run.json",
     ]
     tags = set(EventAccumulator(str(folder)).Reload().Tags()["scalars"])
     names = """critic_loss actor_loss temperature_loss q temperature entropy critic_grad_norm actor_grad_norm

@@ -4,6 +4,7 @@ A value is taken if it can mean only one thing: axes of length 1 may come or go,
 where no value does. Anything else is a `BadValue`.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -112,6 +113,7 @@ class ObservationCheck:
             for key, (feature, dtype) in described.items()
         }
         self._bare = list(self.features) == [BARE_KEY]
+        self._unused: set[str] = set()
 
     def __call__(self, raw: Any, name: str, batch: tuple[int, ...] = ()) -> Arrays:
         """`name` says which observation it is, and `batch` is `(N,)` for that of a vector environment."""
@@ -137,9 +139,16 @@ class ObservationCheck:
             names = match_keys(given, wanted)
         except UsageError:
             names = {}
-        if len(set(names.values())) != len(wanted) or len(given) != len(wanted):
+        if len(set(names.values())) != len(wanted):
             found = "is a single value" if list(given) == [BARE_KEY] else f"has the keys {list(given)}"
             raise BadValue(f"{name} {found}; expected {describe(wanted)}, as in the observation space")
+        if spare := sorted(given.keys() - names.values() - self._unused):
+            self._unused.update(spare)
+            warnings.warn(
+                f"The policy does not see {', '.join(spare)}: {name} has that, and its space does not. "
+                "Add it to the observation space, or move it to info.",
+                stacklevel=2,
+            )
         return {key: given[own] for key, own in names.items()}
 
 

@@ -133,7 +133,6 @@ def test_what_can_mean_one_thing_is_taken(source, changes):
         ("arm", [0, 1e39, 0], r"1e\+39, which is beyond the range of float32, in arm"),
         ("arm", [0, np.nan, 0], "NaN or infinity in arm"),
         ("arm", ABSENT, r"has the keys \['camera', 'depth', 'gear'\]; expected arm \(3,\)"),
-        ("spare", 1.0, "has the keys .*'spare'"),
         ("camera", np.full((8, 8), 0.5), "camera .* float64 0.5; expected values that uint8 can hold"),
         ("camera", np.full((8, 8), 256), "camera .* 256; expected values that uint8 can hold"),
         ("camera", np.zeros(8, np.uint8), "camera .* the shape"),
@@ -271,3 +270,9 @@ def test_values_that_the_learner_cannot_resolve_are_warned_of(offset, scale, dty
         data = ReplayDataModule(env=make, random_steps=70, batch_size=4)
         fit(tiny(fast=False), data, steps=1, limit_val_batches=0, precision=precision)
     assert sum("the precision of float32" in str(warning.message) for warning in caught) == warns
+
+
+def test_a_key_that_the_space_lacks_is_named_and_left_out():
+    with pytest.warns(UserWarning, match="The policy does not see spare"):
+        step = third_step(partial(next(iter(SOURCES.values())), spare=1.0))
+    assert step.next_observation.keys() == SPACE.keys()
