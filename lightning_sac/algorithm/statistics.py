@@ -2,14 +2,11 @@
 
 import torch
 
-from lightning_sac.algorithm.reward_estimate import estimate_rewards
 from lightning_sac.algorithm.support import warn_of_support
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.networks import Agent, CategoricalHead, evaluating
 from lightning_sac.settings import Settings
-
-__all__ = ["estimate_rewards", "refresh_statistics"]
 
 
 @torch.no_grad()

@@ -6,12 +6,14 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch.optim import Optimizer
 
-from lightning_sac.algorithm.statistics import estimate_rewards, refresh_statistics
+from lightning_sac.algorithm.reward_estimate import Outlier, estimate_rewards
+from lightning_sac.algorithm.statistics import refresh_statistics
 from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import Batch, RewardSummary, concatenate
 from lightning_sac.core.class_paths import path_of
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import to_plain
+from lightning_sac.core.outliers import TrimmedSummary
 from lightning_sac.data.map_style import as_batch
 from lightning_sac.data.replay.transforms import RandomShift
 from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY
@@ -142,6 +144,7 @@ class TrainingRun(Callback):
         self.guard.check(trainer.global_step)
         device = self.generator.device  # After the run, the model is back on the CPU.
         own: dict[str, Any] = {"device": device.type, "rewards": list(self._rewards)}
+        own["outliers"] = [list(row) for row in getattr(self._rewards, "outliers", ())]
         own |= {"noise": self.generator.get_state(), "torch": torch.get_rng_state()}
         if device.type == "cuda":
             own["cuda"] = torch.cuda.get_rng_state(device)
@@ -194,7 +197,8 @@ class TrainingRun(Callback):
         ranks, device = self.model.ranks, self.model.device
         if len(saved) == ranks.count and saved[ranks.rank]["device"] == device.type:
             own: dict[str, Any] = saved[ranks.rank]
-            self._rewards = RewardSummary(*own.get("rewards", ()))
+            outliers = map(Outlier._make, own.get("outliers", ()))
+            self._rewards = TrimmedSummary.of(RewardSummary(*own.get("rewards", ())), outliers)
             self.generator.set_state(own["noise"].cpu())
             torch.set_rng_state(own["torch"].cpu())
             if device.type == "cuda":

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_sac import SAC, DataSpec, ReplayBuffer, ReplayDataModule
-from lightning_sac.algorithm.statistics import estimate_rewards
+from lightning_sac.algorithm.reward_estimate import estimate_rewards
 from lightning_sac.core.batch import Batch, RewardSummary
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.data.replay.transforms import BatchTransform
@@ -292,3 +292,16 @@ def test_a_run_with_outliers_resumes_exactly(tmp_path):
 
     resumed = run(20, ckpt_path=last(run(7, tmp_path)))
     assert not differing(weights(resumed.lightning_module), weights(run(20).lightning_module))
+
+
+def test_a_run_on_an_own_loader_with_outliers_resumes_exactly(tmp_path):
+    def run(steps, root=None, ckpt_path=None):
+        torch.manual_seed(0)
+        loader = DataLoader(buffer_of(uniform(), np.where(np.arange(100) == 10, 1e9, 1)), batch_size=20)
+        model = tiny(spec=DataSpec.from_spaces(unit_box(3), unit_box(2)))
+        with told("outlier"):
+            trainer(root, steps, limit_val_batches=0).fit(model, loader, ckpt_path=ckpt_path)
+        return model
+
+    resumed = run(20, ckpt_path=last(run(5, tmp_path).trainer))
+    assert not differing(weights(resumed), weights(run(20)))
