@@ -127,7 +127,7 @@ def test_values_reach_objects_and_the_checkpoint_as_plain_python_and_resume_unch
           logger: {class_path: CSVLogger, init_args: {save_dir: 1e3, name: no, version: 010}}
           callbacks:
             - {class_path: ModelCheckpoint, init_args: {every_n_train_steps: 1e0, filename: "{step}"}}
-        data: {random_steps: 1e1, batch_size: 08, gym: {kwargs: {serial: "010"}}}
+        data: {random_steps: 1e1, batch_size: 08, gym: {max_episode_steps: 5, kwargs: {serial: "010"}}}
         """
     )
     main(["fit", "--config=run.yaml", "--data.gym.kwargs.g=9.5", f"--data.env={__name__}:Numbered"])
