@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lightning_sac.errors import UsageError
@@ -46,7 +46,8 @@ def atomic_write(target: AnyPath, overwrite: bool = False) -> Iterator[Path]:
             yield path
     except OSError as error:
         if error.errno and (error.filename is None or PARTIAL_SUFFIX in str(error.filename)):
-            error.filename = str(target)
+            with suppress(AttributeError):  # That of PyAV's errors is read-only.
+                error.filename = str(target)
         raise
 
 
