@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
+from lightning_sac.callbacks.checkpoints import use_our_checkpoints
 from lightning_sac.core.batch import Batch, Episodes
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import NOT_STORED, as_group, merge, to_plain
@@ -40,6 +41,7 @@ from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import read_checkpoint
+from lightning_sac.training import compat
 from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, mixed_share, no_episodes
 from lightning_sac.training.online import OnlineData
 from lightning_sac.training.protocols import DataSource, Learner
@@ -199,9 +201,12 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        """Right after this, Lightning would give a Trainer that has no limit of its own 1,000 epochs."""
+        """No hook comes before Lightning resolves `ckpt_path="last"`, or sets its default of 1,000 epochs."""
         self._trainer = trainer
-        if trainer and trainer.state.fn == "fit" and trainer.max_epochs is None and self.max_env_steps:
+        if not isinstance(trainer, Trainer):
+            return
+        use_our_checkpoints(compat.callbacks_of(trainer))
+        if trainer.state.fn == "fit" and trainer.max_epochs is None and self.max_env_steps:
             trainer.fit_loop.max_epochs = -1
 
     def setup(self, stage: str = "fit") -> None:
@@ -250,6 +255,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if self._filled_by() is not learner or self._saved:
             self._online = None  # The same model may go on with its buffer, but another starts afresh.
             self.sampler.reset()
+            self.replay_folder = None
         self._filled_by = weakref.ref(learner)
         if self._rng is None or self._online is None:
             self._rng = np.random.default_rng(self.ranks.new_seed())
@@ -410,7 +416,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             self._online = OnlineData(
                 self.spec, self.buffer, self.ranks, self.random_steps, self.max_env_steps, self.collector
             )
-        warm_up = self._online.warm_up_steps
+        self._online.limit, warm_up = self.max_env_steps, self._online.warm_up_steps
         limits = [(self.max_env_steps or math.inf) / self.ranks.count]
         for updates in (trainer.max_steps, (trainer.max_epochs or -1) * self.updates_per_epoch):
             if updates >= 0:

@@ -56,8 +56,11 @@ class Checkpoints(ModelCheckpoint):
         self._chosen_folder, self.every_n_steps, self.every_seconds = dirpath, every_n_steps, every_seconds
         self.saving, self.may_save, self.prunes = False, False, True
         self._claim = FolderClaim()
-        self._best = self._saved_step = self._saved_time = -math.inf
+        self._best = self._saved_time = -math.inf
+        self._saved_step: int | None = None
+        self._fitted: int | None = None  # The `id` of the model.
         self._resumed_run: Any = None
+        self._resumed_folder: Any = None
         compat.find_last_with(self, _last_checkpoints)
 
     @property
@@ -65,10 +68,10 @@ class Checkpoints(ModelCheckpoint):
         return "Checkpoints"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best}
+        return {"best": self._best, "folder": self.dirpath}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._best = state_dict["best"]
+        self._best, self._resumed_folder = state_dict["best"], state_dict.get("folder")
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
         self._resumed_run = _run_of(checkpoint)
@@ -83,7 +86,7 @@ class Checkpoints(ModelCheckpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A second `fit` of one Trainer counts on from the first, and is the same run if the model is.
-        goes_on = not trainer.ckpt_path and trainer.global_step > 0 and cast(Learner, pl_module).trained
+        goes_on = not trainer.ckpt_path and trainer.global_step > 0 and self._fitted == id(pl_module)
         source = trainer.ckpt_path or (self.last_model_path if goes_on else None)
         folder, best = str(self.dirpath), -math.inf
         if trainer.is_global_zero and not _dry_run(trainer):
@@ -95,11 +98,12 @@ class Checkpoints(ModelCheckpoint):
         data_source(trainer).replay_folder = self._path(segments.FOLDER)
         self.best_model_path = self._path(BEST) if self._best > -math.inf else ""
         self.last_model_path, self.may_save, self.prunes = "", True, True
-        self._first_step, self._validated = trainer.global_step, False
-        self._saved_step, self._saved_time = -math.inf, time.monotonic()
+        self._first_step, self._validated, self._fitted = trainer.global_step, False, id(pl_module)
+        self._saved_step, self._saved_time = None, time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        due = self._saved_step < 0 or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
+        step = trainer.global_step
+        due = self._saved_step is None or (self.every_n_steps and step % self.every_n_steps == 0)
         if is_time_to_vote(trainer):
             waited = time.monotonic() - self._saved_time
             others = [other for other in trainer.checkpoint_callbacks if compat.saves_by_time(other)]
@@ -137,8 +141,8 @@ class Checkpoints(ModelCheckpoint):
         # Saving needs all ranks, and weights that gave a loss of NaN should not replace earlier ones.
         if self.may_save and trainer.world_size == 1 and not cast(Learner, pl_module).agent.halted:
             interrupted = isinstance(exception, EnvironmentFailure | SystemExit | KeyboardInterrupt)
-            in_warm_up = interrupted and not self.last_model_path
-            if in_warm_up or trainer.global_step > max(self._saved_step, self._first_step):
+            has_updates = trainer.global_step > (self._saved_step or self._first_step)
+            if has_updates or (interrupted and self._saved_step is None):  # The latter keeps a warm-up.
                 try:
                     self.save_now(trainer)
                 except Exception as error:  # The first exception is the one to report.
@@ -176,22 +180,28 @@ class Checkpoints(ModelCheckpoint):
         for pattern in () if remote.is_url(folder) else (".*", f"{segments.FOLDER}/.*"):
             for left_by_a_kill in Path(folder).glob(pattern + PARTIAL_SUFFIX):
                 remove(left_by_a_kill)
-        return folder, self._bring_best(trainer, source, folder) if source else -math.inf
+        if source is None:
+            return folder, -math.inf
+        # SLURM's checkpoint, or that of another callback, does not lie in its run's folder.
+        places, stored = [os.path.dirname(source)], self._resumed_folder
+        if isinstance(stored, str) and remote.server_of(stored) in ("", remote.server_of(source)):
+            places.append(stored)
+        scores = (self._bring_best(trainer, place, folder) for place in places)
+        return folder, next((score for score in scores if score is not None), -math.inf)
 
-    def _bring_best(self, trainer: Trainer, source: str, folder: str) -> float:
+    def _bring_best(self, trainer: Trainer, place: str, folder: str) -> float | None:
         """The score is read from the file itself, which may be newer than the checkpoint that is resumed."""
-        earlier, own = remote.join(os.path.dirname(source), BEST), remote.join(folder, BEST)
         try:
-            best = read_checkpoint(earlier)
+            best = read_checkpoint(remote.join(place, BEST))
             score = float(best["callbacks"][self.state_key]["best"])
         except (ValueError, KeyError, TypeError):
-            return -math.inf
+            return None
         same_run = not trainer.ckpt_path or _run_of(best) == self._resumed_run
         if not same_run or metadata_of(best).get("env") != data_source(trainer).eval_env_id:
-            return -math.inf
-        if earlier != own:
-            with atomic_write(own, overwrite=True) as partial:
-                partial.write_bytes(remote.read_bytes(earlier))
+            return None
+        if place != folder:
+            with atomic_write(remote.join(folder, BEST), overwrite=True) as partial:
+                partial.write_bytes(remote.read_bytes(remote.join(place, BEST)))
         return score
 
     def _write(self, trainer: Trainer, name: str) -> str:
@@ -221,9 +231,12 @@ def use_our_checkpoints(callbacks: list[Callback]) -> None:
     """Add `Checkpoints` to a Trainer that saves any, and drop Lightning's default callback."""
     if not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
         return
-    callbacks[:] = [callback for callback in callbacks if not compat.is_default_checkpoint(callback)]
+    defaults = [cast(Any, callback) for callback in callbacks if compat.is_default_checkpoint(callback)]
+    callbacks[:] = [callback for callback in callbacks if callback not in defaults]
     if not any(isinstance(callback, Checkpoints) for callback in callbacks):
-        callbacks.append(Checkpoints())
+        callbacks.append(ours := Checkpoints())
+        # The parent of a spawned run keeps the default callback, and Lightning tells it this path alone.
+        ours.best_model_path = defaults[0].best_model_path if defaults else ""
 
 
 def _wanted_folder(callback: Checkpoints, trainer: Trainer) -> str:
@@ -233,14 +246,18 @@ def _wanted_folder(callback: Checkpoints, trainer: Trainer) -> str:
 
 def _last_checkpoints(callback: Checkpoints, trainer: Trainer) -> set[str]:
     """What `ckpt_path="last"` means to a Trainer: its own run's, or else the newest in its place."""
-    if callback.last_model_path:
+    wanted = _wanted_folder(callback, trainer)
+    if callback.last_model_path.startswith(wanted):
         return {callback.last_model_path}
-    folder = runs.newest_of(runs.numbered_runs(_wanted_folder(callback, trainer)))
+    spawned = callback.best_model_path and not callback.last_model_path
+    folder = (
+        os.path.dirname(callback.best_model_path) if spawned else runs.newest_of(runs.numbered_runs(wanted))
+    )
     return {remote.join(folder, LAST)} if folder else set()
 
 
 def _warn_of_later_run(source: str) -> None:
-    """A new Trainer resolves "last" before this callback is added, and looks only in the first folder."""
+    """With a loader of the user's, "last" is resolved before this callback is added, in the first folder."""
     folder, name = os.path.split(source)
     if name == LAST and (newest := runs.newest_of(runs.numbered_runs(folder))) not in (None, folder):
         warnings.warn(f"Resuming {source}, though a later run has its checkpoints in {newest}.", stacklevel=2)

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback, Trainer
 
 
 class FinalValidation(Callback):
-    """Lightning validates a run that is told to stop, but not one that reaches `max_steps` mid-epoch."""
+    """Sets `should_stop` at `max_steps`, which makes Lightning validate even in the middle of an epoch."""
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         trainer.should_stop |= trainer.global_step == trainer.max_steps

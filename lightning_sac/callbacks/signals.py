@@ -35,7 +35,14 @@ class Signals(Callback):
     """Acts on a signal, or on one rank's failed environment, between updates and on all ranks together.
 
     Lightning's handlers start a collective in the middle of whichever one is under way, and wait for the end
-    of a batch that a slow or hanging environment may never deliver.
+    of a batch that a slow or hanging environment may never deliver. So ours only note the signal, and the
+    run stops at the first of these:
+
+    1. The update ends. All ranks save and exit.
+    2. The grace period passes without an update. The run is then overdue: a watchdog thread keeps sending
+       SIGTERM to wake the handler, which raises as soon as it finds the run between two updates.
+    3. A second Ctrl-C comes. It raises at once, and forbids the save unless the run is between two updates.
+    4. After SIGTERM, the deadline passes. The watchdog ends the process.
     """
 
     def __init__(self) -> None:
@@ -94,8 +101,8 @@ class Signals(Callback):
         first, self._stop = not self._stop, self._stop or number
         if first and number == signal.SIGTERM and callable(users_handler):
             users_handler(number, frame)
-        callers = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
-        between_updates, insists = ENVIRONMENTS in callers, not first and number == signal.SIGINT
+        between_updates = _is_between_updates(trainer, frame)
+        insists = not first and number == signal.SIGINT
         if insists and not between_updates:
             for callback in _checkpoints(trainer):
                 callback.may_save = False
@@ -137,6 +144,13 @@ class Signals(Callback):
 
     def _exit(self) -> NoReturn:
         raise KeyboardInterrupt if self._stop == signal.SIGINT else SIGTERMException(128 + self._stop)
+
+
+def _is_between_updates(trainer: Trainer, frame: FrameType | None) -> bool:
+    if any(callback.saving for callback in _checkpoints(trainer)):
+        return False
+    callers = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
+    return trainer.validating or trainer.sanity_checking or ENVIRONMENTS in callers
 
 
 def _checkpoints(trainer: Trainer) -> list[Checkpoints]:

@@ -46,7 +46,7 @@ class Videos(Callback):
         self.every, self.format, self.size, self.max_steps = every, format, size, max_steps
         self.dirpath, self._validations = dirpath, 0
         self._env: Any = None
-        self._claim, self._folder = FolderClaim(), ""
+        self._claim, self._folder, self._filmed = FolderClaim(), "", 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "predict":
@@ -84,7 +84,8 @@ class Videos(Callback):
 
     def _take_folder(self, trainer: Trainer, stage: str) -> None:
         wanted = remote.absolute(self.dirpath) if self.dirpath else remote.join(run_folder(trainer), "videos")
-        own, prefix = self._folder if trainer.global_step else None, "test-" if stage == "test" else "val-"
+        own = self._folder if trainer.global_step and self._filmed == id(trainer.lightning_module) else None
+        prefix, self._filmed = "test-" if stage == "test" else "val-", id(trainer.lightning_module)
 
         def is_free(folder: str) -> bool:
             return folder == own or not any(name.startswith(prefix) for name in remote.names_in(folder))

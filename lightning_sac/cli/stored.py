@@ -50,6 +50,8 @@ class StoredRun:
         root, place = options.get("trainer.default_root_dir"), options.get("place")
         if command == "fit" and resume == "last" and newest_run(root, place) is None:
             resume = None
+        if place and not (command == "fit" and resume == "last") and newest_run(root, place) is None:
+            place = None  # The logger is only for this command's own results.
         if resume is None and start is None:
             return None
         options = options | {"ckpt_path": resume, "init_from": None if resume else start}

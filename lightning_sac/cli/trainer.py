@@ -25,6 +25,7 @@ from lightning_sac.core.config_text import untyped
 from lightning_sac.core.options import NOT_STORED, merge
 from lightning_sac.core.parts import build_part
 from lightning_sac.errors import UsageError, require
+from lightning_sac.export.runs import LOGS
 from lightning_sac.module import SAC
 from lightning_sac.training import compat
 from lightning_sac.training.loading import load_weights
@@ -114,7 +115,8 @@ class Command(LightningCLI):
         elif shown:
             self._parse({}, shown)
         if self._name == "fit" and config.ckpt_path and not (stored and stored.resumes):
-            say("There is no checkpoint to resume from yet, so this is a new run.")
+            where = self._early.get("place") or config.trainer.default_root_dir or LOGS
+            say(f"There is no checkpoint to resume from in {where} yet, so this is a new run.")
         config.ckpt_path = str(stored.path) if stored and (stored.resumes or self._name != "fit") else None
         if self._name == "fit":
             self._fill_in_defaults(config)

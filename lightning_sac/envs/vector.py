@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from lightning_sac.core.observations import Arrays
 from lightning_sac.envs.checks import (
@@ -119,7 +119,8 @@ class Environments:
         )
 
     def close(self) -> None:
-        self.env.close()
+        # Workers that still owe a step may hang, and are then ended after this many seconds.
+        self.env.close(**{"timeout": 1} if isinstance(self.env.unwrapped, AsyncVectorEnv) else {})
 
     def _reset(self, **options: Any) -> Arrays:
         raw, _ = checked_result(self.env.reset(**options), "reset")

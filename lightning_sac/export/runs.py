@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from lightning_sac.core.options import validated
@@ -22,42 +23,47 @@ LOGS, POINTERS = "lightning_logs", ".lightning_sac_runs"
 
 def record_run(folder: str, root: str) -> None:
     """Mark a run's start. If `last` would not look in `folder`, a pointer under the root leads there."""
-    _write_record(remote.join(folder, RECORD), {"started": time.time_ns()})
+    _write_record(remote.join(folder, RECORD), {"started": time.time_ns(), "folder": folder})
     root = remote.absolute(root)
     if not _is_default_place(folder, root):
         name = f"{uuid.uuid5(uuid.NAMESPACE_URL, folder).hex}.json"
+        relative = folder.removeprefix(remote.join(root, ""))  # So the root can be moved with its runs.
         with suppress(OSError):  # The root may be read-only. Then `last` needs the logger's options.
-            _write_record(remote.join(remote.join(root, POINTERS), name), {"folder": folder})
+            _write_record(remote.join(remote.join(root, POINTERS), name), {"folder": relative})
 
 
 def newest_run(root: remote.AnyPath | None, place: str | None = None) -> str | None:
     """The folder of the run that started last, among those with a `last.ckpt`.
 
     Args:
-        root: The Trainer's `default_root_dir`.
-        place: Where this command's own logger or callback keeps checkpoints. Runs that were sent to
-            another place are then left out.
+        root: The Trainer's `default_root_dir`. Without one, only the default places are searched.
+        place: Where this command's own logger or callback keeps checkpoints. Only that is searched then.
     """
-    base = remote.absolute(root or ".")
     if place is not None:
-        place = remote.absolute(place)
-        found = _runs_under(place)
-        # A run may be resumed with another logger than the default one that it began with.
-        return newest_of(found if found or _is_default_place(place, base) else _runs_in_default_places(base))
-    return newest_of([*(_runs_under(base) if root else _runs_in_default_places(base)), *_pointed_to(base)])
+        return newest_of(_runs_under(remote.absolute(place)))
+    base = remote.absolute(root or ".")
+    found = _runs_under(base) if root else _runs_in_default_places(base)
+    return newest_of([*found, *_pointed_to(base)])
 
 
 def newest_of(folders: Sequence[str]) -> str | None:
     """Folders without a record are older than any with one, and go by their version numbers."""
-    starts = {folder: _read_record(remote.join(folder, RECORD), "started", int) for folder in folders}
-    if recorded := [(start, folder) for folder, start in starts.items() if start is not None]:
-        return max(recorded)[1]
-    series = {re.sub(r"version_\d+|-v\d+$", "", folder) for folder in starts}
+    if recorded := [folder for folder in folders if remote.exists(remote.join(folder, RECORD))]:
+        return max(recorded, key=_precedence)
+    series = {re.sub(r"version_\d+|-v\d+$", "", folder) for folder in folders}
     require(
         len(series) <= 1,
-        f"Cannot tell which of these runs is the newest: {', '.join(sorted(starts))}. Name a checkpoint.",
+        f"Cannot tell which of these runs is the newest: {', '.join(sorted({*folders}))}. Name a checkpoint.",
     )
-    return max(starts, key=lambda folder: [*map(int, re.findall(r"\d+", folder))], default=None)
+    return max(folders, key=lambda folder: [*map(int, re.findall(r"\d+", folder))], default=None)
+
+
+def _precedence(folder: str) -> tuple[int, int]:
+    """A copy has the same start as its original. That is the one whose path still ends most as it did."""
+    record = remote.join(folder, RECORD)
+    pairs = zip(reversed(folder), reversed(_read_record(record, "folder", str)), strict=False)
+    same_end = takewhile(lambda pair: pair[0] == pair[1], pairs)
+    return _read_record(record, "started", int), len(list(same_end))
 
 
 def numbered_runs(folder: str) -> list[str]:
@@ -88,7 +94,10 @@ def _runs_under(top: str) -> list[str]:
 def _pointed_to(root: str) -> list[str]:
     pointers = remote.join(root, POINTERS)
     names = [name for name in remote.names_in(pointers) if name.endswith(".json")]
-    folders = [_read_record(remote.join(pointers, name), "folder", str) for name in names]
+    stored = [_read_record(remote.join(pointers, name), "folder", str) for name in names]
+    folders = [
+        path if remote.is_url(path) or os.path.isabs(path) else remote.join(root, path) for path in stored
+    ]
     # A stored file does not get to choose a server.
     reachable = [folder for folder in folders if remote.server_of(folder) in ("", remote.server_of(root))]
     return [folder for folder in reachable if remote.exists(remote.join(folder, LAST))]
@@ -100,8 +109,6 @@ def _write_record(path: str, values: dict[str, object]) -> None:
 
 
 def _read_record(path: str, key: str, kind: type) -> Any:
-    if not remote.exists(path):
-        return None
     try:
         return validated(kind, json.loads(remote.read_bytes(path))[key], key)
     except (ValueError, KeyError, TypeError) as error:

@@ -40,18 +40,19 @@ def take_over_global_step(trainer: Trainer) -> Callable[[], None]:
 
 
 def mend_epoch_count(checkpoint: dict[str, Any]) -> None:
-    """A run that ends counts its last epoch as complete, even in the middle of it, and keeps its place."""
+    """Repair the two states of the loop from which Lightning would resume with an epoch too few.
+
+    A run that ends within an epoch counts that as complete. And one that ends between two epochs keeps the
+    batch counts of the earlier one, so that the later one looks complete.
+    """
     loop = checkpoint.get("loops", {}).get("fit_loop", {})
     epochs, batches = loop.get("epoch_progress"), loop.get("epoch_loop.batch_progress")
-    if (
-        not epochs
-        or not batches["current"]["completed"]
-        or epochs["total"]["completed"] < epochs["total"]["ready"]
-    ):
+    if not epochs or not batches["current"]["completed"]:
         return
-    if batches["is_last_batch"]:
+    ready, started, completed = (epochs["total"][name] for name in ("ready", "started", "completed"))
+    if batches["is_last_batch"] and (completed == ready or started < ready):
         batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
-    else:
+    elif completed == ready:
         for counts in epochs.values():
             counts.update(processed=counts["processed"] - 1, completed=counts["completed"] - 1)
 

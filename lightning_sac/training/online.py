@@ -137,6 +137,8 @@ class OnlineData:
 
     def advance(self, steps: float, act: Act | None) -> None:
         """Collect for one update. One of several ranks goes on after a failure, until all can save."""
+        if self.finished and self.ring.size:  # The Trainer's min_steps keeps the run going.
+            return
         try:
             if self.failure is None:
                 self._collect(steps, act)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import tempfile
 import time
@@ -66,7 +67,9 @@ def test_runs_without_a_record_go_by_their_numbers_or_are_named(tmp_path):
 def test_a_record_of_version_1_opens(tmp_path):
     for name, started in (("a", 2), ("b", 1)):
         leave_run(tmp_path / name)
-        (tmp_path / name / "run.json").write_text(json.dumps({"version": 1, "started": started}))
+        (tmp_path / name / "run.json").write_text(
+            json.dumps({"version": 1, "started": started, "folder": name})
+        )
     Path("root/.lightning_sac_runs").mkdir(parents=True)
     Path("root/.lightning_sac_runs/x.json").write_text(
         json.dumps({"version": 1, "folder": str(tmp_path / "b")})
@@ -274,3 +277,41 @@ def test_other_commands_write_to_a_url_or_refuse_it(url, capsys):
             main(["export", path, f"{url}/{output}"])
         assert "looks like a URL" in capsys.readouterr().err
     assert os.listdir() == ["logs"]
+
+
+@pytest.mark.parametrize("root", ["runs", "memory://python-last"])
+def test_a_new_trainer_takes_last_for_the_newest_run(root):
+    runs = [fit(tiny(), online(), root, steps=steps) for steps in (2, 1)]
+    tester = trainer(root)
+    tester.test(SAC(), online(), ckpt_path="last", verbose=False)
+    assert tester.ckpt_path == fit(SAC(), online(), root, 3, "last").ckpt_path == last(runs[1])
+
+
+def test_a_backup_is_not_last_and_a_moved_root_keeps_its_runs(tmp_path):
+    for folder in ("lightning_logs/version_0/checkpoints", "logs/version_0/checkpoints"):
+        leave_run(tmp_path / "before" / folder, tmp_path / "before")
+    shutil.copytree("before/logs/version_0", "before/logs/version_0_backup")
+    shutil.copytree("before", "after")
+    assert newest_run("after") == str(tmp_path / "after/logs/version_0/checkpoints")
+    os.chdir("after")
+    assert newest_run(None) == str(tmp_path / "after/logs/version_0/checkpoints")
+
+
+def test_a_checkpoint_outside_its_runs_folder_resumes_with_that_runs_best(tmp_path):
+    scored(tmp_path, [9], 3).save_checkpoint("elsewhere.ckpt")
+    assert step_of(scored(tmp_path, [1], 5, "elsewhere.ckpt").checkpoint_callback.best_model_path) == 2
+
+
+def test_a_second_fit_is_the_same_run_only_with_the_same_model(tmp_path):
+    run, paths = fit(model := tiny(), online(), tmp_path, steps=1), []
+    fit(other := tiny(), online(), steps=1)
+    for steps, learner in ((2, model), (3, other)):
+        run.fit_loop.epoch_loop.max_steps = steps
+        run.fit(learner, datamodule=online())
+        paths.append(last(run))
+    assert [step_of(path) for path in paths] == [2, 3]
+
+
+def test_a_trainer_can_be_pickled_after_fit(tmp_path):
+    run = fit(tiny(), online(), tmp_path, steps=2, limit_val_batches=0)
+    assert last(pickle.loads(pickle.dumps(run))) == last(run)

@@ -237,3 +237,35 @@ def test_collect_keeps_its_steps_on_sigterm():
     with pytest.raises(SystemExit, match="143"):
         main(["collect", "out", f"--env={__name__}:Stalls", "--gym={kwargs: {at: 8, seconds: 60}}"])
     assert len(ReplayBuffer.load("out")) == 7
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end", "on_validation_start"])
+def test_an_exception_between_epochs_costs_no_epoch(tmp_path, hook):
+    options = {"steps": -1, "max_epochs": 3}
+    with pytest.raises(Bug):
+        fit(
+            tiny(),
+            online(updates_per_epoch=4),
+            tmp_path,
+            callbacks=[LambdaCallback(**{hook: partial(raise_at, 4)})],
+            **options,
+        )
+    assert fit(SAC(), online(updates_per_epoch=4), ckpt_path=LAST, **options).global_step == 12
+
+
+def test_max_env_steps_holds_against_min_steps_and_may_be_raised():
+    model, data = tiny(), online(max_env_steps=15, updates_per_epoch=10)
+    assert (fit(model, data, steps=-1, min_steps=20).global_step, len(data.replay)) == (20, 15)
+    data.max_env_steps = 18
+    assert (fit(model, data, steps=-1).global_step, len(data.replay)) == (3, 18)
+
+
+def test_a_signal_interrupts_a_callback_that_hangs_in_validation(tmp_path):
+    def hang(trainer, model):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+
+    options = {"callbacks": [LambdaCallback(on_validation_epoch_end=hang)], "num_sanity_val_steps": 0}
+    with pytest.raises(SystemExit):
+        fit(tiny(), online(updates_per_epoch=4), tmp_path, **options)
+    assert step_of(LAST) == 4

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +79,10 @@ class RingBuffer:
     def pool(self, window: SampleWindow) -> RowPool:
         """The transitions that it holds now, by their numbers."""
         held = range(self.count - self.size, self.count)
-        return RowPool(
-            "online", held, self.capacity, lambda rows: self.storage.gather(rows % self.capacity, window)
-        )
+        return RowPool("online", held, self.capacity, partial(self._gather, window))
+
+    def _gather(self, window: SampleWindow, rows: np.ndarray) -> Batch:
+        return self.storage.gather(rows % self.capacity, window)
 
     def sample(self, count: int, window: SampleWindow, rng: np.random.Generator) -> Batch:
         return self.pool(window).read(rng.integers(self.count - self.size, self.count, count))
