@@ -85,20 +85,19 @@ class OfflineData:
         """Over the training rows of all ranks."""
         return summarize_rewards(*self._outcomes, discount)
 
+    def _gather(self, rows: np.ndarray, window: SampleWindow, chosen: np.ndarray) -> Batch:
+        return self._training.gather(rows[chosen], window, self._reach[chosen])
+
     def pool(self, window: SampleWindow) -> RowPool:
         """This rank's training rows, client by client, and then the public ones."""
         rows = np.concatenate([self._train, self._public])
         masses = None if self.sampling.clients == "size" else self._masses
         share = self.sampling.public_share if len(self._train) else 1.0
-
-        def read(chosen: np.ndarray) -> Batch:
-            return self._training.gather(rows[chosen], window, self._reach[chosen])
-
         return RowPool(
             "dataset",
             range(len(rows)),
             len(rows),
-            read,
+            partial(self._gather, rows, window),
             self._sizes,
             masses,
             share if len(self._public) else 0,

@@ -31,12 +31,12 @@ def take_over_global_step(trainer: Trainer) -> Callable[[], None]:
     """Stop Lightning from counting every optimizer's steps. Returns what adds one to `global_step`."""
     loop: Any = trainer.fit_loop.epoch_loop.manual_optimization
     loop._on_before_step = loop._on_after_step = do_nothing
+    return partial(_count_step, loop)
 
-    def count() -> None:
-        loop.optim_step_progress.increment_ready()
-        loop.optim_step_progress.increment_completed()
 
-    return count
+def _count_step(loop: Any) -> None:
+    loop.optim_step_progress.increment_ready()
+    loop.optim_step_progress.increment_completed()
 
 
 def mend_epoch_count(checkpoint: dict[str, Any]) -> None:

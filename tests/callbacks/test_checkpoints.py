@@ -312,6 +312,7 @@ def test_a_second_fit_is_the_same_run_only_with_the_same_model(tmp_path):
     assert [step_of(path) for path in paths] == [2, 3]
 
 
-def test_a_trainer_can_be_pickled_after_fit(tmp_path):
-    run = fit(tiny(), online(), tmp_path, steps=2, limit_val_batches=0)
+@pytest.mark.parametrize("data", [online, lambda: ReplayDataModule(logs())])
+def test_a_trainer_can_be_pickled_after_fit(tmp_path, data):
+    run = fit(tiny(), data(), tmp_path, steps=2, limit_val_batches=0)
     assert last(pickle.loads(pickle.dumps(run))) == last(run)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
