@@ -1,4 +1,4 @@
-"""Pendulum with a cost for its motor's effort, learned by lagrangian.py."""
+"""Pendulum with a zone to keep out of, learned by lagrangian.py. It must balance at a slant."""
 
 import sys
 from typing import Any
@@ -13,14 +13,14 @@ from lightning_sac import ReplayDataModule
 
 
 class CostlyPendulum(PendulumEnv):
-    """The cost is the squared torque, from 0 to 1."""
+    """A step within 0.2 radians of the top costs 1."""
 
     def step(self, action: np.ndarray) -> tuple[Any, ...]:
-        *outcome, info = super().step(action)
-        return *outcome, info | {"cost": float(action[0] / self.max_torque) ** 2}
+        observation, *outcome, info = super().step(action)
+        return observation, *outcome, info | {"cost": float(observation[0] > np.cos(0.2))}
 
 
-def main(steps: int = 16_000, seed: int = 0, cost_limit: float = 0.1) -> dict[str, float]:
+def main(steps: int = 12_000, seed: int = 0, cost_limit: float = 0.1) -> dict[str, float]:
     lightning.seed_everything(seed)
     model = Lagrangian(cost_limit)
     data = ReplayDataModule(env=CostlyPendulum, gym={"max_episode_steps": 200}, extras=["cost"])

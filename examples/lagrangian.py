@@ -52,3 +52,4 @@ class Lagrangian(SAC):
     def update_targets(self) -> None:
         super().update_targets()
         polyak_update(self.cost_critic, self.cost_target, self.settings.critic.tau)
+        self.log_multiplier.data.clamp_(-3, 1)  # Unbounded, it overshoots while the cost critic lags behind.
