@@ -30,10 +30,10 @@ FILES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 TRUNK = {"class_path": Residual, "init_args": {"width": 8}, "optimizer": torch.optim.AdamW}
 MODELS = {
     "tqc": partial(TQC, quantiles=5),
-    "lagrangian": partial(Lagrangian, cost_limit=0.2),
+    "lagrangian": partial(Lagrangian, cost_limit=-1),  # Always exceeded, so the multiplier leaves its floor.
     "own trunk": partial(CosineSAC, 12, actor=TRUNK, critic=TRUNK),
     "dynamics": partial(SAC, losses=[{"class_path": Dynamics}], encoder={"encode_states": True}),
-    "federated lagrangian": partial(Lagrangian, federation={"every": 3, "proximal": 0.1}),
+    "federated lagrangian": partial(Lagrangian, cost_limit=-1, federation={"every": 3, "proximal": 0.1}),
 }
 
 
@@ -130,13 +130,14 @@ def test_a_subclass_trains_on_two_ranks_from_the_command_line():
     options = ["--model=examples.lagrangian.Lagrangian", "--data.env=examples.costly_pendulum:CostlyPendulum"]
     options += ["--data.extras=[cost]", "--data.gym.max_episode_steps=9", "--data.random_steps=20"]
     options += [
+        "--model.cost_limit=-1",
         "--trainer.devices=2",
         "--trainer.strategy=ddp",
         "--trainer.accelerator=cpu",
         "--trainer.max_steps=4",
     ]
     subprocess.run([sys.executable, "-m", "lightning_sac", "fit", *options], check=True, timeout=120)
-    assert Lagrangian.load_from_checkpoint(next(Path().rglob("last.ckpt"))).log_multiplier != -3
+    assert Lagrangian.load_from_checkpoint(next(Path().rglob("last.ckpt"))).log_multiplier > -3
 
 
 def test_a_reset_draws_new_weights_and_restarts_adam():

@@ -8,6 +8,7 @@ OF_OTHER_LIBRARIES = {
     "_asdict",
     "_replace",
     "_fields",
+    "_make",
     "_actions",
     "_action_groups",
     "_group_actions",
