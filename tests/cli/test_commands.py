@@ -14,8 +14,8 @@ from lightning_sac.cli import main
 from lightning_sac.core.configs import PRESETS
 from tests.toys import Counter, differing, fit, last, logs, tiny, weights
 
-# Python hides these from users, and Lightning's use of jsonargparse causes some.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+# Python hides these from users, and Lightning's use of jsonargparse causes some. pygame warns of setuptools.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:pkg_resources")
 QUICK = [
     "--trainer.accelerator=cpu",
     "--data.random_steps=20",

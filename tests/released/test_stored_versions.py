@@ -51,6 +51,7 @@ def test_each_kind_of_model_opens_and_resumes_as_it_did_in_its_release(kind, tmp
         (resumed, expected["resumed"]),
     ):
         for name, values in kinds.answers(kind, model).items():
-            assert values == pytest.approx(answers[name], rel=1e-3, abs=1e-4)
+            # Convolutions round differently in other builds of torch, and Adam's first steps magnify that.
+            assert values == pytest.approx(answers[name], rel=1e-3, abs=3e-4)
     action = Policy.load(path)(kinds.observations(kind)[0])
     assert action == pytest.approx(expected["saved"]["action"], abs=1e-5)
