@@ -33,7 +33,7 @@ from lightning_sac.data.formats.source import Link, OpenDataset, links_at_ends, 
 from lightning_sac.errors import UsageError
 
 STANDARD = {"observations": 1, "actions": 0, "rewards": 0, "terminations": 0, "truncations": 0}
-VERSIONS = ("0.4", "0.5")
+VERSIONS = ("0.4", "0.5", "0.6")
 STORAGES = ("hdf5", "arrow", "parquet")
 SPACES = ("box", "dict", "tuple", "discrete", "multidiscrete", "multibinary", "text")
 MAX_NESTING = 32
