@@ -306,10 +306,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return {"ranks": self.ranks.gather(own)} | Provenance.state_of(self._attached()[1])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer is None:
-            return
-        Provenance.restore(self.trainer.lightning_module, state_dict)
-        if self.trainer.state.fn == "fit":
+        if self.trainer is not None and self.trainer.state.fn == "fit":
             self._saved = state_dict["ranks"]
 
     @property

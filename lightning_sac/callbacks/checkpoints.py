@@ -71,7 +71,7 @@ class Checkpoints(ModelCheckpoint):
         return {"best": self._best, "folder": self.dirpath}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._best, self._resumed_folder = state_dict["best"], state_dict.get("folder")
+        self._resumed_folder = state_dict.get("folder")  # The score is read from `best.ckpt` itself.
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
         self._resumed_run = _run_of(checkpoint)

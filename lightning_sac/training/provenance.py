@@ -70,10 +70,10 @@ class Provenance:
         return {KEY: {"data": asdict(own.data), "trained": packed}}
 
     @staticmethod
-    def restore(model: Any, stored: Mapping[str, Any]) -> None:
-        """From a data module's state, or from a checkpoint, which has that under the name of any subclass."""
-        states = [value for value in stored.values() if isinstance(value, dict) and "ranks" in value]
-        setattr(model, KEY, Provenance._from_state(next((s for s in states if KEY in s), stored)))
+    def restore(model: Any, checkpoint: Mapping[str, Any]) -> None:
+        """A checkpoint has the data module's state under the name of its class, which may be any subclass."""
+        states = [value for value in checkpoint.values() if isinstance(value, dict) and "ranks" in value]
+        setattr(model, KEY, Provenance._from_state(next((s for s in states if KEY in s), {})))
 
     @staticmethod
     def _from_state(state: Mapping[str, Any]) -> "Provenance | None":
