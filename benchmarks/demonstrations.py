@@ -13,7 +13,7 @@ import gymnasium as gym
 import lightning
 import numpy as np
 import torch
-from records import RESULTS
+from harness.records import RESULTS
 from scoring import VALIDATING, Curve, preset
 
 from lightning_sac import SAC, ReplayBuffer, ReplayDataModule

@@ -17,7 +17,7 @@ from typing import Any
 import lightning
 import torch
 import yaml
-from records import QUIET, RESULTS, append, read
+from harness.records import QUIET, RESULTS, append, read
 
 from lightning_sac import SAC, ReplayDataModule
 from lightning_sac.cli import main as command

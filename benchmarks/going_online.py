@@ -10,7 +10,7 @@ from pathlib import Path
 
 import lightning
 import torch
-from records import RESULTS
+from harness.records import RESULTS
 from scoring import VALIDATING, Curve
 
 from lightning_sac import SAC, ReplayDataModule

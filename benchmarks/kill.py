@@ -31,7 +31,7 @@ from typing import Any
 import lightning
 import numpy as np
 import torch
-from records import QUIET
+from harness.records import QUIET
 
 from lightning_sac import SAC, ReplayBuffer, ReplayDataModule
 from lightning_sac.callbacks import Checkpoints

@@ -17,7 +17,7 @@ import numpy as np
 import onnxruntime
 import stable_baselines3
 import torch
-from records import QUIET
+from harness.records import QUIET
 from threadpoolctl import threadpool_limits
 
 from lightning_sac import SAC, ReplayDataModule

@@ -19,7 +19,7 @@ import gymnasium as gym
 import lightning
 import numpy as np
 import torch
-from records import QUIET, RESULTS, append
+from harness.records import QUIET, RESULTS, append
 from scoring import CpuLimit, mean_return, preset
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule

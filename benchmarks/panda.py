@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 import torch
-from records import RESULTS, append, read
+from harness.records import RESULTS, append, read
 
 ENV = "gym_hil:gym_hil/PandaPickCube-v0"
 ONE_CORE = {"OMP_NUM_THREADS": "1", "LP_NUM_THREADS": "0"}

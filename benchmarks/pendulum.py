@@ -14,7 +14,7 @@ from pathlib import Path
 
 import lightning
 import torch
-from records import QUIET, RESULTS, append
+from harness.records import QUIET, RESULTS, append
 
 from lightning_sac import SAC, ReplayDataModule
 from lightning_sac.cli import main as command

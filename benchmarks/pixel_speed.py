@@ -16,7 +16,7 @@ import lightning
 import numpy as np
 import stable_baselines3
 import torch
-from records import QUIET, RESULTS, append
+from harness.records import QUIET, RESULTS, append
 from scoring import preset
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.torch_layers import NatureCNN

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import lightning
 import torch
-from records import RESULTS, append
+from harness.records import RESULTS, append
 from scoring import VALIDATING, Curve, preset
 
 from lightning_sac import SAC, ReplayDataModule

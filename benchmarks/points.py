@@ -15,7 +15,7 @@ from typing import Any
 import lightning
 import torch
 import yaml
-from records import QUIET, RESULTS, append, read
+from harness.records import QUIET, RESULTS, append, read
 
 from lightning_sac import SAC, GraphEncoder, ReplayDataModule
 

@@ -18,7 +18,7 @@ from typing import Any
 import lightning
 import torch
 import yaml
-from records import QUIET
+from harness.records import QUIET
 
 from lightning_sac import SAC, ReplayDataModule
 

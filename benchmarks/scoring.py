@@ -10,7 +10,7 @@ import gymnasium as gym
 import lightning
 import numpy as np
 import yaml
-from records import QUIET, append
+from harness.records import QUIET, append
 
 from lightning_sac.core.configs import PRESETS
 
