@@ -56,18 +56,20 @@ class Backends:
         self._use(name, next(filter(None, self.model.ranks.gather(reason)), None), batch)
 
     def _use(self, name: str, reason: str | None, batch: Batch) -> None:
-        if self.model.ranks.rank == 0 and (reason or not self._chosen):
-            level = logging.INFO if self.model.settings.backend == "auto" or not reason else logging.WARNING
-            log.log(level, f"Backend: eager ({name} declined: {reason})." if reason else f"Backend: {name}.")
-        self.current, self._chosen = Eager(self.step, self._descend), True
+        self.current = Eager(self.step, self._descend)
         if reason is None and name == "cpu_kernels":
             from lightning_sac.training.backends.cpu_kernels.update import CpuKernels
 
-            self.current = CpuKernels(self.step)
+            self.current = CpuKernels(self.step, bfloat16=self.model.settings.backend == "auto")
         elif reason is None and name == "cuda_graph":
             self.current = CudaGraph(self.step)
         elif reason is None and name == "compiled":
             self.current = Compiled(self.step, self._descend)
+        if self.model.ranks.rank == 0 and (reason or not self._chosen):
+            level = logging.INFO if self.model.settings.backend == "auto" or not reason else logging.WARNING
+            taken = f"{name}, with bfloat16 products" if getattr(self.current, "bfloat16", False) else name
+            log.log(level, f"Backend: eager ({name} declined: {reason})." if reason else f"Backend: {taken}.")
+        self._chosen = True
         self._modules, self._parameters = list(self.model.modules()), list(self.model.parameters())
         self._registries = compat.registries_of(self._modules)
         self._seen = self._fingerprint(batch)

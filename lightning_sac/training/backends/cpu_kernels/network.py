@@ -13,8 +13,11 @@ from lightning_sac.networks.ensemble import EnsembleBatchNorm, EnsembleLayerNorm
 from lightning_sac.networks.mlp import MLP
 from lightning_sac.training.backends.cpu_kernels.compiling import Table, view
 from lightning_sac.training.backends.cpu_kernels.layers import affine, affine_backward, track
+from lightning_sac.training.backends.cpu_kernels.products import Products
 
 LAYER_NORM_EPS = 1e-5
+WIDE = 128
+"""Narrower layers gain too little from bfloat16."""
 
 
 class MLPPass:
@@ -34,6 +37,7 @@ class MLPPass:
         training: bool,
         slots: dict[Tensor, Tensor] | None = None,
         kept: slice = slice(None),
+        bfloat16: bool = False,
     ) -> None:
         """
         Args:
@@ -43,19 +47,20 @@ class MLPPass:
             slots: Where each parameter's gradient and each running statistic's change go. With them the
                 weights' gradients are computed, and without them the input's.
             kept: The part of the batch whose output is needed. The rest only counts in the statistics.
+            bfloat16: Round the factors of wide products. The output layer's forward product is exempt.
         """
         self._buffers, self._training, self._slots = buffers, training, slots or {}
         self._forward: list[Callable[[], Any]] = []
         self._backward: list[Callable[[], Any]] = []
         self._tracked: list[list[ndarray]] = []
-        self._depth = 0
+        self._depth, self._products, self._bfloat16 = 0, Products(), bfloat16
         layers: list[Any] = list(mlp.layers)
         first = layers[0].linear if layers else mlp.output
         x = self._input = self._buffer(mlp.members, first.weight.shape[2], size)
         if mlp.input_norm is not None:
             x = self._affine(x, mlp.input_norm, relu=False)
         for layer in layers:
-            x = self._product(x, layer.linear.weight)
+            x = self._product(x, layer.linear.weight, hidden=True)
             if isinstance(layer.norm, EnsembleLayerNorm):
                 x = self._standardize(self._affine(x, layer.linear, relu=False))
             x = self._affine(x, layer.norm or layer.linear, relu=True)
@@ -63,7 +68,7 @@ class MLPPass:
             rest = slice(kept.stop, None) if kept.start is None else slice(kept.start)
             self._backward.append(partial(x.numpy()[..., rest].fill, 0))
             x = x[..., kept]
-        x = self._affine(self._product(x, mlp.output.weight), mlp.output, relu=False)
+        x = self._affine(self._product(x, mlp.output.weight, hidden=False), mlp.output, relu=False)
         if self._tracked:
             self._table, momentum = Table(self._tracked), float32(EnsembleBatchNorm.momentum)
             self._forward.append(partial(track, self._table.cells, float32(size / (size - 1)), momentum))
@@ -83,15 +88,17 @@ class MLPPass:
         self._depth += 1
         return self._buffers.setdefault((self._depth, shape), torch.zeros(shape, dtype=torch.float32))
 
-    def _product(self, x: Tensor, parameter: Tensor) -> Tensor:
+    def _product(self, x: Tensor, parameter: Tensor, hidden: bool) -> Tensor:
         """`y = W x`, so `dW = dy x^T` and `dx = W^T dy`."""
-        weight = parameter.detach()
-        y = self._buffer(*weight.shape[:2], x.shape[2])
-        self._forward.append(partial(torch.bmm, weight, x, out=y))
+        weight, plan = parameter.detach(), self._products.plan
+        members, outputs, inputs = weight.shape
+        y = self._buffer(members, outputs, x.shape[2])
+        self._forward.append(plan(weight, x, y, self._bfloat16 and hidden and inputs >= WIDE))
+        rounded = self._bfloat16 and max(inputs, outputs) >= WIDE
         if not self._slots or x is not self._input:
-            self._backward.append(partial(torch.bmm, weight.mT, y, out=x))
+            self._backward.append(plan(weight.mT, y, x, rounded))
         if self._slots:
-            self._backward.append(partial(torch.bmm, y, x.mT, out=self._slots[parameter]))
+            self._backward.append(plan(y, x.mT, self._slots[parameter], rounded))
         return y
 
     def _affine(self, x: Tensor, layer: Any, relu: bool) -> Tensor:

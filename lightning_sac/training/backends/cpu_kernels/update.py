@@ -1,6 +1,7 @@
 """`SAC.update_networks` and `SAC.explore`, step for step, on the same weights."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from lightning_sac.core.observations import Arrays
 from lightning_sac.training.backends.cpu_kernels import critics
 from lightning_sac.training.backends.cpu_kernels.cloning import fit_behavior
 from lightning_sac.training.backends.cpu_kernels.compiling import Table, view
-from lightning_sac.training.backends.cpu_kernels.network import MLPPass
+from lightning_sac.training.backends.cpu_kernels.network import WIDE, MLPPass
 from lightning_sac.training.backends.cpu_kernels.optimizer import FlatOptimizerStep, polyak
 from lightning_sac.training.backends.cpu_kernels.policy import GaussianPass
+from lightning_sac.training.backends.cpu_kernels.products import has_fast_bfloat16
 from lightning_sac.training.backends.cpu_kernels.scaling import Scaling, place, rows
 from lightning_sac.training.backends.eager import Eager, Metrics
 from lightning_sac.training.guard import PHASES
@@ -29,9 +31,12 @@ class CpuKernels(Eager):
 
     name = "cpu_kernels"
 
-    def __init__(self, step: OptimizerStep) -> None:
+    def __init__(self, step: OptimizerStep, bfloat16: bool = False) -> None:
+        """`bfloat16` allows rounding the factors of wide products, where the CPU is faster for it."""
         super().__init__(step)
         self.agent, self.settings = self.model.agent, self.model.settings
+        widest = max((*self.settings.actor.hidden, *self.settings.critic.hidden), default=0)
+        self.bfloat16 = bfloat16 and widest >= WIDE and has_fast_bfloat16()
         self._cloning_term = next((t for t in self.model.loss_terms if isinstance(t, BehaviorCloning)), None)
         self._tensors = [*self.agent.parameters(), *self.agent.buffers()]
         self._all_critics = np.arange(self.settings.critic.num_critics)
@@ -141,17 +146,18 @@ class CpuKernels(Eager):
         rows, first, last = 2 * size, slice(size), slice(size, None)
         if settings.critic.norm != "batch":
             rows, first, last = size, slice(None), slice(None)
+        new_pass = partial(MLPPass, bfloat16=self.bfloat16)
         ours: dict[Any, Tensor] = {}
-        self._target = MLPPass(target, rows, ours, training=True, kept=last)
-        self._critic = MLPPass(critic, rows, ours, training=True, kept=first, slots=self._critic_step.slots)
-        self._fixed_critic = MLPPass(critic, size, ours, training=False)
+        self._target = new_pass(target, rows, ours, training=True, kept=last)
+        self._critic = new_pass(critic, rows, ours, training=True, kept=first, slots=self._critic_step.slots)
+        self._fixed_critic = new_pass(critic, size, ours, training=False)
         actors: dict[Any, Tensor] = {}
-        self._next_actor = GaussianPass(MLPPass(actor, size, actors, training=False), settings.actor)
-        trained = MLPPass(actor, size, actors, training=True, slots=self._actor_step.slots)
+        self._next_actor = GaussianPass(new_pass(actor, size, actors, training=False), settings.actor)
+        trained = new_pass(actor, size, actors, training=True, slots=self._actor_step.slots)
         self._actor = GaussianPass(trained, settings.actor)
         self._behavior: MLPPass | None = None
         if agent.behavior is not None:
-            self._behavior = MLPPass(
+            self._behavior = new_pass(
                 agent.behavior.mlp, size, {}, training=True, slots=self._actor_step.slots
             )
         heights = agent.width, agent.spec.action_size, critic.members, 3, len(self._atoms)

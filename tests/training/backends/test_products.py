@@ -1,0 +1,96 @@
+"""The kernels' own matrix products against torch's, in float64."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_sac import SAC
+from lightning_sac.training.backends.cpu_kernels import vectors
+from lightning_sac.training.backends.cpu_kernels.products import Products
+from tests.toys import differing, seeded_fit, weights
+from tests.training.backends.pairs import offline
+
+pytestmark = pytest.mark.skipif(not vectors.AVAILABLE, reason="The CPU has no AVX2.")
+needs_bfloat16 = pytest.mark.skipif(not vectors.BFLOAT16, reason="The CPU has no fast bfloat16.")
+sides = st.integers(1, 70)
+
+
+def among_nan(members, rows, columns, transposed=False):
+    """A matrix in the middle of a larger one, so that a read or a write beside it shows."""
+    if transposed:
+        whole, part = among_nan(members, columns, rows)
+        return whole, part.mT
+    whole = torch.full((members, rows + 2, columns + 5), torch.nan)
+    return whole, whole[:, 1:-1, 2:-3].normal_()
+
+
+def check_product(members, rows, depth, columns, a_transposed, b_transposed, bfloat16):
+    torch.manual_seed(0)
+    (_, a), (_, b) = (
+        among_nan(members, rows, depth, a_transposed),
+        among_nan(members, depth, columns, b_transposed),
+    )
+    whole, out = among_nan(members, rows, columns)
+    Products().plan(a, b, out, bfloat16)()
+    if bfloat16 and vectors.BFLOAT16:
+        a, b = a.bfloat16(), b.bfloat16()
+    torch.testing.assert_close(out.double(), a.double() @ b.double(), rtol=0, atol=2e-5)
+    assert whole.isfinite().sum() == out.numel()
+
+
+@settings(max_examples=300)
+@given(st.integers(1, 3), sides, sides, sides, st.booleans(), st.booleans(), st.booleans())
+def test_any_shape_and_order_in_memory(members, rows, depth, columns, a_transposed, b_transposed, bfloat16):
+    check_product(members, rows, depth, columns, a_transposed, b_transposed, bfloat16)
+
+
+def test_the_code_for_avx2(tmp_path):
+    script = (
+        "import itertools\n"
+        "from tests.training.backends.test_products import check_product, vectors\n"
+        "for case in itertools.product([2], *[[1, 16, 37]] * 3, *[[False, True]] * 3): check_product(*case)\n"
+        "print(vectors.LANES, vectors.BFLOAT16)"
+    )
+    cpu = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | cpu, text=True)
+    assert printed.split() == ["8", "False"]
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+@pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0x7F800001, 0x7F800000])
+def test_what_is_not_finite_stays_so_and_spoils_no_later_product(bits, bfloat16):
+    products, (a, b, out) = Products(), torch.ones(3, 1, 5, 5)
+    large, small = products.plan(a, b, out, bfloat16), products.plan(a[..., :3], b[:, :3], out, bfloat16)
+    b.view(torch.int32)[0, 4, 2] = bits
+    large()
+    assert out[0].isfinite().all(0).tolist() == [True, True, False, True, True]
+    small()
+    assert (out == 3).all()
+
+
+def test_with_several_threads_they_are_torchs(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert Products().plan(*torch.ones(3, 1, 2, 2)).func is torch.bmm
+
+
+def moved(**options):
+    """The critics' first gradient, as Adam's first moment holds it, and the weights after one update."""
+    model = seeded_fit(lambda: SAC(**options), offline(), steps=1)
+    states = model.trainer.optimizers[0].state.values()
+    return torch.cat([state["exp_avg"].flatten() for state in states]), weights(model)
+
+
+@needs_bfloat16
+def test_auto_takes_bfloat16_and_says_so_while_cpu_kernels_by_name_keeps_float32(caplog):
+    eager, _ = moved(backend="eager")
+    with caplog.at_level("INFO", "lightning_sac.fast"):
+        (exact, _), (rounded, first), (_, again) = moved(backend="cpu_kernels"), moved(), moved()
+    assert caplog.messages.count("Backend: cpu_kernels.") == 1
+    assert caplog.messages.count("Backend: cpu_kernels, with bfloat16 products.") == 2
+    assert (exact - eager).norm() < 1e-4 * eager.norm() < (rounded - eager).norm() < 0.02 * eager.norm()
+    assert not differing(first, again)
