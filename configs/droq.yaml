@@ -22,6 +22,7 @@ model:
     initial: 1.0
     lr: 3.0e-4
   updates_per_step: 20
+  discount: 0.99
   n_step: 1
 data:
   batch_size: 256

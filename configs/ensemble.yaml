@@ -23,6 +23,7 @@ model:
     lr: 3.0e-4
   offline:
     cloning: 0.0
+  discount: 0.99
   n_step: 1
 data:
   batch_size: 256

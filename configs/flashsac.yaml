@@ -17,6 +17,7 @@ model:
     tau: 0.01
   temperature:
     lr: 1.0e-3
+  discount: 0.99
   n_step: 1
 data:
   batch_size: 256

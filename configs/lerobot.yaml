@@ -24,6 +24,7 @@ model:
   encoder:
     latent: 256
     encode_states: true
+  discount: 0.99
   n_step: 1
 data:
   batch_size: 256

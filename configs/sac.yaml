@@ -24,6 +24,7 @@ model:
     lr: 3.0e-4
   normalization:
     default: none
+  discount: 0.99
   n_step: 1
 data:
   batch_size: 256

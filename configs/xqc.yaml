@@ -15,4 +15,5 @@ model:
   schedule:
     updates: 200000
   updates_per_step: 2
+  discount: 0.99
   n_step: 1

@@ -196,6 +196,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return self.eval_env if isinstance(self.eval_env, str) else None
 
     @property
+    def episode_length(self) -> int | None:
+        return self._envs.time_limit if self._envs else None
+
+    @property
     def trainer(self) -> Trainer | None:
         return self._trainer
 

@@ -69,7 +69,7 @@ class SAC(LightningModule, HubMixin):
         schedule: A decay of all learning rates.
         federation: Ranks that train alone and average their models now and then.
         losses: Further `LossTerm`s: objects, classes, or dicts of `class_path` and `init_args`.
-        discount: The weight of a reward one step later.
+        discount: The weight of a reward one step later. None takes it from the episodes' time limit.
         n_step: Rewards summed before the target bootstraps. None is 3 online, and 1 with a data set.
         updates_per_step: Critic updates for each transition that a rank collects. It may be a fraction.
         backend: How the update is run. `auto` takes `cpu_kernels` or `cuda_graph` where they apply.
@@ -100,7 +100,7 @@ class SAC(LightningModule, HubMixin):
         schedule: ScheduleSettings = ScheduleSettings(),
         federation: FederationSettings = FederationSettings(),
         losses: list[dict[str, Any] | str | type | LossTerm] | None = None,
-        discount: float = 0.99,
+        discount: float | None = None,
         n_step: int | None = None,
         updates_per_step: float = 1.0,
         backend: BackendName = "auto",
@@ -244,7 +244,7 @@ class SAC(LightningModule, HubMixin):
         legacy.warn_of_old_hooks(self)
         self.data_source = trainers.find_data_source(self.trainer, self._builder.chosen.get("n_step"))
         self.ranks, self._evaluation = self.data_source.ranks, Evaluation()
-        self._builder.build_for(self.data_source.spec)
+        self._builder.build_for(self.data_source.spec, self.data_source.episode_length)
         trainers.install(self.trainer, self._evaluation)
         if stage == "fit":
             self._run = TrainingRun(self)

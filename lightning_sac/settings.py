@@ -355,6 +355,11 @@ RESOLVED = ("n_step", "offline.cloning", "offline.adaptive", "encoder.target", "
 """The settings whose None is decided as a run starts. On loading, None means the stored value."""
 
 
+def discount_for(episode_length: int) -> float:
+    """The discount whose horizon, `1 / (1 - discount)`, is a fifth of an episode, and 20 to 100 steps."""
+    return round(1 - 1 / min(max(episode_length / 5, 20), 100), 6)
+
+
 def unused_settings(settings: Settings) -> list[str]:
     """The changed settings that describe a built-in class, where the user has given their own."""
     mlp = "hidden blocks expansion activation final_activation norm dropout unit_norm init output_init"

@@ -1,6 +1,7 @@
 """From an id or a callable to a vector environment."""
 
 import inspect
+import math
 import multiprocessing
 import signal
 from collections.abc import Callable, Sequence
@@ -70,13 +71,17 @@ def rendering(source: EnvSource, settings: GymSettings) -> GymSettings:
     return replace(settings, kwargs=settings.kwargs | {"render_mode": "rgb_array"})
 
 
-def has_time_limit(env: Any) -> bool:
-    """Whether it is known to truncate its episodes."""
-    if getattr(env.spec, "max_episode_steps", None) or isinstance(env, gym.wrappers.TimeLimit):
-        return True
+def time_limit(env: Any) -> int | None:
+    """The steps after which it is known to truncate an episode. A repeated action counts as one."""
     if isinstance(env, SyncVectorEnv):
-        return all(map(has_time_limit, env.envs))
-    return isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) and has_time_limit(env.env)
+        limits = [time_limit(member) or 0 for member in env.envs]
+        return max(limits) if all(limits) else None
+    inner = time_limit(env.env) if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
+    if isinstance(env, gym.wrappers.TimeLimit):  # It shows its limit nowhere else, unless it is registered.
+        return min(env._max_episode_steps, inner or env._max_episode_steps)
+    if inner and isinstance(env, ActionRepeat):
+        return math.ceil(inner / env.steps)
+    return inner or getattr(env.spec, "max_episode_steps", None)
 
 
 def _bare(source: EnvSource, settings: GymSettings) -> Any:

@@ -53,7 +53,7 @@ def play(envs: Environments, spec: DataSpec, act: Act, seeds: range) -> Episodes
 
 def refuse_endless(envs: Environments, length: int, option: str) -> None:
     """Call it on every step of an episode that must end. `option` is the one that sets a limit."""
-    if envs.time_limited:
+    if envs.time_limit:
         return
     if length == LONG_EPISODE:
         warnings.warn(

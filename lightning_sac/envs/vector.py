@@ -18,7 +18,7 @@ from lightning_sac.envs.checks import (
     out_of_range,
 )
 from lightning_sac.envs.infos import InfoReader, member_of
-from lightning_sac.envs.make import EnvSource, has_time_limit, make_vector
+from lightning_sac.envs.make import EnvSource, make_vector, time_limit
 from lightning_sac.envs.resolution import ResolutionCheck
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import action_box
@@ -54,7 +54,7 @@ class Environments:
     """Gives flat dicts of fresh arrays, and raises as soon as an environment returns what it should not.
 
     Attributes:
-        time_limited: Whether its episodes are known to be truncated.
+        time_limit: The steps after which its episodes are truncated, if that is known.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Environments:
         self._steps = 0
         self._read_info = InfoReader(self.count, self.action_space.shape, extras, sealed=self._ours)
         self._resolution = ResolutionCheck(self.name, {})
-        self.time_limited = has_time_limit(self.original)
+        self.time_limit = time_limit(self.original)
 
     def watch_resolution(self, keys: Sequence[str], precision: np.dtype) -> None:
         """Warn if the next steps show that a learner of this precision cannot resolve one of these keys."""

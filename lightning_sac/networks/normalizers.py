@@ -189,10 +189,14 @@ class RewardScale(nn.Module):
 
     def __init__(self, support: float, discount: float) -> None:
         super().__init__()
-        self.support, self.horizon = support, 1 / max(1 - discount, 1e-4)
+        self.support, self.discount = support, discount
         self.warned = False
         self.register_buffer("value", torch.ones(()))
         self.register_buffer("floor", torch.zeros(()))
+
+    @property
+    def horizon(self) -> float:
+        return 1 / max(1 - self.discount, 1e-4)
 
     def update(self, seen: RewardSummary, q: Tensor, ranks: DistributedContext) -> None:
         """`q` holds the values of a recent batch, in the units of the rewards."""

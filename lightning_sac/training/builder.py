@@ -27,7 +27,7 @@ from lightning_sac.networks.agent import PolicyNetwork, target_copy
 from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.encoders.backbone import load_pretrained
 from lightning_sac.networks.pretrained import architecture_of
-from lightning_sac.settings import PART_SETTINGS, Settings, unused_settings
+from lightning_sac.settings import PART_SETTINGS, Settings, discount_for, unused_settings
 from lightning_sac.training import compat
 from lightning_sac.training.protocols import overrides
 
@@ -81,7 +81,10 @@ class ModelBuilder:
     """
 
     def __init__(self, model: Any, call: inspect.BoundArguments) -> None:
-        given = {name: value for name, value in _by_name(call).items() if (name, value) != ("losses", None)}
+        given = _by_name(call)
+        for name in ("losses", "discount"):  # Their None is no choice, and `Settings` has no place for it.
+            if given.get(name) is None:
+                given.pop(name, None)
         self.model, self._spec, self._terms = model, given.pop("spec", None), list(given.get("losses") or ())
         if "losses" in given:
             given["losses"] = [describe_part(term) for term in self._terms]
@@ -130,14 +133,21 @@ class ModelBuilder:
         own = type(self.model).__module__ != "lightning_sac.module"
         return Header(self.model.agent.spec, to_plain(self.model.settings), subclass if own else None)
 
-    def build_for(self, spec: DataSpec) -> None:
+    def build_for(self, spec: DataSpec, episode_length: int | None = None) -> None:
         """Make the model fit for data of this spec, as a run begins."""
         model = self.model
         given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
         if self.built and not model.trained and model.agent.spec.mode != spec.mode:
             self._change_mode(spec)
-        self._apply(to_plain(model.settings.resolved(spec)))
+        settings = model.settings.resolved(spec)
+        undecided = (
+            not model.trained and "discount" not in self.chosen and settings.discount == Settings.discount
+        )
+        if undecided and episode_length:
+            settings = replace(settings, discount=discount_for(episode_length))
+        self._apply(to_plain(settings))
         if self.built:
+            model.agent.reward_scale.discount = settings.discount
             refuse_other_task(model.agent.spec, spec)
             self._set_terms()
         else:

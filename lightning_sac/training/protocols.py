@@ -43,6 +43,11 @@ class DataSource:
         return None
 
     @property
+    def episode_length(self) -> int | None:
+        """The time limit of the training environment, if it is known."""
+        return None
+
+    @property
     def wants_td_errors(self) -> bool:
         return False
 

@@ -1,0 +1,93 @@
+"""The default discount follows the time limit, and no other discount does."""
+
+from functools import partial
+
+import gymnasium as gym
+import pytest
+
+from lightning_sac import SAC, DataSpec, ReplayDataModule, presets
+from lightning_sac.envs.settings import GymSettings
+from lightning_sac.envs.vector import Environments
+from tests.toys import Batches, Counter, fit, last, logs, tiny
+
+
+def pendulum(**gym):
+    return ReplayDataModule(env="Pendulum-v1", random_steps=8, batch_size=4, gym=gym)
+
+
+def trained(model, data, **options):
+    fit(model, data, limit_val_batches=0, **{"steps": 1} | options)
+    return model
+
+
+def limited(env, *limits):
+    for limit in limits:
+        env = gym.wrappers.TimeLimit(env, limit)
+    return env
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "limit"),
+    [
+        ("Pendulum-v1", {}, 200),
+        ("Pendulum-v1", {"max_episode_steps": 700}, 700),
+        ("Pendulum-v1", {"action_repeat": 3}, 67),
+        (Counter, {}, None),
+        (Counter, {"max_episode_steps": 30, "action_repeat": 2}, 15),
+        (lambda: limited(Counter(), 40, 90), {}, 40),
+        (lambda: limited(gym.make("Pendulum-v1"), 120), {}, 120),
+        (partial(gym.make_vec, "Pendulum-v1", 2, "sync"), {}, 200),
+        (lambda: gym.vector.SyncVectorEnv([Counter, lambda: limited(Counter(), 9)]), {}, None),
+    ],
+)
+def test_the_time_limit_is_counted_in_the_policys_steps(source, settings, limit):
+    assert Environments(source, 1, GymSettings(**settings), training=True).time_limit == limit
+
+
+@pytest.mark.parametrize(("limit", "discount"), [(10, 0.95), (200, 0.975), (250, 0.98), (10**6, 0.99)])
+def test_the_default_follows_the_time_limit(limit, discount):
+    model = trained(tiny(), pendulum(max_episode_steps=limit))
+    assert model.settings.discount == model.hparams.discount == discount
+
+
+def test_the_rewards_of_a_batch_are_summed_with_it():
+    data = ReplayDataModule(env=partial(Counter, 50), random_steps=8, gym={"max_episode_steps": 50})
+    trained(tiny(n_step=2), data, callbacks=[batches := Batches()])
+    batch = batches.seen[0]
+    first = batch.observation["observation"][:, 1] + 1
+    assert batch.reward.tolist() == pytest.approx((first + 0.95 * (first + 1) * (batch.steps - 1)).tolist())
+
+
+def test_a_model_that_was_built_from_spaces_takes_it_too():
+    env = gym.make("Pendulum-v1")
+    model = trained(tiny(spec=DataSpec.from_spaces(env.observation_space, env.action_space)), pendulum())
+    assert model.settings.discount == 0.975
+    assert model.agent.reward_scale.horizon == pytest.approx(40)
+
+
+@pytest.mark.parametrize("discount", [0, 0.9, 0.99])
+def test_a_given_discount_stays(discount):
+    assert trained(tiny(discount=discount), pendulum()).settings.discount == discount
+
+
+@pytest.mark.parametrize(
+    "preset", ["sac", "redq", "droq", "crossq", "lerobot", "flashsac", "xqc", "ensemble"]
+)
+def test_a_papers_preset_has_the_papers_discount(preset):
+    model, _ = presets.load(preset)
+    model._builder.build_for(DataSpec.from_spaces(Counter.observation_space, Counter().action_space), 50)
+    assert model.settings.discount == 0.99
+
+
+def test_without_a_time_limit_or_an_environment_it_is_the_usual_one():
+    assert trained(tiny(), ReplayDataModule(env=Counter, random_steps=8)).settings.discount == 0.99
+    assert trained(tiny(), ReplayDataModule(dataset=logs())).settings.discount == 0.99
+
+
+@pytest.mark.parametrize(("given", "stored"), [(0.99, 0.99), (None, 0.975)])
+def test_a_stored_model_keeps_its_own(given, stored, tmp_path):
+    path = last(fit(tiny(discount=given), pendulum(), tmp_path, steps=2, limit_val_batches=0))
+    for model, options in ((SAC(discount=None), {"ckpt_path": path}), (SAC.load_from_checkpoint(path), {})):
+        data = pendulum(max_episode_steps=50)
+        assert trained(model, data, steps=3, **options).settings.discount == stored
+        assert data._stream.window.discount == data._online.collector.discount == stored
