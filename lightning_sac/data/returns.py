@@ -87,7 +87,7 @@ class RewardTracker:
 
     def add(self, env: int, reward: float, terminated: bool, discount: float) -> None:
         decade, tiers = _decade(reward), self.tiers
-        if decade > tiers[0].decade and all(tier.decade != decade for tier in tiers):
+        if decade > tiers[0].decade and decade not in [tier.decade for tier in tiers]:
             place = sum(tier.decade < decade for tier in tiers)
             below = tiers[place - 1]
             tiers.insert(place, replace(below, decade=decade, running=list(below.running)))

@@ -4,6 +4,7 @@ A value is taken if it can mean only one thing: axes of length 1 may come or go,
 where no value does. Anything else is a `BadValue`.
 """
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from lightning_sac.errors import EnvironmentFailure, UsageError
 
 FLOAT64, BOOL = np.dtype(np.float64), np.dtype(bool)
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+FEW_VALUES = 256
 RESULTS = {
     "reset": ("observation", "info"),
     "step": ("observation", "reward", "terminated", "truncated", "info"),
@@ -88,6 +90,9 @@ def numbers(value: Any, name: str) -> np.ndarray:
 def out_of_range(array: np.ndarray, dtype: np.dtype) -> tuple[int, str] | None:
     """For floats `[N, ...]`: the first member with a value beyond `dtype` or float32, and that value."""
     limit = FLOAT32_MAX if dtype.itemsize >= 4 else float(np.finfo(dtype).max)
+    # No value is larger than the vector's length, and for a few values Python finds that sooner.
+    if array.size <= FEW_VALUES and math.hypot(*array.ravel().tolist()) <= limit:
+        return None
     if np.abs(array).max(initial=0) <= limit:
         return None
     place = tuple(np.argwhere(~(np.abs(array) <= limit))[0])

@@ -1,6 +1,7 @@
 """Stepping environments into a ring."""
 
 from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.returns import RewardTracker
 from lightning_sac.envs.interventions import Interventions
-from lightning_sac.envs.rollout import Act, ObservationAdapter
+from lightning_sac.envs.rollout import Act, ObservationAdapter, with_array_bounds
 from lightning_sac.envs.vector import Environments, EnvStep
 from lightning_sac.errors import require
 
@@ -52,6 +53,7 @@ class Collector:
             ring.capacity >= envs.count, f"The buffer's capacity must be at least num_envs ({envs.count})."
         )
         self.envs, self.spec, self.ring, self.rng, self.discount = envs, spec, ring, rng, discount
+        self._clip = with_array_bounds(spec).clip
         self.view = ObservationAdapter(envs, spec)
         envs.watch_resolution(list(self.view.names.values()), np.result_type(ring.layout.reward, np.float32))
         self.interventions: Interventions | None = None
@@ -85,25 +87,20 @@ class Collector:
 
     def step(self, act: Act | None) -> int:
         """Step every environment once, at random without `act`. Returns the number of transitions stored."""
-        actions = self.spec.clip(self.choose_actions(self._stacked, act))
+        actions = self._clip(self.choose_actions(self._stacked, act))
         step = self.envs.step(actions)
         for env, taken in step.overrides.items():
-            actions[env] = self.spec.clip(taken[None])[0]
-        outcome, valid = self.view.renamed(step.next_observation), np.flatnonzero(step.valid)
-        if len(valid):
-            rows = slice(None) if len(valid) == self.envs.count else valid
-            self.ring.append(
-                self._episode[rows],
-                {key: array[rows] for key, array in self._observation.items()},
-                actions[rows],
-                step.reward[rows],
-                {key: array[rows] for key, array in outcome.items()},
-                step.terminated[rows],
-                step.truncated[rows],
-                {name: array[rows] for name, array in step.extras.items()},
-            )
-        for env in valid.tolist():
-            self._count(env, float(step.reward[env]), bool(step.terminated[env]), bool(step.truncated[env]))
+            actions[env] = self._clip(taken[None])[0]
+        outcome = self.view.renamed(step.next_observation)
+        valid = [env for env, stepped in enumerate(step.valid.tolist()) if stepped]
+        ends = step.terminated, step.truncated
+        columns: Any = self._episode, self._observation, actions, step.reward, outcome, *ends, step.extras
+        if len(valid) == self.envs.count:
+            self.ring.append(*columns)
+        elif valid:
+            self.ring.append(*(_rows_of(column, valid) for column in columns))
+        for env in valid:
+            self._count(env, step.reward.item(env), step.terminated.item(env), step.truncated.item(env))
         if self.interventions is not None:
             self._keep_overridden(self.interventions, step, actions, outcome)
         same = step.observation is step.next_observation
@@ -135,3 +132,7 @@ class Collector:
             self._totals[env] = (0.0, 0)
             self._episode[env] = self.next_episode
             self.next_episode += 1
+
+
+def _rows_of(column: Arrays | np.ndarray, rows: list[int]) -> Any:
+    return {key: array[rows] for key, array in column.items()} if isinstance(column, dict) else column[rows]

@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,14 +35,23 @@ class ObservationAdapter:
         }
 
 
+def with_array_bounds(spec: DataSpec) -> DataSpec:
+    """For `clip` on every step, which would else convert the lists each time."""
+    bounds: dict[str, Any] = {
+        "action_low": np.array(spec.action_low),
+        "action_high": np.array(spec.action_high),
+    }
+    return replace(spec, **bounds)
+
+
 def play(envs: Environments, spec: DataSpec, act: Act, seeds: range) -> Episodes:
     """One episode for each seed, all at once. There can be as many seeds as environments."""
-    view = ObservationAdapter(envs, spec)
+    view, clip = ObservationAdapter(envs, spec), with_array_bounds(spec).clip
     observation = envs.reset(seeds.start)
     returns, lengths, success = np.zeros(envs.count), np.zeros(envs.count), np.full(envs.count, np.nan)
     playing = np.arange(envs.count) < len(seeds)
     while playing.any():
-        step = envs.step(spec.clip(act(view.stack.push(view.renamed(observation)))))
+        step = envs.step(clip(act(view.stack.push(view.renamed(observation)))))
         observation = step.observation
         returns += step.reward * playing
         lengths += playing

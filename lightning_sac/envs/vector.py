@@ -1,11 +1,11 @@
 """Stepping a vector environment, whatever its autoreset mode."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium import Env
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from lightning_sac.core.observations import Arrays
 from lightning_sac.envs.checks import (
@@ -23,6 +23,9 @@ from lightning_sac.envs.resolution import ResolutionCheck
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import action_box
 from lightning_sac.errors import EnvironmentFailure, UsageError, require
+
+YES, NO, UNKNOWN = (np.broadcast_to(value, 1) for value in (True, False, np.nan))
+"""Read-only columns, which the steps of a single environment share."""
 
 
 class EnvStep(NamedTuple):
@@ -81,6 +84,8 @@ class Environments:
         self._read_info = InfoReader(self.count, self.action_space.shape, extras, sealed=self._ours)
         self._resolution = ResolutionCheck(self.name, {})
         self.time_limit = time_limit(self.original)
+        alone = self._ours and self.count == 1 and isinstance(self.env, SyncVectorEnv)
+        self._only = cast(SyncVectorEnv, self.env).envs[0] if alone else None
 
     def watch_resolution(self, keys: Sequence[str], precision: np.dtype) -> None:
         """Warn if the next steps show that a learner of this precision cannot resolve one of these keys."""
@@ -93,30 +98,27 @@ class Environments:
     def reset(self, seed: int) -> Arrays:
         """Environment i gets the seed `seed + i`."""
         self._resetting = np.zeros(self.count, bool)
-        with self._failures():
+        try:
             return self._reset(seed=seed)
+        except Exception as error:
+            self._fail(error)
 
     def step(self, actions: np.ndarray) -> EnvStep:
         self._steps += 1
-        with self._failures():
+        try:
             wide, reward, terminated, truncated, info = self._step(actions.copy())
-            observation = outcome = self._narrowed(wide)
-            valid, done = ~self._resetting, terminated | truncated
-            success, overrides, extras = self._read_info(info, valid, done)
-            first = done
-            if self._mode is AutoresetMode.NEXT_STEP:
-                first, self._resetting = self._resetting, done & valid
-            elif done.any() and self._mode is AutoresetMode.SAME_STEP:
-                outcome = self._narrowed(self._with_final(wide, info, done))
-            elif done.any():
-                observation = self._reset(options={"reset_mask": done})
+            if self._only is not None and not info and not self.extras:  # The episode just goes on.
+                seen = self._narrowed(wide)
+                step = EnvStep(seen, reward, terminated, truncated, YES, UNKNOWN, seen, NO, {}, {})
+            else:
+                step = self._read_step(wide, reward, terminated, truncated, info)
+        except Exception as error:
+            self._fail(error)
         self._check_range(reward, "the reward")
-        for name, column in extras.items():
+        for name, column in step.extras.items():
             self._check_range(column, f"info[{name!r}]")
         self._resolution.add(wide)
-        return EnvStep(
-            outcome, reward, terminated, truncated, valid, success, observation, first, overrides, extras
-        )
+        return step
 
     def close(self) -> None:
         # Workers that still owe a step may hang, and are then ended after this many seconds.
@@ -128,6 +130,8 @@ class Environments:
         return self._narrowed(raw if self._ours else self._check(raw, name, (self.count,)))
 
     def _step(self, actions: np.ndarray) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Any]:
+        if self._only is not None:
+            return _step_alone(self._only, actions[0])
         if self._ours:  # Each member has been checked.
             return self.env.step(actions)
         raw, reward, terminated, truncated, info = checked_result(self.env.step(actions), "step")
@@ -138,6 +142,23 @@ class Environments:
             checked_array(terminated, "terminated", batch, BOOL),
             checked_array(truncated, "truncated", batch, BOOL),
             info,
+        )
+
+    def _read_step(
+        self, wide: Arrays, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, info: Any
+    ) -> EnvStep:
+        observation = outcome = self._narrowed(wide)
+        valid, done = ~self._resetting, terminated | truncated
+        success, overrides, extras = self._read_info(info, valid, done)
+        first = done
+        if self._mode is AutoresetMode.NEXT_STEP:
+            first, self._resetting = self._resetting, done & valid
+        elif done.any() and self._mode is AutoresetMode.SAME_STEP:
+            outcome = self._narrowed(self._with_final(wide, info, done))
+        elif done.any():
+            observation = self._reset(options={"reset_mask": done})
+        return EnvStep(
+            outcome, reward, terminated, truncated, valid, success, observation, first, overrides, extras
         )
 
     def _with_final(self, observation: Arrays, info: Mapping[str, Any], done: np.ndarray) -> Arrays:
@@ -165,18 +186,25 @@ class Environments:
                 "That step was not stored. Check the simulator's stability and its action bounds."
             )
 
-    @contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except BadValue as error:
+    def _fail(self, error: Exception) -> NoReturn:
+        if isinstance(error, BadValue):
             raise EnvironmentFailure(
                 f"At step {self._steps} of the environment {self.name}, {error}. That step was not stored. "
                 "Correct the environment or its spaces, or convert the value in a wrapper."
             ) from None
-        except (UsageError, EnvironmentFailure):
-            raise
-        except Exception as error:
-            raise EnvironmentFailure(
-                f"The environment {self.name} failed at step {self._steps}: {type(error).__name__}: {error}"
-            ) from error
+        if isinstance(error, UsageError | EnvironmentFailure):
+            raise error
+        raise EnvironmentFailure(
+            f"The environment {self.name} failed at step {self._steps}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _step_alone(env: Env[Any, Any], action: np.ndarray) -> tuple[Arrays, Any, Any, Any, dict[str, Any]]:
+    """What a same-step vector environment gives for this one checked member, at a fraction of its cost."""
+    observation, reward, terminated, truncated, info = env.step(action)
+    info = {key: [value] for key, value in info.items()}
+    if terminated or truncated:
+        info = {"final_obs": [observation], "final_info": info}
+        observation, _ = env.reset()
+    batched = {key: array[None] for key, array in observation.items()}
+    return batched, np.array([reward]), YES if terminated else NO, YES if truncated else NO, info

@@ -10,7 +10,7 @@ from lightning_sac.core.batch import Batch, Episodes, concatenate
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.offline import OfflineData
-from lightning_sac.data.replay.samplers import RowPool
+from lightning_sac.data.replay.samplers import ClientSampler, RowPool
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.statistics import combine
 from lightning_sac.envs.noise import HeldNoise
@@ -64,6 +64,7 @@ class TrainingStream:
     ) -> None:
         """`data` is the `ReplayDataModule`."""
         self.trainer, self.learner = data.trainer, cast(Learner, data.trainer.lightning_module)
+        self.device = data.trainer.strategy.root_device
         self.offline, self.online, self.window, self.rng = offline, online, window, rng
         self.sampler, self.transforms, self.size = data.sampler, data.transforms, data.batch_size
         self.demonstrated: float = round(self.size * (data.sampling.dataset_share if online else 1))
@@ -99,12 +100,9 @@ class TrainingStream:
             steps = online.scheduled * online.ranks.count
         if self._stored_pool is not None and stored:
             parts.append(self._draw(self._stored_pool, stored))
-        if any(part.weight is not None for part in parts):
-            parts = [p._replace(weight=torch.ones_like(p.reward)) if p.weight is None else p for p in parts]
-        device = self.trainer.strategy.root_device
-        batch = concatenate([part.to(device) for part in parts])._replace(
-            rewards_seen=rewards, env_steps=steps
-        )
+        device = self.device
+        batch = parts[0].to(device) if len(parts) == 1 else _joined(parts, device)
+        batch = batch._replace(rewards_seen=rewards, env_steps=steps)
         for transform in self.transforms:
             batch = transform(batch, torch.Generator(device).manual_seed(int(self.rng.integers(2**62))))
             require(isinstance(batch, Batch), f"{type(transform).__name__} must return a Batch.")
@@ -123,7 +121,7 @@ class TrainingStream:
         drawn = self.sampler.sample(pool, count, self.rng)
         rows, weights = drawn if isinstance(drawn, tuple) else (drawn, None)
         rows = np.asarray(rows)
-        if rows.shape != (count,) or rows.min() < pool.rows.start or rows.max() >= pool.rows.stop:
+        if type(self.sampler) is not ClientSampler and not _are_in(pool, rows, count):
             raise UsageError(f"{type(self.sampler).__name__} must return {count} rows in {pool.rows}.")
         self._drawn.append((pool, rows))
         batch = pool.read(rows)
@@ -142,6 +140,16 @@ class TrainingStream:
 
     def _explore(self, observation: Arrays) -> np.ndarray:
         return self.learner.explore(observation, self.noise.draw())
+
+
+def _joined(parts: list[Batch], device: torch.device) -> Batch:
+    if any(part.weight is not None for part in parts):
+        parts = [p._replace(weight=torch.ones_like(p.reward)) if p.weight is None else p for p in parts]
+    return concatenate([part.to(device) for part in parts])
+
+
+def _are_in(pool: RowPool, rows: np.ndarray, count: int) -> bool:
+    return rows.shape == (count,) and pool.rows.start <= rows.min() and rows.max() < pool.rows.stop
 
 
 def mixed_share(offline_share: float, ranks: int, batch_size: int, dataset_share: float) -> float:

@@ -8,8 +8,15 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 from lightning_sac import ReplayDataModule, TrainingError, UsageError
+from lightning_sac.envs.checks import out_of_range
+from lightning_sac.envs.settings import GymSettings
+from lightning_sac.envs.vector import Environments
+from lightning_sac.training.compat import tree_map_only
 from tests.toys import Batches, Counter, Delayed, Sampled, fit, tiny, trainer, unit_box
 
 
@@ -161,3 +168,49 @@ class EveryOther(Counter):
     def reset(self, *, seed=None, options=None):
         self.episode = (seed or 0) - 1
         return super().reset(seed=seed)
+
+
+class Eventful(gym.Env):
+    """Ends, succeeds, is overridden and reports a cost, all at random."""
+
+    observation_space = spaces.Dict(position=unit_box(2), gear=spaces.Discrete(3))
+    action_space = unit_box(1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        terminated, truncated, succeeds, overridden = self.np_random.random(4) < 0.2
+        info = {"cost": self.np_random.random()} | ({"is_success": True} if succeeds else {})
+        if overridden:
+            info |= {"is_intervention": True, "teleop_action": -action}
+        return self.observe(), action[0], terminated, truncated, info
+
+    def observe(self):
+        return {"position": self.np_random.uniform(-1, 1, 2), "gear": self.np_random.integers(3)}
+
+
+def dtypes(step):
+    return tree_map_only(np.ndarray, lambda array: array.dtype, step)
+
+
+@pytest.mark.parametrize("extras", [(), ("cost",)])
+def test_a_single_environment_steps_as_through_gymnasiums_vector(extras):
+    alone, vector = (Environments(Eventful, 1, GymSettings(), True, extras) for _ in range(2))
+    assert alone._only is not None
+    vector._only = None
+    np.testing.assert_equal(alone.reset(3), vector.reset(3))
+    for action in np.random.default_rng(0).uniform(-1, 1, (200, 1, 1)).astype(np.float32):
+        step, expected = alone.step(action), vector.step(action)
+        np.testing.assert_equal(step, expected)
+        assert dtypes(step) == dtypes(expected)
+
+
+@given(st.sampled_from(["f2", "f4", "f8"]), st.data())
+def test_the_range_check_finds_exactly_the_values_that_do_not_fit(dtype, data):
+    values = data.draw(arrays("f8", st.sampled_from([(1,), (2, 3), (2, 200)])))
+    limit = min(float(np.finfo(dtype).max), float(np.finfo("f4").max))
+    bad = [env for env, row in enumerate(values) if not all(abs(x) <= limit for x in np.ravel(row).tolist())]
+    found = out_of_range(values, np.dtype(dtype))
+    assert (found and found[0]) == (bad[0] if bad else None)

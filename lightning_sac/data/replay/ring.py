@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.episodes import EpisodeTable, Metadata
+from lightning_sac.data.replay.host import HostColumns
 from lightning_sac.data.replay.memory import CPU, allocate, require_room
 from lightning_sac.data.replay.samplers import RowPool
 from lightning_sac.data.replay.storage import SampleWindow, Storage
@@ -82,7 +83,7 @@ class RingBuffer:
         return RowPool("online", held, self.capacity, partial(self._gather, window))
 
     def _gather(self, window: SampleWindow, rows: np.ndarray) -> Batch:
-        return self.storage.gather(rows % self.capacity, window)
+        return self.storage.gather(rows % self.capacity if self.count > self.capacity else rows, window)
 
     def sample(self, count: int, window: SampleWindow, rng: np.random.Generator) -> Batch:
         return self.pool(window).read(rng.integers(self.count - self.size, self.count, count))
@@ -99,6 +100,11 @@ class RingBuffer:
         extras: Arrays | None = None,
     ) -> None:
         """Add one step of each of some episodes, at most `capacity` of them."""
+        host = self.storage.host
+        if len(episode) == 1 and host is not None and self._free and not (extras or self.storage.extras):
+            ends = terminated.item(), truncated.item()
+            self._append_one(host, episode.item(), observation, action, reward, next_observation, *ends)
+            return
         rows = self._claim(episode, observation, extras or {}, action, reward, terminated, truncated)
         self._join(rows, episode)
         self._park(rows, next_observation)
@@ -157,6 +163,42 @@ class RingBuffer:
         step = self._piece_rows()
         for first in range(max(start, self.count - self.size), self.count, step):
             yield self.recording(first, min(first + step, self.count))
+
+    def _append_one(
+        self,
+        host: HostColumns,
+        episode: int,
+        observation: Arrays,
+        action: np.ndarray,
+        reward: np.ndarray,
+        next_observation: Arrays,
+        terminated: bool,
+        truncated: bool,
+    ) -> None:
+        """`append` for one step in the host's memory. Plain indices are five times as fast as arrays."""
+        row = self.count % self.capacity
+        if self.size < self.capacity:
+            self.size += 1
+        elif (successor := self._successor.item(row)) < self.capacity:
+            host.previous[successor] = successor
+        else:
+            self._release_slot(row)
+        self.count += 1
+        before = self._open.pop(episode, None)
+        if before is None:
+            slot = self._free.pop()
+        else:
+            slot = self._successor.item(before)
+            self._successor[before] = host.successor[before] = host.continuation[before] = row
+        self._episode[row], host.previous[row] = episode, row if before is None else before
+        self._successor[row], host.successor[row], host.continuation[row] = slot, slot, row
+        for key, frames in host.observations.items():
+            frames[row], frames[slot] = observation[key][0], next_observation[key][0]
+        self.storage.forget([row, slot])
+        host.actions[row], host.rewards[row] = action[0], reward[0]
+        host.terminated[row], host.truncated[row] = terminated, truncated
+        if not (terminated or truncated):
+            self._open[episode] = row
 
     def _extend(self, recording: EpisodeTable, source: np.ndarray) -> None:
         part = recording.select(source)
@@ -218,9 +260,13 @@ class RingBuffer:
         spare = successors >= self.capacity
         _write(self.storage.previous, successors[~spare], successors[~spare])
         for row in rows[spare].tolist():
-            self._free.append(int(self._successor[row]))
-            if self._open.get(episode := int(self._episode[row])) == row:
-                del self._open[episode]
+            self._release_slot(row)
+
+    def _release_slot(self, row: int) -> None:
+        """Free the spare slot of a row that is about to be overwritten."""
+        self._free.append(int(self._successor[row]))
+        if self._open.get(episode := int(self._episode[row])) == row:
+            del self._open[episode]
 
     def _join(self, rows: np.ndarray, episode: np.ndarray) -> None:
         """Make `rows` the next steps of their episodes, where those are open."""

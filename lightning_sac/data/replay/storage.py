@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_sac.core.batch import Batch, Observation
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.replay.features import Extractor, FeatureCache
+from lightning_sac.data.replay.host import HostColumns
 
 
 class SampleWindow(NamedTuple):
@@ -56,6 +57,27 @@ class Storage:
     extras: dict[str, Tensor] = field(default_factory=dict, init=False)
     directory: Path | None = field(default=None, init=False)
     _caches: dict[str, FeatureCache] = field(default_factory=dict, init=False)
+    _host: HostColumns | None = field(default=None, init=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in HostColumns._fields:
+            self._host = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Sending tensors to another process moves them to shared memory, from under their views."""
+        self._host = None
+        return vars(self)
+
+    @property
+    def host(self) -> HostColumns | None:
+        """The same memory as NumPy arrays, unless it is on another device."""
+        if self._host is None and self.actions.is_cpu:
+            frames = {key: column.numpy() for key, column in self.observations.items()}
+            self._host = HostColumns(
+                frames, *(getattr(self, name).numpy() for name in HostColumns._fields[1:])
+            )
+        return self._host
 
     @staticmethod
     def of(recording: EpisodeTable, device: torch.device | str = "cpu") -> "Storage":
@@ -88,6 +110,9 @@ class Storage:
         self, rows: np.ndarray, window: SampleWindow = SINGLE_STEP, reach: np.ndarray | None = None
     ) -> Batch:
         """`reach` is the most steps that the window of each row may span."""
+        host = None if window.stacked or window.extractors or self.extras else self.host
+        if host is not None and host.suits_numpy():
+            return host.gather(rows, window.n_step, window.discount, reach)
         first = last = self._index(rows)
         reward, steps = self.rewards.index_select(0, first), None
         summed = extras = {name: column.index_select(0, first) for name, column in self.extras.items()}
@@ -121,11 +146,11 @@ class Storage:
         index = self._index(rows)
         return self._frames(index, window), self.actions.index_select(0, index)
 
-    def forget(self, slots: np.ndarray) -> None:
+    def forget(self, slots: np.ndarray | list[int]) -> None:
         """Call it when these observations are overwritten."""
         for key, cache in self._caches.items():
             if cache.frames is self.observations[key]:  # A ring that has grown gets a new cache.
-                cache.forget(slots)
+                cache.forget(np.asarray(slots))
 
     def _select(self, key: str, slots: Tensor, window: SampleWindow) -> Tensor:
         frames, cache = self.observations[key], self._caches.get(key)

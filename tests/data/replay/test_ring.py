@@ -1,12 +1,20 @@
 """The ring against a plain list of the same transitions."""
 
+import pickle
+from copy import deepcopy
+from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
+from unittest.mock import patch
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_sac import UsageError
 from lightning_sac.data import ClientSampler
+from lightning_sac.data.replay.host import HostColumns
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.replay.storage import SampleWindow, Storage
 
@@ -90,3 +98,56 @@ def test_a_ring_that_cannot_fit_says_so_at_once(tmp_path, directory):
     layout = Layout({"camera": ((3, 1000, 1000), np.dtype(np.uint8))}, ((1,), FLOAT), FLOAT)
     with pytest.raises(UsageError, match=r"needs 3,150,0\d\d\.\d GB.*buffer\.capacity.*buffer\.directory"):
         RingBuffer(10**9, layout, directory=directory and tmp_path / directory)
+
+
+def contents(ring):
+    """All that a ring holds, and how it is linked."""
+    rows = np.arange(ring.size)
+    storage, slots = ring.storage, np.union1d(rows, ring._successor[rows])
+    columns = [getattr(storage, name)[rows].tolist() for name in HostColumns._fields[1:]]
+    links = ring._successor[rows].tolist(), ring._episode[rows].tolist(), ring._free, ring._open
+    return ring.count, columns, links, storage.observations["x"][slots].tolist()
+
+
+class OneByOne:
+    """Gives a ring the steps of several episodes one at a time."""
+
+    def __init__(self, ring):
+        self.ring = ring
+
+    def append(self, *columns):
+        for i in range(len(columns[0])):
+            self.ring.append(*({"x": c["x"][[i]]} if isinstance(c, dict) else c[[i]] for c in columns))
+
+
+@settings(max_examples=100)
+@given(SCRIPTS, st.integers(1, 45))
+def test_single_steps_are_stored_as_by_the_general_way(script, capacity):
+    quick, general = RingBuffer(capacity, LAYOUT), RingBuffer(capacity, LAYOUT)
+    fill(OneByOne(quick), script)
+    with patch.object(Storage, "host", None):
+        fill(OneByOne(general), script)
+    assert contents(quick) == contents(general)
+
+
+@settings(max_examples=60)
+@given(SCRIPTS, st.integers(1, 5), st.floats(0, 1), st.booleans(), st.sampled_from(["f2", "f4", "f8"]))
+def test_numpy_gathers_what_torch_does_bit_for_bit(script, n_step, discount, limited, dtype):
+    ring, rng = RingBuffer(20, replace(LAYOUT, reward=np.dtype(dtype))), np.random.default_rng(0)
+    fill(ring, script)
+    ring.storage.rewards.copy_(torch.from_numpy(rng.normal(size=20)))
+    rows, window = rng.integers(ring.size, size=16), SampleWindow(n_step, discount)
+    reach = rng.integers(1, 4, 16) if limited else None
+    batch = ring.storage.gather(rows, window, reach)
+    with patch.object(Storage, "host", None):
+        torch.testing.assert_close(batch, ring.storage.gather(rows, window, reach), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("duplicate", [deepcopy, lambda ring: pickle.loads(ForkingPickler.dumps(ring))])
+def test_a_ring_and_its_copy_go_on_writing_to_their_tensors(duplicate):
+    ring = RingBuffer(40, LAYOUT)
+    fill(ring, [[None], ["terminated"]])
+    for each in (duplicate(ring), ring):
+        each.storage.rewards[2:4] = -1
+        fill(each, [[None], [None]])
+        assert each.storage.rewards[:4].tolist() == [0, 1, 0, 1]
