@@ -106,7 +106,7 @@ class Checkpoints(ModelCheckpoint):
         due = self._saved_step is None or (self.every_n_steps and step % self.every_n_steps == 0)
         if is_time_to_vote(trainer):
             waited = time.monotonic() - self._saved_time
-            others = [other for other in trainer.checkpoint_callbacks if compat.saves_by_time(other)]
+            others = [other for other in compat.callbacks_of(trainer) if compat.saves_by_time(other)]
             own = self.every_seconds is not None and waited >= self.every_seconds
             late, *others_late = agree(trainer, own, *map(compat.is_late, others))
             due = due or bool(late)

@@ -1,6 +1,7 @@
 """Progress bars that cost the training little."""
 
 import math
+import time
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,6 +13,8 @@ from lightning_sac.training.protocols import data_source
 
 SHOWN = ("val/return", "train/return", "val/td_error")
 REFRESH_INTERVAL = 25
+RICH_PAUSE = 0.1
+"""Seconds between two reports to Lightning's bar."""
 
 
 def calm_default_bar(callbacks: list[Callback]) -> None:
@@ -19,8 +22,23 @@ def calm_default_bar(callbacks: list[Callback]) -> None:
     for bar in callbacks:
         if type(bar) is RichProgressBar:
             compat.describe_epochs_with(bar, _epoch_of_total)
+            bar.on_train_batch_end = OccasionalUpdate(bar)  # type: ignore[method-assign]
         if isinstance(bar, RichProgressBar) and bar.refresh_rate == RichProgressBar().refresh_rate:
             compat.set_refresh_rate(bar, 2)
+
+
+class OccasionalUpdate:
+    """Lightning's bar collects all metrics for each batch. This tells it of a few, and of the last."""
+
+    def __init__(self, bar: RichProgressBar) -> None:
+        self._bar, self._due = bar, -math.inf
+
+    def __call__(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        now = time.monotonic()
+        ends = trainer.is_last_batch or trainer.should_stop or trainer.global_step == trainer.max_steps
+        if ends or now >= self._due:
+            self._due = now + RICH_PAUSE
+            RichProgressBar.on_train_batch_end(self._bar, trainer, pl_module, outputs, batch, batch_idx)
 
 
 def _epoch_of_total(bar: RichProgressBar, epoch: int) -> str:

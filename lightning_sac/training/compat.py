@@ -1,4 +1,4 @@
-"""The only file that touches private names of Lightning and torch. Check it first after an upgrade."""
+"""Only this file and `compat_loop.py` touch private names of Lightning and torch. Check after upgrades."""
 
 import time
 import traceback
@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, Timer
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, RichProgressBar, Timer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer import call
 from torch import Tensor, nn
@@ -37,6 +37,16 @@ def take_over_global_step(trainer: Trainer) -> Callable[[], None]:
 def _count_step(loop: Any) -> None:
     loop.optim_step_progress.increment_ready()
     loop.optim_step_progress.increment_completed()
+
+
+def global_step_reader(trainer: Trainer) -> Callable[[], int]:
+    """What gives `global_step` under manual optimization, without its chain of six properties."""
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    return partial(_completed_steps, progress)
+
+
+def _completed_steps(progress: Any) -> int:
+    return progress.total.completed
 
 
 def mend_epoch_count(checkpoint: dict[str, Any]) -> None:
@@ -154,7 +164,7 @@ def find_last_with(callback: Any, find: Callable[[Any, Trainer], set[str]]) -> N
 
 
 def saves_by_time(callback: Any) -> bool:
-    return getattr(callback, "_train_time_interval", None) is not None
+    return getattr(callback, "_train_time_interval", None) is not None and isinstance(callback, Checkpoint)
 
 
 def is_late(callback: Any) -> bool:

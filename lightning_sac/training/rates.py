@@ -21,6 +21,7 @@ class LearningRates:
         self._actor_side = set(model.actor_parameters())
         self._actor_factor = settings.offline.online_rate if went_online else 1.0
         self._went_online, self._steps_taken = went_online, dict[Any, int]()
+        self._unscaled = False  # Whether every rate is known to be at its base.
         self._scheduled = [config.scheduler.optimizer for config in self.trainer.lr_scheduler_configs]
         if self._scheduled and (settings.schedule.updates or self._actor_factor != 1):
             rank_zero_warn("schedule and offline.online_rate do not apply to an optimizer with a scheduler.")
@@ -46,7 +47,11 @@ class LearningRates:
 
     def before_update(self) -> None:
         self.step_schedulers()
-        factor = rate_factor(self.model.settings.schedule, self.trainer.global_step)
+        schedule = self.model.settings.schedule
+        if schedule.updates is None and self._unscaled:
+            return
+        factor = rate_factor(schedule, self.trainer.global_step)
+        self._unscaled = factor == self._actor_factor == 1
         for optimizer in self.trainer.optimizers:
             for group in optimizer.param_groups if optimizer not in self._scheduled else ():
                 actors = group["params"] and group["params"][0] in self._actor_side

@@ -20,6 +20,7 @@ from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY
 from lightning_sac.networks.ensemble import EnsembleBatchNorm
 from lightning_sac.training import compat
 from lightning_sac.training.backends import Backends
+from lightning_sac.training.compat_loop import restore_loop, shorten_loop
 from lightning_sac.training.federation import Federation
 from lightning_sac.training.guard import NonFiniteGuard
 from lightning_sac.training.optimization import HookedOptimizerStep, average_gradients
@@ -46,7 +47,7 @@ class TrainingRun(Callback):
 
     def train_on(self, item: Any) -> None:
         """One update, with all that comes before and after it."""
-        model, step = self.model, self.model.global_step
+        model, step = self.model, self._updates()
         assert self.backends is not None
         batch = self._complete(as_batch(item, self.source.spec), step)
         if step % STATISTICS_INTERVAL == 0:
@@ -55,12 +56,12 @@ class TrainingRun(Callback):
             term.before_update(batch, step)
         for transform in self._transforms:
             batch = transform(batch, self.generator)
-        metrics = self.backends.update(batch, self.draw(len(batch.action), step))
+        metrics = self.backends.update(batch, self.draw(batch.action.shape[0], step))
         self._count()
         model.last_metrics.update(metrics)
         td_errors = model.last_metrics.pop("td_error", None)
         # Reading the guard makes the host wait for a GPU, which the refresh does anyway.
-        if model.device.type == "cpu" or step % STATISTICS_INTERVAL == 0:
+        if self.guard.tripped.is_cpu or step % STATISTICS_INTERVAL == 0:
             self.guard.check(step + 1, batch)
         if self.source.wants_td_errors:
             self.source.report_td_errors(td_errors)
@@ -94,7 +95,9 @@ class TrainingRun(Callback):
         compat.keep_ddp_idle(trainer)
         compat.restart_validation(trainer)
         compat.agree_on_timed_validation(trainer)
+        shorten_loop(trainer)
         self._count, self._first_step = compat.take_over_global_step(trainer), trainer.global_step
+        self._updates = compat.global_step_reader(trainer)
         ranks = DistributedContext() if federated else model.ranks
         for module in model.modules():
             if isinstance(module, EnsembleBatchNorm):
@@ -107,7 +110,7 @@ class TrainingRun(Callback):
         self.backends = Backends(self.step, self._reach)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        self._step_before, self.step.optimizers = trainer.global_step, trainer.optimizers
+        self._step_before, self.step.optimizers = self._updates(), trainer.optimizers
         self.rates.before_update()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Optimizer) -> None:
@@ -115,11 +118,12 @@ class TrainingRun(Callback):
             average_gradients(optimizer, self.step.ranks)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.global_step == self._step_before:  # A subclass has a `training_step` all of its own.
+        if self._updates() == self._step_before:  # A subclass has a `training_step` all of its own.
             self._count()
         self.model.metadata.pop("scores", None)  # They were those of other weights.
-        self.model.trained = True
-        if trainer.global_step == self._first_step + PATIENCE:
+        if not self.model.trained:
+            self.model.trained = True
+        if self._updates() == self._first_step + PATIENCE:
             self._reach.warn_of_untrained()
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -134,9 +138,11 @@ class TrainingRun(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         # A backend holds tensors that the model may have left behind on its way to the CPU.
         self.backends, self._unfinished_round, self.active = None, None, False
+        restore_loop(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self.active = False
+        restore_loop(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if not hasattr(self, "generator") or pl_module is not self.model or RUN_KEY in checkpoint:
@@ -187,9 +193,10 @@ class TrainingRun(Callback):
             model = self.model
             counted = model.metadata.get("env_steps", 0) + model.ranks.count / model.settings.updates_per_step
             model.metadata["env_steps"] = max(counted, batch.env_steps)
-            batch = batch._replace(env_steps=model.metadata["env_steps"])
+            if counted > batch.env_steps:
+                batch = batch._replace(env_steps=counted)
         # A loader's last batch may have a single row, and batch statistics need two.
-        return batch if len(batch.action) > 1 else concatenate([batch, batch])
+        return batch if batch.action.shape[0] > 1 else concatenate([batch, batch])
 
     def _restore_own_state(self, trainer: Trainer) -> None:
         """This rank's random streams, and under federation its own weights."""

@@ -4,6 +4,7 @@ import pytest
 from lightning.pytorch.callbacks import RichProgressBar
 
 from lightning_sac import ReplayDataModule
+from lightning_sac.callbacks import progress
 from lightning_sac.callbacks.progress import RunProgress
 from tests.toys import fit, last, logs, online, tiny
 
@@ -49,3 +50,13 @@ def test_a_time_limit_gives_the_bar_a_total(capsys):
 def test_lightnings_bar_counts_the_epochs_that_max_steps_gives(capsys):
     fit(tiny(), ReplayDataModule(logs(), updates_per_epoch=4), steps=10, enable_progress_bar=True)
     assert re.findall(r"Epoch \S+", capsys.readouterr().out)[-1] == "Epoch 2/2"
+
+
+def test_lightnings_bar_hears_of_few_batches_and_always_of_the_last(monkeypatch):
+    heard, data = [], ReplayDataModule(logs(), updates_per_epoch=4)
+    monkeypatch.setattr(progress, "RICH_PAUSE", 1e6)
+    monkeypatch.setattr(
+        RichProgressBar, "on_train_batch_end", lambda _, run, *__: heard.append(run.global_step)
+    )
+    fit(tiny(), data, steps=10, enable_progress_bar=True)
+    assert heard == [1, 4, 8, 10]

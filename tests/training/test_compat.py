@@ -4,6 +4,7 @@ from pathlib import Path
 import lightning_sac
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(lightning_sac.__file__).parent.rglob("*.py")}
+COMPAT = {"compat.py", "compat_loop.py"}
 OF_OTHER_LIBRARIES = {
     "_asdict",
     "_replace",
@@ -34,8 +35,6 @@ def defined_names(tree):
 
 
 def test_only_compat_touches_private_names_of_lightning_and_torch():
-    ours = {
-        name for path, tree in SOURCES.items() if path.name != "compat.py" for name in defined_names(tree)
-    }
+    ours = {name for path, tree in SOURCES.items() if path.name not in COMPAT for name in defined_names(tree)}
     foreign = {path.name: private_names(tree) - ours - OF_OTHER_LIBRARIES for path, tree in SOURCES.items()}
-    assert [name for name, found in foreign.items() if found] == ["compat.py"]
+    assert {name for name, found in foreign.items() if found} == COMPAT
