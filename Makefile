@@ -35,7 +35,7 @@ lint: install
 # LeRobot caps torch's version, so it gets an environment of its own. It takes several gigabytes.
 check-lerobot: install
 	test -d .venv-lerobot || (python3.12 -m venv .venv-lerobot && .venv-lerobot/bin/pip install 'lerobot[dataset]==0.6.1')
-	$(BIN)/python benchmarks/data_interop.py --lerobot-python .venv-lerobot/bin/python
+	$(BIN)/python benchmarks/data.py interop --lerobot-python .venv-lerobot/bin/python
 
 # From logs to a tested policy. It replaces what an earlier `make run` left in $(RUN).
 run: install

@@ -1,22 +1,19 @@
-"""Measure loading, sampling and memory of data sets, beside the peers.
+"""Loading, sampling and memory of data sets, beside the peers. A part replaces its file in results/.
 
-    python benchmarks/data.py [load] [sample] [memory] [scaling] [mapped] [video] [--lerobot-python PATH]
+    python benchmarks/data.py load
+    python benchmarks/data.py interop --lerobot-python PATH
 
-Without names, every part runs. `mapped` needs 20 GB of free disk, and `video` the Python of an environment
-with lerobot[dataset]. Files are generated in a temporary folder, and are in the page cache when read.
+torch has one thread. Files are generated in a temporary folder, and are in the page cache when read. `video`
+and `interop` need the Python of an environment with lerobot[dataset].
 """
 
-import argparse
-import json
-import multiprocessing
 import statistics
+import sys
 import tempfile
 import threading
 import time
 import timeit
-import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,10 +21,12 @@ from typing import Any
 import h5py
 import numpy as np
 import psutil
-import torch
-from data_interop import record_with_lerobot, run_peer
+from harness.command import Bench, main
+from harness.lerobot_check import compare, example, record_with_lerobot
+from harness.records import every_row
 
 from lightning_sac import ReplayBuffer
+from lightning_sac.data import formats
 
 STATE, IMAGE, ACTIONS, EPISODE = (17,), (3, 84, 84), 6, 1000
 IMAGE_BYTES = int(np.prod(IMAGE))
@@ -52,7 +51,7 @@ def write_d4rl(path: Path, rows: int, shape: tuple[int, ...], following: bool = 
 def seconds(
     function: Callable[[], Any], repeat: int = 5, clock: Callable[[], float] = time.perf_counter
 ) -> float:
-    return statistics.median(timeit.repeat(function, timer=clock, number=1, repeat=repeat))
+    return round(statistics.median(timeit.repeat(function, timer=clock, number=1, repeat=repeat)), 3)
 
 
 def sb3_buffer(rows: int, shape: tuple[int, ...], dtype: type) -> Any:
@@ -82,123 +81,133 @@ def watch(function: Callable[[], Any]) -> tuple[int, int]:
     return samples[0], max(samples)
 
 
-def watch_in_new_process(function: Callable[[], Any]) -> tuple[int, int]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(watch, function).result()
+def load(bench: Bench, rows: int = 1_000_000) -> None:
+    """Seconds to load transitions from D4RL HDF5 with all checks, beside h5py alone. Medians of 5."""
+    bench.run({"rows": rows}, time_loading, {"rows": rows}, all_cores=True)
 
 
-def load(folder: Path, _: argparse.Namespace) -> None:
-    path = write_d4rl(folder / "states.h5", 1_000_000, STATE)
+def time_loading(rows: int) -> dict[str, float]:
+    path = write_d4rl(Path("states.h5"), rows, STATE)
 
     def read_arrays() -> list[np.ndarray]:
         with h5py.File(path) as file:
             return [array[()] for array in file.values()]
 
-    ours = seconds(partial(ReplayBuffer.load, path))
-    print(
-        f"load 1M transitions from HDF5: {ours:.2f} s (h5py alone, with no checks: "
-        f"{seconds(read_arrays):.2f} s)"
-    )
+    return {"seconds": seconds(partial(ReplayBuffer.load, path)), "h5py_seconds": seconds(read_arrays)}
 
 
-def sample(folder: Path, _: argparse.Namespace) -> None:
-    path = write_d4rl(folder / "states.h5", 1_000_000, STATE)
-    peer = sb3_buffer(1_000_000, STATE, np.float32)
+def sample(bench: Bench, rows: int = 1_000_000) -> None:
+    """Microseconds to sample a batch of 256, beside Stable-Baselines3. Medians of 25 rounds."""
+    bench.run({"rows": rows}, time_sampling, {"rows": rows}, all_cores=True)
+
+
+def time_sampling(rows: int) -> dict[str, int]:
+    path, peer = write_d4rl(Path("states.h5"), rows, STATE), sb3_buffer(rows, STATE, np.float32)
     with h5py.File(path) as file:
         for name in ("observations", "next_observations", "actions", "rewards"):
             getattr(peer, name)[:, 0] = file[name][()]
     peer.full = True
     calls = [partial(buffer.sample, 256) for buffer in (ReplayBuffer.load(path), peer)]
     # The two take turns, so that other load on the machine slows both.
-    ours, theirs = np.median(
-        [[timeit.timeit(call, number=200) / 200 for call in calls] for _ in range(25)], axis=0
-    )
-    print(f"sample 256 of 1M: {ours * 1e6:.0f} us (Stable-Baselines3: {theirs * 1e6:.0f} us)")
+    turns = [[timeit.timeit(call, number=200) / 200 for call in calls] for _ in range(25)]
+    ours, theirs = np.median(turns, axis=0)
+    return {"microseconds": round(1e6 * ours), "sb3_microseconds": round(1e6 * theirs)}
 
 
-def memory(folder: Path, _: argparse.Namespace) -> None:
-    rows = 100_000
-    path = write_d4rl(folder / "images.h5", rows, IMAGE)
-    before, peak = watch_in_new_process(partial(ReplayBuffer.load, path, cache=False))
-    peer, raw = sb3_buffer(rows, IMAGE, np.uint8), rows * IMAGE_BYTES
+def memory(bench: Bench, frames: int = 100_000) -> None:
+    """Peak memory while loading frames of 3x84x84, as a multiple of their size, beside SB3's buffer."""
+    with tempfile.TemporaryDirectory() as folder:
+        job = {"path": write_d4rl(Path(folder, "images.h5"), frames, IMAGE), "frames": frames}
+        bench.run({"frames": frames}, watch_loading, job, all_cores=True)
+
+
+def watch_loading(path: str, frames: int) -> dict[str, float]:
+    before, peak = watch(partial(ReplayBuffer.load, path, cache=False))
+    peer, raw = sb3_buffer(frames, IMAGE, np.uint8), frames * IMAGE_BYTES
     theirs = peer.observations.nbytes + peer.next_observations.nbytes
-    print(
-        f"100,000 frames of 3x84x84: {(peak - before) / raw:.3f} times their {raw / 1e9:.2f} GB at the peak "
-        "of "
-        f"loading (Stable-Baselines3's default buffer: {theirs / raw:.3f})"
-    )
+    return {
+        "gigabytes": round(raw / 1e9, 2),
+        "multiple": round((peak - before) / raw, 3),
+        "sb3_multiple": theirs / raw,
+    }
 
 
-def scaling(folder: Path, _: argparse.Namespace) -> None:
-    """In CPU seconds, since the wait for a shared disk says nothing about the code."""
-    sizes = (200_000, 2_000_000)
-    sources = [write_d4rl(folder / f"{rows}.h5", rows, STATE) for rows in sizes]
+def scaling(bench: Bench, sizes: Sequence[int] = (200_000, 2_000_000)) -> None:
+    """CPU seconds to save and load each format, as the wait for a shared disk says nothing about the code."""
+    for rows in sizes:
+        bench.run({"rows": rows}, time_formats, {"rows": rows}, all_cores=True)
+
+
+def time_formats(rows: int) -> list[dict[str, Any]]:
+    buffer, results = ReplayBuffer.load(write_d4rl(Path("states.h5"), rows, STATE)), []
     for format in ("hdf5", "lerobot", "minari", "replay"):
-        times = []
-        for source in sources:
-            save = partial(ReplayBuffer.load(source).save, folder / "copy", format, overwrite=True)
-            reload = partial(ReplayBuffer.load, folder / "copy")
-            times.append([seconds(call, 3, time.process_time) for call in (save, reload)])
-        for action, (small, large) in zip(("save", "load"), np.transpose(times), strict=True):
-            print(
-                f"{action} {format}, 0.2M and 2M transitions: {small:.2f} s, {large:.2f} s "
-                f"({large / small:.1f} times)"
-            )
+        calls = {
+            "save_seconds": partial(buffer.save, "copy", format, overwrite=True),
+            "load_seconds": partial(ReplayBuffer.load, "copy"),
+        }
+        results.append(
+            {"format": format} | {name: seconds(call, 3, time.process_time) for name, call in calls.items()}
+        )
+    return results
 
 
-def train(path: Path, cache_dir: Path, updates: int) -> None:
+def mapped(bench: Bench, gigabytes: float = 10, updates: int = 30) -> None:
+    """Peak private memory while caching frames and training on them. It needs twice their size on disk."""
+    rows = EPISODE * int(np.ceil(1e9 * gigabytes / IMAGE_BYTES / EPISODE))
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_d4rl(Path(folder, "large.h5"), rows, IMAGE, following=False)
+        labels = {"gigabytes": round(rows * IMAGE_BYTES / 1e9, 1), "updates": updates}
+        bench.run(labels, watch_training, {"path": path, "updates": updates}, all_cores=True)
+
+
+def watch_training(path: str, updates: int) -> dict[str, float]:
     import lightning
+    from harness.fitting import QUIET
 
     from lightning_sac import SAC, ReplayDataModule
-    from lightning_sac.data.formats import ReadOptions
 
-    data = ReplayDataModule(dataset=str(path), read=ReadOptions(cache=True, cache_dir=str(cache_dir)))
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
-    lightning.Trainer(accelerator="cpu", max_steps=updates, **quiet).fit(SAC(), datamodule=data)
+    data = ReplayDataModule(dataset=path, read={"cache": True, "cache_dir": "cache"})
+    _, peak = watch(partial(lightning.Trainer(max_steps=updates, **QUIET).fit, SAC(), datamodule=data))
+    return {"peak_gigabytes": round(peak / 1e9, 2)}
 
 
-def mapped(folder: Path, arguments: argparse.Namespace) -> None:
-    rows = EPISODE * int(np.ceil(10e9 / IMAGE_BYTES / EPISODE))
-    path = write_d4rl(folder / "large.h5", rows, IMAGE, following=False)
-    _, peak = watch_in_new_process(partial(train, path, folder / "cache", arguments.updates))
-    print(
-        f"cache {rows * IMAGE_BYTES / 1e9:.1f} GB of images and train {arguments.updates} updates: "
-        f"{peak / 1e9:.2f} GB of private memory at the peak"
-    )
+def video(bench: Bench, lerobot_python: str = sys.executable) -> None:
+    """Seconds to load AV1 frames of 128x128 that LeRobot recorded, beside LeRobot's ReplayBuffer."""
+    with tempfile.TemporaryDirectory() as folder:
+        job = {"root": Path(folder, "video")}
+        record_with_lerobot(bench, lerobot_python, job["root"], episodes=10, steps=300, side=128)
+        ours = bench.call(time_video, job, all_cores=True)
+        timer = "harness.lerobot_peer:time_buffer"
+        bench.record(ours | bench.call(timer, job, all_cores=True, threads=None, python=lerobot_python))
 
 
-def video(folder: Path, arguments: argparse.Namespace) -> None:
-    if not arguments.lerobot_python:
-        print("video: skipped, as it needs --lerobot-python")
-        return
-    root = folder / "video"
-    record_with_lerobot(arguments.lerobot_python, root, episodes=10, steps=300, side=128)
-    ours = seconds(partial(ReplayBuffer.load, root, done="terminated"), 3)
-    run_peer(arguments.lerobot_python, "time", root, folder / "time.json")
-    theirs = json.loads((folder / "time.json").read_text())
-    print(
-        f"load {theirs['rows']:,} AV1 frames of 128x128: {ours:.2f} s (LeRobot {theirs['peer']}: "
-        f"{theirs['seconds']:.2f} s, {theirs['seconds'] / ours:.1f} times as long)"
-    )
+def time_video(root: str) -> dict[str, float]:
+    return {"seconds": seconds(partial(ReplayBuffer.load, root, done="terminated"), 3)}
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (load, sample, memory, scaling, mapped, video)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--lerobot-python")
-    parser.add_argument("--updates", type=int, default=30, help="for `mapped`")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - parts.keys():
-        parser.error(f"there is no part {unknown.pop()}")
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    for name in arguments.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](Path(folder), arguments)
+def interop(bench: Bench, lerobot_python: str = sys.executable) -> None:
+    """Check that the real LeRobot opens what we write and returns the same values, and the other way round.
+
+    Minari needs no environment of its own, so the same check for it is in tests/data/formats/test_minari.py.
+    """
+    cases = {
+        "our_images": (example(30, 1, 48), False),
+        "our_video": (example(30, 4, 48), True),
+        "our_video_odd_size_and_rate": (example(12.5, 4, 47), True),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (recording, as_video) in cases.items():
+            formats.write(recording, root := Path(folder, name), "lerobot", video=as_video)
+            bench.record(compare(bench, lerobot_python, root, recording, tolerance=8 if as_video else 0))
+        root = Path(folder, "their_video")
+        record_with_lerobot(bench, lerobot_python, root, episodes=2, steps=20, side=64)
+        recording = formats.read(root, formats.ReadOptions(done="terminated"))
+        bench.record(compare(bench, lerobot_python, root, recording, tolerance=1))
 
 
 if __name__ == "__main__":
-    main()
+    main(
+        __doc__,
+        dict.fromkeys((load, sample, memory, scaling, mapped, video, interop), every_row),
+        resumes=False,
+    )

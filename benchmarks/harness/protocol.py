@@ -1,7 +1,6 @@
 """One run of the learning benchmark: its clock, its evaluations and its end."""
 
 import math
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 
 from harness.scores import time_to_target
 from harness.training import Act, train
+from harness.worker import launched
 
 EVERY = 10
 """Seconds between evaluations."""
@@ -87,7 +87,7 @@ def mean_return(act: Act, envs: list[gym.Env], first_seed: int = FIRST_SEED) -> 
 
 
 def run(learner: dict[str, Any], env: str, seed: int, budget: dict[str, Any]) -> list[Point]:
-    """The curve of one run. `runner.call` took the time before it started Python."""
+    """The curve of one run."""
     envs: list[gym.Env] = []
 
     def score(act: Act) -> float:
@@ -103,6 +103,6 @@ def run(learner: dict[str, Any], env: str, seed: int, budget: dict[str, Any]) ->
 
         marks = range(EVERY, math.ceil(budget["seconds"]) + EVERY, EVERY)
         return [(mark, 0, round(score(act), 2)) for mark in marks]
-    judge = Judge(score, Budget(**budget), float(os.environ["BENCHMARK_LAUNCHED"]))
+    judge = Judge(score, Budget(**budget), launched())
     train(learner, env, seed, judge.goes_on)
     return judge.curve

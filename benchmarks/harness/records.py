@@ -2,7 +2,9 @@
 
 import csv
 import hashlib
+import math
 import platform
+import statistics
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,14 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 RESULTS = Path(__file__).parents[1] / "results"
-QUIET: dict[str, Any] = {
-    "accelerator": "cpu",
-    "limit_val_batches": 0,
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
+Rows = list[dict[str, str]]
 
 
 def cpu_model() -> str:
@@ -32,15 +27,15 @@ def cpu_model() -> str:
     return f"{fields['model name']} (family {fields.get('cpu family')} model {fields.get('model')})"
 
 
-def only_cpu(rows: Iterable[dict[str, str]]) -> str:
+def only_cpu(rows: Rows) -> str:
     """The CPU that all rows were measured on."""
     models = sorted({row["cpu"] for row in rows})
     if len(models) > 1:
         raise SystemExit(f"Times from different CPUs cannot be compared: {' and '.join(models)}.")
-    return models[0] if models else "no CPU yet"
+    return "".join(models) or "a CPU that was not recorded"
 
 
-def read(path: Path) -> list[dict[str, str]]:
+def read(path: Path) -> Rows:
     if not path.exists():
         return []
     with _lock(path):
@@ -80,6 +75,28 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
     lines.insert(1, "|---|" + "--:|" * (len(header) - 1))
     return "\n".join(lines)
+
+
+def grouped(rows: Rows, *columns: str) -> dict[tuple[str, ...], Rows]:
+    groups: dict[tuple[str, ...], Rows] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[column] for column in columns), []).append(row)
+    return groups
+
+
+def median(rows: Rows, column: str, **where: str) -> float:
+    """Over the rows that have the values in `where`. NaN if there are none."""
+    values = [float(row[column]) for row in rows if where.items() <= row.items()]
+    return statistics.median(values) if values else math.nan
+
+
+def cell(value: float, form: str = ",.0f") -> str:
+    return "-" if math.isnan(value) else format(value, form)
+
+
+def every_row(rows: Rows) -> str:
+    columns = [column for column in rows[0] if column not in ("revision", "cpu")]
+    return table(columns, ([row[column] for column in columns] for row in rows))
 
 
 def _lock(path: Path, *names: object) -> Any:

@@ -65,6 +65,17 @@ def pinned_to(cores: Sequence[int]) -> Callable[[], None] | None:
     return lambda: os.sched_setaffinity(0, cores)
 
 
+@contextmanager
+def busy_process(cores: Sequence[int]) -> Iterator[None]:
+    """Another process that keeps one of these cores busy."""
+    process = subprocess.Popen([sys.executable, "-c", "while True: pass"], preexec_fn=pinned_to(cores))
+    try:
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
 def call(
     function: str,
     arguments: dict[str, Any],
@@ -72,8 +83,13 @@ def call(
     cores: Sequence[int],
     threads: int | None = 1,
     python: str = sys.executable,
+    cache: Path | None = None,
 ) -> Any:
-    """What `module:function` returns. Arguments and result travel as JSON. `threads=None` sets no number."""
+    """What `module:function` returns. Arguments and result travel as JSON, and paths as strings.
+
+    `threads=None` leaves the number of threads to the libraries. Calls that share a `cache` folder find what
+    earlier ones compiled.
+    """
     unset = (*THREAD_VARIABLES, "JAX_COMPILATION_CACHE_DIR")
     variables = {name: value for name, value in os.environ.items() if name not in unset}
     if threads:
@@ -84,10 +100,11 @@ def call(
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # Every run pays for compiling, as a user's first does. None pays for matplotlib's list of fonts.
-        variables |= {cache: str(folder / cache.lower()) for cache in CACHE_VARIABLES}
+        variables |= {key: str((cache or folder) / key.lower()) for key in CACHE_VARIABLES}
         variables.setdefault("MPLCONFIGDIR", str(Path.home() / ".cache" / "matplotlib"))
         job = {"function": function, "arguments": arguments, "code": str(code.folder)}
-        command = [os.path.abspath(shutil.which(python) or python), "-m", "harness.worker", json.dumps(job)]
+        python = os.path.abspath(shutil.which(python) or python)
+        command = [python, "-m", "harness.worker", json.dumps(job, default=os.fspath)]
         variables["BENCHMARK_LAUNCHED"] = repr(time.time())
         process = subprocess.run(
             command,

@@ -1,10 +1,16 @@
 """The process that `runner.call` starts. Its working folder is temporary."""
 
 import json
+import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+
+
+def launched() -> float:
+    """`time.time()` just before this Python was started."""
+    return float(os.environ["BENCHMARK_LAUNCHED"])
 
 
 def main() -> None:

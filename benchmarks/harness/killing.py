@@ -1,27 +1,12 @@
-"""Kill runs at random moments, and check every resume. It needs a system that forks.
+"""Kills a run again and again, and checks every resume."""
 
-    python benchmarks/kill.py [--kills 200] [--seed 0]
-
-The kills are shared evenly among SIGKILL and SIGTERM, one and two ranks, and online and offline runs. A run
-saves every few updates, so many kills land inside a save, and its small buffer wraps, so side files are also
-being deleted. After each kill:
-
-- No finished save is lost. After SIGTERM, no update is.
-- Each rank resumes with the weights, optimizer states and replay that it had when it saved.
-- Offline, the state at the end is that of a run that was never killed, bit for bit.
-"""
-
-import argparse
 import hashlib
-import itertools
-import logging
 import multiprocessing
 import os
 import random
 import signal
 import socket
 import sys
-import tempfile
 import time
 import warnings
 from importlib import import_module
@@ -31,8 +16,8 @@ from typing import Any
 import lightning
 import numpy as np
 import torch
-from harness.records import QUIET
 
+from harness.fitting import QUIET
 from lightning_sac import SAC, ReplayBuffer, ReplayDataModule
 from lightning_sac.callbacks import Checkpoints
 
@@ -112,10 +97,14 @@ def train(
     trainer.fit(SAC(), datamodule=data, ckpt_path=last if last.exists() else None)
 
 
-def start(ranks: int, *arguments: Any) -> list[Any]:
+def free_port() -> int:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def start(ranks: int, *arguments: Any) -> list[Any]:
+    port = free_port()
     processes = [FORK.Process(target=train, args=(rank, ranks, port, *arguments)) for rank in range(ranks)]
     for process in processes:
         process.start()
@@ -149,11 +138,11 @@ def codes_of(processes: list[Any]) -> list[int | None]:
     return [process.exitcode for process in processes]
 
 
-def trial(
-    number: int, ranks: int, online: bool, kills: int, folder: Path, rng: random.Random
-) -> tuple[int, int]:
-    """Returns the kills that fell during a save, and the updates that the run made in all."""
-    during_saves = 0
+def trial(number: int, ranks: int, online: bool, kills: int, seed: int) -> dict[str, int]:
+    """Counts the kills that fell during a save, and the updates that the run made in all."""
+    import_module("torch._dynamo")  # Or each forked run would import it, as its optimizers ask for it.
+    warnings.filterwarnings("error", module="lightning_sac")  # Such as that of a missing side file.
+    rng, folder, during_saves = random.Random(seed), Path.cwd(), 0
     for _ in range(kills):
         processes, status = resume(ranks, online, folder / "killed", 10**6, 7)
         first, skips_start = status[0], rng.random() < 0.8  # The start takes long, and would get every kill.
@@ -176,32 +165,4 @@ def trial(
         check(codes_of(processes) == [0] * ranks, processes, "the last run failed.")
     if not online:
         check(saved_in(folder / "killed") == saved_in(folder / "whole"), [], "the kills changed the result.")
-    return during_saves, steps
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--kills", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    import_module("torch._dynamo")  # Or each forked run would import it, as its optimizers ask for it.
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.filterwarnings("error", module="lightning_sac")  # Such as that of a missing side file.
-    rng, cases = (
-        random.Random(options.seed),
-        [*itertools.product((signal.SIGKILL, signal.SIGTERM), (1, 2), (True, False))],
-    )
-    kills = options.kills // len(cases)
-    print("| Signal | Ranks | Data | Kills, all resumed whole | During a save | Updates |")
-    print("|---|--:|---|--:|--:|--:|")
-    for number, ranks, online in cases:
-        with tempfile.TemporaryDirectory() as folder:
-            during_saves, steps = trial(number, ranks, online, kills, Path(folder), rng)
-        data = "online" if online else "offline"
-        print(f"| {number.name} | {ranks} | {data} | {kills} | {during_saves} | {steps} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    return {"during_a_save": during_saves, "updates": steps}

@@ -1,19 +1,11 @@
-"""The side of data.py and data_interop.py that runs in LeRobot's own environment, offline.
+"""The side of data.py that runs in LeRobot's own environment, offline."""
 
-python data_lerobot_peer.py dump DATASET OUT.npz   every value as LeRobot serves it
-python data_lerobot_peer.py record DATASET IN.npz  record episodes with LeRobot's writer
-python data_lerobot_peer.py time DATASET OUT.json  seconds to fill LeRobot's ReplayBuffer
-"""
-
-import json
 import os
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 
-os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HOME=os.path.abspath("hf_home"))
 
 import lerobot
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
@@ -21,7 +13,7 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 REPO_ID = "local/check"
 
 
-def open_dataset(root: Path) -> tuple[LeRobotDataset, str]:
+def open_dataset(root: str) -> tuple[LeRobotDataset, str]:
     """With LeRobot's default decoder, torchcodec, if this machine has the FFmpeg that it needs."""
     try:
         import torchcodec.decoders  # noqa: F401
@@ -32,7 +24,8 @@ def open_dataset(root: Path) -> tuple[LeRobotDataset, str]:
     return LeRobotDataset(REPO_ID, root=root, video_backend=backend), backend
 
 
-def dump(root: Path, out: Path) -> None:
+def dump(root: str, out: str) -> None:
+    """Every value as LeRobot serves it."""
     dataset, _ = open_dataset(root)
     rows = [dataset[i] for i in range(len(dataset))]
     columns = {name: np.stack([np.asarray(row[name]) for row in rows]) for name in rows[0]}
@@ -40,7 +33,8 @@ def dump(root: Path, out: Path) -> None:
     np.savez(out, version=lerobot.__version__, fps=dataset.fps, **columns, **means)
 
 
-def record(root: Path, source: Path) -> None:
+def record(root: str, source: str) -> None:
+    """Episodes from an .npz file, through LeRobot's writer."""
     arrays = dict(np.load(source))
     features = {
         name: {"dtype": str(array.dtype), "shape": array.shape[2:], "names": None}
@@ -58,7 +52,7 @@ def record(root: Path, source: Path) -> None:
     dataset.finalize()
 
 
-def time_buffer(root: Path, out: Path) -> None:
+def time_buffer(root: str) -> dict[str, object]:
     from lerobot.rl.buffer import ReplayBuffer
 
     dataset, backend = open_dataset(root)
@@ -66,10 +60,8 @@ def time_buffer(root: Path, out: Path) -> None:
     start = time.perf_counter()
     buffer = ReplayBuffer.from_lerobot_dataset(dataset, device="cpu", state_keys=keys, optimize_memory=True)
     seconds = time.perf_counter() - start
-    out.write_text(
-        json.dumps({"seconds": seconds, "rows": len(buffer), "peer": f"{lerobot.__version__}, {backend}"})
-    )
-
-
-if __name__ == "__main__":
-    {"dump": dump, "record": record, "time": time_buffer}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    return {
+        "frames": len(buffer),
+        "lerobot_seconds": round(seconds, 2),
+        "lerobot": f"{lerobot.__version__} with {backend}",
+    }

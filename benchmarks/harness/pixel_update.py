@@ -1,13 +1,5 @@
-"""Milliseconds for one update from pixels, beside Stable-Baselines3's CnnPolicy, on one thread.
+"""One update from pixels, in our library and in Stable-Baselines3."""
 
-    python benchmarks/pixel_speed.py
-
-Both take 3 stacked RGB frames of 84x84 through SB3's NatureCNN to 256x256 networks with two critics, and
-update the actor every time. Ours is the `sac` preset in a Trainer, and also shifts its images. Sampling is
-timed, and the environment is not stepped. Each result is appended to results/pixel_speed.csv.
-"""
-
-import argparse
 import time
 from typing import Any
 
@@ -16,11 +8,11 @@ import lightning
 import numpy as np
 import stable_baselines3
 import torch
-from harness.records import QUIET, RESULTS, append
-from scoring import preset
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.torch_layers import NatureCNN
 
+from harness.fitting import QUIET
+from harness.learners import config
 from lightning_sac import SAC, ReplayDataModule
 from lightning_sac.core.options import merge
 
@@ -52,8 +44,8 @@ def ours(batch_size: int, shared: bool) -> float:
             times.append(time.perf_counter())
 
     times: list[float] = []
-    changes = {"encoder": {"class_path": "__main__.Nature", "shared": shared}, "camera": {"shift": 4}}
-    model = SAC(**merge(preset("sac")["model"], changes | {"updates_per_step": 1e6}))
+    changes = {"encoder": {"class_path": Nature, "shared": shared}, "camera": {"shift": 4}}
+    model = SAC(**merge(config("sac")["model"], changes | {"updates_per_step": 1e6}))
     data = ReplayDataModule(env=Noise, batch_size=batch_size, random_steps=STORED)
     lightning.Trainer(max_steps=WARM_UP + UPDATES, callbacks=Clock(), **QUIET).fit(model, datamodule=data)
     return (times[-1] - times[WARM_UP - 1]) / UPDATES
@@ -71,20 +63,6 @@ def sb3(batch_size: int, shared: bool) -> float:
     return (time.perf_counter() - start) / UPDATES
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--batch_size", type=int, default=64)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    for seed in options.seeds:
-        for shared in (True, False):
-            lightning.seed_everything(seed, verbose=False)
-            times = {run.__name__: round(1000 * run(options.batch_size, shared), 1) for run in (ours, sb3)}
-            row = {"seed": seed, "batch_size": options.batch_size, "shared_encoder": shared} | times
-            append(RESULTS / "pixel_speed.csv", row)
-            print(row, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def milliseconds(seed: int, batch_size: int, shared_encoder: bool) -> dict[str, float]:
+    lightning.seed_everything(seed)
+    return {run.__name__: round(1000 * run(batch_size, shared_encoder), 1) for run in (ours, sb3)}

@@ -1,36 +1,17 @@
-"""Check that the real LeRobot opens what we write and returns the same values, and the other way round.
+"""Data sets for the real LeRobot to open, and the comparison of what it returns."""
 
-    python benchmarks/data_interop.py --lerobot-python PATH
-
-PATH is the Python of an environment with lerobot[dataset]. Minari needs no environment of its own, so the
-same check for it is in tests/data/formats/test_minari.py.
-"""
-
-import argparse
-import os
-import subprocess
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from lightning_sac.data import formats
+from harness.command import Bench
 from lightning_sac.data.episodes import EpisodeTable, Metadata
 
 CAMERA = "observation.images.top"
 TASKS = ["lift the cube", "rangé à côté"]
-
-
-def run_peer(python: str, command: str, root: Path, file: Path) -> None:
-    script = Path(__file__).with_name("data_lerobot_peer.py")
-    environment = os.environ | {"HF_HOME": str(root.with_name("hf_home"))}
-    result = subprocess.run(
-        [python, script, command, root, file], env=environment, capture_output=True, text=True
-    )
-    if result.returncode:
-        sys.exit(f"LeRobot failed to {command} {root.name}:\n{result.stderr[-3000:]}")
 
 
 def moving_pictures(count: int, height: int, width: int) -> np.ndarray:
@@ -41,7 +22,7 @@ def moving_pictures(count: int, height: int, width: int) -> np.ndarray:
     )
 
 
-def record_with_lerobot(python: str, root: Path, episodes: int, steps: int, side: int) -> None:
+def record_with_lerobot(bench: Bench, python: str, root: Path, episodes: int, steps: int, side: int) -> None:
     """A video data set from LeRobot's own writer, with its default codec."""
     rng = np.random.default_rng(0)
     arrays = {
@@ -52,7 +33,7 @@ def record_with_lerobot(python: str, root: Path, episodes: int, steps: int, side
         "next.done": np.broadcast_to(np.arange(steps)[:, None] == steps - 1, (episodes, steps, 1)),
     }
     np.savez(source := root.with_suffix(".npz"), **arrays)
-    run_peer(python, "record", root, source)
+    bench.call("harness.lerobot_peer:record", {"root": root, "source": source}, all_cores=True, python=python)
 
 
 def example(fps: float, action_size: int, height: int) -> EpisodeTable:
@@ -77,9 +58,11 @@ def example(fps: float, action_size: int, height: int) -> EpisodeTable:
     return replace(recording, task=rows // 10 % 2, metadata=Metadata(fps=fps, tasks=TASKS))
 
 
-def compare(python: str, root: Path, recording: EpisodeTable, tolerance: float) -> None:
+def compare(
+    bench: Bench, python: str, root: Path, recording: EpisodeTable, tolerance: float
+) -> dict[str, Any]:
     """`tolerance` is the mean difference that a frame may have, in grey levels."""
-    run_peer(python, "dump", root, root.with_suffix(".npz"))
+    bench.call("harness.lerobot_peer:dump", {"root": root, "out": root.with_suffix(".npz")}, python=python)
     theirs, rows = np.load(root.with_suffix(".npz")), recording.num_rows
     done = recording.terminated | recording.truncated | ~recording.followed
     expected = {key: array[:rows] for key, array in recording.observations.items()}
@@ -95,28 +78,4 @@ def compare(python: str, root: Path, recording: EpisodeTable, tolerance: float) 
     error = np.abs(np.round(theirs[CAMERA].transpose(0, 2, 3, 1) * 255) - pictures).mean(axis=(1, 2, 3)).max()
     if error > tolerance:
         sys.exit(f"{root.name}: frames differ by {error:.2f} grey levels")
-    print(
-        f"{root.name}: LeRobot {theirs['version']} gives the same {rows} rows; frames differ by {error:.2f} "
-        "of 255"
-    )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--lerobot-python", required=True)
-    python = parser.parse_args().lerobot_python
-    cases = {
-        "our_images": (example(30, 1, 48), False),
-        "our_video": (example(30, 4, 48), True),
-        "our_video_odd_size_and_rate": (example(12.5, 4, 47), True),
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        for name, (recording, video) in cases.items():
-            formats.write(recording, Path(folder, name), "lerobot", video=video)
-            compare(python, Path(folder, name), recording, tolerance=8 if video else 0)
-        record_with_lerobot(python, root := Path(folder, "their_video"), episodes=2, steps=20, side=64)
-        compare(python, root, formats.read(root, formats.ReadOptions(done="terminated")), tolerance=1)
-
-
-if __name__ == "__main__":
-    main()
+    return {"case": root.name, "lerobot": str(theirs["version"]), "rows": rows, "grey_levels": f"{error:.2f}"}

@@ -1,21 +1,19 @@
-"""One d3rlpy run of offline.py, in d3rlpy's own environment. It prints the number of updates.
+"""One run of d3rlpy, in d3rlpy's own environment.
 
 Both learners have the settings of d3rlpy's reproduction scripts, apart from IQL's decay of the actor's rate,
 which is laid out for 500,000 updates.
 """
 
-import contextlib
-import io
-import sys
 import time
 
 import d3rlpy
 import numpy as np
 from d3rlpy import preprocessing
 
-arrays, learner, seed, seconds, output = sys.argv[1:]
-with contextlib.redirect_stdout(io.StringIO()):
-    d3rlpy.seed(int(seed))
+
+def fit(learner: str, seed: int, seconds: float, arrays: str, output: str) -> int:
+    """Saves the policy as TorchScript, and returns the number of updates."""
+    d3rlpy.seed(seed)
     data = dict(np.load(arrays))
     scalers = {
         "observation_scaler": preprocessing.StandardObservationScaler(),
@@ -29,8 +27,8 @@ with contextlib.redirect_stdout(io.StringIO()):
     algorithm, dataset = config.create(device="cpu:0"), d3rlpy.dataset.MDPDataset(**data)
     d3rlpy.algos.utility.build_scalers_with_transition_picker(algorithm, dataset)
     algorithm.build_with_dataset(dataset)
-    end = time.process_time() + float(seconds)
+    end = time.process_time() + seconds
     while time.process_time() < end:
         algorithm.update(dataset.sample_transition_batch(config.batch_size))
     algorithm.save_policy(output)
-print(algorithm.grad_step)
+    return algorithm.grad_step
