@@ -9,6 +9,7 @@ from lightning_sac.callbacks.cores import PinCores
 from lightning_sac.callbacks.monitor import Monitor
 from lightning_sac.callbacks.progress import calm_default_bar
 from lightning_sac.callbacks.signals import Signals
+from lightning_sac.callbacks.threads import ThreadCount
 from lightning_sac.training import compat
 
 
@@ -17,7 +18,7 @@ def add_default_callbacks(trainer: Trainer, others: Sequence[Callback]) -> None:
     callbacks = compat.callbacks_of(trainer)
     use_our_checkpoints(callbacks)
     calm_default_bar(callbacks)
-    for callback in [*others, Monitor(), *([PinCores()] if trainer.world_size > 1 else [])]:
+    for callback in [*others, Monitor(), ThreadCount(), *([PinCores()] if trainer.world_size > 1 else [])]:
         if not any(isinstance(present, type(callback)) for present in callbacks):
             callbacks.insert(0, callback)
     # Last, so that every other callback has seen an update before the run stops on it.
