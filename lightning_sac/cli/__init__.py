@@ -5,10 +5,10 @@ import logging
 import os
 import sys
 import warnings
-from importlib import import_module
 
 from lightning_sac import __version__
 from lightning_sac.cli.overview import TOPICS, overview
+from lightning_sac.core.lazy import import_quickly
 from lightning_sac.core.options import suggestion
 from lightning_sac.errors import TrainingError, UsageError
 
@@ -49,9 +49,9 @@ def main(argv: list[str] | None = None) -> None:
         elif command in TRAINER_COMMANDS and {"-h", "--help"} & {*arguments} and arguments[-1] not in TOPICS:
             print(overview(command, TRAINER_COMMANDS[command]))
         elif command in TRAINER_COMMANDS:
-            import_module("lightning_sac.cli.trainer").main(arguments)
+            import_quickly("lightning_sac.cli.trainer").main(arguments)
         elif command in OTHER_COMMANDS:
-            import_module(f"lightning_sac.cli.{command}").main(arguments[1:])
+            import_quickly(f"lightning_sac.cli.{command}").main(arguments[1:])
         else:
             known = TRAINER_COMMANDS | OTHER_COMMANDS
             raise UsageError(f"There is no command {command}.{suggestion(command, known)}\n\n{_usage()}")
