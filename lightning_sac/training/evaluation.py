@@ -2,9 +2,11 @@
 
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -14,7 +16,10 @@ from torchmetrics import Metric
 from lightning_sac import losses
 from lightning_sac.algorithm.update import Draws, Update
 from lightning_sac.core.batch import Batch, Episodes, Rows
+from lightning_sac.core.observations import Arrays
 from lightning_sac.networks import Agent, CategoricalHead
+from lightning_sac.networks.numpy_policy import NumpyPolicy
+from lightning_sac.training import compat
 from lightning_sac.training.protocols import overrides
 from lightning_sac.utils.display import print_table
 
@@ -128,6 +133,14 @@ def _show_names_as_they_are(trainer: Trainer) -> None:
     if loop.verbose and any(re.search(r"[\[:]", name) or len(name) > width for name in metrics):
         loop.verbose = False
         print_table(("metric", "value"), [(name, str(metrics[name].tolist())) for name in sorted(metrics)])
+
+
+def scoring_policy(agent: Agent) -> Callable[[Arrays], np.ndarray]:
+    """`agent.act` for the weights as they are now, through NumPy if nobody has changed what it does."""
+    plain = type(agent) is Agent and vars(agent).keys().isdisjoint(["act", "prepare", "inputs"])
+    if plain and NumpyPolicy.covers(agent) and not any(map(compat.has_hooks, agent.modules())):
+        return NumpyPolicy(agent)
+    return agent.act
 
 
 def predictions(agent: Agent, rows: Rows) -> dict[str, Tensor]:

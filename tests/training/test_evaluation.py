@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+from lightning_sac.networks.numpy_policy import NumpyPolicy
+from lightning_sac.training.evaluation import scoring_policy
+from tests.toys import Spot, fit, online, tiny
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+def test_the_scoring_policy_acts_as_the_agent(precision):
+    model = tiny(backend="eager")
+    fit(model, online(), steps=20, precision=precision, limit_val_batches=0)
+    observation = {"observation": np.random.default_rng(0).uniform(0, 5, (10, 2)).astype(np.float32)}
+    policy = scoring_policy(model.agent)
+    assert isinstance(policy, NumpyPolicy)
+    np.testing.assert_allclose(policy(observation), model.agent.act(observation), atol=1e-5)
+
+
+@pytest.mark.parametrize("change", ["hook", "patch", "camera"])
+def test_any_other_agent_acts_itself(change):
+    model = tiny(backend="eager")
+    fit(model, online(Spot) if change == "camera" else online(), steps=1, limit_val_batches=0)
+    if change == "hook":
+        model.agent.actor.register_forward_hook(lambda module, inputs, action: -action)
+    if change == "patch":
+        model.agent.act = lambda observation: 0
+    assert scoring_policy(model.agent) == model.agent.act
