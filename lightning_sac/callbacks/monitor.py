@@ -7,10 +7,12 @@ from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
 from lightning_sac.core.batch import RewardSummary
 from lightning_sac.core.options import dotted, to_plain
+from lightning_sac.training import compat
 from lightning_sac.training.protocols import DataSource, Learner, data_source
 
 VALUE_SLACK = 0.05
@@ -69,7 +71,7 @@ class Monitor(Callback):
             if "return" in metrics:
                 trainer.progress_bar_metrics["train/return"] = metrics["return"]
             for logger in trainer.loggers if every else ():
-                logger.log_metrics(named, step)
+                _log(logger, named, step)
 
     @torch.no_grad()
     def _metrics(self, learner: Learner, source: DataSource, step: int) -> dict[str, float]:
@@ -93,6 +95,18 @@ class Monitor(Callback):
                 metrics["updates_per_env_step"] = updates * learner.ranks.count / collected
         self._mark = now, step, steps
         return metrics
+
+
+def _log(logger: Logger, metrics: dict[str, float], step: int) -> None:
+    """TensorBoard gets one event for all. Its logger would encode, queue and write one for each."""
+    writer = compat.plain_tensorboard_writer(logger)
+    if writer is None:
+        logger.log_metrics(metrics, step)
+        return
+    from tensorboard.compat.proto.summary_pb2 import Summary  # A run with another logger need not import it.
+
+    values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+    compat.add_summary(writer, Summary(value=values), step)
 
 
 def _warn_of_values(metrics: dict[str, float], seen: RewardSummary, learner: Learner, step: int) -> bool:

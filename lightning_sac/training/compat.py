@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, RichProgressBar, Timer
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer import call
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["tree_leaves", "tree_map_only"]
 
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+TENSORBOARD_LOG = TensorBoardLogger.log_metrics
 
 
 # The Trainer
@@ -187,6 +189,14 @@ def describe_epochs_with(bar: Any, describe: Callable[[Any, int], str]) -> None:
 
 def set_refresh_rate(bar: RichProgressBar, rate: int) -> None:
     bar._refresh_rate = rate
+
+
+def plain_tensorboard_writer(logger: Any) -> Any:
+    """torch's `SummaryWriter`, if `logger.log_metrics` would only hand it each scalar as it is. Else None."""
+    if getattr(logger.log_metrics, "__func__", None) is not TENSORBOARD_LOG or logger._prefix:
+        return None
+    writer = logger.experiment  # On all ranks but the first, it is a dummy.
+    return writer if type(writer).__module__ == "torch.utils.tensorboard.writer" else None
 
 
 def add_summary(writer: Any, summary: Any, step: int) -> None:
