@@ -133,7 +133,7 @@ class Update:
     def log(self, name: str, value: Tensor | float) -> None:
         """Log the mean of `value` as `train/NAME`, without minimising it."""
         if not isinstance(value, Tensor):
-            value = self.reward.new_full((), value)
+            value = self.reward.new_zeros(()) + value
         self.metrics[name] = value.detach().float().mean() if value.ndim else value.detach()
 
     def minimize(self, phase: Phase, parts: Iterable[Losses]) -> None:

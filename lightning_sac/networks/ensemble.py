@@ -78,8 +78,8 @@ class EnsembleBatchNorm(_Norm):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return self._normalize(x, self.running_mean, self.running_var)
-        if self.ranks.count > 1:
-            return self._across_ranks(x)
+        if self.ranks.count > 1 or torch.compiler.is_compiling():  # A compiler fuses the plain form itself.
+            return self._by_moments(x)
         # Torch's kernel wants one channel axis, so members and features share it.
         members, batch, width = x.shape
         flat = F.batch_norm(
@@ -94,7 +94,7 @@ class EnsembleBatchNorm(_Norm):
         )
         return flat.view(batch, members, width).transpose(0, 1)
 
-    def _across_ranks(self, x: Tensor) -> Tensor:
+    def _by_moments(self, x: Tensor) -> Tensor:
         x = x.to(self.weight.dtype)
         mean = self.ranks.mean(x.mean(1, keepdim=True))
         var = self.ranks.mean((x - mean).square().mean(1, keepdim=True))

@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -14,12 +14,15 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer import call
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 TENSORBOARD_LOG = TensorBoardLogger.log_metrics
+ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+ONE = torch.ones((), device="cpu")
 
 
 # The Trainer
@@ -246,8 +249,6 @@ def is_compiled(module: nn.Module) -> bool:
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """A scheduler also wraps `step`, only to note that it ran."""
-    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
     replaced = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
     hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     return replaced or any([*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks])
@@ -263,6 +264,45 @@ def skip_step_if(optimizer: Optimizer, flag: Tensor | None) -> None:
     cast(Any, optimizer).found_inf = None if flag is None else flag.float()
 
 
+def flatten(tensors: list[Tensor]) -> Tensor:
+    """Their elements in one new vector. The loop is in C++, which shows with many small tensors."""
+    flat = torch._C._nn.flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
+
+
+def unflatten(flat: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
+    """Views of `flat` in the shapes of `like`."""
+    return torch._C._nn.unflatten_dense_tensors(flat, like)
+
+
+def step_fused_adam(optimizer: Optimizer) -> bool:
+    """Call a fused Adam's kernel without the Python around it, which takes longer for a small network.
+
+    Returns False, and does nothing, wherever `optimizer.step()` would do more than that.
+    """
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or has_step_hooks(optimizer):
+        return False
+    work = []
+    for group in optimizer.param_groups:
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        states = [optimizer.state[parameter] for parameter in parameters]
+        uniform = len({(parameter.dtype, parameter.is_cpu) for parameter in parameters}) == 1
+        if parameters and not (group["fused"] and not group["amsgrad"] and uniform and all(states)):
+            return False
+        work += [(group, parameters, states)] if parameters else []
+    if getattr(optimizer, "found_inf", None) is not None or not all(own[0].is_cpu for _, own, _ in work):
+        return False
+    for group, parameters, states in work:
+        steps, means, squares = ([state[key] for state in states] for key in ADAM_STATE)
+        options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        options["beta1"], options["beta2"] = map(float, group["betas"])
+        kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        torch._foreach_add_(steps, ONE, alpha=1)
+        kernel(parameters, [parameter.grad for parameter in parameters], means, squares, [], steps, **options)
+    mark_stepped(optimizer)
+    return True
+
+
 def hooks_registered() -> int:
     """A count that grows whenever a hook is added to any module, tensor or optimizer."""
     return torch.utils.hooks.RemovableHandle.next_id
@@ -275,3 +315,53 @@ def registries_of(modules: Iterable[nn.Module]) -> list[Any]:
 
 def inductor() -> Callable[..., Any]:
     return torch._dynamo.lookup_backend("inductor")
+
+
+def with_tracing_options(compiled: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """Any call of a compiled function may trace it anew, so each runs under these settings of the tracer."""
+    patch = torch._dynamo.config._make_closure_patcher(**options)
+
+    def call(*arguments: Any) -> Any:
+        revert = patch()
+        try:
+            return compiled(*arguments)
+        finally:
+            revert()
+
+    return call
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """What tracing, compiling and running a graph raise. Torch's operators raise the first as well."""
+    return RuntimeError, AssertionError, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def fails_in_any_form(error: Exception) -> bool:
+    """Whether there is no C++ compiler, or the code needs one graph after another."""
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    cause = getattr(error, "inner_exception", error)
+    return isinstance(cause, InvalidCxxCompiler | torch._dynamo.exc.FailOnRecompileLimitHit)
+
+
+def outside_the_tracer() -> Any:
+    """A context for compiling a graph of our own. Inductor uses its cache only within such a one."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    return torch._guards.tracing(torch._guards.TracingContext(mode))
+
+
+def compiling_backward_at_once() -> Any:
+    """A context. Otherwise a backward graph is compiled within the first backward pass."""
+    from torch._functorch import config
+
+    return config.patch(force_non_lazy_backward_lowering=True)
+
+
+def default_compiler_cache() -> str:
+    """A folder in /tmp. Importing the compiler puts it in the environment, as if the user had chosen it."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    return default_cache_dir()

@@ -1,11 +1,13 @@
 """An optimizer step that is the same on every rank, and that a non-finite loss cannot spoil."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -20,6 +22,20 @@ from lightning_sac.training.optimizers import held_by, trainable
 Gradients = Sequence[Tensor | None]
 
 
+class Plan(NamedTuple):
+    """What a phase trains.
+
+    Attributes:
+        parameters: Those that `gradient_clip` applies to come first.
+        clipped: The number of their elements.
+        holders: Each optimizer that holds some of the parameters, with all that it holds.
+    """
+
+    parameters: list[Tensor]
+    clipped: int
+    holders: list[tuple[Optimizer, list[Tensor]]]
+
+
 class OptimizerStep:
     """Trains the parameters of a phase on its losses, through whichever optimizers hold them.
 
@@ -28,6 +44,7 @@ class OptimizerStep:
     Attributes:
         statistics: The buffers that a forward pass may change.
         unit_norm: The weights whose rows are kept at length 1.
+        reads_guard: Whether a step may branch on the guard's flag. If not, it does the same work either way.
     """
 
     def __init__(
@@ -43,43 +60,91 @@ class OptimizerStep:
         saved = model.state_dict(keep_vars=True)
         buffers = (buffer for name, buffer in model.named_buffers() if name in saved)
         self.statistics = [b for b in buffers if b.is_floating_point() and b not in left_out]
+        self.reads_guard = guard.tripped.device.type == "cpu"
+        self._calls_hooks = True
+        self._layout: list[int] = []
+        self._plans: dict[Phase, Plan] = {}
 
     def parameters(self, phase: Phase) -> list[Tensor]:
         """Those that `gradient_clip` applies to come first."""
-        own = [p for p in held_by(self.optimizers) if (p in self._actor_side) == (phase == "actor")]
-        return sorted(own, key=lambda parameter: parameter in self.unclipped)
+        return self._plan(phase).parameters
 
     def begin_update(self) -> None:
         self._good_statistics = self._flat(self.statistics)
+        self._taken: list[Tensor] = []
+        self._repeated: list[Tensor] = []
+
+    def start_over(self) -> None:
+        """Prepare to run an update again that failed midway. The steps that it took are not taken twice."""
+        self._restore_statistics()
+        self._repeated = list(self._taken)
+
+    @contextmanager
+    def calling_hooks(self, wanted: bool) -> Iterator[None]:
+        """Where nothing listens, a backend may spare itself Lightning's wrappers around a step."""
+        self._calls_hooks = wanted
+        try:
+            yield
+        finally:
+            self._calls_hooks = True
 
     def __call__(self, phase: Phase, losses: Losses) -> Tensor:
         """Take one step on the sum of `losses`, and return the gradient's norm before clipping."""
-        parameters, loss = self.parameters(phase), reduce(torch.add, losses.values())
-        gradients = self._backward(loss, parameters) if parameters else []
-        with torch.no_grad():
-            reached = [gradient is not None for gradient in gradients]
-            pairs = zip(parameters, gradients, strict=True)
-            flat = self._flat([torch.zeros_like(p) if g is None else g for p, g in pairs])
-            flat, reached = self._agree(phase, loss, flat, reached)
-            clipped = flat[: sum(p.numel() for p in parameters if p not in self.unclipped)]
-            norm, limit = clipped.norm(), getattr(self.model.settings, phase).gradient_clip
-            if limit is not None:
-                clipped *= (limit / (norm + 1e-6)).clamp(max=1)
-            parts = zip(parameters, flat.split([p.numel() for p in parameters]), reached, strict=False)
-            self._apply({parameter: part.view_as(parameter) for parameter, part, used in parts if used})
+        plan, loss = self._plan(phase), reduce(torch.add, losses.values())
+        if self._repeated:
+            self._restore_statistics()
+            return self._repeated.pop(0)
+        gradients = self._backward(loss, plan) if plan.parameters else []
+        pairs = zip(plan.parameters, gradients, strict=True)
+        flat = self._flat([torch.zeros_like(p) if g is None else g for p, g in pairs])
+        return self.descend(phase, loss, flat, [gradient is not None for gradient in gradients])
+
+    @torch.no_grad()
+    def descend(self, phase: Phase, loss: Tensor, flat: Tensor, reached: list[bool]) -> Tensor:
+        """The step, for the gradients of `parameters(phase)` in one vector. `reached` says which have one."""
+        plan = self._plans[phase]
+        flat, reached = self._agree(phase, loss, flat, reached)
+        clipped = flat[: plan.clipped]
+        norm, limit = torch.linalg.vector_norm(clipped), getattr(self.model.settings, phase).gradient_clip
+        if limit is not None:
+            clipped *= (limit / (norm + 1e-6)).clamp(max=1)
+        parts = zip(plan.parameters, compat.unflatten(flat, plan.parameters), reached, strict=True)
+        self._apply(plan, {id(parameter): part for parameter, part, used in parts if used})
+        self._taken.append(norm)
         return norm
 
-    def _backward(self, loss: Tensor, parameters: list[Tensor]) -> Gradients:
-        return torch.autograd.grad(loss, parameters, allow_unused=True)
+    def _plan(self, phase: Phase) -> Plan:
+        """It is made anew when a callback has frozen a parameter, or changed what an optimizer holds."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        held = [id(p) for group in groups for p in group["params"] if p.requires_grad]
+        if (layout := [*map(id, self.optimizers), *held]) != self._layout:
+            self._layout, self._plans = layout, {}
+        if phase not in self._plans:
+            own = [p for p in held_by(self.optimizers) if (p in self._actor_side) == (phase == "actor")]
+            holders = [(optimizer, held_by([optimizer])) for optimizer in self.optimizers]
+            self._plans[phase] = Plan(
+                parameters=sorted(own, key=lambda parameter: parameter in self.unclipped),
+                clipped=sum(parameter.numel() for parameter in own if parameter not in self.unclipped),
+                holders=[(optimizer, held) for optimizer, held in holders if set(own).intersection(held)],
+            )
+        return self._plans[phase]
+
+    def _backward(self, loss: Tensor, plan: Plan) -> Gradients:
+        return torch.autograd.grad(loss, plan.parameters, allow_unused=True)
 
     def _step(self, optimizer: Optimizer) -> None:
-        optimizer.step()
+        if not compat.step_fused_adam(optimizer):
+            optimizer.step()
 
     def _agree(
         self, phase: Phase, loss: Tensor, flat: Tensor, reached: list[bool]
     ) -> tuple[Tensor, list[bool]]:
         """Average the gradient and the statistics over the ranks, and tell the guard if they are finite."""
         before, statistics, ranks = self._good_statistics, self._flat(self.statistics), self.ranks
+        alone = ranks.count == 1 and self._known_sound()
+        if alone and math.isfinite(loss.item() + flat.dot(flat).item() + statistics.sum().item()):
+            self._good_statistics = statistics
+            return flat, reached
         change = (statistics - before).where(statistics != before, 0)
         bad = ~(loss + flat.dot(flat) + change.sum()).isfinite()
         if ranks.count > 1:
@@ -91,26 +156,37 @@ class OptimizerStep:
             reached = reached if all(reached) else (anywhere > 0).tolist()
         self.guard.record(phase, bad)
         self._good_statistics = before.where(self.guard.tripped, statistics)
-        copy_from_flat(self._good_statistics, self.statistics)
+        self._restore_statistics()
         return flat, reached
 
-    def _apply(self, gradients: dict[Tensor, Tensor]) -> None:
-        tripped = self.guard.tripped
-        for optimizer in self.optimizers:
-            if gradients.keys().isdisjoint(held := held_by([optimizer])):
+    def _apply(self, plan: Plan, gradients: dict[int, Tensor]) -> None:
+        """`gradients` has the `id` of each parameter as its key, since tensors are slow to hash."""
+        tripped, sound = self.guard.tripped, self._known_sound()
+        for optimizer, held in plan.holders:
+            if gradients.keys().isdisjoint(map(id, held)):
                 continue
             for parameter in held:
-                parameter.grad = gradients.get(parameter)  # So it leaves those of the other phase alone.
+                parameter.grad = gradients.get(id(parameter))  # So it leaves those of the other phase alone.
             fused = all(group.get("fused") for group in optimizer.param_groups)
-            if fused and tripped.device.type in ("cpu", "cuda"):
+            if not sound and fused and tripped.device.type in ("cpu", "cuda"):
                 compat.skip_step_if(optimizer, tripped)
                 self._step(optimizer)
                 compat.skip_step_if(optimizer, None)
-            elif not tripped:
+            elif sound or not tripped:
                 self._step(optimizer)
         for weight in self.unit_norm:
-            if weight in gradients:
-                weight.div_(weight.norm(dim=-1, keepdim=True).masked_fill_(tripped, 1))
+            if id(weight) in gradients:
+                length = torch.linalg.vector_norm(weight, dim=-1, keepdim=True)
+                weight.div_(length if sound else length.masked_fill_(tripped, 1))
+
+    @torch.no_grad()
+    def _restore_statistics(self) -> None:
+        """Undo what forward passes have done to them since the last step."""
+        copy_from_flat(self._good_statistics, self.statistics)
+
+    def _known_sound(self) -> bool:
+        """Whether the guard has not tripped, where asking it costs nothing. A GPU would have to finish."""
+        return self.reads_guard and not self.guard.tripped
 
     def _flat(self, tensors: Sequence[Tensor]) -> Tensor:
         return flat_copy(tensors) if tensors else self.model.agent.reward_scale.value.new_zeros(0)
@@ -125,17 +201,22 @@ class HookedOptimizerStep(OptimizerStep):
 
     stepping = False
 
-    def _backward(self, loss: Tensor, parameters: list[Tensor]) -> Gradients:
+    def _backward(self, loss: Tensor, plan: Plan) -> Gradients:
+        if not self._calls_hooks:
+            return super()._backward(loss, plan)
         model, trainer = self.model, self.model.trainer
-        for optimizer in self.optimizers:
-            if not set(parameters).isdisjoint(held_by([optimizer])):
-                compat.call_hooks(trainer, "on_before_zero_grad", optimizer)
-                model.optimizer_zero_grad(trainer.current_epoch, self._batch_index(), optimizer)
+        for optimizer, _ in plan.holders:
+            compat.call_hooks(trainer, "on_before_zero_grad", optimizer)
+            model.optimizer_zero_grad(trainer.current_epoch, self._batch_index(), optimizer)
         # An own `backward` may take no further argument. It then also fills gradients that no step reads.
-        model.manual_backward(loss, **{} if is_overridden("backward", model) else {"inputs": parameters})
-        return [parameter.grad for parameter in parameters]
+        own_backward = getattr(model.backward, "__func__", None) is not LightningModule.backward
+        model.manual_backward(loss, **{} if own_backward else {"inputs": plan.parameters})
+        return [parameter.grad for parameter in plan.parameters]
 
     def _step(self, optimizer: Optimizer) -> None:
+        if not self._calls_hooks:
+            super()._step(optimizer)
+            return
         model, wrapped = self.model, self.model.optimizers()
         wrapper = wrapped[self.optimizers.index(optimizer)] if isinstance(wrapped, list) else wrapped
         model.configure_gradient_clipping(optimizer, None, None)
@@ -156,8 +237,9 @@ def average_gradients(optimizer: Optimizer, ranks: DistributedContext) -> None:
         copy_from_flat(ranks.mean(flat_copy(gradients)), gradients)
 
 
+@torch.no_grad()
 def flat_copy(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    return compat.flatten(list(tensors))
 
 
 def copy_from_flat(flat: Tensor, tensors: Sequence[Tensor]) -> None:

@@ -15,7 +15,7 @@ from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays
 from lightning_sac.training import compat
 from lightning_sac.training.backends import coverage
-from lightning_sac.training.backends.compiled import Compiled
+from lightning_sac.training.backends.compiled import WORTH_COMPILING, Compiled
 from lightning_sac.training.backends.cuda_graph import CudaGraph
 from lightning_sac.training.backends.eager import Descend, Eager, Metrics
 from lightning_sac.training.optimization import OptimizerStep
@@ -65,14 +65,30 @@ class Backends:
             self.current = CudaGraph(self.step)
         elif reason is None and name == "compiled":
             self.current = Compiled(self.step, self._descend)
+        elif reason is not None and self._compiles_later(batch):
+            self.current = Compiled(self.step, self._descend, first=WORTH_COMPILING)
         if self.model.ranks.rank == 0 and (reason or not self._chosen):
-            level = logging.INFO if self.model.settings.backend == "auto" or not reason else logging.WARNING
-            taken = f"{name}, with bfloat16 products" if getattr(self.current, "bfloat16", False) else name
-            log.log(level, f"Backend: eager ({name} declined: {reason})." if reason else f"Backend: {taken}.")
+            self._announce(name, reason)
         self._chosen = True
         self._modules, self._parameters = list(self.model.modules()), list(self.model.parameters())
         self._registries = compat.registries_of(self._modules)
         self._seen = self._fingerprint(batch)
+
+    def _announce(self, name: str, reason: str | None) -> None:
+        if reason is None:
+            bfloat16 = getattr(self.current, "bfloat16", False)
+            log.info(f"Backend: {name}, with bfloat16 products." if bfloat16 else f"Backend: {name}.")
+            return
+        level = logging.INFO if self.model.settings.backend == "auto" else logging.WARNING
+        later = isinstance(self.current, Compiled)
+        taken = f"eager, and compiled from update {WORTH_COMPILING}" if later else "eager"
+        log.log(level, f"Backend: {taken} ({name} declined: {reason}).")
+
+    def _compiles_later(self, batch: Batch) -> bool:
+        """Whether `auto` falls back on `compiled`."""
+        settings = self.model.settings
+        wanted = settings.backend == "auto" and settings.fast and coverage.gains_by_compiling(self.model)
+        return wanted and coverage.reason_to_decline("compiled", self.step, batch) is None
 
     def _fingerprint(self, batch: Batch) -> list[Any]:
         """Cheap enough for every update. It changes with all that a callback may do to the model."""

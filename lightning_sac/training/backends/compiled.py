@@ -1,30 +1,150 @@
-"""The eager update through `torch.compile`. Optimizer steps stay outside, so all their hooks still run."""
+"""The eager update through `torch.compile`. Optimizer steps stay outside, so any optimizer and DDP work."""
 
+import logging
 import warnings
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from lightning_sac.algorithm.update import Draws, Update
+from lightning_sac.core.batch import Batch, Observation
+from lightning_sac.core.observations import Arrays
+from lightning_sac.errors import TrainingError
+from lightning_sac.networks import Agent, evaluating
 from lightning_sac.training import compat
-from lightning_sac.training.backends.eager import Descend, Eager
+from lightning_sac.training.backends import coverage
+from lightning_sac.training.backends.eager import Algorithm, Descend, Eager, Metrics
 from lightning_sac.training.optimization import OptimizerStep
+
+log = logging.getLogger("lightning_sac.fast")
+WORTH_COMPILING = 10_000
+"""The update at which `auto` compiles. By then, running eagerly has cost about as long as compiling does."""
+
+Form = Literal["waiting", "whole", "pieces", "eager"]
 
 
 class Compiled(Eager):
-    """What does not trace, such as a branch on a tensor's value, runs eagerly between two graphs."""
+    """Runs eagerly before update `first`, so the path depends on the update's number and on no clock.
 
-    name = "compiled"
+    Update 0 is always eager: only autograd's own graph shows which parameters a loss reaches.
 
-    def __init__(self, step: OptimizerStep, descend: Descend) -> None:
-        super().__init__(step, torch.compiler.disable(descend))
-        self.algorithm = torch.compile(self.algorithm, backend=_compile_or_give_way, dynamic=False)
+    Attributes:
+        form: After `waiting`, the first of these that works. `whole` is one graph with its gradients.
+            `pieces` has several under autograd, with hooks and all that does not trace between them.
+    """
 
+    def __init__(self, step: OptimizerStep, descend: Descend, first: int = 0) -> None:
+        super().__init__(step, descend)
+        self.first, self._registers_hooks, self._hooks_seen = first, False, -1
+        self.form: Form = "waiting"
+        self._act: Callable[..., Tensor] | None = None
 
-def _compile_or_give_way(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    try:
-        # Without the option, compiled code would draw other random numbers than eager code.
-        return compat.inductor()(graph, inputs, config_patches={"fallback_random": True})
-    except Exception as error:  # Most often there is no C++ compiler.
-        reason = str(error).strip().partition("\n")[0]
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        eager = self.form == "eager" or (self.form == "waiting" and self.first > 0)
+        return "eager" if eager else "compiled"
+
+    def update(self, batch: Batch, draws: Draws) -> Metrics:
+        if self.form == "waiting" and self.model.global_step >= max(self.first, 1):
+            self._begin(batch)
+        hooks = compat.hooks_registered()
+        # A loader's last batch may be smaller, and is not worth a compilation of its own.
+        if not self._is_compiled() or len(batch.action) != self._rows:
+            metrics = super().update(batch, draws)
+            self._registers_hooks |= compat.hooks_registered() != hooks
+            return metrics
+        compiler, graphs = self._compiler, self._compiler.graphs
+        metrics = self._update_in_any_form(batch, draws)
+        if compiler is self._compiler and compiler.graphs == graphs:  # Compiling registers hooks of its own.
+            self._registers_hooks |= compat.hooks_registered() != hooks
+        return metrics
+
+    def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
+        agent = self.model.agent
+        if self._is_compiled() and self._act and getattr(agent.act, "__func__", None) is Agent.act:
+            tensors = {key: agent.tensor(array) for key, array in observation.items()}
+            try:
+                with torch.no_grad():
+                    return self._act(agent, tensors, agent.tensor(noise)).cpu().numpy()
+            except compat.compiler_errors() as error:
+                log.debug(f"Exploration runs eagerly: {_cause(error)}")
+                self._act = None
+        return super().explore(observation, noise)
+
+    def _begin(self, batch: Batch) -> None:
+        if self.model.ranks.rank == 0 and self.first > 0:
+            log.info("Compiling the update. That takes a minute or so, and less once it is cached.")
+        self._rows, self._listened = len(batch.action), coverage.watches_steps(self.step)
+        plain = self.model.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+        self._take("whole" if plain and not self._listened else "pieces")
+
+    def _is_compiled(self) -> bool:
+        """It first gives way to hooks that have come since the last call."""
+        if self.form in ("whole", "pieces") and self._registers_hooks:
+            # A graph has no tensors between its inputs and its outputs, so such a hook would miss gradients.
+            self._give_way("the update registers hooks")
+        if self.form in ("whole", "pieces") and compat.hooks_registered() != self._hooks_seen:
+            self._hooks_seen, self._listened = compat.hooks_registered(), coverage.watches_steps(self.step)
+            if self._listened and self.form == "whole":
+                self._take("pieces")
+        return self.form in ("whole", "pieces")
+
+    def _take(self, form: Form) -> None:
+        from lightning_sac.training.backends import compiler, stages  # A short run never imports them.
+
+        self.form, self._compiler = form, compiler.Compiler(self.step)
+        compile_ = self._compiler.whole if form == "whole" else self._compiler.in_pieces
+        self._act = compile_(_act)
+        if form == "whole":
+            self._compute = partial(compile_(self._compute_whole), stages.mark_step)
+        else:
+            self._compute = partial(self._compute_pieces, compiler.UpdateInPieces, compile_(self.algorithm))
+
+    def _compute_whole(self, mark_step: Descend, batch: Batch, draws: Draws) -> tuple[Metrics, list[Tensor]]:
+        """Also returns what the actor's phase reads. So the critics' stage is the same without that phase."""
+        update = Update(self.model.agent, batch, self.model.settings.discount, draws, mark_step)
+        self.algorithm(batch, update)
+        features = [update.features.detach()] if hasattr(update, "features") else []
+        return self.metrics_of(update), [*features, update.action]
+
+    def _compute_pieces(
+        self, kind: type[Update], algorithm: Algorithm, batch: Batch, draws: Draws
+    ) -> tuple[Metrics, list[Tensor]]:
+        return self.compute(kind, algorithm, batch, draws), []
+
+    def _update_in_any_form(self, batch: Batch, draws: Draws) -> Metrics:
+        """If a form fails, the update starts over in the next. The eager one raises a model's mistake."""
+        self.step.begin_update()
+        while True:
+            try:
+                with self.step.calling_hooks(self._listened):
+                    return self._compute(batch, draws)[0]
+            except TrainingError:
+                raise
+            except compat.compiler_errors() as error:
+                cause, hopeless = _cause(error), compat.fails_in_any_form(error)
+            self.step.start_over()
+            if self.form == "whole" and not hopeless:
+                log.debug(f"The update is compiled in pieces: {cause}")
+                self._take("pieces")
+            else:
+                metrics = self.compute(Update, self.algorithm, batch, draws)
+                self._give_way(cause)
+                return metrics
+
+    def _give_way(self, reason: str) -> None:
+        self.form = "eager"
         warnings.warn(f"The update runs eagerly, as it could not be compiled: {reason}", stacklevel=2)
-        return graph.forward
+
+
+def _act(agent: Agent, observation: Observation, noise: Tensor) -> Tensor:
+    with evaluating(agent.encoder, agent.actor):
+        return agent(observation, noise)
+
+
+def _cause(error: BaseException) -> str:
+    return str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]

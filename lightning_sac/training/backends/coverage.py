@@ -44,31 +44,59 @@ ADAM_VARIANTS = ("weight_decay", "amsgrad", "maximize")
 
 def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch) -> str | None:
     """What in this run `backend` would bypass, or None."""
-    if backend not in ("cpu_kernels", "cuda_graph"):
+    if backend == "eager":
         return None
-    model, trainer = step.model, step.model.trainer
+    if backend == "compiled":
+        return _first(_for_compiled(step))
+    model = step.model
     modules = list(model.modules())[1:]
     # A replay runs no Python. Only the user knows whether their own code does the same on every update.
     vouched = model.settings.backend == "cuda_graph"
     known = DERIVED if backend == "cpu_kernels" else STATIC
     unknown = sorted({type(module).__name__ for module in modules if type(module) not in known})
     overridden = [name for name in (*ALGORITHM, *legacy.DEPRECATED) if overrides(model, name)]
-    owners = (model, *compat.callbacks_of(trainer))
-    hooks = [name for owner in owners for name in STEP_HOOKS if _is_users(getattr(owner, name, None))]
     reasons = {
         f"the model has {', '.join(unknown)}": unknown and not vouched,
         f"{', '.join(overridden)} is overridden": overridden and not vouched,
+        **_listeners(step),
+        **_for_compiled(step),
+        "the model is compiled": any(map(compat.is_compiled, model.modules())),
+    }
+    reasons |= _for_kernels(step, batch, modules) if backend == "cpu_kernels" else _for_graph(step)
+    return _first(reasons)
+
+
+def gains_by_compiling(model: Any) -> bool:
+    """On a CPU, and not with a backbone or point sets, whose time goes into a few large operators."""
+    features = model.agent.spec.observations.values()
+    large = model.settings.camera.backbone or any(feature.kind == "points" for feature in features)
+    return model.device.type == "cpu" and not large
+
+
+def watches_steps(step: OptimizerStep) -> bool:
+    """Whether anything would notice a step that did not go through Lightning."""
+    return _first(_listeners(step)) is not None or compat.has_hooks(step.model)
+
+
+def _listeners(step: OptimizerStep) -> dict[str, Any]:
+    model, trainer = step.model, step.model.trainer
+    owners = (model, *compat.callbacks_of(trainer))
+    hooks = [name for owner in owners for name in STEP_HOOKS if _is_users(getattr(owner, name, None))]
+    return {
         f"there is a hook {', '.join(dict.fromkeys(hooks))}": hooks,
-        "a network has hooks": any(map(compat.has_hooks, modules)),
+        "a network has hooks": any(map(compat.has_hooks, list(model.modules())[1:])),
         "an optimizer has hooks": any(map(compat.has_step_hooks, step.optimizers)),
         "there is a precision plugin": type(trainer.precision_plugin)
         not in (Precision, DoublePrecision, MixedPrecision),
+    }
+
+
+def _for_compiled(step: OptimizerStep) -> dict[str, Any]:
+    modules = list(step.model.modules())[1:]
+    return {
         "batch statistics span ranks": any(hasattr(m, "ranks") and m.ranks.count > 1 for m in modules),
-        "the model is compiled": any(map(compat.is_compiled, model.modules())),
         "anomaly detection is on": torch.is_anomaly_enabled(),
     }
-    reasons |= _for_kernels(step, batch, modules) if backend == "cpu_kernels" else _for_graph(step)
-    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def _for_kernels(step: OptimizerStep, batch: Batch, modules: list[nn.Module]) -> dict[str, Any]:
@@ -104,6 +132,10 @@ def _for_graph(step: OptimizerStep) -> dict[str, Any]:
         "DDP wraps the model": step.model.trainer.strategy.model is not step.model,
         "an optimizer is not a fused Adam": not all(g.get("fused") and "capturable" in g for g in groups),
     }
+
+
+def _first(reasons: dict[str, Any]) -> str | None:
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def _is_users(hook: Any) -> bool:

@@ -41,6 +41,7 @@ class CudaGraph(Eager):
 
     def __init__(self, step: OptimizerStep) -> None:
         super().__init__(OptimizerStep(step.model, step.optimizers, step.ranks, step.guard))
+        self.step.reads_guard = False  # A replay cannot branch.
         self._tensors = [*self.model.parameters(), *self.model.buffers()]
         self.graphs: dict[bool, tuple[Replay, Metrics]] = {}
         self._runs: Counter[bool] = Counter()

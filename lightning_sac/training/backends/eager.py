@@ -16,6 +16,7 @@ from lightning_sac.training import legacy
 from lightning_sac.training.optimization import OptimizerStep
 
 Metrics = dict[str, Any]
+Algorithm = Callable[[Batch, Update], None]
 Descend = Callable[[Phase, Losses], Tensor]
 
 
@@ -34,8 +35,14 @@ class Eager:
     def update(self, batch: Batch, draws: Draws) -> Metrics:
         """One update. It waits for the device only if the networks do, as those for point clouds."""
         self.step.begin_update()
-        update = Update(self.model.agent, batch, self.model.settings.discount, draws, self.descend)
-        self.algorithm(batch, update)
+        return self.compute(Update, self.algorithm, batch, draws)
+
+    def compute(self, kind: type[Update], algorithm: Algorithm, batch: Batch, draws: Draws) -> Metrics:
+        update = kind(self.model.agent, batch, self.model.settings.discount, draws, self.descend)
+        algorithm(batch, update)
+        return self.metrics_of(update)
+
+    def metrics_of(self, update: Update) -> Metrics:
         metrics = update.metrics | ({"q": update.q.detach()} if hasattr(update, "q") else {})
         if self.model.data_source.wants_td_errors:
             require(

@@ -1,24 +1,128 @@
 """The backend `compiled`. Generating C++ is slow, so here the traced graphs run on torch's operators."""
 
+import math
+import os
 from functools import partial
 
 import lightning
 import pytest
 import torch
 
-from lightning_sac import SAC, LossTerm
-from lightning_sac.training import compat
-from tests.training.backends.pairs import assert_alike, learner, offline, traces
+from examples.lagrangian import Lagrangian
+from lightning_sac import SAC, LossTerm, ReplayDataModule, TrainingError
+from lightning_sac.training import backends, compat
+from lightning_sac.training.backends import compiler
+from tests.test_examples import offline as costly_logs
+from tests.toys import Spot, differing, fit, seeded_fit, weights
+from tests.training.backends.pairs import PLAIN, assert_alike, learner, offline, traces
+from tests.training.backends.test_cpu_kernels import Meddler
+
+SMALL = PLAIN | {"hidden": [5]}
 
 
-class Small(LossTerm):
+def small(cls=SAC, **settings):
+    """Tracing takes time for each operator and each kind of update, so this has few of both."""
+    groups = {"actor": SMALL | {"delay": 1}, "critic": SMALL | {"bins": None}, "offline": {"cloning": 0.0}}
+    return learner(cls, **groups | settings)
+
+
+class Forms(lightning.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_end(self, trainer, model, *_):
+        self.seen.append(model._run.backends.current.form)
+
+
+@pytest.fixture(autouse=True)
+def graphs(monkeypatch):
+    """Those that would have gone to the code generator."""
+
+    def generate(graph, inputs, **options):
+        made.append(graph)
+        return graph.forward
+
+    made = []
+    monkeypatch.setattr(compat, "inductor", lambda: generate)
+    return made
+
+
+def forms_of_a_run_like_eager(model, data=offline, steps=4, callbacks=(), **options):
+    forms = Forms()
+    compiled = traces(partial(model, backend="compiled"), data, steps, [*callbacks, forms], **options)
+    eager = traces(partial(model, backend="eager"), data, steps, callbacks, **options)
+    for (ours, _), (theirs, _) in zip(compiled, eager, strict=True):
+        assert_alike(ours, theirs)
+    return forms.seen
+
+
+class Noisy(LossTerm):
     def actor_losses(self, batch, update):
-        return {"size": update.policy_action.square().mean()}
+        return {"distance": (update.policy_action - torch.randn_like(update.action)).square().mean()}
 
 
-class Late(SAC):
-    def td_target(self, batch, update):
-        return super().td_target(batch, update) if update.trains_actor else update.reward
+def test_a_subclass_with_a_term_and_three_optimizers_runs_whole_as_it_does_eagerly(graphs):
+    networks = {"actor": {"hidden": [5]}, "critic": {"hidden": [7], "gradient_clip": 0.1}}
+    model = partial(learner, Lagrangian, cost_limit=-1, losses=[Noisy], offline={"cloning": 0.0}, **networks)
+    assert forms_of_a_run_like_eager(model, costly_logs, steps=5) == ["waiting", *4 * ["whole"]]
+    critics, _, critics_before_actor, _, _ = graphs
+    assert critics.code == critics_before_actor.code  # So the second is found in the cache.
+
+
+def test_two_ranks_train_as_they_do_eagerly():
+    forms_of_a_run_like_eager(small, steps=3, devices=2, strategy="ddp_notebook")
+    first, second = (torch.load(f"trace{rank}.pt")[0][-1]["weights"] for rank in range(2))
+    assert not differing(first, second)
+
+
+def test_with_a_camera_it_updates_and_explores_as_it_does_eagerly(graphs):
+    def data():
+        return ReplayDataModule(env=Spot, random_steps=6, batch_size=4)
+
+    model = partial(small, encoder={"channels": 2, "latent": 4}, camera={"shift": 1})
+    assert forms_of_a_run_like_eager(model, data, steps=4)[-1] == "whole"
+    assert len(graphs) == 4  # The critics, the actor, the targets, and exploration.
+
+
+class Scheduled(SAC):
+    weight, calls = 0.3, 0
+
+    def critic_losses(self, batch, update):
+        self.calls += 1
+        self.weight *= 0.9
+        weight = self.weight + self.global_step / 10
+        update.log("weight", weight)
+        update.log("calls", self.calls)
+        return super().critic_losses(batch, update) | {"size": weight * update.q.square().mean()}
+
+
+def test_numbers_that_change_and_side_effects_need_only_one_more_graph(graphs):
+    assert forms_of_a_run_like_eager(partial(small, Scheduled), steps=9)[-1] == "whole"
+    assert len(graphs) == 2 * 3
+
+
+class Logging(SAC):
+    def actor_losses(self, batch, update):
+        self.log("largest", update.policy_q.max())
+        return super().actor_losses(batch, update)
+
+
+def test_self_log_runs_between_graphs(graphs):
+    assert forms_of_a_run_like_eager(partial(small, Logging))[-1] == "pieces"
+    assert max(len(graph.graph.nodes) for graph in graphs) > 30
+
+
+class Early(SAC):
+    def update_networks(self, batch, update):
+        update.evaluate_critics()
+        update.target = self.td_target(batch, update).detach()
+        size = self.agent.actor(update.features).square().mean()
+        update.minimize("critic", [self.critic_losses(batch, update)])
+        update.minimize("actor", [{"size": size}])
+
+
+def test_a_gradient_from_before_the_critics_step_is_kept():
+    assert forms_of_a_run_like_eager(partial(small, Early))[-1] != "whole"
 
 
 class Count(lightning.Callback):
@@ -28,30 +132,99 @@ class Count(lightning.Callback):
         self.backward_passes += 1
 
 
-@pytest.fixture(autouse=True)
-def _fresh_cache():
-    torch.compiler.reset()
+def test_lightnings_hooks_are_called():
+    count = Count()
+    assert forms_of_a_run_like_eager(small, steps=3, callbacks=[count])[-1] == "pieces"
+    assert count.backward_passes == 2 * 3 * 2  # In both runs, at each update and in each phase.
 
 
-def test_a_subclass_with_a_term_and_a_hook_runs_compiled_as_it_does_eagerly(monkeypatch):
-    def compiler(graph, inputs, **options):
-        graphs.append(len(graph.graph.nodes))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+def test_a_hook_that_is_added_in_mid_run_takes_effect():
+    def add_hook(run, model, _):
+        model.agent.critic.mlp.register_forward_hook(lambda *call: 2 * call[2])
 
-    graphs, count, model = [], Count(), partial(learner, Late, losses=[Small])
-    monkeypatch.setattr(compat, "inductor", lambda: compiler)
-    ((compiled, _),) = traces(partial(model, backend="compiled"), offline, callbacks=[count])
-    ((eager, _),) = traces(partial(model, backend="eager"), offline)
-    assert_alike(compiled, eager)
-    assert count.backward_passes == 6 + 3
-    assert sum(nodes > 50 for nodes in graphs) >= 3  # The critics' phase in two forms, and the actor's.
+    forms = forms_of_a_run_like_eager(small, steps=6, callbacks=[Meddler(add_hook)])
+    assert (forms[1], forms[-1]) == ("whole", "pieces")
 
 
-def test_without_a_compiler_it_gives_way_and_says_so(monkeypatch):
+class Hooking(SAC):
+    def critic_losses(self, batch, update):
+        update.prediction.register_hook(lambda gradient: -gradient)
+        return super().critic_losses(batch, update)
+
+
+def test_an_update_that_hooks_its_tensors_runs_eagerly(graphs):
+    with pytest.warns(UserWarning, match="could not be compiled: the update registers hooks"):
+        forms_of_a_run_like_eager(partial(small, Hooking))
+    assert not graphs
+
+
+class Restless(SAC):
+    def update_networks(self, batch, update):
+        update.log("length", update.reward.new_ones(()) * len(f"{'x' * self.global_step}"))
+
+
+def test_code_that_needs_a_graph_for_each_update_soon_runs_eagerly(graphs):
+    with pytest.warns(UserWarning, match="could not be compiled"):
+        assert forms_of_a_run_like_eager(partial(small, Restless), steps=12)[-1] == "eager"
+    assert len(graphs) <= compiler.TRACING["recompile_limit"]
+
+
+def test_without_a_compiler_it_gives_way_and_says_so_once(monkeypatch):
     def broken(*_, **__):
-        raise RuntimeError("No working C++ compiler found")
+        raise torch._inductor.exc.InvalidCxxCompiler
 
     monkeypatch.setattr(compat, "inductor", lambda: broken)
-    with pytest.warns(UserWarning, match=r"could not be compiled: No working C\+\+"):
-        ((compiled, _),) = traces(partial(learner, backend="compiled"), offline, steps=1)
-    assert_alike(compiled, traces(partial(learner, backend="eager"), offline, steps=1)[0][0])
+    with pytest.warns(UserWarning, match=r"could not be compiled: No working C\+\+") as caught:
+        assert forms_of_a_run_like_eager(small)[1:] == 3 * ["eager"]
+    assert sum("compiled" in str(warning.message) for warning in caught) == 1
+
+
+def test_a_failure_after_the_critics_step_does_not_repeat_that_step(monkeypatch, graphs):
+    def generate(graph, inputs, **options):
+        graphs.append(graph)
+        if len(graphs) > 1:
+            raise RuntimeError("The disk is full")
+        return graph.forward
+
+    monkeypatch.setattr(compat, "inductor", lambda: generate)
+    with pytest.warns(UserWarning, match="could not be compiled: The disk is full"):
+        run = fit(small(backend="compiled"), offline(), steps=3, limit_val_batches=0)
+    assert {int(state["step"]) for each in run.optimizers for state in each.state.values()} == {3}
+
+
+def test_a_loss_that_is_not_finite_changes_no_weight():
+    class Spoil(lightning.Callback):
+        def on_train_batch_start(self, trainer, model, batch, _):
+            if trainer.global_step == 2:
+                self.before = weights(model)
+                batch.reward[0] = math.nan
+
+    model, spoil = small(backend="compiled", critic={"hidden": [5], "bins": None}), Spoil()
+    with pytest.raises(TrainingError, match="critic loss or its gradient was not finite by update 3"):
+        fit(model, offline(), steps=4, callbacks=[spoil], limit_val_batches=0)
+    assert not differing(spoil.before, weights(model))
+
+
+def test_auto_compiles_from_a_fixed_update_also_after_a_resume(monkeypatch, tmp_path, graphs, caplog):
+    monkeypatch.setattr(backends, "WORTH_COMPILING", 3)
+    model, first, second = partial(small, losses=[Noisy]), Forms(), Forms()
+    with caplog.at_level("INFO", "lightning_sac.fast"):
+        seeded_fit(model, offline(), steps=2, root=tmp_path)
+    assert "Backend: eager, and compiled from update 3 (cpu_kernels declined" in caplog.text
+    assert not graphs
+    whole = seeded_fit(model, offline(), steps=5, callbacks=[first])
+    checkpoint = tmp_path / "checkpoints/last.ckpt"
+    resumed = seeded_fit(model, offline(), steps=5, ckpt_path=checkpoint, callbacks=[second])
+    assert first.seen == [*3 * ["waiting"], *2 * ["whole"]]
+    assert second.seen == first.seen[2:]
+    assert not differing(weights(whole), weights(resumed))
+
+
+def test_the_cache_is_in_the_users_folder_or_else_beside_our_others(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv(compiler.CACHE_VARIABLE, "chosen")
+    compiler.keep_cache_on_disk()
+    assert os.environ[compiler.CACHE_VARIABLE] == "chosen"
+    monkeypatch.setenv(compiler.CACHE_VARIABLE, compat.default_compiler_cache())
+    compiler.keep_cache_on_disk()
+    assert os.environ[compiler.CACHE_VARIABLE] == str(tmp_path / "lightning_sac/compiled")
