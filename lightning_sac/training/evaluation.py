@@ -25,6 +25,8 @@ from lightning_sac.utils.display import print_table
 
 ROW_METRICS = ("td_error", "q", "action_error")
 MOST_CLIENTS_DURING_FIT = 32
+ONE_THREAD_PRODUCT = 2**18
+"""Multiplications. NumPy's BLAS starts threads for more, which on a busy machine takes milliseconds."""
 
 
 class GroupedMeans(Metric):
@@ -135,10 +137,13 @@ def _show_names_as_they_are(trainer: Trainer) -> None:
         print_table(("metric", "value"), [(name, str(metrics[name].tolist())) for name in sorted(metrics)])
 
 
-def scoring_policy(agent: Agent) -> Callable[[Arrays], np.ndarray]:
+def scoring_policy(agent: Agent, rows: int) -> Callable[[Arrays], np.ndarray]:
     """`agent.act` for the weights as they are now, through NumPy if nobody has changed what it does."""
     plain = type(agent) is Agent and vars(agent).keys().isdisjoint(["act", "prepare", "inputs"])
-    if plain and NumpyPolicy.covers(agent) and not any(map(compat.has_hooks, agent.modules())):
+    small = (
+        rows * max((weight.numel() for weight in agent.actor.parameters()), default=0) <= ONE_THREAD_PRODUCT
+    )
+    if plain and small and NumpyPolicy.covers(agent) and not any(map(compat.has_hooks, agent.modules())):
         return NumpyPolicy(agent)
     return agent.act
 

@@ -102,7 +102,9 @@ def test_a_part_resumes_or_replaces_its_file(resumes, values, tmp_path):
 
 def test_the_docs_name_only_commands_that_exist():
     pages = [runner.ROOT / "README.md", runner.ROOT / "Makefile", *runner.ROOT.glob("docs/*.md")]
-    commands = re.findall(r"(benchmarks/[a-z_]+\.(?:py|sh))(?: ([a-z]+))?", "\n".join(map(Path.read_text, pages)))
+    commands = re.findall(
+        r"(benchmarks/[a-z_]+\.(?:py|sh))(?: ([a-z]+))?", "\n".join(map(Path.read_text, pages))
+    )
     assert commands
     for script, part in commands:
         text = (runner.ROOT / script).read_text()

@@ -11,12 +11,12 @@ def test_the_scoring_policy_acts_as_the_agent(precision):
     model = tiny(backend="eager")
     fit(model, online(), steps=20, precision=precision, limit_val_batches=0)
     observation = {"observation": np.random.default_rng(0).uniform(0, 5, (10, 2)).astype(np.float32)}
-    policy = scoring_policy(model.agent)
+    policy = scoring_policy(model.agent, 10)
     assert isinstance(policy, NumpyPolicy)
     np.testing.assert_allclose(policy(observation), model.agent.act(observation), atol=1e-5)
 
 
-@pytest.mark.parametrize("change", ["hook", "patch", "camera"])
+@pytest.mark.parametrize("change", ["hook", "patch", "camera", "many rows"])
 def test_any_other_agent_acts_itself(change):
     model = tiny(backend="eager")
     fit(model, online(Spot) if change == "camera" else online(), steps=1, limit_val_batches=0)
@@ -24,4 +24,4 @@ def test_any_other_agent_acts_itself(change):
         model.agent.actor.register_forward_hook(lambda module, inputs, action: -action)
     if change == "patch":
         model.agent.act = lambda observation: 0
-    assert scoring_policy(model.agent) == model.agent.act
+    assert scoring_policy(model.agent, 10_000 if change == "many rows" else 10) == model.agent.act
