@@ -1,7 +1,11 @@
 import ast
 from pathlib import Path
 
+import pytest
+import torch
+
 import lightning_sac
+from lightning_sac.training import compat
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(lightning_sac.__file__).parent.rglob("*.py")}
 COMPAT = {"compat.py", "compat_loop.py"}
@@ -38,3 +42,22 @@ def test_only_compat_touches_private_names_of_lightning_and_torch():
     ours = {name for path, tree in SOURCES.items() if path.name not in COMPAT for name in defined_names(tree)}
     foreign = {path.name: private_names(tree) - ours - OF_OTHER_LIBRARIES for path, tree in SOURCES.items()}
     assert {name for name, found in foreign.items() if found} == COMPAT
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_the_short_step_is_the_optimizers_own_or_declines(kind):
+    ours, theirs = ([torch.nn.Parameter(torch.ones(size)) for size in (3, 2)] for _ in range(2))
+    short, usual = (
+        kind(own, lr=0.1, betas=(0.8, 0.9), weight_decay=0.3, fused=True) for own in (ours, theirs)
+    )
+    taken = []
+    for _ in range(3):
+        ours[0].grad = theirs[0].grad = torch.randn(3)
+        taken.append(compat.step_fused_adam(short))
+        if not taken[-1]:
+            short.step()
+        usual.step()
+    assert taken == [False, True, True]  # The first step makes the state.
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    short.register_step_pre_hook(lambda *_: None)
+    assert not compat.step_fused_adam(short)
