@@ -25,4 +25,6 @@ model:
   discount: 0.99
   n_step: 1
 data:
+  sampling:
+    recency: 0
   batch_size: 256

@@ -18,6 +18,8 @@ data:
   eval_episodes: 1
   buffer:
     capacity: 100000
+  sampling:
+    recency: 0
   gym:
     kwargs:
       image_obs: true

@@ -19,6 +19,8 @@ data:
   batch_size: 64
   buffer:
     capacity: 100000
+  sampling:
+    recency: 0
   gym:
     pixels: true
     action_repeat: 2

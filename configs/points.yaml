@@ -25,6 +25,8 @@ data:
   random_steps: 1000
   batch_size: 64
   eval_episodes: 200
+  sampling:
+    recency: 0
   gym:
     max_points: 24
     eval_copies: 50

@@ -17,3 +17,6 @@ model:
   updates_per_step: 2
   discount: 0.99
   n_step: 1
+data:
+  sampling:
+    recency: 0

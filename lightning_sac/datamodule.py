@@ -34,7 +34,7 @@ from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.data.replay.samplers import ClientSampler, Sampler
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.replay.transforms import BatchTransform
-from lightning_sac.data.settings import BufferSettings, SamplingSettings
+from lightning_sac.data.settings import RECENCY, BufferSettings, SamplingSettings
 from lightning_sac.envs.collector import Collector
 from lightning_sac.envs.rollout import ObservationAdapter, play
 from lightning_sac.envs.settings import GymSettings
@@ -134,6 +134,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.eval_episodes, self.updates_per_epoch = eval_episodes, updates_per_epoch
         self.read = as_group(ReadOptions, read, "read")
         self.sampling = as_group(SamplingSettings, sampling, "sampling")
+        require(
+            env is not None or not self.sampling.recency, "sampling.recency is for online rows: give env."
+        )
         self.buffer = as_group(BufferSettings, buffer, "buffer")
         self.gym = as_group(GymSettings, gym, "gym")
         if not isinstance(dataset, str | os.PathLike | None):
@@ -417,6 +420,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             self._online = OnlineData(
                 self.spec, self.buffer, self.ranks, self.random_steps, self.max_env_steps, self.collector
             )
+            self._online.recency = self._recency()
         self._online.limit, warm_up = self.max_env_steps, self._online.warm_up_steps
         limits = [(self.max_env_steps or math.inf) / self.ranks.count]
         for updates in (trainer.max_steps, (trainer.max_epochs or -1) * self.updates_per_epoch):
@@ -432,6 +436,14 @@ class ReplayDataModule(LightningDataModule, DataSource):
             saved=[state["online"] for state in self._saved if "online" in state],
             near=remote.join(os.path.dirname(remote.absolute(trainer.ckpt_path or ".")), segments.FOLDER),
         )
+
+    def _recency(self) -> float:
+        if self.sampling.recency is not None:
+            return self.sampling.recency
+        if self.dataset is not None or type(self.sampler) is not ClientSampler:
+            return 0.0
+        stored = self._saved[0].get("online") if self._saved else None
+        return stored.get("recency", 0.0) if stored else RECENCY  # Earlier releases sampled uniformly.
 
     def _single_step(self) -> SampleWindow:
         return SampleWindow(frames=self.frame_stack, stacked=self.spec.stacked_keys)

@@ -5,6 +5,8 @@ from typing import Literal
 
 from lightning_sac.errors import require
 
+RECENCY = 1.0
+
 
 @dataclass(frozen=True)
 class SamplingSettings:
@@ -14,15 +16,19 @@ class SamplingSettings:
         clients: `size` makes every row equally likely, and `equal` every client.
         public_share: The part of the data set's rows that comes from the public pool, if there is one.
         dataset_share: With an environment, the part that comes from the data set and from interventions.
+        recency: An online row's probability grows with its place in the buffer, to this power. 0 is uniform.
+            None is 1 with an environment alone and the default sampler, and else 0.
     """
 
     clients: Literal["size", "equal"] = "size"
     public_share: float = 0.1
     dataset_share: float = 0.5
+    recency: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("public_share", "dataset_share"):
             require(0 <= getattr(self, name) <= 1, f"{name} must be in [0, 1], not {getattr(self, name)}.")
+        require(0 <= (self.recency or 0) <= 100, f"recency must be from 0 to 100, not {self.recency}.")
 
 
 @dataclass(frozen=True)

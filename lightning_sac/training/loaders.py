@@ -90,7 +90,7 @@ class TrainingStream:
             overridden = self._overridden_rows(demonstrated, online.interventions.ring.size)
             stored = max(stored - overridden, 0)
             if fresh := self.size - stored - overridden:
-                parts.append(self._draw(online.ring.pool(self.window), fresh))
+                parts.append(self._draw(online.ring.pool(self.window, online.recency), fresh))
             if overridden:
                 as_stored = self.window._replace(stacked=())
                 parts.append(online.interventions.ring.sample(overridden, as_stored, self.rng))

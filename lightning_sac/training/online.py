@@ -33,11 +33,13 @@ class OnlineData:
         scheduled: The transitions that each rank should have by now. It is the same on all ranks, so they
             agree on when a limit is reached without asking each other.
         collected: Those that this rank has. A vector environment overshoots by less than one step.
+        recency: How much sampling favours the newest transitions.
     """
 
     collector: Collector
     interventions: Interventions
     failure: EnvironmentFailure | None
+    recency = 0.0
 
     def __init__(
         self,
@@ -169,6 +171,7 @@ class OnlineData:
             "scheduled": self.scheduled,
             "collected": self.collected,
             "next_episode": self.collector.next_episode,
+            "recency": self.recency,
             "rewards": self.collector.rewards.state(),
         }
 

@@ -41,6 +41,7 @@ class PrioritizedSampler(Sampler):
         self.reset()
 
     def sample(self, pool: RowPool, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        require(not pool.recency, "PrioritizedSampler favours new rows itself. Leave out sampling.recency.")
         table = self._table(pool)
         table.add_rows(pool.rows)
         rows, progress = table.draw(count, rng), min(table.updates / (self.anneal_updates or np.inf), 1)

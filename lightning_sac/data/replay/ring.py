@@ -77,10 +77,10 @@ class RingBuffer:
         )
         self.storage.directory = directory
 
-    def pool(self, window: SampleWindow) -> RowPool:
+    def pool(self, window: SampleWindow, recency: float = 0.0) -> RowPool:
         """The transitions that it holds now, by their numbers."""
         held = range(self.count - self.size, self.count)
-        return RowPool("online", held, self.capacity, partial(self._gather, window))
+        return RowPool("online", held, self.capacity, partial(self._gather, window), recency=recency)
 
     def _gather(self, window: SampleWindow, rows: np.ndarray) -> Batch:
         return self.storage.gather(rows % self.capacity if self.count > self.capacity else rows, window)

@@ -21,6 +21,7 @@ class RowPool(NamedTuple):
         client_sizes: A data set's rows run client by client, with so many each. The public rows follow.
         client_masses: Each client's probability under `sampling.clients`, or None if it follows the size.
         public_share: The part of a batch that `sampling` gives to the public rows.
+        recency: `sampling.recency`, for online rows.
     """
 
     name: Literal["dataset", "online"]
@@ -30,9 +31,12 @@ class RowPool(NamedTuple):
     client_sizes: np.ndarray | None = None
     client_masses: np.ndarray | None = None
     public_share: float = 0.0
+    recency: float = 0.0
 
     def probabilities(self) -> np.ndarray:
         """How likely the settings in `sampling` make each row."""
+        if self.recency:
+            return np.diff(np.linspace(0, 1, len(self.rows) + 1) ** (1 + self.recency))
         sizes = np.array([len(self.rows)]) if self.client_sizes is None else self.client_sizes
         masses = sizes / max(sizes.sum(), 1) if self.client_masses is None else self.client_masses
         sizes = np.append(sizes, len(self.rows) - sizes.sum())
@@ -64,9 +68,12 @@ class Sampler(Part, ABC):
 
 
 class ClientSampler(Sampler):
-    """The default. Online it is uniform, and in a data set it weights the clients as `sampling` says."""
+    """The default. As `sampling` says, it favours recent online rows and weights a data set's clients."""
 
     def sample(self, pool: RowPool, count: int, rng: np.random.Generator) -> np.ndarray:
+        if pool.recency:
+            places = rng.random(count) ** (1 / (1 + pool.recency))  # The root may round up to 1.
+            return np.minimum(pool.rows.start + (places * len(pool.rows)).astype(np.int64), pool.rows[-1])
         if (sizes := pool.client_sizes) is None:
             return rng.integers(pool.rows.start, pool.rows.stop, count)
         private = sizes.sum()
