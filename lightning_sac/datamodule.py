@@ -42,6 +42,7 @@ from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import read_checkpoint
 from lightning_sac.training import compat
+from lightning_sac.training.evaluation import scoring_policy
 from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, mixed_share, no_episodes
 from lightning_sac.training.online import OnlineData
 from lightning_sac.training.protocols import DataSource, Learner
@@ -461,7 +462,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
         def episodes(seeds: range) -> Episodes:
             assert envs is not None
-            return play(envs, self.spec, learner.agent.act, range(0) if trainer.sanity_checking else seeds)
+            act = scoring_policy(learner.agent, envs.count)
+            return play(envs, self.spec, act, range(0) if trainer.sanity_checking else seeds)
 
         rows = offline.held_out(split, self.batch_size, self._single_step()) if offline else []
         return Loader([partial(episodes, seeds) for seeds in waves] + rows or [no_episodes])

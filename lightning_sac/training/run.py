@@ -32,6 +32,8 @@ from lightning_sac.training.trainers import limits_of
 
 STATISTICS_INTERVAL = 16
 """Updates between two refreshes of the running normalisers and the reward scale."""
+SETTLED, SETTLED_INTERVAL = 4096, 64
+"""Online, the interval from that update on. A refresh costs as much as an update, and by then moves little."""
 
 
 class TrainingRun(Callback):
@@ -50,7 +52,8 @@ class TrainingRun(Callback):
         model, step = self.model, self._updates()
         assert self.backends is not None
         batch = self._complete(as_batch(item, self.source.spec), step)
-        if step % STATISTICS_INTERVAL == 0:
+        settled = step >= SETTLED and self.source.spec.mode == "online"
+        if step % (SETTLED_INTERVAL if settled else STATISTICS_INTERVAL) == 0:
             refresh_statistics(model.agent, model.settings, batch, self.step.ranks)
         for term in model.loss_terms:
             term.before_update(batch, step)

@@ -18,6 +18,7 @@ OF_OTHER_LIBRARIES = {
     "_action_groups",
     "_group_actions",
     "_getvalue",
+    "_max_episode_steps",
 }
 """Those of named tuples, argparse and numba."""
 
