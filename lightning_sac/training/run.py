@@ -33,7 +33,7 @@ from lightning_sac.training.trainers import limits_of
 STATISTICS_INTERVAL = 16
 """Updates between two refreshes of the running normalisers and the reward scale."""
 SETTLED, SETTLED_INTERVAL = 4096, 64
-"""Online, the interval from that update on. A refresh costs as much as an update, and by then moves little."""
+"""Online, the interval from that update on. A refresh costs as much as an update."""
 
 
 class TrainingRun(Callback):
