@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,7 +14,8 @@ from lightning_sac import SAC
 from lightning_sac.training.backends.cpu_kernels import vectors
 from lightning_sac.training.backends.cpu_kernels.products import Products
 from tests.toys import differing, seeded_fit, weights
-from tests.training.backends.pairs import offline
+from tests.training.backends.pairs import learner, offline
+from tests.training.backends.test_cpu_kernels import Meddler
 
 pytestmark = pytest.mark.skipif(not vectors.AVAILABLE, reason="The CPU has no AVX2.")
 needs_bfloat16 = pytest.mark.skipif(not vectors.BFLOAT16, reason="The CPU has no fast bfloat16.")
@@ -76,6 +78,34 @@ def test_what_is_not_finite_stays_so_and_spoils_no_later_product(bits, bfloat16)
 def test_with_several_threads_they_are_torchs(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert Products().plan(*torch.ones(3, 1, 2, 2)).func is torch.bmm
+
+
+@pytest.mark.parametrize("spaced", range(3))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+def test_any_other_layout_or_dtype_is_right_too(spaced, dtype):
+    tensors = list(torch.randint(5, (3, 1, 4, 4)).to(dtype))
+    tensors[spaced] = torch.randint(5, (1, 8, 8)).to(dtype)[:, ::2, ::2]
+    a, b, out = tensors
+    Products().plan(a, b, out, bfloat16=True)()
+    assert torch.equal(out, a @ b)
+
+
+def test_shapes_that_do_not_fit_are_refused():
+    with pytest.raises(RuntimeError, match="Expected size"):
+        Products().plan(torch.ones(1, 2, 900), torch.ones(1, 3, 2), torch.ones(1, 2, 2))()
+
+
+def test_exploration_follows_weights_that_move_to_shared_memory():
+    def move(trainer, model, *_):
+        observation, noise = {"observation": np.ones((1, 4), np.float32)}, np.zeros((1, 2), np.float32)
+        model.explore(observation, noise)
+        model.share_memory()
+        model.agent.actor.mlp.output.weight.data += 0.1
+        actions.extend([model.explore(observation, noise), model.agent.act(observation)])
+
+    actions = []
+    seeded_fit(learner, offline(), steps=3, callbacks=[Meddler(move)])
+    np.testing.assert_allclose(*actions, atol=1e-4)
 
 
 def moved(**options):

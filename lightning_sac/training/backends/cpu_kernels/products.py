@@ -43,7 +43,7 @@ class Products:
 
     def plan(self, a: Tensor, b: Tensor, out: Tensor, bfloat16: bool = False) -> Callable[[], Any]:
         """What computes `out = a @ b` for `[E, M, K]` and `[E, K, N]`. Either factor may be transposed."""
-        if not has_own_products():
+        if not (has_own_products() and _suits_kernel(a, b, out)):
             return partial(torch.bmm, a, b, out=out)
         (members, rows, depth), columns = a.shape, b.shape[2]
         bfloat16 = bfloat16 and vectors.BFLOAT16
@@ -57,6 +57,18 @@ class Products:
         product = partial(_multiply, np.array([*places, sizes, [*work, bfloat16, 0]], np.int64))
         vars(product).update(alive=(a, b, out, memory))  # The plan holds only their addresses.
         return product
+
+
+def _suits_kernel(a: Tensor, b: Tensor, out: Tensor) -> bool:
+    """The kernel checks no address. Torch takes any other layout, and raises if the shapes do not fit."""
+    (members, rows, depth), columns = a.shape, b.shape[2]
+    return (
+        (b.shape, out.shape) == ((members, depth, columns), (members, rows, columns))
+        and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in (a, b, out))
+        and 1 in a.stride()[1:]
+        and 1 in b.stride()[1:]
+        and out.stride(2) == 1
+    )
 
 
 @kernel

@@ -61,6 +61,8 @@ class CpuKernels(Eager):
         return metrics
 
     def explore(self, observation: Arrays, noise: ndarray) -> ndarray:
+        if list(map(Tensor.data_ptr, self._tensors)) != self._bound[: len(self._tensors)]:
+            self._bind()  # `share_memory()` frees the memory that the views point to.
         if len(noise) not in self._acting:
             actor = MLPPass(self.agent.actor.mlp, len(noise), {}, training=False)
             self._acting[len(noise)] = GaussianPass(actor, self.settings.actor)
