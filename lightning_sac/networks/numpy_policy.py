@@ -13,7 +13,19 @@ from lightning_sac.networks.encoders.joint import Concatenate
 from lightning_sac.networks.ensemble import EnsembleBatchNorm, EnsembleLinear
 from lightning_sac.networks.heads import GaussianHead
 from lightning_sac.networks.mlp import MLP, HiddenLayer
-from lightning_sac.networks.normalizers import Affine, ClippedAffine, RunningNormalizer
+from lightning_sac.networks.normalizers import (
+    ActionScaler,
+    Affine,
+    ClippedAffine,
+    ObservationNormalizer,
+    RunningNormalizer,
+)
+
+FOLDED = {
+    *(ObservationNormalizer, Affine, ClippedAffine, RunningNormalizer, Concatenate, ActionScaler, Actor),
+    *(GaussianHead, MLP, HiddenLayer, EnsembleLinear, EnsembleBatchNorm, nn.ReLU, nn.ModuleList),
+}
+"""The modules whose work `NumpyPolicy` does."""
 
 
 class NumpyPolicy:
@@ -46,15 +58,13 @@ class NumpyPolicy:
 
     @staticmethod
     def covers(network: PolicyNetwork) -> bool:
+        parts = network.normalizer, network.encoder, network.actor, network.action_scaler
         return (
             network.action_scaler.low.device.type == "cpu"
+            and all(type(module) in FOLDED for part in parts for module in part.modules())
             and type(network.encoder) is Concatenate
-            and all(
-                type(part) in (Affine, ClippedAffine, RunningNormalizer) for part in network.normalizer.parts
-            )
             and (type(network.actor), type(network.actor.head)) == (Actor, GaussianHead)
             and type(network.actor.mlp) is MLP
-            and network.actor.settings.norm != "layer"
             and all(
                 type(layer) is HiddenLayer and type(layer.activation) is nn.ReLU
                 for layer in network.actor.mlp.layers

@@ -27,6 +27,8 @@ ROW_METRICS = ("td_error", "q", "action_error")
 MOST_CLIENTS_DURING_FIT = 32
 ONE_THREAD_PRODUCT = 2**18
 """Multiplications. NumPy's BLAS starts threads for more, which on a busy machine takes milliseconds."""
+SCORING_TOLERANCE = 1e-4
+"""The part of an action's range that rounding may account for."""
 
 
 class GroupedMeans(Metric):
@@ -144,8 +146,25 @@ def scoring_policy(agent: Agent, rows: int) -> Callable[[Arrays], np.ndarray]:
         rows * max((weight.numel() for weight in agent.actor.parameters()), default=0) <= ONE_THREAD_PRODUCT
     )
     if plain and small and NumpyPolicy.covers(agent) and not any(map(compat.has_hooks, agent.modules())):
-        return NumpyPolicy(agent)
+        return CheckedPolicy(agent)
     return agent.act
+
+
+class CheckedPolicy:
+    """Acts through NumPy if that gives the agent's own first actions. Someone may have edited its code."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self.act: Callable[[Arrays], np.ndarray] | None = None
+
+    def __call__(self, observation: Arrays) -> np.ndarray:
+        if self.act is not None:
+            return self.act(observation)
+        quick, actions = NumpyPolicy(self._agent), self._agent.act(observation)
+        scaler = self._agent.action_scaler
+        tolerance = SCORING_TOLERANCE * (scaler.high - scaler.low).numpy()
+        self.act = quick if np.all(abs(quick(observation) - actions) <= tolerance) else self._agent.act
+        return actions
 
 
 def predictions(agent: Agent, rows: Rows) -> dict[str, Tensor]:
