@@ -344,6 +344,14 @@ def fails_in_any_form(error: Exception) -> bool:
     return isinstance(cause, InvalidCxxCompiler | torch._dynamo.exc.FailOnRecompileLimitHit)
 
 
+def is_gradient(placeholder: Any) -> bool:
+    """Whether the tracer takes this input of a graph from a tensor's `grad`."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    while source is not None and getattr(source, "member", None) != "grad":
+        source = getattr(source, "base", None)
+    return source is not None
+
+
 def outside_the_tracer() -> Any:
     """A context for compiling a graph of our own. Inductor uses its cache only within such a one."""
     from torch._subclasses import FakeTensorMode

@@ -1,5 +1,6 @@
 """`TrainingRun`: all that `fit` keeps beside the model, and what happens around each update."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY
 from lightning_sac.networks.ensemble import EnsembleBatchNorm
 from lightning_sac.training import compat
 from lightning_sac.training.backends import Backends
+from lightning_sac.training.backends.compiled import History
 from lightning_sac.training.compat_loop import restore_loop, shorten_loop
 from lightning_sac.training.federation import Federation
 from lightning_sac.training.guard import NonFiniteGuard
@@ -45,7 +47,7 @@ class TrainingRun(Callback):
         self.federation: Federation | None = None
         self._unfinished_round: dict[str, Any] | None = None
         self._saved_ranks: list[dict[str, Any]] = []
-        self._rewards = RewardSummary()
+        self._rewards, self._history = RewardSummary(), History()
 
     def train_on(self, item: Any) -> None:
         """One update, with all that comes before and after it."""
@@ -110,7 +112,7 @@ class TrainingRun(Callback):
         self._restore_own_state(trainer)
         self.rates.start()
         self._reach = ReachCheck(self.step)
-        self.backends = Backends(self.step, self._reach)
+        self.backends = Backends(self.step, self._reach, self._history)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._step_before, self.step.optimizers = self._updates(), trainer.optimizers
@@ -154,6 +156,7 @@ class TrainingRun(Callback):
         device = self.generator.device  # After the run, the model is back on the CPU.
         own: dict[str, Any] = {"device": device.type, "rewards": list(self._rewards)}
         own["outliers"] = [list(row) for row in getattr(self._rewards, "outliers", ())]
+        own["compiled"] = asdict(self._history)
         own |= {"noise": self.generator.get_state(), "torch": torch.get_rng_state()}
         if device.type == "cuda":
             own["cuda"] = torch.cuda.get_rng_state(device)
@@ -209,6 +212,7 @@ class TrainingRun(Callback):
             own: dict[str, Any] = saved[ranks.rank]
             outliers = map(Outlier._make, own.get("outliers", ()))
             self._rewards = TrimmedSummary.of(RewardSummary(*own.get("rewards", ())), outliers)
+            self._history = History(**own.get("compiled", {}))
             self.generator.set_state(own["noise"].cpu())
             torch.set_rng_state(own["torch"].cpu())
             if device.type == "cuda":

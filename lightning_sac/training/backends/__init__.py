@@ -15,7 +15,7 @@ from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays
 from lightning_sac.training import compat
 from lightning_sac.training.backends import coverage
-from lightning_sac.training.backends.compiled import WORTH_COMPILING, Compiled
+from lightning_sac.training.backends.compiled import WORTH_COMPILING, Compiled, History
 from lightning_sac.training.backends.cuda_graph import CudaGraph
 from lightning_sac.training.backends.eager import Descend, Eager, Metrics
 from lightning_sac.training.optimization import OptimizerStep
@@ -27,8 +27,8 @@ FASTEST = {"cpu": "cpu_kernels", "cuda": "cuda_graph"}
 class Backends:
     """Chooses a backend at the first update, and again whenever something has changed the model."""
 
-    def __init__(self, step: OptimizerStep, descend: Descend) -> None:
-        self.step, self.model, self._descend = step, step.model, descend
+    def __init__(self, step: OptimizerStep, descend: Descend, history: History) -> None:
+        self.step, self.model, self._descend, self._history = step, step.model, descend, history
         self.current, self._chosen = Eager(step, descend), False
 
     def update(self, batch: Batch, draws: Draws) -> Metrics:
@@ -64,9 +64,9 @@ class Backends:
         elif reason is None and name == "cuda_graph":
             self.current = CudaGraph(self.step)
         elif reason is None and name == "compiled":
-            self.current = Compiled(self.step, self._descend)
+            self.current = Compiled(self.step, self._descend, self._history)
         elif reason is not None and self._compiles_later(batch):
-            self.current = Compiled(self.step, self._descend, first=WORTH_COMPILING)
+            self.current = Compiled(self.step, self._descend, self._history, first=WORTH_COMPILING)
         if self.model.ranks.rank == 0 and (reason or not self._chosen):
             self._announce(name, reason)
         self._chosen = True

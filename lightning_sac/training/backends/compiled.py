@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -27,19 +28,35 @@ WORTH_COMPILING = 10_000
 Form = Literal["waiting", "whole", "pieces", "eager"]
 
 
+@dataclass
+class History:
+    """What earlier updates have shown. A checkpoint holds it, so that a resumed run takes the same path.
+
+    Attributes:
+        rows: The batch size that has been compiled for, or 0.
+        last_rows: That of the last update.
+        registers_hooks: Whether an update has registered a hook.
+    """
+
+    rows: int = 0
+    last_rows: int = 0
+    registers_hooks: bool = False
+
+
 class Compiled(Eager):
     """Runs eagerly before update `first`, so the path depends on the update's number and on no clock.
 
-    Update 0 is always eager: only autograd's own graph shows which parameters a loss reaches.
+    The first update that it sees is always eager: only that shows which parameters a loss reaches, and
+    whether the code registers hooks.
 
     Attributes:
         form: After `waiting`, the first of these that works. `whole` is one graph with its gradients.
             `pieces` has several under autograd, with hooks and all that does not trace between them.
     """
 
-    def __init__(self, step: OptimizerStep, descend: Descend, first: int = 0) -> None:
+    def __init__(self, step: OptimizerStep, descend: Descend, history: History, first: int = 0) -> None:
         super().__init__(step, descend)
-        self.first, self._registers_hooks, self._hooks_seen = first, False, -1
+        self.history, self.first, self._hooks_seen = history, first, -1
         self.form: Form = "waiting"
         self._act: Callable[..., Tensor] | None = None
 
@@ -49,18 +66,20 @@ class Compiled(Eager):
         return "eager" if eager else "compiled"
 
     def update(self, batch: Batch, draws: Draws) -> Metrics:
-        if self.form == "waiting" and self.model.global_step >= max(self.first, 1):
-            self._begin(batch)
-        hooks = compat.hooks_registered()
+        history, rows = self.history, len(batch.action)
         # A loader's last batch may be smaller, and is not worth a compilation of its own.
-        if not self._is_compiled() or len(batch.action) != self._rows:
+        usual = rows in (history.rows, history.last_rows)
+        if self.form == "waiting" and usual and self.model.global_step >= self.first:
+            self._begin(rows)
+        hooks, history.last_rows = compat.hooks_registered(), rows
+        if not self._is_compiled() or rows != history.rows:
             metrics = super().update(batch, draws)
-            self._registers_hooks |= compat.hooks_registered() != hooks
+            history.registers_hooks |= compat.hooks_registered() != hooks
             return metrics
         compiler, graphs = self._compiler, self._compiler.graphs
         metrics = self._update_in_any_form(batch, draws)
         if compiler is self._compiler and compiler.graphs == graphs:  # Compiling registers hooks of its own.
-            self._registers_hooks |= compat.hooks_registered() != hooks
+            history.registers_hooks |= compat.hooks_registered() != hooks
         return metrics
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
@@ -70,21 +89,21 @@ class Compiled(Eager):
             try:
                 with torch.no_grad():
                     return self._act(agent, tensors, agent.tensor(noise)).cpu().numpy()
-            except compat.compiler_errors() as error:
+            except Exception as error:  # If the mistake is the model's, the eager call raises it again.
                 log.debug(f"Exploration runs eagerly: {_cause(error)}")
                 self._act = None
         return super().explore(observation, noise)
 
-    def _begin(self, batch: Batch) -> None:
+    def _begin(self, rows: int) -> None:
         if self.model.ranks.rank == 0 and self.first > 0:
             log.info("Compiling the update. That takes a minute or so, and less once it is cached.")
-        self._rows, self._listened = len(batch.action), coverage.watches_steps(self.step)
+        self.history.rows, self._listened = rows, coverage.watches_steps(self.step)
         plain = self.model.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
         self._take("whole" if plain and not self._listened else "pieces")
 
     def _is_compiled(self) -> bool:
         """It first gives way to hooks that have come since the last call."""
-        if self.form in ("whole", "pieces") and self._registers_hooks:
+        if self.form in ("whole", "pieces") and self.history.registers_hooks:
             # A graph has no tensors between its inputs and its outputs, so such a hook would miss gradients.
             self._give_way("the update registers hooks")
         if self.form in ("whole", "pieces") and compat.hooks_registered() != self._hooks_seen:
@@ -94,6 +113,12 @@ class Compiled(Eager):
         return self.form in ("whole", "pieces")
 
     def _take(self, form: Form) -> None:
+        try:
+            self._prepare(form)
+        except Exception as error:  # Torch's compiler does not start on every Python and every system.
+            self._give_way(_cause(error))
+
+    def _prepare(self, form: Form) -> None:
         from lightning_sac.training.backends import compiler, stages  # A short run never imports them.
 
         self.form, self._compiler = form, compiler.Compiler(self.step)
@@ -119,13 +144,16 @@ class Compiled(Eager):
     def _update_in_any_form(self, batch: Batch, draws: Draws) -> Metrics:
         """If a form fails, the update starts over in the next. The eager one raises a model's mistake."""
         self.step.begin_update()
-        while True:
+        while self.form != "eager":
             try:
                 with self.step.calling_hooks(self._listened):
                     return self._compute(batch, draws)[0]
             except TrainingError:
                 raise
-            except compat.compiler_errors() as error:
+            except Exception as error:
+                # The user's own Python runs only between pieces. Else any error is the compiler's.
+                if self.form == "pieces" and not isinstance(error, compat.compiler_errors()):
+                    raise
                 cause, hopeless = _cause(error), compat.fails_in_any_form(error)
             self.step.start_over()
             if self.form == "whole" and not hopeless:
@@ -135,10 +163,14 @@ class Compiled(Eager):
                 metrics = self.compute(Update, self.algorithm, batch, draws)
                 self._give_way(cause)
                 return metrics
+        return self.compute(Update, self.algorithm, batch, draws)
 
     def _give_way(self, reason: str) -> None:
-        self.form = "eager"
-        warnings.warn(f"The update runs eagerly, as it could not be compiled: {reason}", stacklevel=2)
+        self.form, message = "eager", f"The update runs eagerly, as it could not be compiled: {reason}"
+        if self.model.settings.backend == "auto":  # Nobody asked for it, and a warning may count as an error.
+            log.info(message)
+        else:
+            warnings.warn(message, stacklevel=2)
 
 
 def _act(agent: Agent, observation: Observation, noise: Tensor) -> Tensor:

@@ -4,11 +4,13 @@ Importing this imports torch's compiler, which takes a second or two.
 """
 
 import os
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
+from llvmlite import binding
 from torch import Tensor, fx
 
 from lightning_sac.algorithm.update import Update
@@ -84,8 +86,14 @@ def keep_cache_on_disk() -> None:
     """Unless the user has chosen a folder, take one that survives a reboot, as torch's own does not."""
     if os.environ.get(CACHE_VARIABLE) not in (None, compat.default_compiler_cache()):
         return
-    folder = cache_folder() / "compiled"
-    with suppress(OSError):  # With a home that cannot be written, torch's folder must do.
+    with suppress(OSError, RuntimeError):  # Without a home that can be written, torch's folder must do.
+        folder = cache_folder() / "compiled" / _kind_of_cpu()
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             os.environ[CACHE_VARIABLE] = str(folder)
+
+
+def _kind_of_cpu() -> str:
+    """The code is built with `-march=native`, and the nodes of a cluster may share a home but not a CPU."""
+    features = binding.get_host_cpu_features().flatten()
+    return f"{binding.get_host_cpu_name()}-{zlib.crc32(features.encode()):08x}"

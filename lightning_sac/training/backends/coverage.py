@@ -67,10 +67,13 @@ def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch) -> str | 
 
 
 def gains_by_compiling(model: Any) -> bool:
-    """On a CPU, and not with a backbone or point sets, whose time goes into a few large operators."""
+    """On a CPU, and not with a backbone or point sets, whose time goes into a few large operators.
+
+    A model that the user has compiled stays as it is.
+    """
     features = model.agent.spec.observations.values()
     large = model.settings.camera.backbone or any(feature.kind == "points" for feature in features)
-    return model.device.type == "cpu" and not large
+    return model.device.type == "cpu" and not large and not any(map(compat.is_compiled, model.modules()))
 
 
 def watches_steps(step: OptimizerStep) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lightning_sac.algorithm.update import Losses, Phase
+from lightning_sac.training import compat
 from lightning_sac.training.optimization import OptimizerStep
 
 Generate = Callable[[fx.GraphModule, list[Tensor]], Callable[..., Sequence[Tensor]]]
@@ -36,6 +37,9 @@ class StagedGraph:
         *nodes, output = traced.graph.nodes
         self.step, self._results = step, output.args[0]
         self._inputs = [node for node in nodes if node.op == "placeholder"]
+        if any(map(compat.is_gradient, self._inputs)):
+            # Inputs are read before the first stage, so this would be the last update's gradient.
+            raise NotImplementedError("The update reads a parameter's grad.")
         self._arithmetic = _arithmetic(nodes)
         self._stages: list[Stage] = []
         outside = {*self._inputs, *self._arithmetic}

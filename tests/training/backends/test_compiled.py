@@ -1,8 +1,11 @@
 """The backend `compiled`. Generating C++ is slow, so here the traced graphs run on torch's operators."""
 
+import logging
 import math
 import os
+import warnings
 from functools import partial
+from pathlib import Path
 
 import lightning
 import pytest
@@ -11,12 +14,13 @@ import torch
 from examples.lagrangian import Lagrangian
 from lightning_sac import SAC, LossTerm, ReplayDataModule, TrainingError
 from lightning_sac.training import backends, compat
-from lightning_sac.training.backends import compiler
+from lightning_sac.training.backends import compiler, coverage
 from tests.test_examples import offline as costly_logs
-from tests.toys import Spot, differing, fit, seeded_fit, weights
+from tests.toys import Spot, differing, fit, last, seeded_fit, weights
 from tests.training.backends.pairs import PLAIN, assert_alike, learner, offline, traces
 from tests.training.backends.test_cpu_kernels import Meddler
 
+pytestmark = pytest.mark.filterwarnings("ignore:No gradient has reached")
 SMALL = PLAIN | {"hidden": [5]}
 
 
@@ -24,6 +28,15 @@ def small(cls=SAC, **settings):
     """Tracing takes time for each operator and each kind of update, so this has few of both."""
     groups = {"actor": SMALL | {"delay": 1}, "critic": SMALL | {"bins": None}, "offline": {"cloning": 0.0}}
     return learner(cls, **groups | settings)
+
+
+class Cooling(SAC):
+    """Both steps, with next to nothing to trace. For tests of what happens around the graphs."""
+
+    def update_networks(self, batch, update):
+        size = (update.reward + torch.randn_like(update.reward)).square().mean()
+        update.minimize("critic", [{"bias": size * (self.agent.critic.mlp.output.bias - 1).square().sum()}])
+        update.minimize("actor", [{"heat": size * self.agent.temperature()}])
 
 
 class Forms(lightning.Callback):
@@ -43,6 +56,8 @@ def graphs(monkeypatch):
         return graph.forward
 
     made = []
+    # With pytest's handler on this logger, the tracer would write out every tensor and every graph.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
     monkeypatch.setattr(compat, "inductor", lambda: generate)
     return made
 
@@ -70,7 +85,7 @@ def test_a_subclass_with_a_term_and_three_optimizers_runs_whole_as_it_does_eager
 
 
 def test_two_ranks_train_as_they_do_eagerly():
-    forms_of_a_run_like_eager(small, steps=3, devices=2, strategy="ddp_notebook")
+    forms_of_a_run_like_eager(partial(small, Cooling), steps=3, devices=2, strategy="ddp_notebook")
     first, second = (torch.load(f"trace{rank}.pt")[0][-1]["weights"] for rank in range(2))
     assert not differing(first, second)
 
@@ -84,16 +99,17 @@ def test_with_a_camera_it_updates_and_explores_as_it_does_eagerly(graphs):
     assert len(graphs) == 4  # The critics, the actor, the targets, and exploration.
 
 
-class Scheduled(SAC):
+class Scheduled(Cooling):
     weight, calls = 0.3, 0
 
-    def critic_losses(self, batch, update):
+    def update_networks(self, batch, update):
         self.calls += 1
         self.weight *= 0.9
         weight = self.weight + self.global_step / 10
         update.log("weight", weight)
         update.log("calls", self.calls)
-        return super().critic_losses(batch, update) | {"size": weight * update.q.square().mean()}
+        update.reward = weight * update.reward
+        super().update_networks(batch, update)
 
 
 def test_numbers_that_change_and_side_effects_need_only_one_more_graph(graphs):
@@ -114,15 +130,23 @@ def test_self_log_runs_between_graphs(graphs):
 
 class Early(SAC):
     def update_networks(self, batch, update):
-        update.evaluate_critics()
-        update.target = self.td_target(batch, update).detach()
-        size = self.agent.actor(update.features).square().mean()
-        update.minimize("critic", [self.critic_losses(batch, update)])
+        size = self.agent.temperature().square()
+        update.minimize("critic", [{"bias": self.agent.critic.mlp.output.bias.sum()}])
         update.minimize("actor", [{"size": size}])
 
 
 def test_a_gradient_from_before_the_critics_step_is_kept():
     assert forms_of_a_run_like_eager(partial(small, Early))[-1] != "whole"
+
+
+class Watching(SAC):
+    def update_networks(self, batch, update):
+        update.minimize("actor", [{"size": self.agent.temperature().square()}])
+        update.log("slope", self.agent.temperature.log_value.grad)
+
+
+def test_a_gradient_that_is_read_after_a_step_is_that_steps():
+    assert forms_of_a_run_like_eager(partial(small, Watching), steps=3)[-1] == "pieces"
 
 
 class Count(lightning.Callback):
@@ -134,15 +158,15 @@ class Count(lightning.Callback):
 
 def test_lightnings_hooks_are_called():
     count = Count()
-    assert forms_of_a_run_like_eager(small, steps=3, callbacks=[count])[-1] == "pieces"
+    assert forms_of_a_run_like_eager(partial(small, Cooling), steps=3, callbacks=[count])[-1] == "pieces"
     assert count.backward_passes == 2 * 3 * 2  # In both runs, at each update and in each phase.
 
 
 def test_a_hook_that_is_added_in_mid_run_takes_effect():
     def add_hook(run, model, _):
-        model.agent.critic.mlp.register_forward_hook(lambda *call: 2 * call[2])
+        model.agent.temperature.register_forward_hook(lambda *call: 2 * call[2])
 
-    forms = forms_of_a_run_like_eager(small, steps=6, callbacks=[Meddler(add_hook)])
+    forms = forms_of_a_run_like_eager(partial(small, Cooling), steps=6, callbacks=[Meddler(add_hook)])
     assert (forms[1], forms[-1]) == ("whole", "pieces")
 
 
@@ -156,6 +180,26 @@ def test_an_update_that_hooks_its_tensors_runs_eagerly(graphs):
     with pytest.warns(UserWarning, match="could not be compiled: the update registers hooks"):
         forms_of_a_run_like_eager(partial(small, Hooking))
     assert not graphs
+
+
+def test_it_does_so_from_the_first_update_after_a_resume(tmp_path, graphs):
+    model = partial(small, Hooking, backend="compiled")
+    seeded_fit(model, offline(), steps=1, root=tmp_path)
+    with pytest.warns(UserWarning, match="the update registers hooks"):
+        seeded_fit(model, offline(), steps=2, ckpt_path=tmp_path / "checkpoints/last.ckpt")
+    assert not graphs
+
+
+def test_a_loaders_short_last_batch_is_not_the_one_that_is_compiled(monkeypatch):
+    class Shortening(Cooling):
+        def training_step(self, batch, batch_idx):
+            rows = 3 if self.global_step == 2 else None
+            batch = compat.tree_map_only(torch.Tensor, lambda tensor: tensor[:rows], batch)
+            super().training_step(batch, batch_idx)
+
+    monkeypatch.setattr(backends, "WORTH_COMPILING", 2)
+    seeded_fit(partial(small, Shortening), offline(), steps=5, callbacks=[forms := Forms()])
+    assert forms.seen == [*4 * ["waiting"], "whole"]
 
 
 class Restless(SAC):
@@ -175,8 +219,30 @@ def test_without_a_compiler_it_gives_way_and_says_so_once(monkeypatch):
 
     monkeypatch.setattr(compat, "inductor", lambda: broken)
     with pytest.warns(UserWarning, match=r"could not be compiled: No working C\+\+") as caught:
-        assert forms_of_a_run_like_eager(small)[1:] == 3 * ["eager"]
+        assert forms_of_a_run_like_eager(partial(small, Cooling))[1:] == 3 * ["eager"]
     assert sum("compiled" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize("place", [(compat, "inductor"), (torch, "compile")])
+def test_no_failure_of_the_compiler_ends_a_run_or_warns_under_auto(place, monkeypatch, caplog):
+    def broken(*_, **__):
+        raise OSError("Disk quota exceeded")
+
+    monkeypatch.setattr(*place, broken)
+    monkeypatch.setattr(backends, "WORTH_COMPILING", 1)
+    with caplog.at_level("INFO", "lightning_sac.fast"), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*could not be compiled")
+        auto = seeded_fit(partial(small, Cooling), offline(), steps=3)
+    assert caplog.text.count("could not be compiled") == 1
+    eager = seeded_fit(partial(small, Cooling, backend="eager"), offline(), steps=3)
+    assert not differing(weights(auto), weights(eager))
+
+
+def test_auto_leaves_alone_what_the_user_has_compiled():
+    model = seeded_fit(partial(small, backend="eager"), offline(), steps=1)
+    assert coverage.gains_by_compiling(model)
+    model.agent.critic.compile(backend="eager")
+    assert not coverage.gains_by_compiling(model)
 
 
 def test_a_failure_after_the_critics_step_does_not_repeat_that_step(monkeypatch, graphs):
@@ -188,7 +254,7 @@ def test_a_failure_after_the_critics_step_does_not_repeat_that_step(monkeypatch,
 
     monkeypatch.setattr(compat, "inductor", lambda: generate)
     with pytest.warns(UserWarning, match="could not be compiled: The disk is full"):
-        run = fit(small(backend="compiled"), offline(), steps=3, limit_val_batches=0)
+        run = fit(small(Cooling, backend="compiled"), offline(), steps=3, limit_val_batches=0)
     assert {int(state["step"]) for each in run.optimizers for state in each.state.values()} == {3}
 
 
@@ -199,7 +265,7 @@ def test_a_loss_that_is_not_finite_changes_no_weight():
                 self.before = weights(model)
                 batch.reward[0] = math.nan
 
-    model, spoil = small(backend="compiled", critic={"hidden": [5], "bins": None}), Spoil()
+    model, spoil = small(backend="compiled"), Spoil()
     with pytest.raises(TrainingError, match="critic loss or its gradient was not finite by update 3"):
         fit(model, offline(), steps=4, callbacks=[spoil], limit_val_batches=0)
     assert not differing(spoil.before, weights(model))
@@ -207,17 +273,19 @@ def test_a_loss_that_is_not_finite_changes_no_weight():
 
 def test_auto_compiles_from_a_fixed_update_also_after_a_resume(monkeypatch, tmp_path, graphs, caplog):
     monkeypatch.setattr(backends, "WORTH_COMPILING", 3)
-    model, first, second = partial(small, losses=[Noisy]), Forms(), Forms()
+    model, first, second = partial(small, Cooling), Forms(), Forms()
     with caplog.at_level("INFO", "lightning_sac.fast"):
         seeded_fit(model, offline(), steps=2, root=tmp_path)
     assert "Backend: eager, and compiled from update 3 (cpu_kernels declined" in caplog.text
     assert not graphs
-    whole = seeded_fit(model, offline(), steps=5, callbacks=[first])
+    whole = seeded_fit(model, offline(), steps=5, root=tmp_path / "whole", callbacks=[first])
     checkpoint = tmp_path / "checkpoints/last.ckpt"
     resumed = seeded_fit(model, offline(), steps=5, ckpt_path=checkpoint, callbacks=[second])
     assert first.seen == [*3 * ["waiting"], *2 * ["whole"]]
     assert second.seen == first.seen[2:]
     assert not differing(weights(whole), weights(resumed))
+    seeded_fit(model, offline(), steps=6, ckpt_path=last(whole.trainer), callbacks=[third := Forms()])
+    assert third.seen == ["whole"]
 
 
 def test_the_cache_is_in_the_users_folder_or_else_beside_our_others(monkeypatch, tmp_path):
@@ -227,4 +295,14 @@ def test_the_cache_is_in_the_users_folder_or_else_beside_our_others(monkeypatch,
     assert os.environ[compiler.CACHE_VARIABLE] == "chosen"
     monkeypatch.setenv(compiler.CACHE_VARIABLE, compat.default_compiler_cache())
     compiler.keep_cache_on_disk()
-    assert os.environ[compiler.CACHE_VARIABLE] == str(tmp_path / "lightning_sac/compiled")
+    assert Path(os.environ[compiler.CACHE_VARIABLE]).parent == tmp_path / "lightning_sac/compiled"
+
+
+def test_another_kind_of_cpu_has_another_cache(monkeypatch):
+    folders = set()
+    for name in ("znver4", "icelake-server"):
+        monkeypatch.delenv(compiler.CACHE_VARIABLE, raising=False)
+        monkeypatch.setattr(compiler.binding, "get_host_cpu_name", partial(str, name))
+        compiler.keep_cache_on_disk()
+        folders.add(os.environ[compiler.CACHE_VARIABLE])
+    assert len(folders) == 2
