@@ -275,17 +275,20 @@ class ScheduleSettings:
     """A decay of all learning rates. It has a horizon of its own, so `max_steps` may grow on resume.
 
     Args:
-        updates: The length of the decay. None keeps the rates constant.
+        updates: The length of the decay. None keeps the rates constant. With `auto`, the default rates of
+            an online run stay for 15,000 updates and then fall as 1 / updates. Any others are constant.
         final_factor: What the rates are multiplied by from then on.
-        shape: The curve of the decay.
+        shape: The curve of a decay that has a length.
     """
 
-    updates: int | None = None
+    updates: int | Literal["auto"] | None = "auto"
     final_factor: float = 0.1
     shape: Literal["linear", "cosine"] = "linear"
 
     def __post_init__(self) -> None:
-        require(self.updates is None or self.updates > 0, f"updates must be positive, not {self.updates}.")
+        if self.updates is not None and self.updates != "auto":
+            positive = not isinstance(self.updates, str) and self.updates > 0
+            require(positive, f"updates must be positive, auto or None, not {self.updates!r}.")
         require(self.final_factor >= 0, f"final_factor cannot be negative: {self.final_factor}.")
 
 

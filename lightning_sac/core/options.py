@@ -5,7 +5,8 @@ import functools
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any, Literal, TypeVar, cast, get_args, get_origin
+from types import UnionType
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from lightning_sac.core.class_paths import path_of
 from lightning_sac.errors import UsageError, require
@@ -39,7 +40,7 @@ def as_group(group: type[Group], value: Any, name: str, stored: bool = False) ->
             item = as_group(kind, item, f"{name}.{key}", stored)
         elif stored:
             item = validated(kind, item, f"{name}.{key}")
-        elif kind in (int, int | None) and isinstance(item, float) and item.is_integer():
+        elif _is_count(kind) and isinstance(item, float) and item.is_integer():
             item = int(item)
         elif kind in (bool, int, float):
             require(item is not None, f"{name}.{key} is empty. Give it a value, or leave it out.")
@@ -111,6 +112,11 @@ def fields_of(value: Any) -> Mapping[str, Any] | None:
     if is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     return value if isinstance(value, Mapping) else None
+
+
+def _is_count(kind: Any) -> bool:
+    choices = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    return int in choices and float not in choices
 
 
 @functools.cache

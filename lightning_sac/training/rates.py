@@ -9,7 +9,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_sac.core.options import to_plain
 from lightning_sac.errors import require
-from lightning_sac.settings import ScheduleSettings
+from lightning_sac.settings import NetworkSettings, ScheduleSettings
+from lightning_sac.training.protocols import overrides
+
+HOLD = 15_000
+"""The updates before the `auto` schedule begins to lower the rates."""
+CONSTANT = ScheduleSettings(updates=None)
 
 
 class LearningRates:
@@ -23,7 +28,8 @@ class LearningRates:
         self._went_online, self._steps_taken = went_online, dict[Any, int]()
         self._unscaled = False  # Whether every rate is known to be at its base.
         self._scheduled = [config.scheduler.optimizer for config in self.trainer.lr_scheduler_configs]
-        if self._scheduled and (settings.schedule.updates or self._actor_factor != 1):
+        self._is_default_recipe = _is_default_recipe(model)
+        if self._scheduled and (self._schedule.updates or self._actor_factor != 1):
             rank_zero_warn("schedule and offline.online_rate do not apply to an optimizer with a scheduler.")
         for optimizer in self.trainer.optimizers:
             require(not isinstance(optimizer, LBFGS), "LBFGS needs a loss many times a step. Choose another.")
@@ -32,14 +38,19 @@ class LearningRates:
                 group["configured"] = options | {"class": type(optimizer).__name__}
             optimizer.register_load_state_dict_pre_hook(_reconfigured)
 
+    @property
+    def _schedule(self) -> ScheduleSettings:
+        schedule = self.model.settings.schedule
+        constant = schedule.updates == "auto" and not self._is_default_recipe
+        return CONSTANT if constant else schedule
+
     def start(self) -> None:
         for config in self.trainer.lr_scheduler_configs:
             scheduler = config.scheduler
             if hasattr(scheduler, "base_lrs"):  # They were restored, and the user may have changed a rate.
                 scheduler.base_lrs = [group["initial_lr"] for group in scheduler.optimizer.param_groups]
-        if self._went_online and self.trainer.global_step >= (
-            self.model.settings.schedule.updates or math.inf
-        ):
+        length = self._schedule.updates
+        if self._went_online and length and length != "auto" and self.trainer.global_step >= length:
             rank_zero_warn(
                 "The offline run's learning rates have decayed, and stay so online. To have them back, give "
                 "--model.schedule.updates null."
@@ -47,7 +58,7 @@ class LearningRates:
 
     def before_update(self) -> None:
         self.step_schedulers()
-        schedule = self.model.settings.schedule
+        schedule = self._schedule
         if schedule.updates is None and self._unscaled:
             return
         factor = rate_factor(schedule, self.trainer.global_step)
@@ -81,9 +92,18 @@ class LearningRates:
 def rate_factor(schedule: ScheduleSettings, update: int) -> float:
     if schedule.updates is None:
         return 1.0
+    if schedule.updates == "auto":
+        return 1.0 if update <= HOLD else max(HOLD / update, schedule.final_factor)
     progress = min(update / schedule.updates, 1.0)
     remaining = 1 - progress if schedule.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return schedule.final_factor + (1 - schedule.final_factor) * remaining
+
+
+def _is_default_recipe(model: Any) -> bool:
+    """Whoever gives a rate or an optimizer gets just that, and no `auto` schedule."""
+    networks = model.settings.actor, model.settings.critic
+    given = any(network.lr != NetworkSettings.lr or network.optimizer for network in networks)
+    return model.agent.spec.mode == "online" and not given and not overrides(model, "configure_optimizers")
 
 
 def _scale(group: dict[str, Any], factor: float) -> None:

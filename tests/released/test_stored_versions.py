@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_sac import SAC, Policy, ReplayDataModule
 from lightning_sac.export.checkpoint import VERSION
@@ -55,3 +56,10 @@ def test_each_kind_of_model_opens_and_resumes_as_it_did_in_its_release(kind, tmp
             assert values == pytest.approx(answers[name], rel=1e-3, abs=3e-4)
     action = Policy.load(path)(kinds.observations(kind)[0])
     assert action == pytest.approx(expected["saved"]["action"], abs=1e-5)
+
+
+def test_it_keeps_its_discount_and_its_schedule(stored, tmp_path):
+    path, _ = stored
+    saved = torch.load(path, weights_only=True)["hyper_parameters"]
+    fit(model := SAC(), ReplayDataModule.load_from_checkpoint(path), tmp_path, steps=5, ckpt_path=path)
+    assert (model.settings.discount, model.settings.schedule.updates) == (0.99, saved["schedule"]["updates"])

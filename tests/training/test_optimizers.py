@@ -11,7 +11,8 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 
 from lightning_sac import SAC, ReplayDataModule, TrainingError, UsageError
-from tests.toys import differing, fit, last, logs, seeded_fit, tiny_settings, weights
+from lightning_sac.training import rates
+from tests.toys import differing, fit, last, logs, online, seeded_fit, tiny, tiny_settings, weights
 
 OUTPUT = "agent.critic.mlp.output.weight"
 BACKENDS = pytest.mark.parametrize("backend", ["auto", "eager"])
@@ -202,6 +203,43 @@ def test_the_schedule_goes_on_from_a_rate_that_a_callback_sets():
     assert watch.rates == pytest.approx([2e-3, 1.5e-3, 0.5, 0.25])
 
 
+class OwnAdam(SAC):
+    def configure_optimizers(self):
+        return super().configure_optimizers()
+
+
+def online_rates(model, **options):
+    fit(model, online(), **{"steps": 7, "limit_val_batches": 0} | options, callbacks=[watch := Watch()])
+    return watch.rates
+
+
+def test_online_the_default_rates_are_held_and_then_fall_as_one_over_the_updates(monkeypatch, tmp_path):
+    monkeypatch.setattr(rates, "HOLD", 2)
+    model, expected = tiny(schedule={"final_factor": 0.45}), [2e-3] * 3 + [4e-3 / 3, 1e-3, 9e-4, 9e-4]
+    assert online_rates(model, root=tmp_path, steps=4) == pytest.approx(expected[:4])
+    assert online_rates(SAC(), ckpt_path=last(model.trainer)) == pytest.approx(expected[4:])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        partial(tiny, schedule={"updates": None}),
+        partial(tiny, actor={"lr": 1e-3}),
+        partial(tiny, critic={"optimizer": "torch.optim.AdamW"}),
+        partial(OwnAdam, **tiny_settings()),
+    ],
+)
+def test_rates_of_the_users_own_stay_constant(model, monkeypatch):
+    monkeypatch.setattr(rates, "HOLD", 2)
+    assert online_rates(model()) == [2e-3] * 7
+
+
+def test_offline_the_default_rates_stay_constant(monkeypatch):
+    monkeypatch.setattr(rates, "HOLD", 2)
+    run(options={"callbacks": [watch := Watch()]})
+    assert watch.rates == [2e-3] * 6
+
+
 def test_on_resume_a_changed_option_of_an_optimizer_is_applied_or_refused(tmp_path):
     def adamw(decay):
         return {"class_path": "torch.optim.AdamW", "init_args": {"weight_decay": decay}}
@@ -266,3 +304,15 @@ def test_hooks_that_do_not_call_super_break_nothing(tmp_path):
     fit(resumed := quiet(), data(), steps=9, ckpt_path=last(run(quiet, 4, {"root": tmp_path}).trainer))
     assert not differing(weights(resumed), weights(run(steps=9)))
     assert "val/td_error" in resumed.trainer.validate(resumed, datamodule=data(), verbose=False)[0]
+
+
+@pytest.mark.parametrize("length", [1e4, 10_000 / 3, "auto", None])
+def test_the_length_of_a_schedule_is_stored_as_it_was_given(length, tmp_path):
+    fit(model := tiny(schedule={"updates": length}), online(), tmp_path, steps=2, limit_val_batches=0)
+    assert SAC.load_from_checkpoint(last(model.trainer)).settings.schedule.updates == length
+
+
+@pytest.mark.parametrize("length", [0, -1, "linear"])
+def test_a_schedule_needs_a_length(length):
+    with pytest.raises(UsageError, match="updates must be positive, auto or None"):
+        SAC(schedule={"updates": length})
