@@ -11,7 +11,8 @@ of the last three evaluations. A finished run is appended to the CSV file and is
 several cores, start the same command on each: the copies share the runs out.
 
 A learner is `default`, a preset, a YAML file with `model` and `data`, a git revision, `random`, `sb3-zoo`,
-`sb3-small`, `sbx-small`, `sbx-nstep`, `sbx-grouped` or `sbx-crossq`. harness/learners.py has their settings.
+`sb3-small`, `sbx-small`, `sbx-nstep`, `sbx-grouped`, `sbx-1step` or `sbx-crossq`. harness/learners.py has
+their settings.
 """
 
 import argparse

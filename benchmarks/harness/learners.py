@@ -20,6 +20,7 @@ PEERS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "sbx-nstep": ("sbx", "SAC", N_STEP),
     # SBX is faster when one compiled call makes several updates.
     "sbx-grouped": ("sbx", "SAC", N_STEP | {"train_freq": 8, "gradient_steps": 8}),
+    "sbx-1step": ("sbx", "SAC", SMALL | {"policy_delay": 2, "train_freq": 8, "gradient_steps": 8}),
     "sbx-crossq": ("sbx", "CrossQ", CROSSQ),
 }
 """Each also gets our warm-up and our discount for the task."""
@@ -30,6 +31,7 @@ TITLES = {
     "sbx-small": "SBX, our sizes and rates",
     "sbx-nstep": "SBX, 3-step returns",
     "sbx-grouped": "SBX, 3-step returns, updates in groups",
+    "sbx-1step": "SBX, our sizes and rates, updates in groups",
     "sbx-crossq": "SBX's CrossQ, our sizes",
     "sb3-small": "SB3, our sizes and rates",
     "sb3-zoo": "SB3, Zoo settings",
