@@ -24,7 +24,8 @@ PEERS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "sbx-crossq": ("sbx", "CrossQ", CROSSQ),
 }
 """Each also gets our warm-up and our discount for the task."""
-BEST_SBX = "sbx-grouped"
+BEST_SBX = "sbx-1step"
+"""The best in results/sbx_settings.csv."""
 TITLES = {
     "default": "lightning_sac",
     RELEASE: f"lightning_sac at {RELEASE}",
