@@ -8,7 +8,8 @@
 Each run is a process on one core with one thread and empty caches. Its clock starts before Python does.
 Every 10 seconds the clock stops, and the deterministic policy plays the same 5 episodes. A score is the mean
 of the last three evaluations. A finished run is appended to the CSV file and is not made again. To use
-several cores, start the same command on each: the copies share the runs out.
+several cores, start the same command on each: the copies share the runs out. Runs on several CPUs may
+share a file, but all learners must have the same CPU for one task and seed.
 
 A learner is `default`, a preset, a YAML file with `model` and `data`, a git revision, `random`, `sb3-zoo`,
 `sb3-small`, `sbx-small`, `sbx-nstep`, `sbx-grouped`, `sbx-1step` or `sbx-crossq`. harness/learners.py has
@@ -25,7 +26,7 @@ from pathlib import Path
 
 from harness.learners import BEST_SBX, RELEASE, describe
 from harness.protocol import EVERY, Budget
-from harness.records import RESULTS, append, claim, cpu_model, only_cpu, read
+from harness.records import RESULTS, append, claim, cpu_model, read, runs_by_cpu
 from harness.report import Report, curves_of, number
 from harness.runner import RunFailed, allowed_cores, call, frozen
 from harness.scores import sustained
@@ -47,7 +48,6 @@ def make_runs(options: argparse.Namespace) -> int:
     names, envs = options.learners or LEARNERS, options.envs or list(TASKS)
     learners = {(name, env): describe(name, env) for name, env in product(names, envs)}
     failures, cpu = 0, cpu_model()
-    only_cpu([*read(options.output), {"cpu": cpu}])
     with ExitStack() as stack:
         revisions = {learner.get("revision") for learner in learners.values()}
         codes = {revision: stack.enter_context(frozen(revision)) for revision in revisions}
@@ -56,9 +56,10 @@ def make_runs(options: argparse.Namespace) -> int:
             code = codes[learner.get("revision")]
             python = options.peer_python if "algorithm" in learner else sys.executable
             with claim(options.output, name, env, seed) as is_mine:
-                earlier = curves_of(read(options.output)).get((name, env, seed), [])
-                if not is_mine or budget.is_spent(earlier):
+                rows = read(options.output)
+                if not is_mine or budget.is_spent(curves_of(rows).get((name, env, seed), [])):
                     continue
+                runs_by_cpu([*rows, {"learner": name, "env": env, "seed": str(seed), "cpu": cpu}])
                 job = {"learner": learner, "env": env, "seed": seed, "budget": asdict(budget)}
                 try:
                     curve = call("harness.protocol:run", job, code, [options.core], python=python)
@@ -85,7 +86,8 @@ def report(options: argparse.Namespace) -> None:
             rows = [row for row in rows if row[column] in map(str, values)]
     if not rows:
         raise SystemExit(f"{options.output} has no such runs.")
-    print(f"\nOne core of {only_cpu(rows)}.\n")
+    for cpu, count in runs_by_cpu(rows).items():
+        print(f"\n{count} runs on one core of {cpu}.\n")
     results = Report(curves_of(rows), options.seconds)
     print(results.last_evaluations() if options.steps else results.text())
     if options.plot:

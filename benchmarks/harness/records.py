@@ -6,6 +6,7 @@ import math
 import platform
 import statistics
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +34,14 @@ def only_cpu(rows: Rows) -> str:
     if len(models) > 1:
         raise SystemExit(f"Times from different CPUs cannot be compared: {' and '.join(models)}.")
     return "".join(models) or "a CPU that was not recorded"
+
+
+def runs_by_cpu(rows: Rows) -> Counter[str]:
+    """How many learning runs each CPU made. The learners on one task and seed must have had the same."""
+    runs: Counter[str] = Counter()
+    for group in grouped(rows, "env", "seed").values():
+        runs[only_cpu(group)] += len({row["learner"] for row in group})
+    return runs
 
 
 def read(path: Path) -> Rows:

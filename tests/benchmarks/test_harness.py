@@ -10,7 +10,7 @@ from harness import runner
 from harness.command import Bench
 from harness.learners import describe
 from harness.protocol import Budget, Judge, mean_return
-from harness.records import append, claim, only_cpu, read
+from harness.records import append, claim, only_cpu, read, runs_by_cpu
 
 
 def judged(budget, step_seconds, returns):
@@ -76,6 +76,15 @@ def test_rows_of_other_columns_or_cpus_are_refused(tmp_path):
         append(path, {"cpu": "A"})
     with pytest.raises(SystemExit, match="A and B"):
         only_cpu(read(path))
+
+
+def test_the_learners_on_one_task_and_seed_share_a_cpu():
+    def rows(*runs):
+        return [dict(zip(("learner", "env", "seed", "cpu"), run, strict=True)) for run in runs]
+
+    assert runs_by_cpu(rows("ax1A", "ax1A", "bx1A", "ax2B", "ay1B", "by1B")) == {"A": 2, "B": 3}
+    with pytest.raises(SystemExit, match="A and B"):
+        runs_by_cpu(rows("ax1A", "bx1B"))
 
 
 def test_a_worker_runs_the_frozen_code_and_refuses_any_other(tmp_path, monkeypatch):
