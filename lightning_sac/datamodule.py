@@ -21,21 +21,24 @@ from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import NOT_STORED, as_group, merge, to_plain
 from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.data import formats
+from lightning_sac.data.action_spec import GivenActions, check_actions
 from lightning_sac.data.clients.origin import warn_of_other_data
 from lightning_sac.data.clients.splits import NO_ROWS, Splits, load_splits, single_client
 from lightning_sac.data.datasets import GrowthWatch, read_dataset
-from lightning_sac.data.describe import Spaces, check_actions, conform, make_spec
+from lightning_sac.data.describe import Spaces, conform, make_spec
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.offline import OfflineData, every_row
 from lightning_sac.data.precision import check_float32
 from lightning_sac.data.replay import segments
 from lightning_sac.data.replay.buffer import ReplayBuffer
+from lightning_sac.data.replay.goals import Hindsight
 from lightning_sac.data.replay.samplers import ClientSampler, Sampler
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.replay.transforms import BatchTransform
-from lightning_sac.data.settings import RECENCY, BufferSettings, SamplingSettings
+from lightning_sac.data.settings import RECENCY, BufferSettings, GoalSettings, SamplingSettings
 from lightning_sac.envs.collector import Collector
+from lightning_sac.envs.goals import goal_task
 from lightning_sac.envs.rollout import ObservationAdapter, play
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
@@ -60,7 +63,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     Args:
         dataset: A path, a Minari id, a Hugging Face id, a ReplayBuffer or a map-style Dataset.
-        env: A Gymnasium id, "module:id", "module:Class", or a callable that makes an environment.
+        env: A Gymnasium id, "module:id", "module:Class", "module:function", or a callable that makes one.
         eval_env: The environment of `validate` and `test`. By default, `env`.
         index_dir: The folder of per-client index pickles. Without it, all rows are trained on.
         clients: The clients to use. By default, all that have a file.
@@ -75,6 +78,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
         image_size: Resize every camera to this side, or to [height, width]. The policy will do so too.
         action_low: Lower action bounds, one or one a dimension. They override the environment's.
         action_high: Upper action bounds.
+        discrete_actions: The places in the flat action that hold a choice among whole numbers. By default,
+            those that the action space or the data set declares.
+        history: How many of the latest states make an observation, with the actions between them.
+        goals: Hindsight relabelling.
         read: How to read the data set.
         sampling: Where the rows of a batch come from.
         buffer: Where transitions are kept.
@@ -103,6 +110,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         image_size: int | list[int] | None = None,
         action_low: float | list[float] | None = None,
         action_high: float | list[float] | None = None,
+        discrete_actions: list[int] | None = None,
+        history: int = 1,
+        goals: GoalSettings = GoalSettings(),
         read: ReadOptions = ReadOptions(),
         sampling: SamplingSettings = SamplingSettings(),
         buffer: BufferSettings = BufferSettings(),
@@ -114,7 +124,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        for name in ("num_envs", "eval_episodes", "updates_per_epoch", "frame_stack"):
+        for name in ("num_envs", "eval_episodes", "updates_per_epoch", "frame_stack", "history"):
             require(arguments[name] >= 1, f"{name} must be at least 1, not {arguments[name]}.")
         require(batch_size >= 2, f"batch_size must be at least 2, not {batch_size}.")
         require((random_steps or 0) >= 0, f"random_steps cannot be negative: {random_steps}.")
@@ -130,7 +140,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.index_dir = None if index_dir is None else Path(index_dir).expanduser().resolve()
         self.clients, self.action_bounds = clients, (action_low, action_high)
         self.batch_size, self.num_envs, self.frame_stack = batch_size, num_envs, frame_stack
-        self.image_size = image_size
+        self.image_size, self.history, self.discrete_actions = image_size, history, discrete_actions
+        self.goals = as_group(GoalSettings, goals, "goals")
         self.random_steps, self.max_env_steps = random_steps, max_env_steps
         self.eval_episodes, self.updates_per_epoch = eval_episodes, updates_per_epoch
         self.read = as_group(ReadOptions, read, "read")
@@ -144,7 +155,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
             arguments["dataset"] = NOT_STORED  # A list of transitions would else go into every checkpoint.
         elif dataset is not None and Path(dataset).expanduser().exists():
             arguments["dataset"] = self.dataset = Path(dataset).expanduser().resolve()
-        resolved = {name: getattr(self, name) for name in ("index_dir", "read", "sampling", "buffer", "gym")}
+        groups = ("index_dir", "goals", "read", "sampling", "buffer", "gym")
+        resolved = {name: getattr(self, name) for name in groups}
         self.extras = [extras] if isinstance(extras, str) else list(extras or self.read.extras or ())
         require(env is not None or collector is None, "A collector steps environments: give env too.")
         self.sampler: Sampler = build_part(sampler or ClientSampler, Sampler)
@@ -232,7 +244,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if self.dataset is not None and (stage in ("fit", "predict") or self.index_dir or spaces is None):
             recording, splits = self._read(stage)
             rows = np.unique(np.concatenate([splits.joined("train"), splits.public]))
-        spec = make_spec(spaces, recording, rows, self.action_bounds, self.frame_stack, self.image_size)
+        given = GivenActions(*self.action_bounds, self.discrete_actions)
+        spec = make_spec(spaces, recording, rows, given, self.frame_stack, self.image_size, self.history)
         mode: Any = "offline" if self.env is None else "online" if self.dataset is None else "mixed"
         self.spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat)
         if self._eval_envs is not None:
@@ -257,7 +270,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             self._loaded.begin_training(learner, resumes=bool(self._saved))
         settings = learner.settings
         extractors = learner.agent.extractors(self.spec)
-        window = self._single_step()._replace(
+        window = SampleWindow.of(self.spec)._replace(
             n_step=settings.n_step or 1, discount=settings.discount, extractors=extractors
         )
         if self._filled_by() is not learner or self._saved:
@@ -278,10 +291,11 @@ class ReplayDataModule(LightningDataModule, DataSource):
             if self._saved[0].get("sampler", (None, {}))[1]:
                 warnings.warn("On another number of ranks, the sampler starts afresh.", stacklevel=2)
             self._rng = np.random.default_rng([self.ranks.new_seed(), trainer.global_step])
+        hindsight = self._hindsight(settings.discount, self._rng)
         if self._envs is not None:
             self._start_online(self._envs, self._rng)
         self._saved = []
-        self._stream = TrainingStream(self, self._offline, self._online, window, self._rng)
+        self._stream = TrainingStream(self, self._offline, self._online, window, self._rng, hindsight)
         return Loader([self._stream.next_batch] * self.updates_per_epoch, on_start=self._growth.check)
 
     def val_dataloader(self) -> Loader:
@@ -295,7 +309,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         size = self.batch_size
         starts = range(self.ranks.rank * size, self._all_rows.num_rows, self.ranks.count * size)
         self.allow_zero_length_dataloader_with_multiple_devices = True
-        return Loader(every_row(self._all_rows, starts, size, self._single_step()))
+        return Loader(every_row(self._all_rows, starts, size, SampleWindow.of(self.spec)))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         if isinstance(batch, Batch):
@@ -308,6 +322,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             return {}
         own: dict[str, Any] = {"rng": self._rng.bit_generator.state}
         own["sampler"] = type(self.sampler).__name__, self.sampler.state_dict()
+        own["relabels"] = self._stream is not None and self._stream.relabels
         if self._online is not None:
             root = remote.absolute(self._attached()[0].default_root_dir)
             own["online"] = self._online.state(self.replay_folder or remote.join(root, segments.FOLDER))
@@ -372,7 +387,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
                 "on each call, or turn validation off with limit_val_batches=0.",
             )
         envs = self._envs or self._eval_envs
-        return None if envs is None else Spaces(envs.features, envs.action_space.low, envs.action_space.high)
+        return None if envs is None else envs.spaces
 
     def _read(self, stage: str) -> tuple[EpisodeTable, Splits]:
         recording, options = read_dataset(self.dataset, self.read, self.extras, self.image_size)
@@ -381,7 +396,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             check_float32(recording)
         split = {"validate": "val", "test": "test"}.get(stage, "train")
         if self.index_dir is not None and stage != "predict":
-            stacks = self.frame_stack > 1 and stage == "fit"
+            stacks = max(self.frame_stack, self.history) > 1 and stage == "fit"
             splits = load_splits(recording, self.index_dir, self.clients, split, stacks)
         else:
             splits = single_client(recording)
@@ -405,8 +420,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
             )
             check_actions(recording, training_rows, self.spec)
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        frames = max(self.frame_stack, self.history)
         self._offline = OfflineData(
-            recording, splits, self.sampling, self.ranks, device, self.buffer.on_device, self.frame_stack
+            recording, splits, self.sampling, self.ranks, device, self.buffer.on_device, frames
         )
         share = self._offline.share
         if self._envs is not None and self.ranks.count > 1:
@@ -446,8 +462,11 @@ class ReplayDataModule(LightningDataModule, DataSource):
         stored = self._saved[0].get("online") if self._saved else None
         return stored.get("recency", 0.0) if stored else RECENCY  # Earlier releases sampled uniformly.
 
-    def _single_step(self) -> SampleWindow:
-        return SampleWindow(frames=self.frame_stack, stacked=self.spec.stacked_keys)
+    def _hindsight(self, discount: float, rng: np.random.Generator) -> Hindsight | None:
+        if self.goals.relabel is None and self._saved and not self._saved[0].get("relabels"):
+            return None  # A run resumes as it was.
+        task = goal_task(self._envs or self._eval_envs, self.spec, self.goals)
+        return None if task is None else Hindsight(task, self.goals, discount, rng)
 
     def _evaluation_loader(self, split: str) -> Loader:
         trainer, learner = self._attached()
@@ -465,5 +484,5 @@ class ReplayDataModule(LightningDataModule, DataSource):
             act = scoring_policy(learner.agent, envs.count)
             return play(envs, self.spec, act, range(0) if trainer.sanity_checking else seeds)
 
-        rows = offline.held_out(split, self.batch_size, self._single_step()) if offline else []
+        rows = offline.held_out(split, self.batch_size, SampleWindow.of(self.spec)) if offline else []
         return Loader([partial(episodes, seeds) for seeds in waves] + rows or [no_episodes])

@@ -4,6 +4,9 @@
 `discount ** steps` for a transition that goes on or is truncated, and 0 for one that terminated.
 """
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 NARROW, BROAD = 0.4, 0.75
@@ -69,7 +72,7 @@ def actor_loss(q: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
     return (temperature.detach() * log_prob - q).mean()
 
 
-def temperature_loss(temperature: Tensor, log_prob: Tensor, target_entropy: float) -> Tensor:
+def temperature_loss(temperature: Tensor, log_prob: Tensor, target_entropy: float | Tensor) -> Tensor:
     """`alpha * (entropy - target)`: the temperature falls while the policy is more random than asked."""
     return temperature * (-log_prob.detach().mean() - target_entropy)
 
@@ -79,13 +82,20 @@ def behavior_loss(mean: Tensor, log_std: Tensor, action: Tensor) -> Tensor:
     return (((action - mean) / log_std.exp()).square() / 2 + log_std).mean()
 
 
-def narrowness(log_std: Tensor) -> Tensor:
+def choice_loss(logits: Sequence[Tensor], choices: Sequence[Tensor]) -> Tensor:
+    """The mean cross-entropy of one-hot `choices`. Both hold `[B, count]` for each discrete element."""
+    pairs = zip(logits, choices, strict=True)
+    return -torch.stack([(choice * own.log_softmax(1)).sum(1) for own, choice in pairs]).mean()
+
+
+def narrowness(log_std: Tensor, choices: Tensor | float = 1.0) -> Tensor:
     """1 for data that tries few actions in each state, down to 0 for data that tries most.
 
     `log_std` is `[B, A]`. Two deviations to each side count as covered, and the actions span [-1, 1].
+    `choices` is the part of the discrete choices that is covered.
     The mean over the batch is deliberate: one state without cloning is enough for values to run away.
     """
-    coverage = (2 * log_std.detach().exp().mean(0)).clamp(max=1).prod()
+    coverage = (2 * log_std.detach().exp().mean(0)).clamp(max=1).prod() * choices
     return ((BROAD - coverage) / (BROAD - NARROW)).clamp(0, 1)
 
 

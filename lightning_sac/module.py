@@ -16,6 +16,7 @@ from torch import Tensor
 from lightning_sac import losses
 from lightning_sac.algorithm import LossTerm, Update, polyak_update
 from lightning_sac.callbacks.defaults import add_default_callbacks
+from lightning_sac.core.actions import pack
 from lightning_sac.core.batch import Batch, Episodes, Rows
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays, as_array
@@ -74,6 +75,7 @@ class SAC(LightningModule, HubMixin):
         updates_per_step: Critic updates for each transition that a rank collects. It may be a fraction.
         backend: How the update is run. `auto` takes `cpu_kernels` or `cuda_graph` where they apply.
         fast: False is the same as the backend `eager`.
+        privileged: Observation keys that only the critics see. The policy does not ask for them.
         spec: The task. With it the networks exist at once, and any DataLoader can supply the batches.
     """
 
@@ -105,6 +107,7 @@ class SAC(LightningModule, HubMixin):
         updates_per_step: float = 1.0,
         backend: BackendName = "auto",
         fast: bool = True,
+        privileged: list[str] | None = None,
         spec: Any = None,
     ) -> None:
         super().__init__()
@@ -198,9 +201,10 @@ class SAC(LightningModule, HubMixin):
     @torch.no_grad()
     def forward(self, observation: Any) -> Tensor:
         """The deterministic action for a raw observation, single or batched, in the environment's units."""
-        batch, leading = self._ready().batch_of(observation)
+        batch, leading = self._ready().batch_of(observation, privileged=False)
         with evaluating(self.agent):
-            return self.agent(batch).reshape((*leading, *self.agent.spec.action_shape))
+            action = self.agent(batch).reshape((*leading, *self.agent.spec.action_shape))
+        return action if self.agent.spec.continuous_size else action.long()
 
     @torch.no_grad()
     def encode(self, observation: Any) -> Tensor:
@@ -213,7 +217,9 @@ class SAC(LightningModule, HubMixin):
     def q_values(self, observation: Any, action: Any, target: bool = False) -> Tensor:
         """`[critics, ...]` in the units of the rewards, for raw observations and actions."""
         agent = self._ready()
-        (batch, leading), actions = agent.batch_of(observation), agent.tensor(as_array(action))
+        (batch, leading), parts = agent.batch_of(observation), agent.spec.action_parts
+        nested = parts and isinstance(action, Mapping | tuple)
+        actions = agent.tensor(pack(action, parts, leading) if nested else as_array(action))
         expected = (*leading, *agent.spec.action_shape)
         require(
             actions.numel() == np.prod(expected),

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from lightning_sac.core.class_paths import refuse_untrusted
-from lightning_sac.core.observations import FrameStack, describe, example_batch, flatten, leading_shape
+from lightning_sac.core.observations import describe, example_batch, flatten, leading_shape
 from lightning_sac.core.options import as_group
 from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.stacks import ObservationStack
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export import graphs
 from lightning_sac.export.folder import SavedModel, read_model
@@ -28,7 +29,7 @@ FORMATS = tuple(SUFFIXES.values())
 
 
 class Policy(HubMixin):
-    """Raw observations in, NumPy actions in the environment's units out.
+    """Raw observations in, NumPy actions out, as the environment's action space holds them.
 
     Make one with `Policy.load`, `Policy.from_pretrained` or `SAC.to_policy`.
     """
@@ -45,7 +46,7 @@ class Policy(HubMixin):
         self._numpy_policy = NumpyPolicy(self._network) if NumpyPolicy.covers(self._network) else None
         self._features = self.spec.unstacked()
         self._shapes = {key: feature.shape for key, feature in self._features.items()}
-        self._stack = FrameStack(self.spec.stacked_keys, self.spec.frame_stack)
+        self.reset()
 
     @classmethod
     def load(
@@ -57,15 +58,15 @@ class Policy(HubMixin):
     @property
     def spec(self) -> DataSpec:
         """The observations that it takes and the actions that it gives."""
-        return self._header.spec
+        return self._network.spec
 
     def reset(self) -> None:
-        """Call this as an episode begins. It empties the frame stack, if the policy has one."""
-        self._stack.reset()
+        """Call this as an episode begins. It empties the frame stack and the history, if there are any."""
+        self._stack = ObservationStack(self.spec)
 
-    def select_action(self, observation: Any, deterministic: bool = True) -> np.ndarray:
+    def select_action(self, observation: Any, deterministic: bool = True) -> Any:
         """The action for one observation, or actions for a batch of them. Calling the policy does this."""
-        arrays = flatten(observation, self._features)
+        spec, arrays = self.spec, flatten(observation, self._features)
         leading = leading_shape(arrays, self._shapes)
         batch = self._stack.push(
             {key: array.reshape(-1, *self._shapes[key]) for key, array in arrays.items()}
@@ -73,10 +74,11 @@ class Policy(HubMixin):
         if deterministic:
             actions = (self._numpy_policy or self._network.act)(batch)
         else:
-            actions = self._network.act(batch, torch.randn(int(np.prod(leading)), self.spec.action_size))
-        return self.spec.clip(actions).reshape((*leading, *self.spec.action_shape))
+            actions = self._network.act(batch, torch.randn(int(np.prod(leading)), spec.action_size))
+        self._stack.record(actions := spec.clip(actions))
+        return spec.as_in_space(actions.reshape((*leading, *spec.action_shape)))
 
-    def __call__(self, observation: Any, deterministic: bool = True) -> np.ndarray:
+    def __call__(self, observation: Any, deterministic: bool = True) -> Any:
         return self.select_action(observation, deterministic)
 
     def export(
@@ -109,7 +111,7 @@ class Policy(HubMixin):
         one = {key: array[0] for key, array in batch.items()}
         episode = self._stack
         try:
-            self._stack = FrameStack(episode.keys, episode.size)
+            self.reset()
             single = measure_latency(lambda: self(one), self._device, seconds)
             self.reset()
             batched = measure_latency(lambda: self(batch), self._device, seconds)
@@ -131,6 +133,8 @@ class Policy(HubMixin):
         rows = {
             "Observations": "\n".join(f"{key}: {f.kind} {f.shape}" for key, f in self._features.items()),
             "Stacked frames": spec.frame_stack if spec.stacked_keys else None,
+            "History": f"{spec.history} steps" if spec.history > 1 else None,
+            "Choices": spec.choices or None,
             "Action held for": f"{spec.action_repeat} steps" if spec.action_repeat > 1 else None,
             "Action": f"{spec.action_shape}, within {min(spec.action_low):g} to {max(spec.action_high):g}",
             "Parameters": f"{count_parameters(self._network):,} on {self._device}",

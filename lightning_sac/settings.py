@@ -154,9 +154,11 @@ class TemperatureSettings:
     Args:
         initial: Its first value.
         learn: Adjust it so that the entropy meets the target.
-        target_entropy: The target in nats. None takes `entropy_per_dim` for each action dimension.
+        target_entropy: The target in nats. None takes `entropy_per_dim` for each continuous dimension. If
+            all actions are discrete, it is the target of the choices.
         entropy_per_dim: See `target_entropy`.
         lr: Adam's learning rate.
+        choice_entropy: The target of discrete choices, as a part of the largest entropy that they can have.
     """
 
     initial: float = 0.01
@@ -164,8 +166,10 @@ class TemperatureSettings:
     target_entropy: float | None = None
     entropy_per_dim: float = -0.5
     lr: float = 2e-3
+    choice_entropy: float = 0.3
 
     def __post_init__(self) -> None:
+        require(0 <= self.choice_entropy < 1, f"choice_entropy must be in [0, 1), not {self.choice_entropy}.")
         require(self.initial > 0, f"initial must be positive, not {self.initial}.")
         require(self.lr >= 0, f"lr cannot be negative: {self.lr}.")
 
@@ -177,7 +181,8 @@ class EncoderSettings:
     Args:
         latent: The size of each key's latent vector, and of their joint projection.
         channels: The channels of each convolution.
-        shared: One encoder for actor and critic, trained by the critic only.
+        shared: One encoder for actor and critic, trained by the critic only. None is true unless there
+            are privileged keys.
         target: The target critics have their own copy of it. None is true unless there are cameras.
         encode_states: Encode even if there are only state vectors, which else go straight to the MLPs.
         class_path: Your own `nn.Module` for the whole observation, built as `cls(features, **init_args)`.
@@ -187,7 +192,7 @@ class EncoderSettings:
 
     latent: int = 64
     channels: int = 32
-    shared: bool = True
+    shared: bool | None = None
     encode_states: bool = False
     class_path: str | type | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
@@ -329,8 +334,15 @@ class Settings:
     offline: OfflineSettings = field(default_factory=OfflineSettings)
     losses: list[dict[str, Any]] = field(default_factory=list)
     backend: BackendName = "auto"
+    privileged: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        names = isinstance(self.privileged, list) and all(isinstance(key, str) for key in self.privileged)
+        require(names, f"privileged must be a list of observation keys, not {self.privileged!r}.")
+        require(
+            not (self.privileged and self.encoder.shared),
+            "A shared encoder would show the privileged keys to the actor. Leave encoder.shared out.",
+        )
         require(
             self.fast or self.backend in ("auto", "eager"),
             f"fast=False asks for the eager backend, and backend for {self.backend}. Give one of them.",
@@ -349,12 +361,17 @@ class Settings:
             offline = replace(offline, cloning=ADAPTIVE_CLONING if offline.adaptive else 0.0)
         if encoder.target is None:
             encoder = replace(encoder, target=not spec.image_keys)
+        if encoder.shared is None:
+            encoder = replace(encoder, shared=not self.privileged)
         # Later actions of a window are not the policy's. Online they are close; in logs they may not be.
         n_step = self.n_step or (3 if spec.mode == "online" else 1)
         return replace(self, offline=offline, encoder=encoder, n_step=n_step)
 
 
-RESOLVED = ("n_step", "offline.cloning", "offline.adaptive", "encoder.target", "camera.architecture")
+RESOLVED = (
+    *("n_step", "offline.cloning", "offline.adaptive", "encoder.target", "encoder.shared"),
+    "camera.architecture",
+)
 """The settings whose None is decided as a run starts. On loading, None means the stored value."""
 
 

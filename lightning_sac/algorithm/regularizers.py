@@ -3,13 +3,16 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_sac import losses
+from lightning_sac.algorithm.choices import ChoiceEntropy
 from lightning_sac.algorithm.terms import LossTerm
 from lightning_sac.algorithm.update import Losses, Phase, Update
 from lightning_sac.core.batch import Batch
-from lightning_sac.networks import evaluating
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.networks import ChoiceHead, evaluating
+from lightning_sac.networks.agent import allowed_in
 from lightning_sac.settings import Settings
 
 
@@ -32,7 +35,7 @@ class FadingTerm(LossTerm):
 
 
 class BehaviorCloning(FadingTerm):
-    """Draws the deterministic action to the logged one.
+    """Draws the deterministic action to the logged one, and makes the logged choices more likely.
 
     If the agent has a model of the logged policy, this trains it, and clones less the more its actions vary.
     """
@@ -41,14 +44,41 @@ class BehaviorCloning(FadingTerm):
         agent, named = update.agent, {}
         weight, least_size = self.regularizer_scale * self.weight, update.policy_q.new_zeros(())
         if agent.behavior is not None:
-            mean, log_std = agent.behavior(update.actor_features.detach())
-            named["behavior_loss"] = losses.behavior_loss(mean, log_std, update.action)
-            weight = weight * losses.narrowness(log_std)
+            named["behavior_loss"], narrowness = _fit_behavior(update, agent.behavior)
+            weight = weight * narrowness
             # Q starts at 0, and with negative rewards it returns there just as it runs away.
             least_size = self.return_peak / agent.reward_scale.value
         update.log("cloning_weight", weight)
-        distance = losses.cloning_loss(update.policy_mode, update.action, update.policy_q, least_size)
+        if not isinstance(head := agent.actor.head, ChoiceHead):
+            distance = losses.cloning_loss(update.policy_mode, update.action, update.policy_q, least_size)
+            return named | {"cloning_loss": weight * distance}
+        (values, choices), logits = head.split(update.action), head.split(update.actor_output)[1]
+        distance = losses.choice_loss(logits, choices) * update.policy_q.detach().abs().mean().clamp(
+            least_size
+        )
+        if head.continuous is not None:
+            own = head.split(update.policy_mode)[0]
+            distance = distance + losses.cloning_loss(own, values, update.policy_q, least_size)
         return named | {"cloning_loss": weight * distance}
+
+
+def _fit_behavior(update: Update, behavior: nn.Module) -> tuple[Tensor, Tensor]:
+    """The loss of the model of the logged policy, and how narrow that policy is."""
+    (mean, log_std), head = behavior(update.actor_features.detach()), update.agent.actor.head
+    if not isinstance(head, ChoiceHead):
+        return losses.behavior_loss(mean, log_std, update.action), losses.narrowness(log_std)
+    for allowed in allowed_in(update.observation):
+        mean = head.masked(mean, allowed)
+    (values, choices), (own_mean, logits), own_log_std = (
+        head.split(update.action),
+        head.split(mean),
+        head.split(log_std)[0],
+    )
+    loss = losses.choice_loss(logits, choices)
+    if head.continuous is not None:
+        loss = loss + losses.behavior_loss(own_mean, own_log_std, values)
+    entropy, largest = head.entropy(mean.detach())
+    return loss, losses.narrowness(own_log_std, (entropy - largest).mean().exp())
 
 
 class ConservativeQ(FadingTerm):
@@ -65,8 +95,9 @@ class ConservativeQ(FadingTerm):
             with torch.no_grad(), evaluating(agent.encoder):
                 seen = update.features if agent.shared else agent.encoder(update.observation)
                 like = update.action.repeat(count, 1)
-                own = agent.actor(seen.repeat(count, 1), torch.randn_like(like))
-                actions = torch.cat([update.action, own, 2 * torch.rand_like(like) - 1])
+                allowed = (mask.repeat(count, 1) for mask in allowed_in(update.observation))
+                own = agent.actor(seen.repeat(count, 1), torch.randn_like(like), *allowed)
+                actions = torch.cat([update.action, own, agent.action_scaler.uniform_like(like)])
             q = agent.critic.value(agent.critic(update.features.repeat(2 * count + 1, 1), actions))
         penalty = losses.conservative_loss(q.unflatten(1, (2 * count + 1, -1)), 1 / agent.reward_scale.value)
         return {"cql_loss": self.weight * self.regularizer_scale * penalty}
@@ -95,10 +126,13 @@ class Proximal(LossTerm):
         return self.weight / 2 * torch.stack(distances).sum()
 
 
-def terms_of(settings: Settings) -> list[LossTerm]:
-    """The loss terms that the groups `offline` and `federation` ask for."""
-    offline = settings.offline
+def terms_of(settings: Settings, spec: DataSpec) -> list[LossTerm]:
+    """The loss terms that discrete actions and the groups `offline` and `federation` ask for."""
+    offline, temperature = settings.offline, settings.temperature
     terms: list[LossTerm] = []
+    if spec.discrete_actions:
+        target = None if spec.continuous_size else temperature.target_entropy
+        terms.append(ChoiceEntropy(temperature.choice_entropy, target))
     if offline.cloning or offline.adaptive:
         terms.append(BehaviorCloning(offline.cloning or 0.0, offline.fade_steps))
     if offline.cql:

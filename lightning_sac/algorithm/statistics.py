@@ -11,7 +11,10 @@ from lightning_sac.settings import Settings
 
 @torch.no_grad()
 def refresh_statistics(agent: Agent, settings: Settings, batch: Batch, ranks: DistributedContext) -> None:
-    agent.normalizer.update(agent.inputs(batch.observation), ranks)
+    inputs = agent.inputs(batch.observation)
+    agent.normalizer.update(inputs, ranks)
+    if agent.privileged is not None:
+        agent.privileged.update(inputs, ranks)
     if batch.rewards_seen is None:
         return
     q = torch.zeros(())

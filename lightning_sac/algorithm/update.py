@@ -10,6 +10,7 @@ from lightning_sac import losses
 from lightning_sac.core.batch import Batch, Observation, concatenate
 from lightning_sac.errors import UsageError
 from lightning_sac.networks import Agent, evaluating
+from lightning_sac.networks.agent import allowed_in
 
 Phase = Literal["critic", "actor"]
 Losses = dict[str, Tensor]
@@ -32,7 +33,8 @@ class Draws(NamedTuple):
 class Update:
     """What an update has computed so far. Losses read it, so that none needs a pass of its own.
 
-    Actions are in [-1, 1]. Rewards and values are divided by `agent.reward_scale.value`.
+    Actions are in [-1, 1], followed by a one-hot vector for each discrete value. Log-probabilities are those
+    of the continuous values. Rewards and values are divided by `agent.reward_scale.value`.
 
     Attributes:
         agent: The networks.
@@ -49,9 +51,10 @@ class Update:
         q: `[E, B]`, its values.
         target: What `td_target` returned.
         actor_features: `[B, F]`. From here on, the attributes are those of the actor's phase.
+        actor_output: What the actor's head reads at s.
         policy_action: `[B, A]`, drawn from the policy at s, with its `log_prob` `[B]`.
         policy_mode: `[B, A]`, the deterministic action at s.
-        policy_q: `[B]`, the critics' minimum or mean at (s, `policy_action`).
+        policy_q: `[B]`, the critics' minimum or mean at (s, `policy_action`), averaged over discrete choices.
         metrics: All that was logged.
     """
 
@@ -90,7 +93,8 @@ class Update:
         with torch.no_grad():
             with evaluating(agent.encoder, agent.actor):
                 seen = next_features if agent.shared else agent.encoder(self.next_observation)
-                self.next_action, self.next_log_prob = agent.actor.sample(seen, self.draws.noise[0])
+                drawn = agent.actor.sample(seen, self.draws.noise[0], *allowed_in(self.next_observation))
+                self.next_action, self.next_log_prob = drawn
             action = torch.cat([self.action, self.next_action]) if joint else self.next_action
             if agent.target_encoder is not None:
                 seen = agent.target_encoder(self.joined_observations if joint else self.next_observation)
@@ -108,12 +112,12 @@ class Update:
         agent, self.features = self.agent, self.features.detach()
         if actor_features is None:
             actor_features = self.features if agent.shared else agent.encoder(self.observation)
-        self.actor_features, output = actor_features, agent.actor.output(actor_features)
-        self.policy_action, self.log_prob = agent.actor.head.sample(output, self.draws.noise[1])
-        self.policy_mode = agent.actor.head.mode(output)
+        head, noise, self.actor_features = agent.actor.head, self.draws.noise[1], actor_features
+        self.actor_output = output = agent.actor.output(actor_features, *allowed_in(self.observation))
+        self.policy_action, self.log_prob = head.sample(output, noise)
+        self.policy_mode = head.mode(output)
         with evaluating(agent.critic):
-            q = agent.critic.value(agent.critic(self.features, self.policy_action))
-        self.policy_q = q.amin(0) if agent.actor.settings.q_reduction == "min" else q.mean(0)
+            self.policy_q = head.expectation(self._value, output, self.policy_action, noise)
         self.log("entropy", -self.log_prob)
 
     def mode_at(self, observation: Observation) -> Tensor:
@@ -124,7 +128,9 @@ class Update:
         agent = self.agent
         with evaluating(agent.encoder, agent.actor):
             features = agent.encoder(observation)
-            return agent.actor(features.detach() if agent.shared else features)
+            return agent.actor(
+                features.detach() if agent.shared else features, None, *allowed_in(observation)
+            )
 
     def td_error(self) -> Tensor:
         """`[B]`: the critics' mean distance from the target."""
@@ -145,6 +151,12 @@ class Update:
         assert self._descend is not None
         for name, value in (named | {f"{phase}_grad_norm": self._descend(phase, named)}).items():
             self.log(name, value)
+
+    def _value(self, action: Tensor) -> Tensor:
+        """What the actor follows at s, for one batch of actions or for several in a row."""
+        critic, repeats = self.agent.critic, len(action) // len(self.features)
+        q = critic.value(critic(self.features.repeat(repeats, 1) if repeats > 1 else self.features, action))
+        return q.amin(0) if self.agent.actor.settings.q_reduction == "min" else q.mean(0)
 
     def _encode(self, joint: bool) -> tuple[Tensor, Tensor]:
         encoder = self.agent.critic_encoder

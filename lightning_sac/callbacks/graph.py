@@ -103,7 +103,7 @@ class GraphEncoder(Callback):
 
     def _graph_of(self, learner: Learner, batch: Batch) -> tuple[torch.Tensor, ...]:
         """The coordinates, the mask and the neighbours without loops, on the CPU."""
-        networks = (module for module in learner.agent.encoder.modules() if isinstance(module, GraphNetwork))
+        networks = (module for module in learner.agent.modules() if isinstance(module, GraphNetwork))
         network = next(network for network in networks if network.key == self._keys[0])
         observation = learner.agent.own_keys(as_batch(batch, learner.agent.spec).observation)
         entries = network.prepare({key: observation[key].float() for key in self._keys})

@@ -11,10 +11,12 @@ import torch
 from tqdm.auto import tqdm
 
 from lightning_sac.cli.parser import CommandParser
+from lightning_sac.core.class_paths import refuse_untrusted
 from lightning_sac.core.config_text import read_options, untyped
 from lightning_sac.core.options import NOT_STORED, as_group, merge
 from lightning_sac.data import formats
-from lightning_sac.data.describe import Spaces, make_spec
+from lightning_sac.data.action_spec import GivenActions
+from lightning_sac.data.describe import make_spec
 from lightning_sac.data.replay.ring import RingBuffer
 from lightning_sac.envs.collector import Collector, layout_of
 from lightning_sac.envs.rollout import Act, refuse_endless
@@ -33,7 +35,7 @@ def main(argv: list[str]) -> None:
     parser = CommandParser("collect", __doc__)
     parser.add_argument("output", help="the data set to write")
     parser.add_argument(
-        "--env", help='a Gymnasium id, "module:id" or "module:Class"; by default the checkpoint\'s'
+        "--env", help='a Gymnasium id, "module:Class" or "module:function"; by default the checkpoint\'s'
     )
     parser.add_argument(
         "--ckpt_path", help="the policy: a file, last or best; without it, actions are random"
@@ -61,13 +63,15 @@ def _collect(options: argparse.Namespace) -> None:
     env = options.env or stored.get("env") or stored.get("eval_env")
     if not (options.trust or options.env):
         without_code({"env": env}, {})
+    if not options.trust and "wrappers" not in given:
+        refuse_untrusted(stored.get("gym"))
     require(isinstance(env, str) and env != NOT_STORED, "Name the environment with --env.")
     gym = as_group(GymSettings, merge(stored.get("gym", {}), given), "--gym")
     envs = Environments(str(env), 1, replace(gym, asynchronous=False), training=True)
-    spaces = Spaces(envs.features, envs.action_space.low, envs.action_space.high)
-    bounds = stored.get("action_low"), stored.get("action_high")
+    actions = GivenActions(*map(stored.get, ("action_low", "action_high", "discrete_actions")))
     size = options.image_size or stored.get("image_size")
-    spec = make_spec(spaces, None, np.zeros(0), bounds, stored.get("frame_stack", 1), size)
+    frames, history = stored.get("frame_stack", 1), stored.get("history", 1)
+    spec = make_spec(envs.spaces, None, np.zeros(0), actions, frames, size, history)
     spec = replace(spec, action_repeat=gym.action_repeat)
 
     act: Act | None = None

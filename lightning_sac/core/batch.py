@@ -58,11 +58,17 @@ class Batch(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """The results of whole episodes, `[B]` each. `success` is NaN where the environment reports none."""
+    """The results of whole episodes, `[B]` each. A success is NaN where the environment reports none.
+
+    Attributes:
+        success: What the last step reported.
+        success_once: The most that any step reported.
+    """
 
     returns: Tensor
     lengths: Tensor
     success: Tensor
+    success_once: Tensor | None = None
 
 
 class Rows(NamedTuple):

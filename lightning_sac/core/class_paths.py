@@ -20,6 +20,13 @@ OWN_CLASSES = {
 """What any stored file may name, with the optimizers and graph layers that these two modules export."""
 LIBRARY_CLASSES = {"torch.optim.": "torch.optim", "torch_geometric.nn.": "torch_geometric.nn.conv"}
 
+WRAPPERS = """
+    ClipAction ClipReward DelayObservation DiscretizeAction FilterObservation FlattenObservation
+    FrameStackObservation GrayscaleObservation RescaleAction RescaleObservation ReshapeObservation
+    ResizeObservation StickyAction TimeAwareObservation TimeLimit
+"""
+"""Gymnasium's wrappers that a stored file may name. They neither call what they are given nor write files."""
+
 given_classes: dict[str, type | None] = {}
 """The paths that the user has named in this process, with the class itself where they gave that."""
 
@@ -79,6 +86,8 @@ def _listed(path: str) -> Any:
     for module, names in OWN_CLASSES.items():
         if path.startswith("lightning_sac.") and name in names.split():
             return getattr(import_module(module), name)
+    if path.startswith("gymnasium.wrappers.") and name in WRAPPERS.split():
+        return getattr(import_module("gymnasium.wrappers"), name, None)
     for prefix, module in LIBRARY_CLASSES.items():
         if path.startswith(prefix) and name in import_module(module).__all__:
             return getattr(import_module(module), name)

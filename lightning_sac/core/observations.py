@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_sac.core.spec import BARE_KEY, Feature, height_axis, mask_key
+from lightning_sac.core.spec import BARE_KEY, Feature, height_axis, mask_key, short_key
 from lightning_sac.errors import UsageError, require
 
 Arrays = dict[str, np.ndarray]
@@ -77,7 +77,7 @@ def name_of(key: str, feature: Feature, given: Collection[str]) -> str | None:
     for name in (key, feature.alias):
         if name is not None and name in given:
             return name
-    return next((name for name in given if _short(name) == _short(key)), None)
+    return next((name for name in given if short_key(name) == short_key(key)), None)
 
 
 def leading_shape(arrays: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
@@ -114,34 +114,6 @@ def describe(features: Mapping[str, Feature]) -> str:
 
 def as_array(value: Any) -> np.ndarray:
     return value.detach().cpu().numpy() if hasattr(value, "detach") else np.asarray(value)
-
-
-class FrameStack:
-    """The latest frames of some keys for a batch of environments. A first frame fills the whole stack."""
-
-    def __init__(self, keys: Collection[str], size: int) -> None:
-        self.keys, self.size = keys, size
-        self._frames: Arrays = {}
-
-    def reset(self) -> None:
-        self._frames = {}
-
-    def push(self, observation: Arrays, first: np.ndarray | None = None) -> Arrays:
-        """Add `[B, ...]` frames and return `[B, size, ...]`. `first` marks episodes that have just begun."""
-        for key in self.keys:
-            new = observation[key][:, None]
-            old = self._frames.get(key)
-            if old is None:
-                old = new.repeat(self.size, axis=1)
-            require(len(old) == len(new), "The batch size changed within an episode. Call reset() first.")
-            self._frames[key] = np.concatenate([old[:, 1:], new], axis=1)
-            if first is not None:
-                self._frames[key][first] = new[first]
-        return observation | self._frames
-
-
-def _short(key: str) -> str:
-    return key.removeprefix(f"{BARE_KEY}.").removeprefix("images.")
 
 
 def _is_leaf(path: str, features: Mapping[str, Feature]) -> bool:

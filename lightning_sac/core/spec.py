@@ -1,22 +1,31 @@
 """All that the learner knows about the data, as plain values that are saved with it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from math import prod
 from pkgutil import resolve_name
 from typing import Any, Literal
 
 import numpy as np
 
-from lightning_sac.core.options import as_group, validated
+from lightning_sac.core.actions import ActionPart, unpack
+from lightning_sac.core.options import as_group, suggestion, validated
 from lightning_sac.errors import require
 
 BARE_KEY = "observation"
 """The key of an observation that is a single array."""
 
+ACTION_MASK, GOAL_KEYS = "action_mask", ("achieved_goal", "desired_goal")
+"""The keys of an environment that have a meaning of their own."""
+PREVIOUS_ACTIONS, GOAL_OFFSET = "previous_actions", "goal_offset"
+"""The keys that `history` and `goals` add."""
+
 LARGEST_BOUND = 1e30
 """A bound beyond this stands for infinity, as the largest float32 does in many environments."""
 
 Kind = Literal["vector", "image", "discrete", "points", "mask"]
+STATE_KINDS = ("vector", "discrete")
+MOST_CHOICES = 10_000
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,7 @@ class DataSpec:
 
     Attributes:
         observations: Each key's description, in sorted order.
-        action_shape: The shape of one action in the environment.
+        action_shape: The shape of one action in the environment. That of a Dict or Tuple is flat.
         action_low: Flat lower bounds, in the environment's units.
         action_high: Flat upper bounds.
         action_dtype: The dtype that the environment takes.
@@ -64,6 +73,11 @@ class DataSpec:
         mode: Whether batches come from a data set, an environment or both.
         frame_stack: If above 1, images have this many frames on a first axis, the newest last.
         action_repeat: Steps of the bare environment that each action is held for.
+        discrete_actions: The places in the flat action that hold a choice among the integers in its bounds.
+        action_parts: The arrays of a Dict or Tuple action, in the order of the flat one.
+        history: If above 1, states have this many steps on a first axis, the newest last. The key
+            `previous_actions` then holds the actions between them.
+        goals: Whether the networks also get the desired goal less the achieved one.
     """
 
     observations: dict[str, Feature]
@@ -75,10 +89,29 @@ class DataSpec:
     mode: Literal["offline", "online", "mixed"] = "online"
     frame_stack: int = 1
     action_repeat: int = 1
+    discrete_actions: list[int] = field(default_factory=list)
+    action_parts: list[ActionPart] = field(default_factory=list)
+    history: int = 1
+    goals: bool = False
+
+    @property
+    def choices(self) -> list[int]:
+        """How many there are for each of `discrete_actions`."""
+        return [int(self.action_high[i] - self.action_low[i]) + 1 for i in self.discrete_actions]
+
+    @property
+    def continuous_size(self) -> int:
+        return prod(self.action_shape) - len(self.discrete_actions)
 
     @property
     def action_size(self) -> int:
-        return prod(self.action_shape)
+        """The width of an action inside the networks, where each discrete value is a one-hot vector."""
+        return self.continuous_size + sum(self.choices)
+
+    @property
+    def blank_action(self) -> np.ndarray:
+        """What `previous_actions` holds for steps before an episode: 0, or the nearest bound."""
+        return self.clip(np.zeros((1, len(self.action_low)))).ravel()
 
     @property
     def image_keys(self) -> list[str]:
@@ -88,17 +121,63 @@ class DataSpec:
     def stacked_keys(self) -> list[str]:
         return self.image_keys if self.frame_stack > 1 else []
 
+    @property
+    def history_keys(self) -> list[str]:
+        return state_keys(self.observations) if self.history > 1 else []
+
+    @property
+    def mask_keys(self) -> list[str]:
+        masks = [key for key in self.observations if short_key(key).partition(".")[0] == ACTION_MASK]
+        return masks if self.discrete_actions else []
+
+    @property
+    def goal_keys(self) -> tuple[str, str] | None:
+        """Those of the achieved and the desired goal, if both are there and can stand for each other."""
+        keys = {short_key(key): key for key, f in self.observations.items() if f.kind in STATE_KINDS}
+        if not keys.keys() >= {*GOAL_KEYS}:
+            return None
+        achieved, desired = (keys[name] for name in GOAL_KEYS)
+        return (
+            (achieved, desired)
+            if len({self.observations[k].shape for k in (achieved, desired)}) == 1
+            else None
+        )
+
     def unstacked(self) -> dict[str, Feature]:
-        """The observations as an environment gives them, one frame at a time."""
-        single = {key: self.observations[key] for key in self.stacked_keys}
-        return self.observations | {key: replace(f, shape=f.shape[1:]) for key, f in single.items()}
+        """The observations as an environment gives them, one step at a time."""
+        stacked = {*self.stacked_keys, *self.history_keys}
+        return {
+            key: replace(feature, shape=feature.shape[1:]) if key in stacked else feature
+            for key, feature in self.observations.items()
+            if self.history == 1 or key != PREVIOUS_ACTIONS
+        }
+
+    def without(self, privileged: Collection[str]) -> "DataSpec":
+        """What the policy sees. A name stands for a key, or for all keys below it."""
+        hidden: set[str] = set()
+        for name in privileged:
+            keys = {key for key, f in self.observations.items() if _is_below(name, key, f.alias or key)}
+            require(keys, f"privileged: no observation {name}.{suggestion(name, self.observations)}")
+            hidden |= keys
+        needed = hidden & {*self.mask_keys, PREVIOUS_ACTIONS if self.history > 1 else ""}
+        require(not needed, f"The policy needs {', '.join(sorted(needed))}, so that cannot be privileged.")
+        require(self.unstacked().keys() - hidden, "Every key is privileged, so the policy would see nothing.")
+        return replace(self, observations={k: f for k, f in self.observations.items() if k not in hidden})
 
     def clip(self, actions: np.ndarray) -> np.ndarray:
-        """`[B, ...]` actions inside the bounds, in the environment's shape and dtype."""
+        """`[B, ...]` actions inside the bounds, in the shape and dtype that they are stored in."""
         flat = np.minimum(np.maximum(actions.reshape(len(actions), -1), self.action_low), self.action_high)
         if np.dtype(self.action_dtype).kind in "iu":
             flat = flat.round()
+        elif self.discrete_actions:
+            flat[:, self.discrete_actions] = flat[:, self.discrete_actions].round()
         return flat.reshape(-1, *self.action_shape).astype(self.action_dtype)
+
+    def as_in_space(self, actions: np.ndarray) -> Any:
+        """Stored actions, single or batched, as the action space holds them."""
+        if self.action_parts:
+            return unpack(actions, self.action_parts)
+        return actions[()] if self.discrete_actions else actions
 
     @classmethod
     def from_spaces(cls, observation_space: Any, action_space: Any, max_points: int = 128) -> "DataSpec":
@@ -114,9 +193,35 @@ class DataSpec:
             key: as_group(Feature, feature, key, stored=True) for key, feature in features.items()
         }
         spec = as_group(cls, values | {"observations": {}}, "spec", stored=True)
-        fitting = len(spec.action_low) == len(spec.action_high) == spec.action_size
-        require(fitting and np.dtype(spec.action_dtype).kind in "fiu", "The stored actions are damaged.")
+        size, parts = prod(spec.action_shape), spec.action_parts
+        require(
+            len(spec.action_low) == len(spec.action_high) == size
+            and all(np.dtype(dtype).kind in "fiu" for dtype in (spec.action_dtype, *(p.dtype for p in parts)))
+            and spec.discrete_actions == sorted({*spec.discrete_actions} & {*range(size)})
+            and all(0 < count <= MOST_CHOICES for count in spec.choices)
+            and (not parts or sum(part.size for part in parts) == size),
+            "The stored actions are damaged.",
+        )
         return replace(spec, observations=observations)
+
+
+def short_key(key: str) -> str:
+    """Without the prefixes that LeRobot gives its keys."""
+    return key.removeprefix(f"{BARE_KEY}.").removeprefix("images.")
+
+
+def state_keys(features: dict[str, Feature]) -> list[str]:
+    """The keys that `history` stacks. Only the present goal and the present mask matter."""
+    special = (ACTION_MASK, *GOAL_KEYS, PREVIOUS_ACTIONS)
+    return [
+        key
+        for key, feature in features.items()
+        if feature.kind in STATE_KINDS and short_key(key).partition(".")[0] not in special
+    ]
+
+
+def _is_below(name: str, *keys: str) -> bool:
+    return any(f"{own}.".startswith(f"{name}.") for key in keys for own in (key, short_key(key)))
 
 
 def mask_key(key: str) -> str:

@@ -2,69 +2,57 @@
 
 import logging
 from dataclasses import replace
-from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lightning_sac.core.observations import describe, match_keys, name_of, resize_images
-from lightning_sac.core.spec import LARGEST_BOUND, DataSpec, Feature, height_axis
+from lightning_sac.core.spec import GOAL_OFFSET, PREVIOUS_ACTIONS, DataSpec, Feature, height_axis, state_keys
+from lightning_sac.data.action_spec import Actions, GivenActions, describe_actions
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.options import MAX_IMAGE_SIDE
 from lightning_sac.data.statistics import describe_rows
 from lightning_sac.errors import UsageError, require
+from lightning_sac.networks.masks import ActionMask
 
 log = logging.getLogger(__name__)
-
-BOUNDS_OPTIONS = "action_low and action_high (--data.action_low, --data.action_high)"
 
 
 class Spaces(NamedTuple):
     """An environment's spaces as plain values."""
 
     observations: dict[str, Feature]
-    action_low: np.ndarray
-    action_high: np.ndarray
+    actions: Actions
 
 
 def make_spec(
     spaces: Spaces | None,
     recording: EpisodeTable | None,
     rows: np.ndarray,
-    bounds: tuple[Any, Any],
+    given: GivenActions,
     frame_stack: int = 1,
     image_size: int | list[int] | None = None,
+    history: int = 1,
 ) -> DataSpec:
-    """Statistics come from `rows`; action bounds from the user, the environment, metadata or the data."""
-    candidates: list[tuple[Any, Any, Any]] = [("user", *bounds)]
+    """Statistics come from `rows`."""
     if spaces is not None:
-        features, like = _resized(spaces.observations, image_size), spaces.action_low
-        candidates.append(("environment", spaces.action_low, spaces.action_high))
+        features = _resized(spaces.observations, image_size)
     if recording is not None:
         stored = _resized(describe_rows(recording, rows), image_size)
-        if spaces is None:
-            features = stored
-            like = np.zeros(
-                recording.actions.shape[1:],
-                np.float64 if recording.actions.dtype == np.float64 else np.float32,
-            )
-            actions = recording.actions[rows if len(rows) else slice(None)]
-            candidates.append(("metadata", recording.metadata.action_low, recording.metadata.action_high))
-            candidates.append(("data", actions.min(0), actions.max(0)))
-        else:
-            features = _with_environment(stored, features)
-            sizes = prod(recording.actions.shape[1:]), like.size
-            require(
-                sizes[0] == sizes[1],
-                f"Actions have {sizes[0]} values in the data set and {sizes[1]} in the environment.",
-            )
-    source, low, high = _bounds(candidates, like.size)
+        features = stored if spaces is None else _with_environment(stored, features)
+    actions = describe_actions(None if spaces is None else spaces.actions, recording, rows, given)
     images = {key: feature for key, feature in features.items() if feature.kind == "image"}
     require(images or not image_size, f"image_size needs images, and there is none in {describe(features)}.")
     if frame_stack > 1:
-        require(images, f"frame_stack stacks images, and there are none among {describe(features)}.")
+        require(
+            images,
+            f"frame_stack stacks images, and there are none among {describe(features)}. States take history.",
+        )
         features = features | {key: replace(f, shape=(frame_stack, *f.shape)) for key, f in images.items()}
-    return DataSpec(features, like.shape, low, high, like.dtype.name, source, frame_stack=frame_stack)
+    spec = DataSpec(features, frame_stack=frame_stack, **actions)
+    ActionMask(spec)  # Raises now if a mask does not fit the actions.
+    goals = spec.goal_keys is not None and GOAL_OFFSET not in features
+    return replace(_with_history(spec, history) if history > 1 else spec, goals=goals)
 
 
 def conform(recording: EpisodeTable, spec: DataSpec) -> EpisodeTable:
@@ -78,53 +66,24 @@ def conform(recording: EpisodeTable, spec: DataSpec) -> EpisodeTable:
     return replace(recording, observations=observations, actions=actions)
 
 
-def check_actions(recording: EpisodeTable, rows: np.ndarray, spec: DataSpec) -> None:
-    """The critic cannot learn the value of actions that the actor could never take."""
-    actions = recording.actions.reshape(recording.num_rows, -1)[rows]
-    low, high = np.array(spec.action_low), np.array(spec.action_high)
-    slack = 1e-4 * (high - low) + 1e-6 * np.maximum(abs(low), abs(high))
-    if (outside := (actions < low - slack) | (actions > high + slack)).any():
-        place, dimension = np.argwhere(outside)[0]
-        row = rows[place]
-        raise UsageError(
-            f"In {recording.metadata.source}, episode {recording.episode[row]}, row {recording.index[row]}, "
-            f"action dimension {dimension} is {actions[place, dimension]:g}, outside the bounds "
-            f"[{low[dimension]:g}, {high[dimension]:g}] from the {spec.bounds_from}. Check the units, or "
-            f"set {BOUNDS_OPTIONS}."
-        )
-
-
-def _bounds(candidates: list[tuple[Any, Any, Any]], size: int) -> tuple[Any, list[float], list[float]]:
-    sources, ends = [], []
-    for side, name in ((1, "action_low"), (2, "action_high")):
-        for candidate in candidates:
-            if candidate[side] is None:
-                continue
-            values = np.ravel(candidate[side]).astype(float)
-            require(len(values) in (1, size), f"{name} has {len(values)} values, and an action has {size}.")
-            unbounded = ~(np.abs(values) < LARGEST_BOUND)
-            if unbounded.any() and candidate[0] == "metadata":
-                continue
-            require(
-                not unbounded.any(),
-                f"Action dimension {unbounded.argmax()} has the bound {values[unbounded.argmax()]:g} from "
-                f"the {candidate[0]}. SAC explores the whole range, so give finite ones with "
-                f"{BOUNDS_OPTIONS}.",
-            )
-            sources.append(candidate[0])
-            ends.append(np.broadcast_to(values, size))
-            break
-    low, high = ends
+def _with_history(spec: DataSpec, steps: int) -> DataSpec:
+    features = spec.observations
     require(
-        (low <= high).all(),
-        f"The lower bound of action dimension {(low > high).argmax()} is above the upper.",
+        PREVIOUS_ACTIONS not in features,
+        f"history adds the key {PREVIOUS_ACTIONS}, and the observation has one already. Rename that.",
     )
-    if "data" in sources:
-        log.info(
-            f"The action bounds are the data's own minimum {low.round(3).tolist()} and maximum "
-            f"{high.round(3).tolist()}. To choose others, set {BOUNDS_OPTIONS}."
-        )
-    return "user" if "user" in sources else sources[0], low.tolist(), high.tolist()
+    low, high = np.array(spec.action_low), np.array(spec.action_high)
+    moments = (ends.tolist() for ends in (low, high, (low + high) / 2, (high - low) / 2))
+    action = Feature((len(low),), "vector" if spec.continuous_size else "discrete", *moments)
+    stacked = {key: _repeated(features[key], steps) for key in state_keys(features)}
+    features = features | stacked | {PREVIOUS_ACTIONS: _repeated(action, steps - 1)}
+    return replace(spec, observations=dict(sorted(features.items())), history=steps)
+
+
+def _repeated(feature: Feature, steps: int) -> Feature:
+    statistics = {name: getattr(feature, name) for name in ("low", "high", "mean", "std", "reach")}
+    repeated = {name: values * steps for name, values in statistics.items() if values is not None}
+    return replace(feature, shape=(steps, *feature.shape), **repeated)
 
 
 def _resized(features: dict[str, Feature], size: int | list[int] | None) -> dict[str, Feature]:

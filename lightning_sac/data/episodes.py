@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sac.core.actions import ActionPart
+
 NO_SUCCESSOR = -1
 
 
@@ -28,6 +30,8 @@ class Metadata:
         columns: Every column of the source, for the message when none holds rewards.
         stored_rows: Rows in the source, which is more than were read if episodes were chosen.
         version: The version of the format, where the source names one.
+        discrete_actions: The places in the flat action that hold choices, if the source says.
+        action_parts: The arrays that a flat action stands for.
     """
 
     format: str = "memory"
@@ -40,6 +44,8 @@ class Metadata:
     columns: list[str] = field(default_factory=list)
     stored_rows: int | None = None
     version: str | None = None
+    discrete_actions: list[int] | None = None
+    action_parts: list[ActionPart] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_sac.core.actions import pack
 from lightning_sac.core.batch import Batch, Observation
 from lightning_sac.core.observations import leaves, match_keys
 from lightning_sac.core.spec import DataSpec
@@ -73,6 +74,9 @@ def as_batch(item: Any, spec: DataSpec) -> Batch:
         names = match_keys(given, spec.observations)
         return {key: column(key, given[name], spec.observations[key].shape) for key, name in names.items()}
 
+    if spec.action_parts and not isinstance(action, Tensor):
+        action = torch.as_tensor(pack(action, spec.action_parts, (size,)).astype(spec.action_dtype))
+        action = action.to(torch.as_tensor(reward).device)
     terminated = column("terminated", terminated).bool()
     truncated = torch.zeros_like(terminated) if truncated is False else column("truncated", truncated).bool()
     named = {name: column(name, others.pop(name)) for name in ("steps", "weight") if name in others}

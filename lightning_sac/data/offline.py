@@ -46,7 +46,7 @@ class OfflineData:
         on_device: bool | None = None,
         frames: int = 1,
     ) -> None:
-        """`frames` is the length of a frame stack."""
+        """`frames` is the length of a frame stack or of the history, whichever is longer."""
         self.clients, self.sampling = splits.clients, sampling
         self.counts = {split: {c: len(rows) for c, rows in own.items()} for split, own in splits.rows.items()}
         training = np.unique(np.concatenate([splits.joined("train"), splits.public]))
@@ -85,6 +85,9 @@ class OfflineData:
         """Over the training rows of all ranks."""
         return summarize_rewards(*self._outcomes, discount)
 
+    def _locate(self, rows: np.ndarray, chosen: np.ndarray) -> tuple[Storage, np.ndarray, np.ndarray]:
+        return self._training, rows[chosen], self._reach[chosen]
+
     def _gather(self, rows: np.ndarray, window: SampleWindow, chosen: np.ndarray) -> Batch:
         return self._training.gather(rows[chosen], window, self._reach[chosen])
 
@@ -101,6 +104,7 @@ class OfflineData:
             self._sizes,
             masses,
             share if len(self._public) else 0,
+            locate=partial(self._locate, rows),
         )
 
     def held_out(self, split: str, batch_size: int, window: SampleWindow) -> list[Callable[[], Batch]]:

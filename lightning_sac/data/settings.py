@@ -5,7 +5,7 @@ from typing import Literal
 
 from lightning_sac.errors import require
 
-RECENCY = 1.0
+RECENCY, RELABEL = 1.0, 0.8
 
 
 @dataclass(frozen=True)
@@ -50,3 +50,26 @@ class BufferSettings:
             self.capacity is None or self.capacity > 0, f"capacity must be positive, not {self.capacity}."
         )
         require(not (self.directory and self.on_device), "choose either directory or on_device.")
+
+
+@dataclass(frozen=True)
+class GoalSettings:
+    """Hindsight relabelling, for an environment with `achieved_goal`, `desired_goal` and `compute_reward`.
+
+    Args:
+        relabel: The part of a batch whose goal becomes one that was achieved later in the episode. None is
+            0.8 where that is possible, and 0 turns it off.
+        horizon: The new goal is one of the next so many steps.
+        moving_share: The default sampler takes this part of a batch from rows after which the achieved goal
+            moves.
+    """
+
+    relabel: float | None = None
+    horizon: int = 100
+    moving_share: float = 0.5
+
+    def __post_init__(self) -> None:
+        for name in ("relabel", "moving_share"):
+            value = getattr(self, name)
+            require(0 <= (value or 0) <= 1, f"{name} must be in [0, 1], not {value}.")
+        require(self.horizon >= 1, f"horizon must be at least 1, not {self.horizon}.")

@@ -1,12 +1,14 @@
 """Stepping environments into a ring."""
 
+import copy
 from collections import deque
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_sac.core.observations import Arrays
-from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.returns import RewardTracker
@@ -14,6 +16,7 @@ from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act, ObservationAdapter, with_array_bounds
 from lightning_sac.envs.vector import Environments, EnvStep
 from lightning_sac.errors import require
+from lightning_sac.networks.masks import ActionMask
 
 
 def layout_of(envs: Environments, spec: DataSpec, double: bool, stacked: bool = False) -> Layout:
@@ -24,9 +27,10 @@ def layout_of(envs: Environments, spec: DataSpec, double: bool, stacked: bool = 
 
     names, features = ObservationAdapter(envs, spec).names, spec.observations if stacked else spec.unstacked()
     columns = {key: (features[key].shape, stored(envs.dtypes[name])) for key, name in names.items()}
-    return Layout(
-        columns, (spec.action_shape, stored(np.dtype(spec.action_dtype))), stored(np.dtype(np.float64))
-    )
+    action_dtype = stored(np.dtype(spec.action_dtype))
+    if stacked and spec.history > 1:
+        columns[PREVIOUS_ACTIONS] = features[PREVIOUS_ACTIONS].shape, action_dtype
+    return Layout(columns, (spec.action_shape, action_dtype), stored(np.dtype(np.float64)))
 
 
 class Collector:
@@ -53,7 +57,7 @@ class Collector:
             ring.capacity >= envs.count, f"The buffer's capacity must be at least num_envs ({envs.count})."
         )
         self.envs, self.spec, self.ring, self.rng, self.discount = envs, spec, ring, rng, discount
-        self._clip = with_array_bounds(spec).clip
+        self._clip, self._mask = with_array_bounds(spec).clip, ActionMask(spec)
         self.view = ObservationAdapter(envs, spec)
         envs.watch_resolution(list(self.view.names.values()), np.result_type(ring.layout.reward, np.float32))
         self.interventions: Interventions | None = None
@@ -70,6 +74,8 @@ class Collector:
             action_high=spec.action_high,
             fps=float(fps) if fps else None,
             env_id=getattr(envs.original.spec, "id", None),
+            discrete_actions=spec.discrete_actions,
+            action_parts=spec.action_parts,
         )
 
     @property
@@ -78,12 +84,20 @@ class Collector:
         return max(length for _, length in self._totals)
 
     def choose_actions(self, observation: Arrays, act: Act | None) -> np.ndarray:
-        """`[environments, ...]` in their units. `act` is the exploring policy, or None in the warm-up."""
+        """`[environments, ...]` as they are stored. `act` is the exploring policy, or None in the warm-up."""
         if act is not None:
             return act(observation)
-        return self.rng.uniform(
-            self.spec.action_low, self.spec.action_high, (self.envs.count, self.spec.action_size)
-        )
+        spec, count = self.spec, self.envs.count
+        actions = self.rng.uniform(spec.action_low, spec.action_high, (count, len(spec.action_low)))
+        if spec.discrete_actions:
+            scores = 1 + self.rng.random((count, sum(spec.choices)))
+            if self._mask:
+                scores *= self._mask({key: torch.tensor(observation[key]) for key in spec.mask_keys}).numpy()
+            for place, own in zip(
+                spec.discrete_actions, np.split(scores, np.cumsum(spec.choices)[:-1], 1), strict=True
+            ):
+                actions[:, place] = spec.action_low[place] + own.argmax(1)
+        return actions
 
     def step(self, act: Act | None) -> int:
         """Step every environment once, at random without `act`. Returns the number of transitions stored."""
@@ -91,6 +105,7 @@ class Collector:
         step = self.envs.step(actions)
         for env, taken in step.overrides.items():
             actions[env] = self._clip(taken[None])[0]
+        self.view.stack.record(actions)
         outcome = self.view.renamed(step.next_observation)
         valid = [env for env, stepped in enumerate(step.valid.tolist()) if stepped]
         ends = step.terminated, step.truncated
@@ -112,12 +127,9 @@ class Collector:
         self, kept: Interventions, step: EnvStep, actions: np.ndarray, outcome: Arrays
     ) -> None:
         overridden = [env for env in step.overrides if step.valid[env]]
+        stacked = copy.deepcopy(self.view.stack).push(outcome) if overridden else {}
         for env in overridden:
-            before, after = (
-                {key: array[[env]] for key, array in o.items()} for o in (self._stacked, outcome)
-            )
-            for key in self.spec.stacked_keys:
-                after[key] = np.concatenate([before[key][:, 1:], after[key][:, None]], axis=1)
+            before, after = (_rows_of(observation, [env]) for observation in (self._stacked, stacked))
             extras = {name: array[[env]] for name, array in step.extras.items()}
             ends = step.terminated[[env]], step.truncated[[env]]
             kept.add(env, before, actions[[env]], step.reward[[env]], after, *ends, extras)

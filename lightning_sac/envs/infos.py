@@ -1,15 +1,18 @@
 """The `info` values that a run uses: success, interventions and extras."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from lightning_sac.core.actions import pack
 from lightning_sac.core.observations import Arrays, as_array
+from lightning_sac.data.action_spec import Actions
 from lightning_sac.envs.checks import FLOAT64, BadValue, checked_array, checked_flag, numbers
 from lightning_sac.envs.interventions import ACTION_KEYS, FLAG
-from lightning_sac.errors import require
+from lightning_sac.errors import UsageError, require
 
 SUCCESS_KEYS = ("is_success", "success", "succeed")
 SEALED = "sealed"
@@ -37,9 +40,10 @@ class InfoReader:
     """Reads the `info` of a vector environment's step, for the members that took a step."""
 
     def __init__(
-        self, count: int, action_shape: tuple[int, ...], extras: Sequence[str], sealed: bool
+        self, count: int, actions: Actions, extras: Sequence[str], sealed: bool, training: bool
     ) -> None:
-        self._count, self._action_shape, self._extras, self._sealed = count, action_shape, extras, sealed
+        self._count, self._actions, self._extras = count, actions, extras
+        self._sealed, self._training = sealed, training
         self._keys = used_keys(extras)
         self._shapes: dict[str, tuple[int, ...]] = {}
 
@@ -53,10 +57,14 @@ class InfoReader:
         if not info and not self._extras:
             return success, overrides, extras
         every_step = self._extras or self._sealed or FLAG in info or FLAG in info.get("final_info", ())
+        every_step = every_step or (not self._training and any(key in info for key in SUCCESS_KEYS))
         for env in np.flatnonzero(valid if every_step else done).tolist():
             own = self._of_member(info, env, done)
             if done[env]:
                 success[env] = _success(own)
+            elif not self._training:
+                with suppress(BadValue):  # Until the episode ends, the key may hold anything.
+                    success[env] = _success(own)
             if is_overridden(own):
                 overrides[env] = self._action_taken(own)
             for name in self._extras:
@@ -80,7 +88,13 @@ class InfoReader:
 
     def _action_taken(self, info: dict[str, Any]) -> np.ndarray:
         key = next((key for key in ACTION_KEYS if key in info), ACTION_KEYS[0])
-        action, shape = numbers(info.get(key, ()), f"info[{key!r}]"), self._action_shape
+        taken, shape = info.get(key, ()), self._actions.low.shape
+        if self._actions.parts and key in info and not hasattr(taken, "shape"):
+            try:
+                taken = pack(taken, self._actions.parts)
+            except UsageError as error:
+                raise BadValue(f"info[{key!r}] is not an action. {str(error).rstrip('.')}") from None
+        action = numbers(taken, f"info[{key!r}]")
         fits = action.squeeze().shape in (tuple(side for side in shape if side != 1), (np.prod(shape),))
         if not fits or not np.isfinite(action).all():
             raise BadValue(
@@ -122,6 +136,8 @@ def is_overridden(info: Mapping[str, Any]) -> bool:
 def _copied(value: Any) -> Any:
     if isinstance(value, list):
         return list(value)
+    if isinstance(value, Mapping):
+        return {key: _copied(member) for key, member in value.items()}
     return as_array(value).copy() if hasattr(value, "shape") else value
 
 

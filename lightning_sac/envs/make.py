@@ -8,18 +8,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from lightning_sac.core.class_paths import path_of
+from lightning_sac.core.parts import build_part
 from lightning_sac.envs import tasks  # noqa: F401  (registers the built-in ids)
 from lightning_sac.envs.settings import GymSettings
-from lightning_sac.envs.spaces import action_box
+from lightning_sac.envs.spaces import describe_actions
 from lightning_sac.envs.wrappers import ActionRepeat, Checked, Pixels, render_offscreen
 from lightning_sac.errors import UsageError, require
 
 EnvSource = str | Callable[..., Any]
+
+ROBOTICS = ("Fetch", "Hand", "Adroit", "FrankaKitchen", "PointMaze", "AntMaze")
+"""The beginnings of the ids that importing gymnasium_robotics registers."""
 
 
 def make_vector(
@@ -32,7 +38,7 @@ def make_vector(
             settings.max_episode_steps is None, "max_episode_steps cannot be applied to a vector environment."
         )
         return first, first
-    action_box(first.action_space)
+    describe_actions(first.action_space)
     if training and settings.asynchronous:
         makers = [partial(_make_checked, source, settings, extras)] * count
         first.close()
@@ -50,6 +56,8 @@ def make_one(source: EnvSource, settings: GymSettings) -> Any:
     if settings.kwargs.get("render_mode") == "rgb_array":
         render_offscreen()
     env = _bare(source, settings)
+    for wrapper in cast(list[dict[str, Any]], settings.wrappers):
+        env = _wrapped(env, wrapper)
     require(
         isinstance(env, gym.Env) or not (settings.pixels or settings.action_repeat > 1),
         "pixels and action_repeat cannot be applied to a vector environment. Give one, and set num_envs.",
@@ -62,7 +70,7 @@ def make_one(source: EnvSource, settings: GymSettings) -> Any:
 def rendering(source: EnvSource, settings: GymSettings) -> GymSettings:
     """The settings that ask for `rgb_array`, unless `source` is a callable that has no such argument."""
     render_offscreen()
-    maker = _class_named(source) if isinstance(source, str) else source
+    maker = _factory_named(source) if isinstance(source, str) else source
     try:
         if callable(maker):
             inspect.signature(maker).bind_partial(render_mode=None)
@@ -86,8 +94,10 @@ def time_limit(env: Any) -> int | None:
 
 def _bare(source: EnvSource, settings: GymSettings) -> Any:
     limit = settings.max_episode_steps
-    if isinstance(source, str) and (factory := _class_named(source)) is None:
+    if isinstance(source, str) and (factory := _factory_named(source)) is None:
         try:
+            if source.startswith(ROBOTICS) and source not in gym.registry and find_spec("gymnasium_robotics"):
+                import_module("gymnasium_robotics")
             return gym.make(source, max_episode_steps=limit, **settings.kwargs)
         except (gym.error.Error, ImportError, TypeError) as error:
             raise UsageError(f"Cannot make the environment {source}: {error}") from None
@@ -98,6 +108,16 @@ def _bare(source: EnvSource, settings: GymSettings) -> Any:
     return gym.wrappers.TimeLimit(env, limit) if limit and isinstance(env, gym.Env) else env
 
 
+def _wrapped(env: Any, wrapper: dict[str, Any]) -> Any:
+    base = gym.Env if isinstance(env, gym.Env) else VectorEnv
+    try:
+        return build_part(wrapper, base, env)
+    except (AssertionError, ValueError) as error:  # That is how Gymnasium's own refuse a space.
+        if isinstance(error, UsageError):
+            raise
+        raise UsageError(f"{path_of(wrapper['class_path'])} cannot wrap {env}: {error!r}") from error
+
+
 def _make_checked(source: EnvSource, settings: GymSettings, extras: Sequence[str]) -> Checked:
     if multiprocessing.current_process().name.startswith("Worker<"):
         # Ctrl-C reaches Gymnasium's workers too, and they must live until the run has saved.
@@ -105,8 +125,8 @@ def _make_checked(source: EnvSource, settings: GymSettings, extras: Sequence[str
     return Checked(make_one(source, settings), settings.max_points, extras)
 
 
-def _class_named(source: str) -> type | None:
-    """The class of "module:Class". Gymnasium itself resolves "module:id"."""
+def _factory_named(source: str) -> Callable[..., Any] | None:
+    """That of "module:Class" or "module:function". Gymnasium itself resolves "module:id"."""
     module, _, name = source.rpartition(":")
     if not module:
         return None
@@ -114,4 +134,5 @@ def _class_named(source: str) -> type | None:
         found = getattr(import_module(module), name, None)
     except ImportError as error:
         raise UsageError(f"Cannot import the module of the environment {source}: {error}.") from None
-    return found if isinstance(found, type) and issubclass(found, gym.Env) else None
+    is_env = isinstance(found, type) and issubclass(found, gym.Env)
+    return found if is_env or (callable(found) and name not in gym.registry) else None

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from lightning_sac.core.batch import Episodes
-from lightning_sac.core.observations import Arrays, FrameStack, match_keys, resize_images
+from lightning_sac.core.observations import Arrays, match_keys, resize_images
 from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.stacks import ObservationStack
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import UsageError
 
@@ -25,9 +26,8 @@ class ObservationAdapter:
     """An environment's observations as the learner gets them: under its keys, frames resized and stacked."""
 
     def __init__(self, envs: Environments, spec: DataSpec) -> None:
-        self.names = match_keys(envs.features, spec.observations)
-        self._features = spec.unstacked()
-        self.stack = FrameStack(spec.stacked_keys, spec.frame_stack)
+        self._features, self.stack = spec.unstacked(), ObservationStack(spec)
+        self.names = match_keys(envs.features, self._features)
 
     def renamed(self, observation: Arrays) -> Arrays:
         return {
@@ -49,16 +49,19 @@ def play(envs: Environments, spec: DataSpec, act: Act, seeds: range) -> Episodes
     view, clip = ObservationAdapter(envs, spec), with_array_bounds(spec).clip
     observation = envs.reset(seeds.start)
     returns, lengths, success = np.zeros(envs.count), np.zeros(envs.count), np.full(envs.count, np.nan)
-    playing = np.arange(envs.count) < len(seeds)
+    playing, success_once = np.arange(envs.count) < len(seeds), success
     while playing.any():
-        step = envs.step(clip(act(view.stack.push(view.renamed(observation)))))
+        actions = clip(act(view.stack.push(view.renamed(observation))))
+        view.stack.record(actions)
+        step = envs.step(actions)
         observation = step.observation
         returns += step.reward * playing
         lengths += playing
         success = np.where(playing, step.success, success)
+        success_once = np.fmax(success_once, success)
         playing &= ~(step.terminated | step.truncated)
         refuse_endless(envs, lengths.max(), "--data.gym.max_episode_steps")
-    results = (returns, lengths, success)
+    results = (returns, lengths, success, success_once)
     return Episodes(*(torch.tensor(values[: len(seeds)], dtype=torch.float32) for values in results))
 
 

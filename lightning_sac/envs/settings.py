@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_sac.core.parts import describe_part
 from lightning_sac.errors import require
 
 
@@ -19,6 +20,8 @@ class GymSettings:
         action_repeat: Hold each action for so many steps and sum their rewards. They count as one step.
         pixels: Observe the picture from `render()` in place of the environment's own observation.
         keep_state: With `pixels`, observe both, under the keys `pixels` and `state`.
+        wrappers: Applied in order, as `cls(env, **init_args)`. Each is a class, or a dict of `class_path` and
+            `init_args`.
     """
 
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -29,8 +32,11 @@ class GymSettings:
     action_repeat: int = 1
     pixels: bool = False
     keep_state: bool = False
+    wrappers: list[dict[str, Any] | str | type] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        require(isinstance(self.wrappers, list | tuple), f"wrappers must be a list, not {self.wrappers!r}.")
+        object.__setattr__(self, "wrappers", [describe_part(wrapper) for wrapper in self.wrappers])
         for name in ("max_episode_steps", "eval_copies", "max_points", "action_repeat"):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be positive, not {value}.")

@@ -7,7 +7,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from lightning_sac.core.actions import ActionPart, flat_dtype, members
 from lightning_sac.core.spec import BARE_KEY, LARGEST_BOUND, DataSpec, Feature, is_image, mask_key
+from lightning_sac.data.action_spec import Actions, GivenActions
 from lightning_sac.data.describe import Spaces, make_spec
 from lightning_sac.errors import UsageError, require
 
@@ -26,14 +28,43 @@ def describe_space(space: gym.Space[Any], max_points: int) -> dict[str, tuple[Fe
 
 def spec_of(observation_space: gym.Space[Any], action_space: gym.Space[Any], max_points: int) -> DataSpec:
     features = {key: feature for key, (feature, _) in describe_space(observation_space, max_points).items()}
-    box = action_box(action_space)
-    return make_spec(Spaces(features, box.low, box.high), None, np.zeros(0), (None, None))
+    return make_spec(Spaces(features, describe_actions(action_space)), None, np.zeros(0), GivenActions())
 
 
-def action_box(space: gym.Space[Any]) -> spaces.Box:
-    if not isinstance(space, spaces.Box):
-        raise UsageError(f"SAC needs continuous actions, a Box, but the action space is {space}.")
-    return space
+def describe_actions(space: gym.Space[Any]) -> Actions:
+    parts, lows, highs, discrete = list[ActionPart](), [], [], list[int]()
+    for path, leaf in members(_nested(space)):
+        low, high = _action_bounds(leaf)
+        start = sum(part.size for part in parts)
+        discrete += () if isinstance(leaf, spaces.Box) else range(start, start + low.size)
+        parts.append(ActionPart(path, low.shape, low.dtype.name))
+        lows.append(low)
+        highs.append(high)
+    require(parts, "The action space is empty.")
+    if not parts[0].path:
+        return Actions(lows[0], highs[0], discrete, [])
+    low, high = (np.concatenate(ends, axis=None).astype(flat_dtype(parts)) for ends in (lows, highs))
+    return Actions(low, high, discrete, parts)
+
+
+def _nested(space: gym.Space[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _nested(member) for key, member in space.spaces.items()}
+    return tuple(map(_nested, space.spaces)) if isinstance(space, spaces.Tuple) else space
+
+
+def _action_bounds(space: gym.Space[Any]) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, space.dtype), np.ones(space.shape, space.dtype)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return np.asarray(space.start, space.dtype), np.asarray(space.start + counts - 1, space.dtype)
+    raise UsageError(
+        f"An action has the space {space}, which is not supported. Use Box, Discrete, MultiDiscrete, "
+        "MultiBinary, or a Dict or Tuple of those."
+    )
 
 
 def _leaves(space: gym.Space[Any], path: str, max_points: int) -> Iterator[tuple[str, Feature, Any]]:

@@ -7,7 +7,9 @@ import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from lightning_sac.core.actions import unpack
 from lightning_sac.core.observations import Arrays
+from lightning_sac.data.describe import Spaces
 from lightning_sac.envs.checks import (
     BOOL,
     FLOAT64,
@@ -21,7 +23,7 @@ from lightning_sac.envs.infos import InfoReader, member_of
 from lightning_sac.envs.make import EnvSource, make_vector, time_limit
 from lightning_sac.envs.resolution import ResolutionCheck
 from lightning_sac.envs.settings import GymSettings
-from lightning_sac.envs.spaces import action_box
+from lightning_sac.envs.spaces import describe_actions
 from lightning_sac.errors import EnvironmentFailure, UsageError, require
 
 YES, NO, UNKNOWN = (np.broadcast_to(value, 1) for value in (True, False, np.nan))
@@ -34,7 +36,7 @@ class EnvStep(NamedTuple):
     Attributes:
         next_observation: What the action led to: an episode's last observation, never the next one's first.
         valid: False where the environment only reset, which is no transition.
-        success: What an episode reported as it ended, else NaN.
+        success: What the step reported, else NaN. Training reads it only as an episode ends.
         observation: What to act on next.
         first: Where `observation` begins an episode.
         overrides: The action that was taken in each environment where a person intervened.
@@ -71,7 +73,9 @@ class Environments:
         space = self.original.observation_space if self._ours else self.env.single_observation_space
         self._check = ObservationCheck(space, settings.max_points)
         self.features, self.dtypes = self._check.features, self._check.dtypes
-        self.action_space = action_box(self.env.single_action_space)
+        self.action_space = self.env.single_action_space
+        actions = describe_actions(self.action_space)
+        self.spaces, self._parts = Spaces(self.features, actions), actions.parts
         clouds = any(feature.kind == "points" for feature in self.features.values())
         require(
             self._ours or not clouds, "With Sequence or Graph spaces, give one environment and set num_envs."
@@ -81,7 +85,7 @@ class Environments:
         self._mode = AutoresetMode(getattr(self.env.unwrapped, "autoreset_mode", declared))
         self._resetting = np.zeros(self.count, bool)
         self._steps = 0
-        self._read_info = InfoReader(self.count, self.action_space.shape, extras, sealed=self._ours)
+        self._read_info = InfoReader(self.count, actions, extras, sealed=self._ours, training=training)
         self._resolution = ResolutionCheck(self.name, {})
         self.time_limit = time_limit(self.original)
         alone = self._ours and self.count == 1 and isinstance(self.env, SyncVectorEnv)
@@ -131,10 +135,11 @@ class Environments:
 
     def _step(self, actions: np.ndarray) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Any]:
         if self._only is not None:
-            return _step_alone(self._only, actions[0])
+            return _step_alone(self._only, unpack(actions[0], self._parts) if self._parts else actions[0])
+        result = self.env.step(unpack(actions, self._parts) if self._parts else actions)
         if self._ours:  # Each member has been checked.
-            return self.env.step(actions)
-        raw, reward, terminated, truncated, info = checked_result(self.env.step(actions), "step")
+            return result
+        raw, reward, terminated, truncated, info = checked_result(result, "step")
         batch = (self.count,)
         return (
             self._check(raw, "the observation", batch),
@@ -199,7 +204,7 @@ class Environments:
         ) from error
 
 
-def _step_alone(env: Env[Any, Any], action: np.ndarray) -> tuple[Arrays, Any, Any, Any, dict[str, Any]]:
+def _step_alone(env: Env[Any, Any], action: Any) -> tuple[Arrays, Any, Any, Any, dict[str, Any]]:
     """What a same-step vector environment gives for this one checked member, at a fraction of its cost."""
     observation, reward, terminated, truncated, info = env.step(action)
     info = {key: [value] for key, value in info.items()}

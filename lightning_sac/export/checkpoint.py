@@ -32,6 +32,7 @@ CHANGEABLE = (
     *("actor.delay", "actor.q_reduction", "critic.target_subset", "critic.entropy_backup", "critic.tau"),
     *("temperature.target_entropy", "temperature.entropy_per_dim", "discount", "n_step", "updates_per_step"),
     *("actor.noise_hold", "fast", "backend", "camera.shift", "losses", "*.optimizer*"),
+    "temperature.choice_entropy",
     *("offline.cloning", "offline.cql*", "offline.fade_steps", "offline.online_rate"),
 )
 """The settings that trained weights do not depend on."""
@@ -196,11 +197,13 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
         for key, name in names.items()
     )
     require(
-        shapes_agree and model.action_size == data.action_size,
+        shapes_agree and len(model.action_low) == len(data.action_low),
         f"The model was trained on {describe(model.observations)} with actions {model.action_shape}, but "
         f"the data has {describe(data.observations)} with actions {data.action_shape}."
-        + (" Give the image_size, frame_stack and gym settings of its training." if model.image_keys else ""),
+        + (" Give the image_size, frame_stack and gym settings of its training." if model.image_keys else "")
+        + (f" Its history was {model.history}." if model.history != data.history else ""),
     )
+    _refuse_other_choices(model, data)
     if data.bounds_from == "environment" and model.action_repeat != data.action_repeat:
         warnings.warn(
             f"The model was trained to hold each action for {model.action_repeat} steps, but "
@@ -218,4 +221,21 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
         data.bounds_from != "user" or bounds[0] == bounds[1],
         f"The model was trained with action bounds {model.action_low} to {model.action_high}, and its "
         "weights do not allow others. Leave out action_low and action_high, or start a new run.",
+    )
+
+
+def _refuse_other_choices(model: DataSpec, data: DataSpec) -> None:
+    """An environment must offer the same choices. Logs need only keep within the model's."""
+    ours, theirs = (
+        {
+            place: [int(spec.action_low[place]), int(spec.action_high[place])]
+            for place in spec.discrete_actions
+        }
+        for spec in (model, data)
+    )
+    within = all(low <= data.action_low[i] and data.action_high[i] <= high for i, (low, high) in ours.items())
+    require(
+        ours == theirs or (within and data.mode == "offline" and data.bounds_from != "environment"),
+        f"The model was trained with the discrete actions {ours}, as place: [first, last], but the data has "
+        f"{theirs}. Give the same discrete_actions, action_low and action_high, or start a new run.",
     )

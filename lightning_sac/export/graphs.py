@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_sac.core.actions import slices
 from lightning_sac.core.observations import describe, example_batch
 from lightning_sac.errors import UsageError
 from lightning_sac.networks.agent import PolicyNetwork
@@ -28,9 +29,18 @@ class _Positional(nn.Module):
         super().__init__()
         self.network = copy.deepcopy(network).to("cpu", torch.float32)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        """The action, or for a Dict or Tuple each of its arrays. Choices come as int64."""
         spec = self.network.spec
         action = self.network(dict(zip(spec.observations, inputs, strict=True)))
+        if parts := spec.action_parts:
+            arrays = [
+                action[:, own].reshape(-1, *p.shape) for p, own in zip(parts, slices(parts), strict=True)
+            ]
+            whole = (np.dtype(part.dtype).kind in "iu" for part in parts)
+            return tuple(a.round().long() if cast else a for a, cast in zip(arrays, whole, strict=True))
+        if not spec.continuous_size:
+            return action.long()
         return action.round() if np.dtype(spec.action_dtype).kind in "iu" else action
 
 
@@ -58,7 +68,8 @@ def write_onnx(network: PolicyNetwork, config: str, path: Path) -> None:
         for value in node.outputs:
             value.name = f"/{value.name}"  # A key such as "view" must not meet an inner name.
     keys = list(network.spec.observations)
-    names = [*keys, f"next_{OUTPUT}" if OUTPUT in keys else OUTPUT]
+    outputs = [f"{OUTPUT}.{part.name}" for part in network.spec.action_parts] or [OUTPUT]
+    names = [*keys, *(f"next_{name}" if name in keys else name for name in outputs)]
     for value, name in zip((*model.graph.inputs, *model.graph.outputs), names, strict=True):
         assert value.shape is not None
         value.name, value.shape = name, value.shape.copy()

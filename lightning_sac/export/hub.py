@@ -85,7 +85,8 @@ def _card(stored: SavedModel, metadata: dict[str, Any]) -> ModelCard:
         "pipeline_tag": "reinforcement-learning",
         "tags": tags,
     }
-    spaces = [f"| {markdown_code(key)} | {f.kind} | {f.shape} |" for key, f in spec.unstacked().items()]
+    seen = spec.without(stored.header.settings["privileged"]).unstacked()
+    spaces = [f"| {markdown_code(key)} | {f.kind} | {f.shape} |" for key, f in seen.items()]
     low, high = ([float(f"{end:.6g}") for end in ends] for ends in (spec.action_low, spec.action_high))
     results = [
         "| Metric | Value |",
@@ -104,6 +105,7 @@ def _card(stored: SavedModel, metadata: dict[str, Any]) -> ModelCard:
         "\n## Spaces\n\n| Observation | Kind | Shape |\n|---|---|---|",
         *spaces,
         f"\nActions have the shape {spec.action_shape}, from {low} to {high}.",
+        *([f"The values at {spec.discrete_actions} are discrete."] if spec.discrete_actions else []),
         "\n## Scores\n",
         *(results if scores else ["These weights have not been evaluated."]),
         f"\n## Settings\n\n```yaml\n{yaml.safe_dump(stored.header.settings, default_flow_style=None)}```\n",

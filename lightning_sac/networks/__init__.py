@@ -3,7 +3,14 @@
 from lightning_sac.networks.actor import Actor
 from lightning_sac.networks.agent import Agent, target_copy
 from lightning_sac.networks.critic import Critic
-from lightning_sac.networks.heads import ActionHead, CategoricalHead, CriticHead, GaussianHead, ScalarHead
+from lightning_sac.networks.heads import (
+    ActionHead,
+    CategoricalHead,
+    ChoiceHead,
+    CriticHead,
+    GaussianHead,
+    ScalarHead,
+)
 from lightning_sac.networks.mlp import MLP
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.networks.temperature import Temperature
@@ -14,6 +21,7 @@ __all__ = [
     "Actor",
     "Agent",
     "CategoricalHead",
+    "ChoiceHead",
     "Critic",
     "CriticHead",
     "GaussianHead",

@@ -1,43 +1,61 @@
 """The policy's network."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from lightning_sac.core.options import as_group
 from lightning_sac.core.parts import build_part
-from lightning_sac.networks.heads import ActionHead, GaussianHead
+from lightning_sac.errors import require
+from lightning_sac.networks.heads import ActionHead, ChoiceHead, GaussianHead
 from lightning_sac.networks.trunk import build_trunk
 from lightning_sac.settings import ActorSettings
 
 
 class Actor(nn.Module):
-    """Features `[B, F]` to actions `[B, A]`. The caller brings the noise, and so owns the randomness."""
+    """Features `[B, F]` to actions `[B, A]`. The caller brings the noise, and so owns the randomness.
+
+    With `choices`, the last columns of an action are one-hot vectors of these lengths. The methods then take
+    the choices that are `allowed`, as `[B, sum(choices)]` bool.
+    """
 
     def __init__(
-        self, features: int, actions: int, settings: ActorSettings | dict[str, Any] | None = None
+        self,
+        features: int,
+        actions: int,
+        settings: ActorSettings | dict[str, Any] | None = None,
+        choices: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.settings = settings = as_group(ActorSettings, settings or {}, "actor")
+        continuous = actions - sum(choices)
+        head: Any = None
         if settings.head:
-            head = build_part(settings.head, ActionHead, actions)
-        else:
+            require(continuous, "actor.head is for continuous actions, and all of these are discrete.")
+            head = build_part(settings.head, ActionHead, continuous)
+        elif continuous:
             bounds = settings.log_std_bounds, settings.bounds_are_soft
-            head = GaussianHead(actions, settings.squash, *bounds, settings.std)
+            head = GaussianHead(continuous, settings.squash, *bounds, settings.std)
+        if choices:
+            head = ChoiceHead(choices, head)
         self.mlp, self.head = build_trunk(features, head.size, settings), head
 
-    def output(self, features: Tensor) -> Tensor:
+    def output(self, features: Tensor, allowed: Tensor | None = None) -> Tensor:
         """What the head reads: `[B, head.size]`, at full precision also under autocast."""
         output = self.mlp(features)
-        return output.float() if output.element_size() < 4 else output
+        output = output.float() if output.element_size() < 4 else output
+        return output if allowed is None else cast(ChoiceHead, self.head).masked(output, allowed)
 
-    def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:
+    def forward(self, features: Tensor, noise: Tensor | None = None, allowed: Tensor | None = None) -> Tensor:
         """The action for standard normal `noise`; without noise, the deterministic one."""
-        return self.head.mode(self.output(features)) if noise is None else self.sample(features, noise)[0]
+        if noise is None:
+            return self.head.mode(self.output(features, allowed))
+        return self.sample(features, noise, allowed)[0]
 
-    def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, features: Tensor, noise: Tensor, allowed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """An action and its log-probability `[B]`, both differentiable."""
-        return self.head.sample(self.output(features), noise)
+        return self.head.sample(self.output(features, allowed), noise)
 
     def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """With a Gaussian head: the mean and the log standard deviation, before the squash."""

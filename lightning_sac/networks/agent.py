@@ -11,46 +11,66 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sac.core.batch import Observation
-from lightning_sac.core.observations import Arrays, flatten, leading_shape, match_keys
-from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.observations import Arrays, flatten, leading_shape, match_keys, name_of
+from lightning_sac.core.spec import GOAL_OFFSET, DataSpec, Feature
+from lightning_sac.errors import require
 from lightning_sac.networks.actor import Actor
 from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.critic import Critic
 from lightning_sac.networks.encoders.backbone import FrozenCameras
 from lightning_sac.networks.encoders.joint import build_encoder, output_size, prepared
 from lightning_sac.networks.heads import CategoricalHead, CriticHead
+from lightning_sac.networks.masks import ALLOWED, ActionMask
 from lightning_sac.networks.modes import evaluating
-from lightning_sac.networks.normalizers import ActionScaler, ObservationNormalizer, RewardScale
+from lightning_sac.networks.normalizers import ActionScaler, ChoiceScaler, ObservationNormalizer, RewardScale
 from lightning_sac.networks.temperature import Temperature
 from lightning_sac.settings import Settings
 from lightning_sac.utils.tensors import to_tensor
 
 
 class PolicyNetwork(nn.Module):
-    """Raw observations `[B, ...]` to actions in the environment's units."""
+    """Raw observations `[B, ...]` to actions in the environment's units.
+
+    Attributes:
+        policy_features: The observation keys that it takes: all but the privileged ones.
+    """
 
     def __init__(self, spec: DataSpec, settings: Settings) -> None:
         super().__init__()
-        self.spec = spec
-        camera, normalization = settings.camera, settings.normalization
+        hidden = _privileged(spec, settings)
+        self.spec = spec = spec.without(settings.privileged)
+        self.policy_features, self.action_mask = spec.observations, ActionMask(spec)
+        camera, derived = settings.camera, dict[str, Feature]()
         self.cameras = None
         if camera.backbone and camera.frozen and spec.image_keys:
             self.cameras = FrozenCameras(spec, camera.architecture)
-            spec = replace(spec, observations=spec.observations | self.cameras.features)
-            running: dict[str, Any] = dict.fromkeys(self.cameras.features, "running")
-            normalization = replace(normalization, per_key=running | normalization.per_key)
-        self.normalizer = ObservationNormalizer(spec, normalization)
-        self.action_scaler = ActionScaler(spec)
-        self.encoder = build_encoder(self.normalizer.features, settings.encoder, camera)
-        self.width = output_size(self.encoder, self.normalizer.features)
-        self.actor = Actor(self.width, spec.action_size, settings.actor)
+            derived |= self.cameras.features
+        self._goal_keys = spec.goal_keys if spec.goals else None
+        if self._goal_keys:
+            derived[GOAL_OFFSET] = Feature(spec.observations[self._goal_keys[0]].shape)
+        methods: dict[str, Any] = dict.fromkeys(derived, "running")
+        methods |= {
+            key: method for key, method in settings.normalization.per_key.items() if key not in hidden
+        }
+        self.normalizer = ObservationNormalizer(
+            replace(spec, observations=spec.observations | derived),
+            replace(settings.normalization, per_key=methods),
+        )
+        self.action_scaler = ChoiceScaler(spec) if spec.discrete_actions else ActionScaler(spec)
+        parts = [part for part in settings.encoder.parts if hidden.keys().isdisjoint(part["keys"])]
+        self.encoder = build_encoder(self.normalizer.features, replace(settings.encoder, parts=parts), camera)
+        self.width = self.actor_width = output_size(self.encoder, self.normalizer.features)
+        self.actor = Actor(self.width, spec.action_size, settings.actor, spec.choices)
 
     def own_keys(self, observation: dict[str, Any]) -> dict[str, Any]:
-        """The entries that the networks use, under the names that they know."""
-        features = self.spec.observations
-        if observation.keys() == features.keys():
+        """The arrays or tensors that the networks use, under the names that they know."""
+        features = self.policy_features
+        if observation.keys() != features.keys():
+            observation = {key: observation[name] for key, name in match_keys(observation, features).items()}
+        if self._goal_keys is None:
             return observation
-        return {key: observation[name] for key, name in match_keys(observation, features).items()}
+        achieved, desired = (1.0 * observation[key] for key in self._goal_keys)  # They may be bytes or flags.
+        return observation | {GOAL_OFFSET: desired - achieved}
 
     def inputs(self, observation: Observation) -> Observation:
         """What the normaliser takes: the networks' keys, with a frozen backbone's features for images."""
@@ -64,10 +84,10 @@ class PolicyNetwork(nn.Module):
         names = match_keys(data.observations, self.spec.observations)
         return {names[key]: partial(cameras.extract, key) for key in cameras.features}
 
-    def batch_of(self, raw: Any) -> tuple[Observation, tuple[int, ...]]:
+    def batch_of(self, raw: Any, privileged: bool = True) -> tuple[Observation, tuple[int, ...]]:
         """A user's observation as tensors with one batch axis, and the batch dimensions that it had."""
-        arrays = flatten(raw, self.spec.observations)
-        shapes = {key: feature.shape for key, feature in self.spec.observations.items()}
+        features = self.spec.observations if privileged else self.policy_features
+        arrays, shapes = flatten(raw, features), {key: feature.shape for key, feature in features.items()}
         leading = leading_shape(arrays, shapes)
         return {key: self.tensor(array.reshape(-1, *shapes[key])) for key, array in arrays.items()}, leading
 
@@ -78,10 +98,13 @@ class PolicyNetwork(nn.Module):
 
     def prepare(self, observation: Observation) -> Observation:
         """What every encoder takes: normalised, with all that is computed once a batch."""
-        return prepared(self.encoder, self.normalizer(self.inputs(observation)))
+        inputs = self.inputs(observation)
+        ready = prepared(self.encoder, self.normalizer(inputs))
+        return ready | {ALLOWED: self.action_mask(inputs)} if self.action_mask else ready
 
     def forward(self, observation: Observation, noise: Tensor | None = None) -> Tensor:
-        return self.action_scaler.to_environment(self.actor(self.encoder(self.prepare(observation)), noise))
+        ready = self.prepare(observation)
+        return self.action_scaler.to_environment(self.actor(self.encoder(ready), noise, *allowed_in(ready)))
 
     @torch.no_grad()
     def act(self, observation: Arrays, noise: Tensor | None = None) -> np.ndarray:
@@ -102,7 +125,9 @@ class Agent(PolicyNetwork):
 
     Attributes:
         encoder: The actor's. The critics use it too, unless they have an `own_encoder`.
-        width: The number of features that an encoder gives.
+        width: The number of features that the critics' encoder gives.
+        actor_width: That of the actor's. It differs only with privileged keys.
+        privileged: The normaliser of the keys that only the critics see, if there are any.
         halted: True once a loss was not finite. From then on no weight changes.
     """
 
@@ -110,26 +135,56 @@ class Agent(PolicyNetwork):
 
     def __init__(self, spec: DataSpec, settings: Settings, critic_head: CriticHead | None = None) -> None:
         super().__init__(spec, settings)
-        self.shared = settings.encoder.shared
-        self.own_encoder = (
-            None
-            if self.shared
-            else build_encoder(self.normalizer.features, settings.encoder, settings.camera)
-        )
+        self.spec, self._hidden, features = spec, _privileged(spec, settings), self.normalizer.features
+        self.privileged = None
+        if self._hidden:
+            images = [key for key in spec.image_keys if key in self._hidden]
+            require(
+                not (images and settings.camera.backbone and settings.camera.frozen),
+                f"A frozen backbone belongs to the policy, so it cannot take the privileged {images}.",
+            )
+            methods = {key: m for key, m in settings.normalization.per_key.items() if key in self._hidden}
+            self.privileged = ObservationNormalizer(
+                replace(spec, observations=self._hidden), replace(settings.normalization, per_key=methods)
+            )
+            features = features | self.privileged.features
+        self.shared = settings.encoder.shared is not False and not self._hidden
+        self.own_encoder = None if self.shared else build_encoder(features, settings.encoder, settings.camera)
+        if self._hidden:
+            self.width = output_size(self.critic_encoder, features)
         self.critic = Critic(self.width, spec.action_size, settings.critic, critic_head)
         self.target_encoder = None if settings.encoder.target is False else target_copy(self.critic_encoder)
         self.target_critic = target_copy(self.critic)
-        self.temperature = Temperature(spec.action_size, settings.temperature)
+        self.temperature = Temperature(spec.continuous_size, settings.temperature, bool(spec.choices))
         head = self.critic.head  # A head of the user's has a support of its own.
         support = float(head.atoms[-1]) if isinstance(head, CategoricalHead) else settings.critic.support
         self.reward_scale = RewardScale(support, settings.discount)
-        adaptive = settings.offline.adaptive
-        self.behavior = BehaviorModel(self.width, spec.action_size, settings.actor) if adaptive else None
+        self.behavior = self.behavior_model(settings)
         self.register_buffer("halted", torch.tensor(False), persistent=False)
 
     @property
     def critic_encoder(self) -> nn.Module:
         return self.encoder if self.own_encoder is None else self.own_encoder
+
+    def behavior_model(self, settings: Settings) -> BehaviorModel | None:
+        """A new model of the logged policy, if cloning is to adapt to it."""
+        if not settings.offline.adaptive:
+            return None
+        return BehaviorModel(self.actor_width, self.spec.action_size, settings.actor)
+
+    def own_keys(self, observation: dict[str, Any]) -> dict[str, Any]:
+        """With the privileged keys that are there. Acting does without them."""
+        own = super().own_keys(observation)
+        if not self._hidden:
+            return own
+        names = {key: name_of(key, feature, observation) for key, feature in self._hidden.items()}
+        return own | {key: observation[name] for key, name in names.items() if name is not None}
+
+    def prepare(self, observation: Observation) -> Observation:
+        ready = super().prepare(observation)
+        if self.privileged is None or not (own := self.own_keys(observation)).keys() >= self._hidden.keys():
+            return ready
+        return prepared(self.critic_encoder, ready | self.privileged(own))
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each network that has a target, with that target."""
@@ -141,6 +196,16 @@ class Agent(PolicyNetwork):
         encoder = self.target_encoder if target and self.target_encoder is not None else self.critic_encoder
         critic = self.target_critic if target else self.critic
         return critic.value(critic(encoder(observation), action)) * self.reward_scale.value
+
+
+def allowed_in(observation: Observation) -> list[Tensor]:
+    """The actor's further arguments for a prepared observation. An actor without choices need take none."""
+    return [observation[ALLOWED]] if ALLOWED in observation else []
+
+
+def _privileged(spec: DataSpec, settings: Settings) -> dict[str, Feature]:
+    public = spec.without(settings.privileged).observations
+    return {key: feature for key, feature in spec.observations.items() if key not in public}
 
 
 def target_copy(module: Any) -> Any:

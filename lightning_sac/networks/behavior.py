@@ -9,7 +9,10 @@ LOG_STD_CENTER, LOG_STD_RANGE = -1.5, 2.0
 
 
 class BehaviorModel(nn.Module):
-    """Features `[B, F]` to the mean and the log deviation `[B, A]` of the data's actions there."""
+    """Features `[B, F]` to the mean and the log deviation `[B, A]` of the data's actions there.
+
+    In the columns of discrete choices, the mean holds logits and the deviation is unused.
+    """
 
     def __init__(self, features: int, actions: int, settings: NetworkSettings) -> None:
         super().__init__()

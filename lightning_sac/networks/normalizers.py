@@ -172,6 +172,43 @@ class ActionScaler(nn.Module):
         scaled = self.low + (action.clamp(-1, 1) + 1) * ((self.high - self.low) / 2)
         return scaled.reshape(-1, *self.shape)
 
+    def uniform_like(self, action: Tensor) -> Tensor:
+        """Uniformly random actions in the learner's units."""
+        return 2 * torch.rand_like(action) - 1
+
+
+class ChoiceScaler(ActionScaler):
+    """The same for actions with discrete values. The continuous ones come first, then one-hot vectors."""
+
+    continuous: Tensor
+    discrete: Tensor
+    order: Tensor
+
+    def __init__(self, spec: DataSpec) -> None:
+        super().__init__(spec)
+        discrete, self.counts = spec.discrete_actions, spec.choices
+        continuous = [place for place in range(len(spec.action_low)) if place not in discrete]
+        low, high = ([ends[place] for place in discrete] for ends in (spec.action_low, spec.action_high))
+        self.one_hot = OneHot(Feature((len(discrete),), "discrete", low, high))
+        places = {"continuous": continuous, "discrete": discrete, "order": np.argsort(continuous + discrete)}
+        for name, values in places.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.int64), persistent=False)
+
+    def to_unit(self, action: Tensor) -> Tensor:
+        choices = self.one_hot(action.reshape(-1, len(self.low))[:, self.discrete])
+        return torch.cat([super().to_unit(action)[:, self.continuous], choices], dim=1)
+
+    def to_environment(self, action: Tensor) -> Tensor:
+        values, *choices = action.split([len(self.continuous), *self.counts], dim=1)
+        columns = torch.stack([choice.argmax(1) for choice in choices], dim=1) + self.low[self.discrete]
+        if len(self.continuous):
+            low, high = self.low[self.continuous], self.high[self.continuous]
+            columns = torch.cat([low + (values.clamp(-1, 1) + 1) * ((high - low) / 2), columns], dim=1)
+        return columns[:, self.order].reshape(-1, *self.shape)
+
+    def uniform_like(self, action: Tensor) -> Tensor:
+        return self.to_unit(self.to_environment(super().uniform_like(action)))
+
 
 class RewardScale(nn.Module):
     """What rewards are divided by, so that values fit between `-support` and `support`.

@@ -37,7 +37,7 @@ class NumpyPolicy:
             cast(MLP, network.actor.mlp),
             network.action_scaler,
         )
-        self._dtype = scaler.low.numpy().dtype
+        self._own_keys, self._dtype = network.own_keys, scaler.low.numpy().dtype
         self._sizes = {key: feature.size for key, feature in features.items()}
         parts: Any = network.normalizer.parts
         self._center = self._by_column([part.center for part in parts])
@@ -73,6 +73,7 @@ class NumpyPolicy:
 
     def __call__(self, observation: Arrays) -> ndarray:
         """Flat actions `[B, A]`, not yet clipped."""
+        observation = self._own_keys(observation)
         x = np.concatenate(
             [observation[key].reshape(-1, size) for key, size in self._sizes.items()], 1, dtype=self._dtype
         )

@@ -11,13 +11,27 @@ from lightning_sac.settings import TemperatureSettings
 
 
 class Temperature(nn.Module):
-    """A parameter whether it is learned or not, so that it is saved and synchronised like any weight."""
+    """A parameter whether it is learned or not, so that it is saved and synchronised like any weight.
 
-    def __init__(self, actions: int, settings: TemperatureSettings | dict[str, Any] | None = None) -> None:
+    Args:
+        actions: The number of continuous values in an action.
+        settings: Its first value and its target.
+        choices: Whether there are discrete choices. Their temperature is `exp(log_choice_value)`.
+    """
+
+    def __init__(
+        self,
+        actions: int,
+        settings: TemperatureSettings | dict[str, Any] | None = None,
+        choices: bool = False,
+    ) -> None:
         super().__init__()
         settings = as_group(TemperatureSettings, settings or {}, "temperature")
-        self.log_value = nn.Parameter(torch.tensor(math.log(settings.initial)), requires_grad=settings.learn)
-        given = settings.target_entropy
+        initial = torch.tensor(math.log(settings.initial))
+        self.log_value = nn.Parameter(initial, requires_grad=settings.learn)
+        if choices:
+            self.log_choice_value = nn.Parameter(initial.clone(), requires_grad=settings.learn)
+        given = settings.target_entropy if actions else None
         self.target_entropy = settings.entropy_per_dim * actions if given is None else given
 
     def forward(self) -> Tensor:

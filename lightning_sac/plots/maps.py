@@ -40,7 +40,8 @@ def value_map(
     """
     require(hasattr(model, "q_values"), "value_map needs the critics: give a SAC model, not a Policy.")
     spec = model._ready().spec
-    require(0 <= action_dim < spec.action_size, f"action_dim must be from 0 to {spec.action_size - 1}.")
+    size = len(spec.action_low)
+    require(0 <= action_dim < size, f"action_dim must be from 0 to {size - 1}.")
     if observe is None:
         observe, own_ranges = _slice(model.agent, dims, base)
         ranges, labels = ranges or own_ranges, labels or (f"state[{dims[0]}]", f"state[{dims[1]}]")
@@ -53,7 +54,7 @@ def value_map(
 
     figure, row = panels(2, 9, 3.6)
     bounds = {"vmin": spec.action_low[action_dim], "vmax": spec.action_high[action_dim]}
-    title = "action" if spec.action_size == 1 else f"action[{action_dim}]"
+    title = "action" if size == 1 else f"action[{action_dim}]"
     maps = [("value", value, {"cmap": "viridis"}), (title, chosen, {"cmap": "coolwarm"} | bounds)]
     for axes, (name, values, style) in zip(row, maps, strict=True):
         figure.colorbar(axes.pcolormesh(across, up, values.cpu().numpy().reshape(up.shape), **style))

@@ -24,7 +24,6 @@ from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import Header, refuse_changes, refuse_other_task, with_choices
 from lightning_sac.networks.agent import PolicyNetwork, target_copy
-from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.encoders.backbone import load_pretrained
 from lightning_sac.networks.pretrained import architecture_of
 from lightning_sac.settings import PART_SETTINGS, Settings, discount_for, unused_settings
@@ -82,7 +81,7 @@ class ModelBuilder:
 
     def __init__(self, model: Any, call: inspect.BoundArguments) -> None:
         given = _by_name(call)
-        for name in ("losses", "discount"):  # Their None is no choice, and `Settings` has no place for it.
+        for name in ("losses", "discount", "privileged"):  # `Settings` has no place for their None.
             if given.get(name) is None:
                 given.pop(name, None)
         self.model, self._spec, self._terms = model, given.pop("spec", None), list(given.get("losses") or ())
@@ -216,7 +215,8 @@ class ModelBuilder:
 
     def _set_terms(self) -> None:
         """The user's come first, so that their weights' names do not depend on the settings."""
-        self.model.loss_terms = nn.ModuleList([*self._own_terms, *terms_of(self.model.settings)])
+        built_in = terms_of(self.model.settings, self.model.agent.spec)
+        self.model.loss_terms = nn.ModuleList([*self._own_terms, *built_in])
 
     def _mark_own_policy(self, spec: DataSpec) -> None:
         """`Policy.load` builds the actor from the settings alone, so it must know if they do not tell all."""
@@ -232,8 +232,7 @@ class ModelBuilder:
         agent, architecture = self.model.agent, self.model.settings.camera.architecture
         self._apply(merge(self.chosen, nested("camera.architecture", architecture)))
         agent.spec, settings = replace(agent.spec, mode=spec.mode), self.model.settings.resolved(spec)
-        adaptive = settings.offline.adaptive
-        agent.behavior = BehaviorModel(agent.width, spec.action_size, settings.actor) if adaptive else None
+        agent.behavior = agent.behavior_model(settings)
 
     def _warn_of_other_class(self, header: Header) -> None:
         if header.subclass is None:

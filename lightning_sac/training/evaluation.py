@@ -18,6 +18,7 @@ from lightning_sac.algorithm.update import Draws, Update
 from lightning_sac.core.batch import Batch, Episodes, Rows
 from lightning_sac.core.observations import Arrays
 from lightning_sac.networks import Agent, CategoricalHead
+from lightning_sac.networks.agent import allowed_in
 from lightning_sac.networks.numpy_policy import NumpyPolicy
 from lightning_sac.training import compat
 from lightning_sac.training.protocols import overrides
@@ -59,7 +60,7 @@ class Evaluation(Callback):
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.clients, distributed = pl_module.data_source.client_ids, trainer.world_size > 1
-        self.episodes = GroupedMeans(1, 4, distributed).to(pl_module.device)
+        self.episodes = GroupedMeans(1, 5, distributed).to(pl_module.device)
         self.rows = GroupedMeans(max(len(self.clients), 1), len(ROW_METRICS), distributed).to(
             pl_module.device
         )
@@ -90,8 +91,9 @@ class Evaluation(Callback):
     on_test_end = on_validation_end
 
     def add_episodes(self, episodes: Episodes) -> None:
-        reported = ~episodes.success.isnan()
-        columns = [episodes.returns, episodes.lengths, episodes.success.nan_to_num(0), reported]
+        once = episodes.success if episodes.success_once is None else episodes.success_once
+        reported, successes = ~once.isnan(), (episodes.success.nan_to_num(0), once.nan_to_num(0))
+        columns = [episodes.returns, episodes.lengths, *successes, reported]
         self.episodes.update(torch.stack(columns, dim=1), torch.zeros_like(reported, dtype=torch.int64))
 
     def add_rows(self, model: Any, batch: Batch) -> None:
@@ -108,8 +110,9 @@ class Evaluation(Callback):
             next_q = agent.critic.value(update.next_prediction)
             update.target = losses.soft_target(next_q, update.reward, update.bootstrap, bonus)
         chosen = agent.action_scaler.to_environment(update.policy_mode)
-        action_error = (chosen.reshape(size, -1) - batch.action.reshape(size, -1)).abs().mean(1)
-        values = torch.stack([update.td_error() * scale, update.q.mean(0) * scale, action_error], dim=1)
+        errors = (chosen.reshape(size, -1) - batch.action.reshape(size, -1).to(chosen)).abs()
+        errors[:, agent.spec.discrete_actions] = errors[:, agent.spec.discrete_actions].clamp(max=1)
+        values = torch.stack([update.td_error() * scale, update.q.mean(0) * scale, errors.mean(1)], dim=1)
         self.rows.update(values, values.new_zeros(size).long() if batch.client is None else batch.client)
 
     def results(self, per_client: bool) -> dict[str, Tensor]:
@@ -118,7 +121,7 @@ class Evaluation(Callback):
         if count:
             results = {"return": means[0], "episode_length": means[1]}
             # Some environments report success only when there is one, so silence counts as failure.
-            results |= {"success_rate": means[2]} if means[3] else {}
+            results |= {"success_rate": means[2], "success_once": means[3]} if means[4] else {}
         table = self.rows.compute()
         present = table[:, -1] > 0
         if present.any():
@@ -170,12 +173,12 @@ class CheckedPolicy:
 def predictions(agent: Agent, rows: Rows) -> dict[str, Tensor]:
     """The columns that `predict` writes."""
     observation = agent.prepare(rows.observation)
-    action = agent.actor(agent.encoder(observation))
+    action = agent.actor(agent.encoder(observation), None, *allowed_in(observation))
     return {
         "index": rows.row,
         "episode": rows.episode,
-        "action": agent.action_scaler.to_environment(action).reshape(action.shape),
+        "action": agent.action_scaler.to_environment(action).reshape(len(action), -1),
         "action_q": agent.q_values(observation, action).T,
-        "data_action": rows.action.reshape(action.shape),
+        "data_action": rows.action.reshape(len(action), -1),
         "data_action_q": agent.q_values(observation, agent.action_scaler.to_unit(rows.action)).T,
     }

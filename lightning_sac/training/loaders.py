@@ -10,6 +10,7 @@ from lightning_sac.core.batch import Batch, Episodes, concatenate
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.offline import OfflineData
+from lightning_sac.data.replay.goals import GoalSampler, Hindsight
 from lightning_sac.data.replay.samplers import ClientSampler, RowPool
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.statistics import combine
@@ -61,12 +62,16 @@ class TrainingStream:
         online: OnlineData | None,
         window: SampleWindow,
         rng: np.random.Generator,
+        hindsight: Hindsight | None = None,
     ) -> None:
         """`data` is the `ReplayDataModule`."""
         self.trainer, self.learner = data.trainer, cast(Learner, data.trainer.lightning_module)
         self.device = data.trainer.strategy.root_device
         self.offline, self.online, self.window, self.rng = offline, online, window, rng
         self.sampler, self.transforms, self.size = data.sampler, data.transforms, data.batch_size
+        self.hindsight = hindsight
+        if hindsight is not None and type(self.sampler) is ClientSampler:
+            self.sampler = GoalSampler(hindsight)
         self.demonstrated: float = round(self.size * (data.sampling.dataset_share if online else 1))
         if offline and online and data.ranks.count > 1:
             self.demonstrated *= offline.share / data.ranks.share  # See `mixed_share`.
@@ -80,6 +85,10 @@ class TrainingStream:
             self.noise = HeldNoise(envs, online.spec.action_size, longest, rng)
             self.trainer.should_stop |= online.finished
 
+    @property
+    def relabels(self) -> bool:
+        return self.hindsight is not None and self.hindsight.active
+
     def next_batch(self) -> Batch:
         parts, rewards, learner, steps, self._drawn = [], self.stored_rewards, self.learner, None, []
         demonstrated = self._demonstrated_rows()
@@ -92,14 +101,17 @@ class TrainingStream:
             if fresh := self.size - stored - overridden:
                 parts.append(self._draw(online.ring.pool(self.window, online.recency), fresh))
             if overridden:
-                as_stored = self.window._replace(stacked=())
-                parts.append(online.interventions.ring.sample(overridden, as_stored, self.rng))
+                as_stored = self.window._replace(stacked=(), history=1, states=())
+                pool = self._relabelled(online.interventions.ring.pool(as_stored), as_stored)
+                parts.append(pool.read(self.rng.integers(pool.rows.start, pool.rows.stop, overridden)))
                 self._drawn.append((None, np.zeros(overridden)))
             live = online.collector.rewards.summary()
             rewards = live if rewards is None else combine(rewards, live)
             steps = online.scheduled * online.ranks.count
         if self._stored_pool is not None and stored:
             parts.append(self._draw(self._stored_pool, stored))
+        if self.hindsight is not None and self.hindsight.active and rewards is not None:
+            rewards = combine(rewards, self.hindsight.rewards)
         device = self.device
         batch = parts[0].to(device) if len(parts) == 1 else _joined(parts, device)
         batch = batch._replace(rewards_seen=rewards, env_steps=steps)
@@ -124,8 +136,11 @@ class TrainingStream:
         if type(self.sampler) is not ClientSampler and not _are_in(pool, rows, count):
             raise UsageError(f"{type(self.sampler).__name__} must return {count} rows in {pool.rows}.")
         self._drawn.append((pool, rows))
-        batch = pool.read(rows)
+        batch = self._relabelled(pool, self.window).read(rows)
         return batch if weights is None else batch._replace(weight=torch.as_tensor(weights).to(batch.reward))
+
+    def _relabelled(self, pool: RowPool, window: SampleWindow) -> RowPool:
+        return pool if self.hindsight is None else self.hindsight.relabelled(pool, window)
 
     def _demonstrated_rows(self) -> int:
         """A whole number that is right on average."""
@@ -172,4 +187,4 @@ def episode_waves(split: str, episodes: int, copies: int, ranks: DistributedCont
 
 def no_episodes() -> Episodes:
     """For a rank with nothing to evaluate: DDP's first forward pass is a collective, so each needs one."""
-    return Episodes(*torch.zeros(3, 0))
+    return Episodes(*torch.zeros(4, 0))

@@ -51,7 +51,7 @@ class OnlineData:
         collector: Any = Collector,
     ) -> None:
         if random_steps is None:
-            random_steps = min(RANDOM_STEPS_PER_DIMENSION * spec.action_size, MOST_RANDOM_STEPS)
+            random_steps = min(RANDOM_STEPS_PER_DIMENSION * len(spec.action_low), MOST_RANDOM_STEPS)
         require(
             limit is None or limit > random_steps,
             f"max_env_steps is {limit}, so the run would end within its {random_steps} steps of random "

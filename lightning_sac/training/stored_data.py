@@ -11,7 +11,7 @@ from lightning_sac.core.class_paths import find_class_paths, refuse_untrusted
 from lightning_sac.core.options import NOT_STORED, as_group, dotted, to_plain, validated
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.options import names_function
-from lightning_sac.data.settings import BufferSettings, SamplingSettings
+from lightning_sac.data.settings import BufferSettings, GoalSettings, SamplingSettings
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
 from lightning_sac.utils.remembered import remembered
@@ -23,6 +23,7 @@ PARTS = ("sampler", "transforms", "collector")
 TYPES: dict[str, Any] = {
     **dict.fromkeys(["dataset", "env", "eval_env", "index_dir"], str | None),
     **dict.fromkeys(["batch_size", "num_envs", "eval_episodes", "updates_per_epoch", "frame_stack"], int),
+    **{"history": int, "discrete_actions": list[int] | None, "goals": GoalSettings},
     **dict.fromkeys(["random_steps", "max_env_steps"], int | None),
     **dict.fromkeys(["action_low", "action_high"], float | list[float] | list[list[float]] | None),
     **dict.fromkeys(["sampler", "collector"], dict[str, Any] | None),

@@ -216,7 +216,7 @@ def test_a_config_saved_on_windows_works(capsys, encoding):
         ("fit --model.critic.num_critic_s 3", "Did you mean --model.critic.num_critics?"),
         ("fit --model.discount 2", "discount must be in [0, 1]"),
         ("fit --model.critic.tau 0", "tau must be in (0, 1]"),
-        ("fit --data.env CartPole-v1", "continuous actions"),
+        ("fit --data.env CartPole-v1 --data.discrete_actions []", "are discrete"),
         ("fit --data.dataset nowhere.h5", "nowhere.h5"),
         ("fit --data.index_dir splits", "give dataset too"),
         ("fit --trainer.gradient_clip_val 1", "gradient_clip"),

@@ -114,7 +114,7 @@ def test_nan_is_reported_before_it_is_stored():
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ("CartPole-v1", "continuous actions.*Discrete"),
+        (lambda: Counter(action_space=spaces.Text(3)), "Text.*not supported"),
         ("Pendulm-v1", "Did you mean: `Pendulum`"),
         ("no_such_module:Env-v0", "Cannot import the module"),
         (partial(Sampled, spaces.Dict(task=spaces.Text(5))), "task has the space Text"),

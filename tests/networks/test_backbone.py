@@ -92,7 +92,7 @@ def test_features_follow_their_frames_as_the_ring_wraps_and_grows(capacity, ends
         now, flag = one + step + 100 * episode, np.array([end])
         ring.append(np.array([episode]), {"image": now}, now, now[0], {"image": now + 1}, flag, flag)
         episode += end
-        batch = ring.sample(8, window, rng)
+        batch = ring.pool(window).read(rng.integers(ring.count - ring.size, ring.count, 8))
         assert torch.equal(batch.observation["image"], -batch.action)
         assert torch.equal(batch.next_observation["image"], -batch.action - 1)
 

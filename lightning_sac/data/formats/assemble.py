@@ -34,7 +34,9 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
         stored_rows=source.metadata.stored_rows or len(source.episode),
     )
     if options.action not in (None, source.action):
-        metadata = replace(metadata, action_low=None, action_high=None)
+        metadata = replace(
+            metadata, action_low=None, action_high=None, discrete_actions=None, action_parts=[]
+        )
     actions = _column(source, options.action or source.action, "action").read(rows)
     # The cheap columns are checked first, so that a mistake does not wait for the images.
     recording = EpisodeTable(

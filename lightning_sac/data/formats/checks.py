@@ -1,8 +1,10 @@
 """Checks on the values in a data set. Each message names the file, the episode and the remedy."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -44,6 +46,11 @@ def checked_rows(recording: EpisodeTable, out_of_bounds: OutOfBounds) -> Episode
     for name, values in (("action", recording.actions), ("reward", recording.rewards)):
         if values is not None:
             check_finite([values], name, metadata.source, recording.episode, recording.index)
+    size, parts = prod(recording.actions.shape[1:]), metadata.action_parts
+    numeric = all(re.fullmatch(r"u?int(8|16|32|64)|float(16|32|64)", part.dtype) for part in parts)
+    fitting = not parts or sum(part.size for part in parts) == size
+    if not (numeric and fitting and all(0 <= place < size for place in metadata.discrete_actions or ())):
+        raise UsageError(f"{metadata.source} describes other actions than it holds. Correct its metadata.")
     if metadata.action_low is None or metadata.action_high is None or not recording.num_rows:
         return recording
     actions = recording.actions.reshape(recording.num_rows, -1)

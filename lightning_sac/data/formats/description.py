@@ -3,17 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+from lightning_sac.core.actions import ActionPart
+from lightning_sac.core.options import to_plain, validated
 from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.formats.parsing import entry, is_number
 from lightning_sac.errors import UsageError
 
-VERSION, WITH_EXTRAS = 1, 2
-"""Only a replay folder that holds extras has version 2, so earlier releases still read all others."""
+VERSION, EXTENDED = 1, 2
+"""Only data with extras, choices or action parts has version 2, so earlier releases still read all other."""
 
 
 def encode_metadata(metadata: Metadata) -> dict[str, Any]:
     low, high = metadata.action_low, metadata.action_high
-    return {
+    record: dict[str, Any] = {
         "version": VERSION,
         "action_low": None if low is None else [float(value) for value in low],
         "action_high": None if high is None else [float(value) for value in high],
@@ -21,20 +23,27 @@ def encode_metadata(metadata: Metadata) -> dict[str, Any]:
         "env_id": metadata.env_id,
         "tasks": list(metadata.tasks),
     }
+    if metadata.discrete_actions or metadata.action_parts:
+        record["version"], record["discrete_actions"] = EXTENDED, metadata.discrete_actions
+        record["action_parts"] = to_plain(metadata.action_parts)
+    return record
 
 
 def decode_metadata(record: dict[str, Any], where: str | Path) -> dict[str, Any]:
     """The `Metadata` fields that `encode_metadata` stored."""
     version = entry(record, "version", int, where)
-    if version not in (VERSION, WITH_EXTRAS):
+    if version not in (VERSION, EXTENDED):
         raise UsageError(
-            f"{where} has format version {version}, and this release reads up to {WITH_EXTRAS}. Upgrade "
+            f"{where} has format version {version}, and this release reads up to {EXTENDED}. Upgrade "
             "lightning-sac."
         )
     fields = {name: entry(record, name, list, where, None) for name in ("action_low", "action_high")}
     for name, bound in fields.items():
         if not all(isinstance(value, float) or is_number(value) for value in bound or ()):
             raise UsageError(f"{where}: `{name}` must be a list of numbers. Correct it there.")
+    for name, kind in (("discrete_actions", list[int] | None), ("action_parts", list[ActionPart])):
+        if name in record:
+            fields[name] = validated(kind, record[name], f"`{name}` in {where}")
     return fields | {
         "fps": entry(record, "fps", float, where, None),
         "env_id": entry(record, "env_id", str, where, None),

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY
@@ -44,6 +45,8 @@ def open_hdf5(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset
     columns = hdf5.find_columns(file, path)
     ours = bool(hdf5.take_group(columns, supplement.GROUP))
     source = _source(path, "hdf5", columns, options)
+    if isinstance(flag := file.get("discrete_action"), h5py.Dataset) and not flag.shape:  # d3rlpy 1
+        source = replace(source, metadata=replace(source.metadata, discrete_actions=[0] if flag[()] else []))
     if not ours:
         return source
     # Here both flags on one row mean both, as they do in Gymnasium.

@@ -19,6 +19,7 @@ from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.formats import hdf5, images, supplement
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.episodic import Episode, count_steps, join
+from lightning_sac.data.formats.minari_actions import MAX_NESTING, describe_actions, joined_actions
 from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.data.formats.parsing import (
     declared_shape,
@@ -36,7 +37,6 @@ STANDARD = {"observations": 1, "actions": 0, "rewards": 0, "terminations": 0, "t
 VERSIONS = ("0.4", "0.5", "0.6")
 STORAGES = ("hdf5", "arrow", "parquet")
 SPACES = ("box", "dict", "tuple", "discrete", "multidiscrete", "multibinary", "text")
-MAX_NESTING = 32
 INCOMPLETE = "If a download or a copy was interrupted, delete the incomplete folder and get it again."
 
 
@@ -89,10 +89,12 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
         hdf5.take_group(at_step, "observations"),
         hdf5.take_group(after_step, "observations"),
     )
-    low, high = _bounds(_embedded(record, "action_space", where), where)
+    actions = describe_actions(_embedded(record, "action_space", where), where)
+    if parts := actions.get("action_parts"):
+        at_step["actions"] = joined_actions(at_step, parts, where)
     env_id = entry(_embedded(record, "env_spec", where), "id", str, where, None)
     source = OpenDataset(
-        Metadata("minari", str(root), low, high, env_id=env_id, version=version),
+        Metadata("minari", str(root), env_id=env_id, version=version, **actions),
         files=files,
         observations=observations,
         next_observations=next_observations | after_step,
@@ -115,15 +117,6 @@ def _embedded(record: dict[str, Any], name: str, where: Path) -> dict[str, Any]:
     if isinstance(record.get(name), dict):
         return record[name]
     return parse_object(entry(record, name, str, where, "{}"), f"{where}, `{name}`,")
-
-
-def _bounds(space: dict[str, Any], where: Path) -> tuple[list[float] | None, list[float] | None]:
-    if keyword(space, "type", where, "") != "box":
-        return None, None
-    shape = declared_shape(space, where)
-    with reading(f"{where}, `action_space`,"):
-        low, high = (np.broadcast_to(np.array(space[name], float), shape).ravel() for name in ("low", "high"))
-    return (low.tolist(), high.tolist()) if np.isfinite([low, high]).all() else (None, None)
 
 
 def _shapes(space: Any, name: str, where: Path, depth: int = 0) -> dict[str, tuple[int, ...]]:

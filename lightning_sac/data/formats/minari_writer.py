@@ -13,6 +13,7 @@ from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import supplement
 from lightning_sac.data.formats.hdf5_output import create_file
 from lightning_sac.data.formats.locate import MINARI_ID, minari_root
+from lightning_sac.data.formats.minari_actions import choice_space
 from lightning_sac.data.formats.parsing import write_json
 from lightning_sac.errors import UsageError
 
@@ -52,7 +53,10 @@ def write(recording: EpisodeTable, root: Path, target: Path) -> None:
         "total_steps": len(runs.rows),
         "dataset_size": round((data / "main_data.hdf5").stat().st_size / 1e6, 1),
         "observation_space": json.dumps(space),
-        "action_space": json.dumps(_box(recording.actions, metadata.action_low, metadata.action_high)),
+        "action_space": json.dumps(
+            choice_space(recording.actions, metadata)
+            or _box(recording.actions, metadata.action_low, metadata.action_high)
+        ),
     }
     write_json(data / "metadata.json", record | _env_spec(metadata.env_id))
 

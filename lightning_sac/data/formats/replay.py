@@ -11,7 +11,7 @@ from lightning_sac.data.episodes import NO_SUCCESSOR, ROW_COLUMNS, EpisodeTable,
 from lightning_sac.data.formats import cache
 from lightning_sac.data.formats.checks import check_finite, checked_rows
 from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column, in_blocks
-from lightning_sac.data.formats.description import WITH_EXTRAS, decode_metadata, encode_metadata
+from lightning_sac.data.formats.description import EXTENDED, decode_metadata, encode_metadata
 from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.data.formats.parsing import entry, read_json, write_json
 from lightning_sac.data.formats.source import OpenDataset, links_of
@@ -36,7 +36,7 @@ def write(recording: EpisodeTable, folder: Path) -> None:
         "columns": list(columns),
         "stored_rows": None if stored_rows is None else int(stored_rows),
     }
-    contents |= {"version": WITH_EXTRAS, "extras": list(recording.extras)} if extras else {}
+    contents |= {"version": EXTENDED, "extras": list(recording.extras)} if extras else {}
     write_json(folder / MARKER, encode_metadata(recording.metadata) | contents)
 
 

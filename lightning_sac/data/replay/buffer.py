@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_sac.core.actions import ActionPart, flat_dtype, members, pack, slices
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays, as_array, leaves
 from lightning_sac.core.options import as_group
 from lightning_sac.data import formats
-from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.episodes import EpisodeTable, Metadata
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.replay.storage import SampleWindow, Storage
 from lightning_sac.data.summary import overview, summarize
@@ -86,11 +87,17 @@ class ReplayBuffer:
         """Add one step, with observations as an environment gives them. `extras` are further numbers."""
         require(self._loaded is None, "A loaded ReplayBuffer is read-only. Add to a new one.")
         before, after = _batch_of_one(observation), _batch_of_one(next_observation)
-        actions, rewards = np.atleast_1d(as_array(action))[None], np.array(as_array(reward), float).reshape(1)
+        parts = _parts_of(action) if self._ring is None else self._ring.metadata.action_parts
+        actions = _packed(action, parts) if parts else np.atleast_1d(as_array(action))[None]
+        if self._ring is not None and self._ring.layout.action[0] == () and actions.size == 1:
+            actions = actions[0]
+        rewards = np.array(as_array(reward), float).reshape(1)
         layout = Layout.like(before, actions, rewards.dtype) if self._ring is None else self._ring.layout
         _check_step(layout, before, actions, rewards, after)
         if self._ring is None:
             self._ring = RingBuffer(self._capacity, layout, self._device, self._directory)
+            if parts:
+                self._ring.metadata = Metadata(discrete_actions=_whole_places(parts), action_parts=parts)
         expected = self._expected
         if expected is not None and not all(np.array_equal(before[key], expected[key]) for key in before):
             self._episode += 1  # The environment was reset without a flag.
@@ -201,6 +208,27 @@ def _row(column: Any, row: int) -> Any:
 
 def _batch_of_one(observation: Any) -> Arrays:
     return {key: as_array(value)[None].copy() for key, value in leaves(observation, {})}
+
+
+def _parts_of(action: Any) -> list[ActionPart]:
+    """Those of a dict, or of a tuple with arrays in it. A tuple of numbers is one array."""
+    nested = isinstance(action, Mapping) or (isinstance(action, tuple) and not all(map(np.isscalar, action)))
+    arrays = [(path, as_array(value)) for path, value in members(action)] if nested else []
+    return [ActionPart(path, a.shape, "int8" if a.dtype == bool else a.dtype.name) for path, a in arrays]
+
+
+def _packed(action: Any, parts: list[ActionPart]) -> np.ndarray:
+    flat, whole = pack(action, parts, (1,)), _whole_places(parts)
+    require(
+        (flat[0, whole] == flat[0, whole].round()).all(),
+        "Cannot store the action: a part that the first step gave as integers is no whole number here.",
+    )
+    return flat.astype(flat_dtype(parts))
+
+
+def _whole_places(parts: list[ActionPart]) -> list[int]:
+    whole = [own for part, own in zip(parts, slices(parts), strict=True) if np.dtype(part.dtype).kind in "iu"]
+    return [place for own in whole for place in range(own.start, own.stop)]
 
 
 def _check_step(

@@ -80,13 +80,14 @@ class RingBuffer:
     def pool(self, window: SampleWindow, recency: float = 0.0) -> RowPool:
         """The transitions that it holds now, by their numbers."""
         held = range(self.count - self.size, self.count)
-        return RowPool("online", held, self.capacity, partial(self._gather, window), recency=recency)
+        read = partial(self._gather, window)
+        return RowPool("online", held, self.capacity, read, recency=recency, locate=self._locate)
+
+    def _locate(self, rows: np.ndarray) -> tuple[Storage, np.ndarray, None]:
+        return self.storage, rows % self.capacity if self.count > self.capacity else rows, None
 
     def _gather(self, window: SampleWindow, rows: np.ndarray) -> Batch:
-        return self.storage.gather(rows % self.capacity if self.count > self.capacity else rows, window)
-
-    def sample(self, count: int, window: SampleWindow, rng: np.random.Generator) -> Batch:
-        return self.pool(window).read(rng.integers(self.count - self.size, self.count, count))
+        return self.storage.gather(self._locate(rows)[1], window)
 
     def append(
         self,

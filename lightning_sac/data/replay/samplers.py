@@ -22,6 +22,7 @@ class RowPool(NamedTuple):
         client_masses: Each client's probability under `sampling.clients`, or None if it follows the size.
         public_share: The part of a batch that `sampling` gives to the public rows.
         recency: `sampling.recency`, for online rows.
+        locate: Gives the `Storage` of some rows, their places in it, and how many steps each may span.
     """
 
     name: Literal["dataset", "online"]
@@ -32,6 +33,7 @@ class RowPool(NamedTuple):
     client_masses: np.ndarray | None = None
     public_share: float = 0.0
     recency: float = 0.0
+    locate: Callable[[np.ndarray], tuple[Any, np.ndarray, np.ndarray | None]] | None = None
 
     def probabilities(self) -> np.ndarray:
         """How likely the settings in `sampling` make each row."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_sac.core.batch import Batch, Observation
+from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.replay.features import Extractor, FeatureCache
 from lightning_sac.data.replay.host import HostColumns
@@ -20,7 +21,8 @@ from lightning_sac.data.replay.host import HostColumns
 class SampleWindow(NamedTuple):
     """How far a sampled transition reaches: `n_step` steps ahead, and `frames` back for `stacked` keys.
 
-    Keys with `extractors` come as the features that those make of each frame.
+    Keys with `extractors` come as the features that those make of each frame. With a `history`, the
+    `states` reach so many steps back, and come with the actions between them, or with `blank_action`.
     """
 
     n_step: int = 1
@@ -28,6 +30,19 @@ class SampleWindow(NamedTuple):
     frames: int = 1
     stacked: Collection[str] = ()
     extractors: Mapping[str, Extractor] = {}
+    history: int = 1
+    states: Collection[str] = ()
+    blank_action: np.ndarray | None = None
+
+    @staticmethod
+    def of(spec: DataSpec) -> "SampleWindow":
+        """Single steps, with the observations that the spec describes."""
+        memory = spec.history, spec.history_keys, spec.blank_action
+        return SampleWindow(1, 1.0, spec.frame_stack, spec.stacked_keys, {}, *memory)
+
+    @property
+    def looks_back(self) -> bool:
+        return bool(self.stacked) or self.history > 1
 
 
 SINGLE_STEP = SampleWindow()
@@ -110,7 +125,7 @@ class Storage:
         self, rows: np.ndarray, window: SampleWindow = SINGLE_STEP, reach: np.ndarray | None = None
     ) -> Batch:
         """`reach` is the most steps that the window of each row may span."""
-        host = None if window.stacked or window.extractors or self.extras else self.host
+        host = None if window.looks_back or window.extractors or self.extras else self.host
         if host is not None and host.suits_numpy():
             return host.gather(rows, window.n_step, window.discount, reach)
         first = last = self._index(rows)
@@ -165,18 +180,22 @@ class Storage:
 
     def _frames(self, newest: Tensor, window: SampleWindow, before: Tensor | None = None) -> Observation:
         """The observations at `newest`. A next observation may have no row, so it brings the one `before`."""
-        if not window.stacked:
+        if not window.looks_back:
             return {key: self._select(key, newest, window) for key in self.observations}
-        history = [newest] if before is None else [before, newest]
-        while len(history) < window.frames:
-            history.insert(0, self.previous.index_select(0, history[0]))
-        stack = torch.stack(history, dim=1)
-        return {
-            key: self._select(key, stack.flatten(), window).unflatten(0, stack.shape)
-            if key in window.stacked
-            else self._select(key, newest, window)
-            for key in self.observations
-        }
+        slots = [newest] if before is None else [before, newest]
+        while len(slots) < max(window.frames, window.history):
+            slots.insert(0, self.previous.index_select(0, slots[0]))
+        stack, observation = torch.stack(slots, dim=1), {}
+        lengths = dict.fromkeys(window.stacked, window.frames) | dict.fromkeys(window.states, window.history)
+        for key in self.observations:
+            own = stack[:, -lengths[key] :] if key in lengths else newest
+            observation[key] = self._select(key, own.flatten(), window).unflatten(0, own.shape)
+        if window.history > 1:
+            earlier, later = stack[:, -window.history : -1], stack[:, 1 - window.history :]
+            actions = self.actions[earlier].reshape(*earlier.shape, -1)
+            blank = actions.new_tensor(window.blank_action)
+            observation[PREVIOUS_ACTIONS] = actions.where((earlier != later)[..., None], blank)
+        return observation
 
 
 def _scaled(column: Tensor, factors: Tensor) -> Tensor:

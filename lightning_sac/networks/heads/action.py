@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,15 @@ class ActionHead(nn.Module, ABC):
     @abstractmethod
     def mode(self, output: Tensor) -> Tensor:
         """The deterministic action."""
+
+    def expectation(
+        self, value: Callable[[Tensor], Tensor], output: Tensor, action: Tensor, noise: Tensor
+    ) -> Tensor:
+        """`[B]`: an estimate of the policy's mean `value`, from the `action` that `noise` drew.
+
+        `value` takes `[B, A]`, or several such batches one after the other.
+        """
+        return value(action)
 
 
 class GaussianHead(ActionHead):

@@ -7,6 +7,7 @@ from lightning.pytorch.plugins import DoublePrecision, MixedPrecision, Precision
 from torch import nn
 
 from lightning_sac import networks
+from lightning_sac.algorithm.choices import ChoiceEntropy
 from lightning_sac.algorithm.regularizers import BehaviorCloning, ConservativeQ, Proximal
 from lightning_sac.core.batch import Batch
 from lightning_sac.networks import ensemble, mlp, normalizers
@@ -31,6 +32,7 @@ DERIVED = {
 STATIC = {
     *(*DERIVED, *mlp.ACTIVATIONS.values(), mlp.ResidualBlock, ensemble.EnsembleRMSNorm, normalizers.OneHot),
     *(JointEncoder, CameraEncoder, nn.Sequential, nn.Linear, nn.LayerNorm, nn.Conv2d, ConservativeQ),
+    *(networks.ChoiceHead, normalizers.ChoiceScaler, ChoiceEntropy),
 }
 """The modules that do the same work on every update, so that a CUDA graph can replay it."""
 
@@ -113,6 +115,7 @@ def _for_kernels(step: OptimizerStep, batch: Batch, modules: list[nn.Module]) ->
         "the device is not a CPU": model.device.type != "cpu",
         "the precision is not 32": model.trainer.precision != "32-true",
         "there are loss terms of your own": settings.losses,
+        "the critics see privileged keys": settings.privileged,
         "a network is your own": any(n.class_path or n.head for n in networks),
         "the networks have dropout": any(network.dropout for network in networks),
         "part of a network is frozen": not all(weight.requires_grad for weight in weights)

@@ -1,0 +1,56 @@
+"""Stable-Baselines3's DQN and PPO, with the settings of RL Baselines3 Zoo for three discrete tasks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+WIDE = {"net_arch": [256, 256]}
+LONG_DQN = {
+    **{"learning_rate": 6.3e-4, "batch_size": 128, "buffer_size": 50_000, "learning_starts": 0},
+    **{"target_update_interval": 250, "train_freq": 4, "gradient_steps": -1, "policy_kwargs": WIDE},
+    **{"exploration_fraction": 0.12, "exploration_final_eps": 0.1, "steps": 100_000},
+}
+SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
+    ("dqn", "CartPole-v1"): {
+        **{"learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 1000},
+        **{"target_update_interval": 10, "train_freq": 256, "gradient_steps": 128, "policy_kwargs": WIDE},
+        **{"exploration_fraction": 0.16, "exploration_final_eps": 0.04, "steps": 50_000},
+    },
+    ("dqn", "Acrobot-v1"): LONG_DQN,
+    ("dqn", "LunarLander-v3"): LONG_DQN,
+    ("ppo", "CartPole-v1"): {
+        **{"envs": 8, "steps": 100_000, "n_steps": 32, "batch_size": 256, "n_epochs": 20},
+        **{"gae_lambda": 0.8, "gamma": 0.98},
+        **{"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left},
+    },
+    ("ppo", "Acrobot-v1"): {
+        **{"envs": 16, "steps": 1_000_000, "n_steps": 256, "n_epochs": 4},
+        **{"gae_lambda": 0.94, "normalize": True},
+    },
+    ("ppo", "LunarLander-v3"): {
+        **{"envs": 16, "steps": 1_000_000, "n_steps": 1024, "n_epochs": 4},
+        **{"gae_lambda": 0.98, "gamma": 0.999, "ent_coef": 0.01},
+    },
+}
+
+Act = Callable[[np.ndarray], np.ndarray]
+
+
+def learn(algorithm: str, env: str, seed: int, goes_on: Callable[[Act, int], bool]) -> None:
+    """`goes_on` gets the policy and the steps so far, on every step. The Zoo's own length ends a run too."""
+    import stable_baselines3 as sb3
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    settings = dict(SETTINGS[algorithm, env])
+    envs, steps = make_vec_env(env, settings.pop("envs", 1), seed), settings.pop("steps")
+    if normalize := settings.pop("normalize", False):
+        envs = VecNormalize(envs)
+    model = getattr(sb3, algorithm.upper())("MlpPolicy", envs, seed=seed, device="cpu", **settings)
+
+    def act(observations: np.ndarray) -> np.ndarray:
+        seen = envs.normalize_obs(observations) if normalize else observations
+        return model.predict(seen, deterministic=True)[0]
+
+    model.learn(steps, callback=lambda *_: goes_on(act, model.num_timesteps))

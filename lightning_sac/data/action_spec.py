@@ -1,0 +1,190 @@
+"""What a task's actions are: their bounds, and which of them are choices."""
+
+import logging
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_sac.core.actions import ActionPart
+from lightning_sac.core.spec import LARGEST_BOUND, MOST_CHOICES, DataSpec
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.errors import UsageError, require
+from lightning_sac.networks.masks import ActionMask
+
+log = logging.getLogger("lightning_sac.data.describe")
+
+BOUNDS_OPTIONS = "action_low and action_high (--data.action_low, --data.action_high)"
+DISCRETE_OPTION = "discrete_actions (--data.discrete_actions)"
+FEW_CHOICES = 64
+"""Integers that a log does not describe are choices if none of them has a wider range than this."""
+LARGEST_CHOICE = 2**24
+"""Up to here, float32 holds every integer."""
+
+
+class Actions(NamedTuple):
+    """An action space as plain values. The bounds have the shape and the dtype of a stored action."""
+
+    low: np.ndarray
+    high: np.ndarray
+    discrete: list[int]
+    parts: list[ActionPart]
+
+
+class GivenActions(NamedTuple):
+    """The user's `action_low`, `action_high` and `discrete_actions`."""
+
+    low: Any = None
+    high: Any = None
+    discrete: list[int] | None = None
+
+
+def describe_actions(
+    space: Actions | None, recording: EpisodeTable | None, rows: np.ndarray, given: GivenActions
+) -> dict[str, Any]:
+    """The fields of a `DataSpec`. Each comes from the user, the environment, metadata or the data."""
+    candidates: list[tuple[Any, Any, Any]] = [("user", given.low, given.high)]
+    if space is not None:
+        shape, dtype, declared, parts = space.low.shape, space.low.dtype, space.discrete, space.parts
+        candidates.append(("environment", space.low, space.high))
+        if recording is not None:
+            _check_layout(recording, space)
+    else:
+        assert recording is not None
+        actions, metadata = recording.actions[rows if len(rows) else slice(None)], recording.metadata
+        shape, dtype = actions.shape[1:], np.dtype(np.float64 if actions.dtype == np.float64 else np.float32)
+        declared, parts = _discrete_in(recording, given), metadata.action_parts
+        candidates.append(("metadata", metadata.action_low, metadata.action_high))
+        candidates.append(("data", actions.min(0), actions.max(0)))
+    size, discrete = prod(shape), sorted(set(declared if given.discrete is None else given.discrete))
+    require(
+        set(discrete) <= set(range(size)), f"{DISCRETE_OPTION} takes places from 0 to {size - 1}: {discrete}."
+    )
+    require(
+        space is None or set(declared) <= set(discrete),
+        f"The environment's actions {declared} are discrete, so {DISCRETE_OPTION} must hold them.",
+    )
+    source, low, high = _bounds(candidates, size, discrete)
+    _check_choices(low[discrete], high[discrete], discrete)
+    if space is None and len(discrete) == size:
+        shape, dtype = () if size == 1 and not parts else shape, np.dtype(np.int64)
+    return {
+        "action_shape": shape,
+        "action_low": low.tolist(),
+        "action_high": high.tolist(),
+        "action_dtype": dtype.name,
+        "bounds_from": source,
+        "discrete_actions": discrete,
+        "action_parts": parts,
+    }
+
+
+def check_actions(recording: EpisodeTable, rows: np.ndarray, spec: DataSpec) -> None:
+    """The critic cannot learn the value of actions that the actor could never take."""
+    actions = recording.actions.reshape(recording.num_rows, -1)[rows]
+    low, high = np.array(spec.action_low), np.array(spec.action_high)
+
+    def first_of(faults: np.ndarray) -> tuple[str, int]:
+        place, dimension = np.argwhere(faults)[0]
+        row = rows[place]
+        where = f"{recording.metadata.source}, episode {recording.episode[row]}, row {recording.index[row]}"
+        return f"In {where}, action dimension {dimension} is {actions[place, dimension]:g}", dimension
+
+    slack = 1e-4 * (high - low) + 1e-6 * np.maximum(abs(low), abs(high))
+    if (outside := (actions < low - slack) | (actions > high + slack)).any():
+        found, dimension = first_of(outside)
+        raise UsageError(
+            f"{found}, outside the bounds [{low[dimension]:g}, {high[dimension]:g}] from the "
+            f"{spec.bounds_from}. Check the units, or set {BOUNDS_OPTIONS}."
+        )
+    if not (discrete := spec.discrete_actions):
+        return
+    faults, choices = np.zeros(actions.shape, bool), actions[:, discrete] - low[discrete]
+    faults[:, discrete] = choices != choices.round()
+    if faults.any():
+        raise UsageError(f"{first_of(faults)[0]}, and a discrete action must be a whole number.")
+    if mask := ActionMask(spec):
+        allowed = mask({key: torch.tensor(recording.observations[key][rows] != 0) for key in spec.mask_keys})
+        columns = choices.astype(np.int64) + np.cumsum([0, *spec.choices[:-1]])
+        faults[:, discrete] = ~np.take_along_axis(allowed.numpy(), columns, axis=1)
+        if faults.any():
+            raise UsageError(f"{first_of(faults)[0]}, which that row's action_mask forbids.")
+
+
+def _check_layout(recording: EpisodeTable, space: Actions) -> None:
+    sizes = prod(recording.actions.shape[1:]), space.low.size
+    require(
+        sizes[0] == sizes[1],
+        f"Actions have {sizes[0]} values in the data set and {sizes[1]} in the environment.",
+    )
+    stored, live = ([(p.name, p.size) for p in own] for own in (recording.metadata.action_parts, space.parts))
+    require(
+        not (stored and live) or stored == live,
+        f"Actions have the parts {dict(stored)} in the data set and {dict(live)} in the environment.",
+    )
+
+
+def _discrete_in(recording: EpisodeTable, given: GivenActions) -> list[int]:
+    """Those that the data set declares. Else all, if it holds a few integers and nobody has given bounds."""
+    metadata, actions = recording.metadata, recording.actions
+    discrete = metadata.discrete_actions
+    if discrete is None:
+        bounded = any(end is not None for end in (given.low, given.high, metadata.action_low))
+        few = actions.dtype.kind in "iub" and np.ptp(actions.astype(float), axis=0).max() < FEW_CHOICES
+        discrete = list(range(prod(actions.shape[1:]))) if few and not bounded else []
+    if discrete and given.discrete is None:
+        log.info(
+            f"The actions {discrete} of {metadata.source} are taken as discrete choices. To treat them as "
+            f"continuous, set {DISCRETE_OPTION} to []."
+        )
+    return discrete
+
+
+def _bounds(
+    candidates: list[tuple[Any, Any, Any]], size: int, discrete: list[int]
+) -> tuple[Any, np.ndarray, np.ndarray]:
+    sources, ends = [], []
+    for side, name in ((1, "action_low"), (2, "action_high")):
+        offers = [(c[0], np.ravel(c[side]).astype(float)) for c in candidates if c[side] is not None]
+        for source, values in offers:
+            require(len(values) in (1, size), f"{name} has {len(values)} values, and an action has {size}.")
+            bound = np.broadcast_to(values, size).copy()
+            if source == "user" and len(values) == 1 and 0 < len(discrete) < size:
+                bound[discrete] = offers[1][1][discrete]  # One number is meant for the continuous values.
+            unbounded = ~(np.abs(bound) < LARGEST_BOUND)
+            if unbounded.any() and source == "metadata":
+                continue
+            require(
+                not unbounded.any(),
+                f"Action dimension {unbounded.argmax()} has the bound {bound[unbounded.argmax()]:g} from "
+                f"the {source}. SAC explores the whole range, so give finite ones with {BOUNDS_OPTIONS}.",
+            )
+            sources.append(source)
+            ends.append(bound)
+            break
+    low, high = ends
+    require(
+        (low <= high).all(),
+        f"The lower bound of action dimension {(low > high).argmax()} is above the upper.",
+    )
+    if "data" in sources:
+        log.info(
+            f"The action bounds are the data's own minimum {low.round(3).tolist()} and maximum "
+            f"{high.round(3).tolist()}. To choose others, set {BOUNDS_OPTIONS}."
+        )
+    return "user" if "user" in sources else sources[0], low, high
+
+
+def _check_choices(low: np.ndarray, high: np.ndarray, places: list[int]) -> None:
+    for place, first, last in zip(places, low, high, strict=True):
+        require(
+            first.is_integer() and last.is_integer() and max(-first, last) <= LARGEST_CHOICE,
+            f"Action dimension {place} is discrete, so its bounds must be whole numbers of at most "
+            f"{LARGEST_CHOICE:,} in size, not {first:g} and {last:g}.",
+        )
+    require(
+        (total := (high - low + 1).sum()) <= MOST_CHOICES,
+        f"The discrete actions have {total:,.0f} choices in all, and the limit is {MOST_CHOICES:,}. Split "
+        "them into several elements, as MultiDiscrete does.",
+    )

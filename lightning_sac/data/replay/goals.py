@@ -1,0 +1,162 @@
+"""Hindsight relabelling (Andrychowicz et al., 2017): a transition gets a goal that its episode reached."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from lightning_sac.core.batch import Batch, RewardSummary
+from lightning_sac.data.replay.samplers import ClientSampler, RowPool
+from lightning_sac.data.replay.storage import SampleWindow
+from lightning_sac.data.settings import RELABEL, GoalSettings
+from lightning_sac.errors import require
+
+CANDIDATES = 6
+"""For each row of a batch, so many are drawn to find those in which the achieved goal moves."""
+MISMATCH = 0.05
+"""The part of a batch whose rewards may differ from the computed ones. Rounding crosses thresholds."""
+
+
+class GoalTask(NamedTuple):
+    """An environment's functions from `[N, ...]` achieved and desired goals to `[N]` values.
+
+    Attributes:
+        achieved: The observation key of the achieved goal.
+        desired: That of the desired one.
+        example: Any goal, as `[1, ...]`.
+    """
+
+    achieved: str
+    desired: str
+    example: ndarray
+    reward: Callable[[ndarray, ndarray], ndarray]
+    terminated: Callable[[ndarray, ndarray], ndarray] | None
+
+
+class Hindsight:
+    """Relabels rows as they are read. It follows the stored links, so it needs no index of its own.
+
+    Attributes:
+        active: False once the task's rewards have turned out not to be the stored ones.
+        rewards: The size of the rewards at a goal, which the run itself may never have seen.
+    """
+
+    def __init__(
+        self, task: GoalTask, settings: GoalSettings, discount: float, rng: np.random.Generator
+    ) -> None:
+        self.task, self.settings, self.rng, self.active = task, settings, rng, True
+        best = float(task.reward(task.example, task.example)[0])
+        ends = task.terminated is not None and task.terminated(task.example, task.example)[0]
+        self.rewards = RewardSummary(0, abs(best) / (1 if ends else max(1 - discount, 0.01)), best, best)
+
+    def relabelled(self, pool: RowPool, window: SampleWindow) -> RowPool:
+        return pool._replace(read=partial(self._read, pool, window)) if self.active else pool
+
+    def moves(self, pool: RowPool, rows: ndarray) -> ndarray:
+        """`[B]` bool: whether a row's achieved goal later gets so far that the reward tells the two apart."""
+        columns, ahead, lengths = self._ahead(pool, rows)
+        frames = columns.observations[self.task.achieved]
+        now, end = _take(frames, ahead[0]), _take(frames, _take(columns.successor, ahead[-1]))
+        return (self.task.reward(now, end) != self.task.reward(end, end)) & (lengths > 0)
+
+    def _read(self, pool: RowPool, window: SampleWindow, rows: ndarray) -> Batch:
+        task, (columns, ahead, lengths) = self.task, self._ahead(pool, rows)
+        share = RELABEL if self.settings.relabel is None else self.settings.relabel
+        chosen = np.flatnonzero((self.rng.random(len(rows)) < share) & (lengths > 0))
+        if not len(chosen):
+            return pool.read(rows)
+        ahead, lengths = ahead[:, chosen], lengths[chosen]
+        achieved, desired = columns.observations[task.achieved], columns.observations[task.desired]
+        future = ahead[self.rng.integers(lengths), np.arange(len(chosen))]
+        goals = _take(achieved, _take(columns.successor, future))
+
+        # Each step of the n-step window, flat as `[steps * chosen, ...]`.
+        steps, shape = ahead[: window.n_step].ravel(), ahead[: window.n_step].shape
+        outcomes, old_goals = _take(achieved, _take(columns.successor, steps)), _take(desired, steps)
+        first = slice(len(chosen))
+        if not self._agrees(pool, _take(columns.rewards, steps[first]), outcomes[first], old_goals[first]):
+            return pool.read(rows)
+        new_goals, ends = np.concatenate([goals] * shape[0]), _take(columns.terminated, steps)
+        if task.terminated is not None:
+            ends = (ends & ~task.terminated(outcomes, old_goals)) | task.terminated(outcomes, new_goals)
+        ends, offsets = ends.reshape(shape), np.arange(shape[0])[:, None]
+        inside = (offsets < lengths) & (ends.cumsum(0) == ends)
+        rewards = task.reward(outcomes, new_goals).reshape(shape) * inside * window.discount**offsets
+
+        storage, places, reach = _located(pool, rows)
+        reach = np.full(len(rows), window.n_step) if reach is None else reach.copy()
+        reach[chosen] = inside.sum(0)
+        batch = storage.gather(places, window, reach)
+        changes = [(batch.reward, rewards.sum(0)), (batch.terminated, (ends & inside).any(0))]
+        changes += [(batch.observation[task.desired], goals), (batch.next_observation[task.desired], goals)]
+        for column, values in changes:
+            column[torch.from_numpy(chosen)] = torch.from_numpy(values).to(column)
+        return batch
+
+    def _ahead(self, pool: RowPool, rows: ndarray) -> tuple[Any, ndarray, ndarray]:
+        """The stored columns, `[steps, B]` rows that repeat where an episode ends, and the known outcomes."""
+        storage, places, reach = _located(pool, rows)
+        columns, ahead = storage.host or storage, [places]
+        for step in range(1, self.settings.horizon):
+            following = _take(columns.continuation, ahead[-1])
+            if reach is not None:
+                following = np.where(reach > step, following, ahead[-1])
+            if step % 4 == 1 and np.array_equal(following, ahead[-1]):
+                break
+            ahead.append(following)
+        stacked = np.stack(ahead)
+        unknown = _take(columns.successor, ahead[-1]) == ahead[-1]  # Logs may lack a final observation.
+        return columns, stacked, 1 + (stacked[1:] != stacked[:-1]).sum(0) - unknown
+
+    def _agrees(self, pool: RowPool, stored: ndarray, outcomes: ndarray, goals: ndarray) -> bool:
+        computed = self.task.reward(outcomes, goals)
+        differing = np.flatnonzero(np.abs(stored - computed) > 1e-4 + 1e-3 * np.abs(computed))
+        if len(differing) <= max(MISMATCH * len(stored), 1):
+            return True
+        cause = (
+            f"The {pool.name} rewards are not those of compute_reward: one is {stored[differing[0]]:g} where "
+            f"it gives {computed[differing[0]]:g}. A wrapper or action_repeat that changes rewards must "
+            "change compute_reward too."
+        )
+        give_up(self.settings, cause)
+        self.active = False
+        return False
+
+
+class GoalSampler(ClientSampler):
+    """Takes up to `goals.moving_share` of a batch from rows after which the achieved goal moves.
+
+    An arm that has yet to learn seldom touches the object. In all other rows the new goal is met already.
+    """
+
+    def __init__(self, hindsight: Hindsight) -> None:
+        self.hindsight = hindsight
+
+    def sample(self, pool: RowPool, count: int, rng: np.random.Generator) -> ndarray:
+        wanted = round(self.hindsight.settings.moving_share * count) if self.hindsight.active else 0
+        if not wanted:
+            return super().sample(pool, count, rng)
+        candidates = rng.permutation(super().sample(pool, CANDIDATES * count, rng))
+        moving = candidates[self.hindsight.moves(pool, candidates)][:wanted]
+        return np.append(moving, super().sample(pool, count - len(moving), rng))
+
+
+def give_up(settings: GoalSettings, cause: str) -> None:
+    """Raise if the user asked for relabelling, and else warn."""
+    require(settings.relabel is None, f"Goals cannot be relabelled. {cause}")
+    warnings.warn(f"Goals are not relabelled. {cause} To do without, set goals.relabel to 0.", stacklevel=2)
+
+
+def _located(pool: RowPool, rows: ndarray) -> tuple[Any, ndarray, ndarray | None]:
+    assert pool.locate is not None
+    return pool.locate(rows)
+
+
+def _take(column: Any, rows: ndarray) -> ndarray:
+    if isinstance(column, ndarray):
+        return column.take(rows, 0)
+    return column[torch.from_numpy(rows)].cpu().numpy()
