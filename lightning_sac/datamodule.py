@@ -70,7 +70,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         batch_size: Transitions in one update, on each rank.
         num_envs: Training environments on each rank.
         random_steps: Steps of random actions before the first update, over all ranks. By default 1,000 for
-            each dimension of the action, and at most 5,000.
+            each dimension of the action, and at most 5,000. A task with goals gets 10,000.
         max_env_steps: Stop after so many environment steps, over all ranks.
         eval_episodes: Episodes in one evaluation.
         updates_per_epoch: The length of an epoch. By default Lightning validates after each.

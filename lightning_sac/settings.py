@@ -89,6 +89,7 @@ class ActorSettings(NetworkSettings):
         std: A fixed standard deviation. None learns it.
         delay: Update the actor and the temperature on every so many critic updates.
         noise_hold: While exploring, keep each noise vector for a random number of steps up to this.
+            None is 8 on a task with goals, and else 1.
         q_reduction: Follow the minimum or the mean of the critics.
     """
 
@@ -98,14 +99,17 @@ class ActorSettings(NetworkSettings):
     soft_bounds: bool | None = None
     std: float | None = None
     delay: int = 2
-    noise_hold: int = 1
+    noise_hold: int | None = None
     q_reduction: Literal["min", "mean"] = "min"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.log_std_bounds[0] < self.log_std_bounds[1], "log_std_bounds must be [low, high].")
         require(self.std is None or self.std > 0, f"std must be positive, not {self.std}.")
-        require(1 <= self.noise_hold <= 10**6, f"noise_hold must be 1 to a million, not {self.noise_hold}.")
+        require(
+            self.noise_hold is None or 1 <= self.noise_hold <= 10**6,
+            f"noise_hold must be 1 to a million, not {self.noise_hold}.",
+        )
         require(self.delay >= 1, f"delay must be at least 1, not {self.delay}.")
 
     @property
@@ -120,7 +124,7 @@ class CriticSettings(NetworkSettings):
     Args:
         num_critics: The size of the ensemble.
         target_subset: Take the target's minimum over so many random critics. None takes all.
-        entropy_backup: Include the entropy bonus in the target.
+        entropy_backup: Include the entropy bonus in the target. None is true unless the task has goals.
         tau: The Polyak rate of the target networks. At 1 they equal the critics.
         bins: Predict a distribution over so many values. None predicts one value, by squared error.
         support: The bins span from minus this to plus this, in scaled rewards.
@@ -129,7 +133,7 @@ class CriticSettings(NetworkSettings):
 
     num_critics: int = 2
     target_subset: int | None = None
-    entropy_backup: bool = True
+    entropy_backup: bool | None = None
     tau: float = 0.02
     bins: int | None = 51
     support: float = 5.0
@@ -353,7 +357,11 @@ class Settings:
 
     def resolved(self, spec: DataSpec) -> "Settings":
         """With the choices made that depend on the data."""
-        offline, encoder = self.offline, self.encoder
+        offline, encoder, actor, critic = self.offline, self.encoder, self.actor, self.critic
+        if actor.noise_hold is None:  # An object moves only if the arm pushes one way for a while.
+            actor = replace(actor, noise_hold=8 if spec.goals else 1)
+        if critic.entropy_backup is None:  # The bonus would drown a sparse reward.
+            critic = replace(critic, entropy_backup=not spec.goals)
         if offline.adaptive is None:
             unconstrained = offline.cloning is None and not offline.cql
             offline = replace(offline, adaptive=spec.mode == "offline" and unconstrained)
@@ -365,12 +373,12 @@ class Settings:
             encoder = replace(encoder, shared=not self.privileged)
         # Later actions of a window are not the policy's. Online they are close; in logs they may not be.
         n_step = self.n_step or (3 if spec.mode == "online" else 1)
-        return replace(self, offline=offline, encoder=encoder, n_step=n_step)
+        return replace(self, offline=offline, encoder=encoder, actor=actor, critic=critic, n_step=n_step)
 
 
 RESOLVED = (
     *("n_step", "offline.cloning", "offline.adaptive", "encoder.target", "encoder.shared"),
-    "camera.architecture",
+    *("camera.architecture", "actor.noise_hold", "critic.entropy_backup"),
 )
 """The settings whose None is decided as a run starts. On loading, None means the stored value."""
 

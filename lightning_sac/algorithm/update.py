@@ -113,7 +113,7 @@ class Update:
         if actor_features is None:
             actor_features = self.features if agent.shared else agent.encoder(self.observation)
         head, noise, self.actor_features = agent.actor.head, self.draws.noise[1], actor_features
-        self.actor_output = output = agent.actor.output(actor_features, *allowed_in(self.observation))
+        self.actor_output = output = agent.actor.masked_output(actor_features, *allowed_in(self.observation))
         self.policy_action, self.log_prob = head.sample(output, noise)
         self.policy_mode = head.mode(output)
         with evaluating(agent.critic):

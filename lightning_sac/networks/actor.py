@@ -41,21 +41,26 @@ class Actor(nn.Module):
             head = ChoiceHead(choices, head)
         self.mlp, self.head = build_trunk(features, head.size, settings), head
 
-    def output(self, features: Tensor, allowed: Tensor | None = None) -> Tensor:
+    def output(self, features: Tensor) -> Tensor:
         """What the head reads: `[B, head.size]`, at full precision also under autocast."""
         output = self.mlp(features)
-        output = output.float() if output.element_size() < 4 else output
+        return output.float() if output.element_size() < 4 else output
+
+    def masked_output(self, features: Tensor, allowed: Tensor | None = None) -> Tensor:
+        output = self.output(features)
         return output if allowed is None else cast(ChoiceHead, self.head).masked(output, allowed)
 
     def forward(self, features: Tensor, noise: Tensor | None = None, allowed: Tensor | None = None) -> Tensor:
         """The action for standard normal `noise`; without noise, the deterministic one."""
         if noise is None:
-            return self.head.mode(self.output(features, allowed))
+            return self.head.mode(self.masked_output(features, allowed))
+        if allowed is None:  # A subclass that has no use for masks may override `sample` without them.
+            return self.sample(features, noise)[0]
         return self.sample(features, noise, allowed)[0]
 
     def sample(self, features: Tensor, noise: Tensor, allowed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """An action and its log-probability `[B]`, both differentiable."""
-        return self.head.sample(self.output(features, allowed), noise)
+        return self.head.sample(self.masked_output(features, allowed), noise)
 
     def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """With a Gaussian head: the mean and the log standard deviation, before the squash."""

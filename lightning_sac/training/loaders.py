@@ -81,7 +81,7 @@ class TrainingStream:
         for transform in self.transforms:
             transform.setup(data.spec)
         if online is not None:
-            envs, longest = online.collector.envs.count, self.learner.settings.actor.noise_hold
+            envs, longest = online.collector.envs.count, self.learner.settings.actor.noise_hold or 1
             self.noise = HeldNoise(envs, online.spec.action_size, longest, rng)
             self.trainer.should_stop |= online.finished
 

@@ -24,6 +24,15 @@ from lightning_sac.errors import EnvironmentFailure, require
 DEFAULT_CAPACITY = 1_000_000
 RANDOM_STEPS_PER_DIMENSION, MOST_RANDOM_STEPS = 1000, 5000
 """The default warm-up. After only 1,000 steps, a body with six joints often settles on a poor gait."""
+RANDOM_STEPS_WITH_GOALS = 10_000
+"""Hindsight needs some episodes in which the object moved, and a random arm seldom touches it."""
+
+
+def default_random_steps(spec: DataSpec, limit: int | None) -> int:
+    steps = min(RANDOM_STEPS_PER_DIMENSION * len(spec.action_low), MOST_RANDOM_STEPS)
+    if not spec.goals:
+        return steps
+    return max(steps, RANDOM_STEPS_WITH_GOALS if limit is None else min(RANDOM_STEPS_WITH_GOALS, limit // 2))
 
 
 class OnlineData:
@@ -51,7 +60,7 @@ class OnlineData:
         collector: Any = Collector,
     ) -> None:
         if random_steps is None:
-            random_steps = min(RANDOM_STEPS_PER_DIMENSION * len(spec.action_low), MOST_RANDOM_STEPS)
+            random_steps = default_random_steps(spec, limit)
         require(
             limit is None or limit > random_steps,
             f"max_env_steps is {limit}, so the run would end within its {random_steps} steps of random "

@@ -6,7 +6,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from lightning_sac import SAC, ReplayBuffer, ReplayDataModule, UsageError
+from lightning_sac import SAC, DataSpec, ReplayBuffer, ReplayDataModule, UsageError
+from lightning_sac.training.online import default_random_steps
 from tests.tasks.support import Line, onnx_outputs
 from tests.toys import Batches, fit, last, online, tiny, unit_box, write_indices
 
@@ -188,3 +189,23 @@ def test_it_learns_a_sparse_goal():
     data = ReplayDataModule(env=Point, gym={"max_episode_steps": 12}, random_steps=600, batch_size=64)
     (scores,) = fit(model, data, steps=1200).test(model, datamodule=data, verbose=False)
     assert scores["test/success_once"] >= 0.7
+
+
+def test_a_task_with_goals_has_defaults_of_its_own_which_yield_to_the_users():
+    goals, plain = (
+        DataSpec.from_spaces(space, unit_box(2)) for space in (Point.observation_space, unit_box(4))
+    )
+
+    def chosen(spec, **settings):
+        settings = SAC(spec=spec, **settings).settings
+        return settings.actor.noise_hold, settings.critic.entropy_backup
+
+    assert (chosen(goals), chosen(plain)) == ((8, False), (1, True))
+    assert chosen(goals, actor={"noise_hold": 1}, critic={"entropy_backup": True}) == (1, True)
+    assert [default_random_steps(goals, limit) for limit in (None, 50_000, 6000, 2500)] == [
+        10_000,
+        10_000,
+        3000,
+        2000,
+    ]
+    assert default_random_steps(plain, None) == 2000

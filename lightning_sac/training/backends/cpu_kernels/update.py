@@ -80,7 +80,7 @@ class CpuKernels(Eager):
         reward = rows(batch.reward).reshape(size) / self._reward_scale
         steps = 1 if batch.steps is None else rows(batch.steps).reshape(size)
         bootstrap = (1 - rows(batch.terminated).reshape(size)) * float32(settings.discount) ** steps
-        temperature = float32(math.exp(self._log_temperature[0]) * settings.critic.entropy_backup)
+        temperature = float32(math.exp(self._log_temperature[0]) * bool(settings.critic.entropy_backup))
 
         # The two passes share their input. A joint batch has room for both halves; else they take turns.
         inputs = self._critic.input
