@@ -55,7 +55,7 @@ class Case(NamedTuple):
 
 BLIND, WORKBENCH = "LightningSAC/PendulumWithoutVelocity-v0", "LightningSAC/Workbench-v0"
 success = partial(Case, metric="success", episodes=50)
-fetch = partial(success, target=0.9, every=40, updates=80_000, minutes=60, holds=True)
+fetch = partial(success, target=0.9, every=60, updates=80_000, minutes=60, holds=True)
 camera = partial(Case, "Pendulum-v1", -250, preset="pixels", every=20, minutes=20)
 CASES = {
     "cartpole": Case("CartPole-v1", 475),
@@ -77,7 +77,7 @@ def targets(
     bench: Bench,
     cases: Sequence[str] = ("cartpole", "acrobot", "lander", "hybrid", "masked", "history", "no_history"),
     learners: Sequence[str] = ("ours",),
-    seeds: Sequence[int] = (101, 102, 103),
+    seeds: Sequence[int] = (201, 202, 203),
     options: str = "{}",
 ) -> None:
     """Steps and seconds until the mean of three evaluations reaches a case's target.

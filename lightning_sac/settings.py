@@ -90,7 +90,8 @@ class ActorSettings(NetworkSettings):
         delay: Update the actor and the temperature on every so many critic updates.
         noise_hold: While exploring, keep each noise vector for a random number of steps up to this.
             None is 8 on a task with goals, and else 1.
-        q_reduction: Follow the minimum or the mean of the critics.
+        q_reduction: Follow the minimum or the mean of the critics. `auto` is the mean where the actions are
+            all discrete and there is no data set.
     """
 
     hidden: tuple[int, ...] = (64, 64)
@@ -100,7 +101,7 @@ class ActorSettings(NetworkSettings):
     std: float | None = None
     delay: int = 2
     noise_hold: int | None = None
-    q_reduction: Literal["min", "mean"] = "min"
+    q_reduction: Literal["auto", "min", "mean"] = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,7 +124,8 @@ class CriticSettings(NetworkSettings):
 
     Args:
         num_critics: The size of the ensemble.
-        target_subset: Take the target's minimum over so many random critics. None takes all.
+        target_subset: Take the target's minimum over so many random critics. None takes all. `auto` takes
+            one where the actions are all discrete and there is no data set, and else all.
         entropy_backup: Include the entropy bonus in the target. None is true unless the task has goals.
         tau: The Polyak rate of the target networks. At 1 they equal the critics.
         bins: Predict a distribution over so many values. None predicts one value, by squared error.
@@ -132,7 +134,7 @@ class CriticSettings(NetworkSettings):
     """
 
     num_critics: int = 2
-    target_subset: int | None = None
+    target_subset: int | Literal["auto"] | None = "auto"
     entropy_backup: bool | None = None
     tau: float = 0.02
     bins: int | None = 51
@@ -143,7 +145,7 @@ class CriticSettings(NetworkSettings):
         super().__post_init__()
         require(self.num_critics >= 1, f"num_critics must be at least 1, not {self.num_critics}.")
         require(
-            self.target_subset is None or 1 <= self.target_subset <= self.num_critics,
+            self.target_subset in (None, "auto", *range(1, self.num_critics + 1)),
             f"target_subset must be between 1 and num_critics ({self.num_critics}).",
         )
         require(0 < self.tau <= 1, f"tau must be in (0, 1], not {self.tau}.")
@@ -362,6 +364,12 @@ class Settings:
             actor = replace(actor, noise_hold=8 if spec.goals else 1)
         if critic.entropy_backup is None:  # The bonus would drown a sparse reward.
             critic = replace(critic, entropy_backup=not spec.goals)
+        # A few choices leave little to exploit, and the minimum then makes the policy too timid.
+        cautious = spec.continuous_size > 0 or spec.mode != "online"
+        if actor.q_reduction == "auto":
+            actor = replace(actor, q_reduction="min" if cautious else "mean")
+        if critic.target_subset == "auto":
+            critic = replace(critic, target_subset=None if cautious else 1)
         if offline.adaptive is None:
             unconstrained = offline.cloning is None and not offline.cql
             offline = replace(offline, adaptive=spec.mode == "offline" and unconstrained)
@@ -376,11 +384,12 @@ class Settings:
         return replace(self, offline=offline, encoder=encoder, actor=actor, critic=critic, n_step=n_step)
 
 
-RESOLVED = (
-    *("n_step", "offline.cloning", "offline.adaptive", "encoder.target", "encoder.shared"),
-    *("camera.architecture", "actor.noise_hold", "critic.entropy_backup"),
-)
-"""The settings whose None is decided as a run starts. On loading, None means the stored value."""
+RESOLVED = {
+    **dict.fromkeys(["n_step", "offline.cloning", "offline.adaptive", "encoder.target", "encoder.shared"]),
+    **dict.fromkeys(["camera.architecture", "actor.noise_hold", "critic.entropy_backup"]),
+    **dict.fromkeys(["actor.q_reduction", "critic.target_subset"], "auto"),
+}
+"""With this value, a setting is decided as a run starts. On loading, it means the stored one."""
 
 
 def discount_for(episode_length: int) -> float:

@@ -156,7 +156,7 @@ class Update:
         """What the actor follows at s, for one batch of actions or for several in a row."""
         critic, repeats = self.agent.critic, len(action) // len(self.features)
         q = critic.value(critic(self.features.repeat(repeats, 1) if repeats > 1 else self.features, action))
-        return q.amin(0) if self.agent.actor.settings.q_reduction == "min" else q.mean(0)
+        return q.mean(0) if self.agent.actor.settings.q_reduction == "mean" else q.amin(0)
 
     def _encode(self, joint: bool) -> tuple[Tensor, Tensor]:
         encoder = self.agent.critic_encoder

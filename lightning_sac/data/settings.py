@@ -62,14 +62,17 @@ class GoalSettings:
         horizon: The new goal is one of the next so many steps.
         moving_share: The default sampler takes this part of a batch from rows after which the achieved goal
             moves.
+        noise: Scales the noise on a new goal. At 1 it is about as wide as the reward's tolerance.
     """
 
     relabel: float | None = None
     horizon: int = 100
     moving_share: float = 0.5
+    noise: float = 1.0
 
     def __post_init__(self) -> None:
         for name in ("relabel", "moving_share"):
             value = getattr(self, name)
             require(0 <= (value or 0) <= 1, f"{name} must be in [0, 1], not {value}.")
         require(self.horizon >= 1, f"horizon must be at least 1, not {self.horizon}.")
+        require(self.noise >= 0, f"noise cannot be negative: {self.noise}.")

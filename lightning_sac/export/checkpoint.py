@@ -159,8 +159,8 @@ def with_choices(stored: dict[str, Any], chosen: dict[str, Any]) -> dict[str, An
     """A checkpoint's settings with the user's choices applied. Those that cannot be are refused."""
     wanted = merge(stored, chosen)
     before, after = dotted(stored), dotted(wanted)
-    for name in RESOLVED:
-        if after[name] is None:
+    for name, undecided in RESOLVED.items():
+        if after[name] == undecided:
             wanted = merge(wanted, nested(name, before[name]))
     # A callback adds parts during `fit`, so a model that names none has not chosen to do without.
     if not after["encoder.parts"]:

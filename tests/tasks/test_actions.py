@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -334,3 +335,24 @@ def test_a_persons_nested_action_is_the_one_that_is_stored():
 
     fit(tiny(), data := online(lambda: Helped(Strict("dict"))), steps=2)
     assert (data.replay.recording().actions == [1, 2, 3]).all()
+
+
+@pytest.mark.parametrize(
+    ("space", "mode", "expected"),
+    [
+        (spaces.Discrete(3), "online", ("mean", 1)),
+        (spaces.Discrete(3), "offline", ("min", None)),
+        (spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1)]), "online", ("min", None)),
+    ],
+)
+def test_only_choices_that_are_learned_online_do_without_the_minimum(space, mode, expected):
+    def chosen(model):
+        return model.settings.actor.q_reduction, model.settings.critic.target_subset
+
+    spec = replace(DataSpec.from_spaces(spaces.Box(-1, 1), space), mode=mode)
+    assert chosen(SAC(spec=spec)) == expected
+    own = SAC(spec=spec, actor={"q_reduction": "min"}, critic={"target_subset": None})
+    assert chosen(own) == ("min", None)
+    loaded = SAC(actor={"q_reduction": "auto"}, critic={"target_subset": "auto"})
+    loaded.load_state_dict(own.state_dict())
+    assert chosen(loaded) == ("min", None)

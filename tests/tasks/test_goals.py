@@ -7,6 +7,8 @@ import torch
 from gymnasium import spaces
 
 from lightning_sac import SAC, DataSpec, ReplayBuffer, ReplayDataModule, UsageError
+from lightning_sac.data.replay.goals import GoalTask, Hindsight
+from lightning_sac.data.settings import GoalSettings
 from lightning_sac.training.online import default_random_steps
 from tests.tasks.support import Line, onnx_outputs
 from tests.toys import Batches, fit, last, online, tiny, unit_box, write_indices
@@ -39,8 +41,9 @@ def drawn(data, steps=12, **settings):
     return {name: batches.column(pick).numpy().ravel() for name, pick in picks.items()}
 
 
-def lines(env=Line, **options):
-    return online(env, **{"random_steps": 60, "batch_size": 64} | options)
+def lines(env=Line, goals=None, **options):
+    """Without noise, so that a new goal shows the step that it comes from."""
+    return online(env, goals={"noise": 0} | (goals or {}), **{"random_steps": 60, "batch_size": 64} | options)
 
 
 def demonstrations(episodes=6):
@@ -75,6 +78,35 @@ def test_the_buffer_keeps_the_real_goals_and_relabelling_can_be_turned_off():
     assert (drawn(lines(goals={"relabel": 0}))["goal"] == -50).all()
     rows = drawn(lines(goals={"relabel": 1, "horizon": 2}))
     assert set(rows["goal"] - rows["x"]) == {1, 2}
+
+
+def test_most_noisy_goals_are_still_met_and_each_gets_its_own_reward():
+    rows = drawn(lines(goals={"relabel": 1, "horizon": 1, "noise": 1}), n_step=1)
+    met = np.abs(rows["goal"] - rows["next_x"]) < 0.5
+    assert met.mean() == pytest.approx(0.6, abs=0.1)
+    assert (rows["reward"] == met - 1).all()
+
+
+@pytest.mark.parametrize(
+    ("reward", "dtype", "expected"),
+    [
+        (
+            lambda a, b: -1.0 * (abs(a - b).max(1) > 0.05),
+            float,
+            0.05 / 0.84,
+        ),  # 60% lie within 0.84 deviations.
+        (lambda a, b: -1.0 * (abs(a - b).max(1) > 40), float, 40 / 0.84),
+        (lambda a, b: -1.0 * (abs(a - b).max(1) > 2), int, 0),
+        (lambda a, b: -1.0 * (a != b).any(1), float, 0),
+        (lambda a, b: -abs(a - b).sum(1), float, 0),
+        (lambda a, b: np.array([{1.0: 0}[goal] for goal in b.ravel()]), float, 0),
+    ],
+    ids=["narrow", "wide", "whole numbers", "exact", "dense", "listed goals"],
+)
+def test_the_noise_follows_the_rewards_tolerance(reward, dtype, expected):
+    task = GoalTask("achieved_goal", "desired_goal", np.ones((1, 1), dtype), reward, None)
+    hindsight = Hindsight(task, GoalSettings(), 0.9, np.random.default_rng(0))
+    assert hindsight.tolerance == pytest.approx(expected, rel=0.25)
 
 
 class Ending(Line):
@@ -114,7 +146,8 @@ def test_rows_in_which_the_goal_moves_are_favoured(share, moving):
 def test_demonstrations_are_relabelled_within_their_clients_rows(tmp_path):
     train = [row for row in range(36) if row % 6 < 4]
     splits = write_indices(tmp_path / "splits", train={0: train[:12], 1: train[12:]})
-    rows = drawn(ReplayDataModule(demonstrations(), eval_env=Line, index_dir=splits, goals={"relabel": 1}), 3)
+    goals = {"relabel": 1, "noise": 0}
+    rows = drawn(ReplayDataModule(demonstrations(), eval_env=Line, index_dir=splits, goals=goals), 3)
     assert set(rows["t"] + rows["goal"] - rows["x"]) == {1, 2, 3, 4}
     rows = drawn(lines(dataset=demonstrations(), goals={"relabel": 1}), 3)
     assert {*(rows["x"] // 100)} >= {7, 8, 9, 13}

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ CANDIDATES = 6
 """For each row of a batch, so many are drawn to find those in which the achieved goal moves."""
 MISMATCH = 0.05
 """The part of a batch whose rewards may differ from the computed ones. Rounding crosses thresholds."""
+STILL_MET = 0.6
+"""The part of the noisy goals that earn the same reward as the exact ones."""
 
 
 class GoalTask(NamedTuple):
@@ -43,6 +46,7 @@ class Hindsight:
     Attributes:
         active: False once the task's rewards have turned out not to be the stored ones.
         rewards: The size of the rewards at a goal, which the run itself may never have seen.
+        tolerance: The deviation of the noise under which a goal mostly stays met.
     """
 
     def __init__(
@@ -52,16 +56,18 @@ class Hindsight:
         best = float(task.reward(task.example, task.example)[0])
         ends = task.terminated is not None and task.terminated(task.example, task.example)[0]
         self.rewards = RewardSummary(0, abs(best) / (1 if ends else max(1 - discount, 0.01)), best, best)
+        self.tolerance = _tolerance(task, best)
 
     def relabelled(self, pool: RowPool, window: SampleWindow) -> RowPool:
         return pool._replace(read=partial(self._read, pool, window)) if self.active else pool
 
     def moves(self, pool: RowPool, rows: ndarray) -> ndarray:
-        """`[B]` bool: whether a row's achieved goal later gets so far that the reward tells the two apart."""
+        """`[B]` bool: whether a row's achieved goal later moves by more than a sensor's noise would."""
         columns, ahead, lengths = self._ahead(pool, rows)
         frames = columns.observations[self.task.achieved]
         now, end = _take(frames, ahead[0]), _take(frames, _take(columns.successor, ahead[-1]))
-        return (self.task.reward(now, end) != self.task.reward(end, end)) & (lengths > 0)
+        distance = np.abs(1.0 * end - now).reshape(len(rows), -1).max(1)
+        return (distance > self.tolerance / 5) & (lengths > 0)
 
     def _read(self, pool: RowPool, window: SampleWindow, rows: ndarray) -> Batch:
         task, (columns, ahead, lengths) = self.task, self._ahead(pool, rows)
@@ -73,6 +79,8 @@ class Hindsight:
         achieved, desired = columns.observations[task.achieved], columns.observations[task.desired]
         future = ahead[self.rng.integers(lengths), np.arange(len(chosen))]
         goals = _take(achieved, _take(columns.successor, future))
+        if self.tolerance and self.settings.noise:
+            goals = self._noisy(goals, _take(desired, ahead[0]) - _take(achieved, ahead[0]))
 
         # Each step of the n-step window, flat as `[steps * chosen, ...]`.
         steps, shape = ahead[: window.n_step].ravel(), ahead[: window.n_step].shape
@@ -96,6 +104,12 @@ class Hindsight:
         for column, values in changes:
             column[torch.from_numpy(chosen)] = torch.from_numpy(values).to(column)
         return batch
+
+    def _noisy(self, goals: ndarray, offsets: ndarray) -> ndarray:
+        """Goals near the edge of the tolerance make even a slight push count, for or against."""
+        # An element in which the real goals never differ from the achieved ones, such as a height, gets none.
+        deviation = self.settings.noise * np.minimum(self.tolerance, offsets.std(0) / 3)
+        return (goals + deviation * self.rng.standard_normal(goals.shape)).astype(goals.dtype)
 
     def _ahead(self, pool: RowPool, rows: ndarray) -> tuple[Any, ndarray, ndarray]:
         """The stored columns, `[steps, B]` rows that repeat where an episode ends, and the known outcomes."""
@@ -149,6 +163,21 @@ def give_up(settings: GoalSettings, cause: str) -> None:
     """Raise if the user asked for relabelling, and else warn."""
     require(settings.relabel is None, f"Goals cannot be relabelled. {cause}")
     warnings.warn(f"Goals are not relabelled. {cause} To do without, set goals.relabel to 0.", stacklevel=2)
+
+
+def _tolerance(task: GoalTask, best: float) -> float:
+    """It is 0 for goals that must be met exactly, for whole numbers and for a dense reward."""
+    if task.example.dtype.kind != "f":
+        return 0.0
+    goals = task.example.repeat(100, axis=0)
+    noise = np.random.default_rng(0).standard_normal(goals.shape).astype(goals.dtype)
+    tolerance = 0.0
+    with suppress(Exception):  # The user's function may refuse a goal that the task never sets.
+        for deviation in np.geomspace(1e-4, 1e3, 100).tolist():
+            if np.mean(task.reward(goals, goals + deviation * noise) == best) < STILL_MET:
+                return tolerance
+            tolerance = deviation
+    return 0.0
 
 
 def _located(pool: RowPool, rows: ndarray) -> tuple[Any, ndarray, ndarray | None]:
