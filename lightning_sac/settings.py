@@ -194,6 +194,7 @@ class EncoderSettings:
         class_path: Your own `nn.Module` for the whole observation, built as `cls(features, **init_args)`.
         init_args: Its further arguments.
         parts: Your own modules for some keys, each a dict of `keys`, `class_path` and `init_args`.
+        prediction: The weight of a loss under which the actor's encoder predicts the privileged vectors.
     """
 
     latent: int = 64
@@ -204,9 +205,11 @@ class EncoderSettings:
     init_args: dict[str, Any] = field(default_factory=dict)
     parts: list[dict[str, Any]] = field(default_factory=list)
     target: bool | None = None
+    prediction: float = 1.0
 
     def __post_init__(self) -> None:
         require(self.latent > 1 and self.channels > 0, "latent must be above 1 and channels positive.")
+        require(self.prediction >= 0, f"prediction cannot be negative: {self.prediction}.")
         for part in self.parts:
             known = {"keys", "class_path"} <= set(part) <= {"keys", "class_path", "init_args"}
             require(known, f"a part has keys, class_path and optionally init_args, not {list(part)}.")

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from lightning_sac import losses
 from lightning_sac.algorithm.choices import ChoiceEntropy
+from lightning_sac.algorithm.privileged import PrivilegedPrediction
 from lightning_sac.algorithm.terms import LossTerm
 from lightning_sac.algorithm.update import Losses, Phase, Update
 from lightning_sac.core.batch import Batch
-from lightning_sac.core.spec import DataSpec
-from lightning_sac.networks import ChoiceHead, evaluating
+from lightning_sac.networks import Agent, ChoiceHead, evaluating
 from lightning_sac.networks.agent import allowed_in
 from lightning_sac.settings import Settings
 
@@ -126,13 +126,15 @@ class Proximal(LossTerm):
         return self.weight / 2 * torch.stack(distances).sum()
 
 
-def terms_of(settings: Settings, spec: DataSpec) -> list[LossTerm]:
-    """The loss terms that discrete actions and the groups `offline` and `federation` ask for."""
-    offline, temperature = settings.offline, settings.temperature
+def terms_of(settings: Settings, agent: Agent) -> list[LossTerm]:
+    """The loss terms that discrete actions, privileged keys and the groups `offline` and `federation` ask for."""
+    offline, temperature, spec = settings.offline, settings.temperature, agent.spec
     terms: list[LossTerm] = []
     if spec.discrete_actions:
         target = None if spec.continuous_size else temperature.target_entropy
         terms.append(ChoiceEntropy(temperature.choice_entropy, target))
+    if agent.predictor is not None:
+        terms.append(PrivilegedPrediction(settings.encoder.prediction))
     if offline.cloning or offline.adaptive:
         terms.append(BehaviorCloning(offline.cloning or 0.0, offline.fade_steps))
     if offline.cql:

@@ -128,6 +128,7 @@ class Agent(PolicyNetwork):
         width: The number of features that the critics' encoder gives.
         actor_width: That of the actor's. It differs only with privileged keys.
         privileged: The normaliser of the keys that only the critics see, if there are any.
+        predictor: From the actor's features to the privileged keys in `predicted`, if its encoder learns.
         halted: True once a loss was not finite. From then on no weight changes.
     """
 
@@ -160,6 +161,10 @@ class Agent(PolicyNetwork):
         support = float(head.atoms[-1]) if isinstance(head, CategoricalHead) else settings.critic.support
         self.reward_scale = RewardScale(support, settings.discount)
         self.behavior = self.behavior_model(settings)
+        self.predicted = [key for key in self._hidden if features[key].kind == "vector"]
+        self.predictor = None
+        if self.predicted and settings.encoder.prediction and list(self.encoder.parameters()):
+            self.predictor = nn.Linear(self.actor_width, sum(features[key].size for key in self.predicted))
         self.register_buffer("halted", torch.tensor(False), persistent=False)
 
     @property

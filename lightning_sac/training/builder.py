@@ -215,7 +215,7 @@ class ModelBuilder:
 
     def _set_terms(self) -> None:
         """The user's come first, so that their weights' names do not depend on the settings."""
-        built_in = terms_of(self.model.settings, self.model.agent.spec)
+        built_in = terms_of(self.model.settings, self.model.agent)
         self.model.loss_terms = nn.ModuleList([*self._own_terms, *built_in])
 
     def _mark_own_policy(self, spec: DataSpec) -> None:

@@ -46,6 +46,36 @@ def test_the_actor_trains_its_own_camera_encoder_also_from_logs():
     assert (len(model.agent.encoder.parts), len(model.agent.critic_encoder.parts)) == (2, 3)
 
 
+class Lamp(Sampled):
+    """The camera shows how bright it is, and so does the key `level`."""
+
+    def __init__(self):
+        super().__init__(spaces.Dict(camera=spaces.Box(0, 255, (8, 8, 3), np.uint8), level=unit_box(1)))
+
+    def observe(self):
+        level = self.np_random.uniform(-1, 1, 1)
+        return {"camera": np.full((8, 8, 3), 127 * (1 + level), np.uint8), "level": level}
+
+    def reset(self, **options):
+        super().reset(**options)
+        return self.observe(), {}
+
+    def step(self, action):
+        return self.observe(), 0.0, False, True, {}
+
+
+def test_the_actors_encoder_learns_to_predict_them():
+    fit(
+        model := tiny(privileged=["level"], encoder={"channels": 2}),
+        online(Lamp, random_steps=100),
+        steps=150,
+    )
+    assert model.last_metrics["privileged_loss"] < 0.2  # A guess of the mean has 1.
+    spec = model.agent.spec
+    assert tiny(spec=spec, privileged=["level"], encoder={"prediction": 0}).agent.predictor is None
+    assert tiny(spec=DataSpec.from_spaces(SPACE, unit_box(1)), privileged=["object"]).agent.predictor is None
+
+
 def test_a_point_cloud_may_be_privileged():
     space = spaces.Dict(joints=unit_box(2), cloud=spaces.Sequence(unit_box(2), stack=True))
     data = online(partial(Sampled, space), gym={"max_points": 64})

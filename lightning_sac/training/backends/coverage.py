@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_sac import networks
 from lightning_sac.algorithm.choices import ChoiceEntropy
+from lightning_sac.algorithm.privileged import PrivilegedPrediction
 from lightning_sac.algorithm.regularizers import BehaviorCloning, ConservativeQ, Proximal
 from lightning_sac.core.batch import Batch
 from lightning_sac.networks import ensemble, mlp, normalizers
@@ -32,7 +33,7 @@ DERIVED = {
 STATIC = {
     *(*DERIVED, *mlp.ACTIVATIONS.values(), mlp.ResidualBlock, ensemble.EnsembleRMSNorm, normalizers.OneHot),
     *(JointEncoder, CameraEncoder, nn.Sequential, nn.Linear, nn.LayerNorm, nn.Conv2d, ConservativeQ),
-    *(networks.ChoiceHead, normalizers.ChoiceScaler, ChoiceEntropy),
+    *(networks.ChoiceHead, normalizers.ChoiceScaler, ChoiceEntropy, PrivilegedPrediction),
 }
 """The modules that do the same work on every update, so that a CUDA graph can replay it."""
 
