@@ -127,7 +127,7 @@ class Proximal(LossTerm):
 
 
 def terms_of(settings: Settings, agent: Agent) -> list[LossTerm]:
-    """The loss terms that discrete actions, privileged keys and the groups `offline` and `federation` ask for."""
+    """The terms for discrete actions, privileged keys, and the groups `offline` and `federation`."""
     offline, temperature, spec = settings.offline, settings.temperature, agent.spec
     terms: list[LossTerm] = []
     if spec.discrete_actions:
