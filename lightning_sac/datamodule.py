@@ -390,7 +390,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return None if envs is None else envs.spaces
 
     def _read(self, stage: str) -> tuple[EpisodeTable, Splits]:
-        recording, options = read_dataset(self.dataset, self.read, self.extras, self.image_size)
+        recording, options = read_dataset(
+            self.dataset, self.read, self.extras, self.image_size, rewarded=stage != "predict"
+        )
         self._growth = GrowthWatch(self.dataset)
         if self.trainer is None or self.trainer.precision != "64-true":
             check_float32(recording)

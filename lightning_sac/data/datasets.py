@@ -1,5 +1,6 @@
 """Reading whatever `ReplayDataModule` takes as `dataset`."""
 
+import logging
 import os
 import warnings
 from collections.abc import Sized
@@ -10,15 +11,21 @@ from typing import Any
 from lightning_sac.data import formats
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
+from lightning_sac.data.formats.source import success_columns
 from lightning_sac.data.map_style import read_map_style
 from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.errors import require
 
+log = logging.getLogger(__name__)
+
 
 def read_dataset(
-    dataset: Any, options: ReadOptions, extras: list[str], image_size: int | list[int] | None
+    dataset: Any, options: ReadOptions, extras: list[str], image_size: int | list[int] | None, rewarded: bool
 ) -> tuple[EpisodeTable, ReadOptions]:
-    """The rows with exactly these `extras`, and the options that they were read with."""
+    """The rows with exactly these `extras`, and the options that they were read with.
+
+    If they are to be `rewarded`, a file without rewards gives its success flag as such.
+    """
     if isinstance(dataset, str | os.PathLike):
         # Resizing while reading spares the memory of the large frames.
         options = replace(options, image_size=options.image_size or image_size, extras=extras or None)
@@ -26,6 +33,12 @@ def read_dataset(
             if image_size:  # `conform` resizes the others.
                 warnings.filterwarnings("ignore", "No observation is a uint8 image")
             recording = formats.read(os.fspath(dataset), options)
+            flags = success_columns(recording.metadata.columns)
+            if rewarded and recording.rewards is None and flags:
+                log.info(
+                    f"{dataset} has no rewards, so the reward is 1 where `{flags[0]}` is set, and else 0."
+                )
+                recording = formats.read(os.fspath(dataset), options := replace(options, reward=flags[0]))
     else:
         require(options == ReadOptions(), "The read options apply to files. Give them to ReplayBuffer.load.")
         if isinstance(dataset, ReplayBuffer):

@@ -32,6 +32,7 @@ READERS = {
     "robomimic": "robomimic:open_source",
     "hdf5": "flat:open_hdf5",
     "npz": "flat:open_npz",
+    "zarr": "zarr_reader:open_source",
 }
 WRITERS = {
     "replay": "replay:write",

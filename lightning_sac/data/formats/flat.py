@@ -44,7 +44,7 @@ def open_hdf5(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset
     file = hdf5.open_file(path, stack)
     columns = hdf5.find_columns(file, path)
     ours = bool(hdf5.take_group(columns, supplement.GROUP))
-    source = _source(path, "hdf5", columns, options)
+    source = open_columns(path, "hdf5", columns, options)
     if isinstance(flag := file.get("discrete_action"), h5py.Dataset) and not flag.shape:  # d3rlpy 1
         source = replace(source, metadata=replace(source.metadata, discrete_actions=[0] if flag[()] else []))
     if not ours:
@@ -65,7 +65,7 @@ def open_npz(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
             )
     if {"acts", "indices"} <= columns.keys():
         return _imitation(path, columns)
-    return _source(path, "npz", columns, options)
+    return open_columns(path, "npz", columns, options)
 
 
 def write(recording: EpisodeTable, path: Path) -> None:
@@ -86,7 +86,8 @@ def write(recording: EpisodeTable, path: Path) -> None:
         supplement.write(file, supplement.GROUP, recording, runs, names, finals=not complete)
 
 
-def _source(path: Path, format: str, columns: dict[str, Column], options: ReadOptions) -> OpenDataset:
+def open_columns(path: Path, format: str, columns: dict[str, Column], options: ReadOptions) -> OpenDataset:
+    """Arrays whose roles are known by their `NAMES`."""
     names = {role: _first(choices, columns) for role, choices in NAMES.items()}
     action = options.action if options.action in columns else names["actions"]
     if action not in columns:

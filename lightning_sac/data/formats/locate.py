@@ -2,6 +2,8 @@
 
 import os
 import re
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from lightning_sac.data.formats import minari_download
@@ -12,13 +14,18 @@ from lightning_sac.utils.files import PARTIAL_SUFFIX
 from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
-FILE_SUFFIXES = (*HDF5_SUFFIXES, ".npz")
+FILE_SUFFIXES = (*HDF5_SUFFIXES, ".npz", ".zarr.zip")
 MINARI_FILES = ("main_data.hdf5", "0/part-0.arrow", "0/part-0.parquet")
 # Minari's own loader takes the inner data folder, so people pass that as well as the one around it.
 FOLDER_MARKERS = {"replay.json": "replay", "meta/info.json": "lerobot"} | {
     folder + file: "minari" for folder in ("data/", "") for file in MINARI_FILES
 }
-KNOWN = "LeRobotDataset and Minari folders, flat HDF5, NPZ and robomimic files, and saved replay buffers"
+EPISODE_ENDS = "meta/episode_ends"
+ZARR_MARKERS = (f"{EPISODE_ENDS}/.zarray", f"{EPISODE_ENDS}/zarr.json")
+FOLDER_MARKERS |= dict.fromkeys(ZARR_MARKERS, "zarr")
+KNOWN = (
+    "LeRobotDataset, Minari and zarr folders, flat HDF5, NPZ and robomimic files, and saved replay buffers"
+)
 SEARCH_DEPTH, SEARCH_ENTRIES = 4, 5000
 MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
 
@@ -43,6 +50,13 @@ def folder_format(path: Path) -> str | None:
     return next((format for marker, format in FOLDER_MARKERS.items() if (path / marker).is_file()), None)
 
 
+def zarr_root(files: Iterable[str]) -> str | None:
+    """The folder that holds the zarr group among these files of an archive, with its slash."""
+    return next(
+        (file.removesuffix(end) for file in files for end in ZARR_MARKERS if file.endswith(end)), None
+    )
+
+
 def is_data_set(folder: Path) -> bool:
     """A stricter test than `folder_format`, for a folder that is about to be deleted."""
     format = folder_format(folder)
@@ -64,7 +78,8 @@ def _file_format(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"PK"):
-        return "npz"
+        with zipfile.ZipFile(path) as archive:
+            return "npz" if zarr_root(archive.namelist()) is None else "zarr"
     if h5py.is_hdf5(path):
         with h5py.File(path, "r") as file:
             if path.name == MINARI_FILES[0] and "episode_0" in file:
@@ -82,7 +97,9 @@ def _only_data_set(folder: Path) -> Path:
     level, found = [folder], []
     for _ in range(SEARCH_DEPTH):
         entries = [path for parent in level for path in sorted(parent.glob("[!.]*"))][:SEARCH_ENTRIES]
-        found += [path for path in entries if path.suffix.lower() in FILE_SUFFIXES or folder_format(path)]
+        found += [
+            path for path in entries if path.name.lower().endswith(FILE_SUFFIXES) or folder_format(path)
+        ]
         level = [
             path for path in entries if path.is_dir() and not folder_format(path) and path.name != "meta"
         ]
@@ -94,6 +111,8 @@ def _only_data_set(folder: Path) -> Path:
             f"{folder} has a metadata.json as Minari writes it, but no first episode, so it is not a data "
             "set or an incomplete one. If a download was interrupted, delete it and download it again."
         )
+    if not found and (folder / EPISODE_ENDS).is_dir():
+        raise UsageError(f"{folder} lacks zarr's hidden files, such as .zarray. Copy it again with them.")
     if not found:
         raise UsageError(
             f"{folder} is not a data set: it has none of {listing(FOLDER_MARKERS, 3)}. These can be read: "

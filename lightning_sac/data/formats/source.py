@@ -1,5 +1,6 @@
 """What a reader makes of a data set, before the user's options apply and before any image is decoded."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -66,9 +67,13 @@ class OpenDataset:
     missing: dict[str, str] = field(default_factory=dict)
 
     def success(self) -> np.ndarray | None:
-        """The success flag, under any of the names that it goes by."""
-        names = [name for name in self.columns if name.rpartition(".")[2] in ("success", "is_success")]
+        names = success_columns(self.columns)
         return read_flag(self.columns, names[0], self.metadata.source) if names else None
+
+
+def success_columns(names: Iterable[str]) -> list[str]:
+    """Those that a success flag goes by."""
+    return [name for name in names if name.rpartition(".")[2] in ("success", "is_success")]
 
 
 def first_rows(last: np.ndarray) -> np.ndarray:

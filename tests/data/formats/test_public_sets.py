@@ -24,6 +24,7 @@ SETS = {
     "lerobot_v20_gr00t_picknplace": (5, 2_096, 1.0),
     "lerobot_v30_pendulum_video": (3, 125, -223.00),
     "lerobot_v30_pendulum_image": (3, 125, -223.00),
+    "zarr_pusht": (206, 25_650, None),
     "lerobot_v21_tiny_image": (2, 6, None),
     "lerobot_v30_tiny_video": (2, 6, None),
 }
