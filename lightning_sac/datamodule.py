@@ -160,6 +160,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.extras = [extras] if isinstance(extras, str) else list(extras or self.read.extras or ())
         require(env is not None or collector is None, "A collector steps environments: give env too.")
         self.sampler: Sampler = build_part(sampler or ClientSampler, Sampler)
+        require(
+            type(self.sampler) is ClientSampler or self.goals.moving_share in (0, GoalSettings.moving_share),
+            "goals.moving_share applies to the default sampler alone. Leave out one of the two.",
+        )
         self.transforms = [build_part(transform, BatchTransform) for transform in transforms or ()]
         self.collector = collector or Collector
         resolved |= {
@@ -247,7 +251,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         given = GivenActions(*self.action_bounds, self.discrete_actions)
         spec = make_spec(spaces, recording, rows, given, self.frame_stack, self.image_size, self.history)
         mode: Any = "offline" if self.env is None else "online" if self.dataset is None else "mixed"
-        self.spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat)
+        goals = spec.goals and self.goals.relabel != 0
+        self.spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat, goals=goals)
         if self._eval_envs is not None:
             ObservationAdapter(self._eval_envs, self.spec)  # Raises now if the two environments differ.
         if recording is not None and splits is not None:
@@ -465,7 +470,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return stored.get("recency", 0.0) if stored else RECENCY  # Earlier releases sampled uniformly.
 
     def _hindsight(self, discount: float, rng: np.random.Generator) -> Hindsight | None:
-        if self.goals.relabel is None and self._saved and not self._saved[0].get("relabels"):
+        if self.goals == GoalSettings() and self._saved and not self._saved[0].get("relabels"):
             return None  # A run resumes as it was.
         task = goal_task(self._envs or self._eval_envs, self.spec, self.goals)
         return None if task is None else Hindsight(task, self.goals, discount, rng)

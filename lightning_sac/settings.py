@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from lightning_sac.core.options import to_plain
+from lightning_sac.core.options import dotted, to_plain
 from lightning_sac.core.parts import describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import require
@@ -412,3 +412,15 @@ def unused_settings(settings: Settings) -> list[str]:
             f"{name}.{k}" for k in keys if to_plain(getattr(group, k)) != to_plain(getattr(default, k))
         ]
     return unused
+
+
+def idle_settings(settings: Settings, spec: DataSpec, predicts: bool) -> list[str]:
+    """The changed settings for kinds of actions or keys that the task does not have."""
+    gaussian = "actor.squash actor.log_std_bounds actor.soft_bounds actor.std temperature.entropy_per_dim"
+    names = [
+        *(() if spec.continuous_size else gaussian.split()),
+        *(() if spec.discrete_actions else ["temperature.choice_entropy"]),
+        *(() if predicts or not settings.encoder.prediction else ["encoder.prediction"]),
+    ]
+    own, default = dotted(to_plain(settings)), dotted(to_plain(Settings()))
+    return [name for name in names if own[name] != default[name]]

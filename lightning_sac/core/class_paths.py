@@ -86,7 +86,7 @@ def _listed(path: str) -> Any:
     for module, names in OWN_CLASSES.items():
         if path.startswith("lightning_sac.") and name in names.split():
             return getattr(import_module(module), name)
-    if path.startswith("gymnasium.wrappers.") and name in WRAPPERS.split():
+    if path.startswith("gymnasium.wrappers.") and ".vector." not in path and name in WRAPPERS.split():
         return getattr(import_module("gymnasium.wrappers"), name, None)
     for prefix, module in LIBRARY_CLASSES.items():
         if path.startswith(prefix) and name in import_module(module).__all__:

@@ -133,6 +133,11 @@ def _discrete_in(recording: EpisodeTable, given: GivenActions) -> list[int]:
         bounded = any(end is not None for end in (given.low, given.high, metadata.action_low))
         few = actions.dtype.kind in "iub" and np.ptp(actions.astype(float), axis=0).max() < FEW_CHOICES
         discrete = list(range(prod(actions.shape[1:]))) if few and not bounded else []
+        if few and bounded and given.discrete is None:
+            log.info(
+                f"The integer actions of {metadata.source} have bounds, so they are taken as continuous. "
+                f"If they are choices, give their places as {DISCRETE_OPTION}."
+            )
     if discrete and given.discrete is None:
         log.info(
             f"The actions {discrete} of {metadata.source} are taken as discrete choices. To treat them as "

@@ -50,6 +50,15 @@ def make_spec(
         )
         features = features | {key: replace(f, shape=(frame_stack, *f.shape)) for key, f in images.items()}
     spec = DataSpec(features, frame_stack=frame_stack, **actions)
+    if spaces is None:
+        spec = _with_masked_choices(spec)
+    else:
+        masks = replace(spec, observations=spaces.observations).mask_keys
+        require(
+            len(masks) <= len(spec.mask_keys),
+            f"The environment has {', '.join(masks)} and the data set does not, so the policy would make "
+            "forbidden choices. Record the mask, and if you give read.keys, name it there.",
+        )
     ActionMask(spec)  # Raises now if a mask does not fit the actions.
     goals = spec.goal_keys is not None and GOAL_OFFSET not in features
     return replace(_with_history(spec, history) if history > 1 else spec, goals=goals)
@@ -64,6 +73,16 @@ def conform(recording: EpisodeTable, spec: DataSpec) -> EpisodeTable:
     }
     actions = recording.actions.reshape(recording.num_rows, *spec.action_shape)
     return replace(recording, observations=observations, actions=actions)
+
+
+def _with_masked_choices(spec: DataSpec) -> DataSpec:
+    """Logs may lack some choices. The mask of a single one shows how many there are, from 0."""
+    if spec.bounds_from != "data" or len(spec.action_low) != 1 or len(spec.mask_keys) != 1:
+        return spec
+    count = spec.observations[spec.mask_keys[0]].size
+    if spec.action_low[0] < 0 or spec.action_high[0] >= count:
+        return spec
+    return replace(spec, action_low=[0.0], action_high=[count - 1.0])
 
 
 def _with_history(spec: DataSpec, steps: int) -> DataSpec:

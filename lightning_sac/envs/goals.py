@@ -13,6 +13,7 @@ from lightning_sac.core.observations import example_batch
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.replay.goals import GoalTask, give_up
 from lightning_sac.data.settings import GoalSettings
+from lightning_sac.envs.rollout import ObservationAdapter
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import require
 
@@ -35,15 +36,22 @@ def goal_task(envs: Environments | None, spec: DataSpec, settings: GoalSettings)
         env = env.envs[0]
     achieved, desired = spec.goal_keys
     goals = example_batch({achieved: spec.observations[achieved]}, 7)[achieved]
+    if (dtype := envs.dtypes[ObservationAdapter(envs, spec).names[achieved]]).kind != "f":
+        goals = goals.round().astype(dtype)
+    name, terminated = "compute_reward", None
     try:
-        reward = _batched(_method(env, "compute_reward"), goals, float)
+        reward = _batched(_method(env, name), goals, float)
+        if _has(env, name := "compute_terminated"):
+            with suppress(NotImplementedError):
+                terminated = _batched(_method(env, name), goals, bool)
     except Exception as error:  # It is the user's code.
-        give_up(settings, f"compute_reward(achieved, desired, {{}}) fails: {type(error).__name__}: {error}.")
+        give_up(settings, f"{name}(achieved, desired, {{}}) fails: {type(error).__name__}: {error}.")
         return None
-    terminated = None
-    with suppress(AttributeError, NotImplementedError, KeyError):
-        terminated = _batched(_method(env, "compute_terminated"), goals, bool)
     return GoalTask(achieved, desired, goals[:1], reward, terminated)
+
+
+def _has(env: Any, name: str) -> bool:
+    return env.has_wrapper_attr(name) if hasattr(env, "has_wrapper_attr") else hasattr(env, name)
 
 
 def _method(env: Any, name: str) -> Callable[..., Any]:

@@ -204,6 +204,11 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
         + (f" Its history was {model.history}." if model.history != data.history else ""),
     )
     _refuse_other_choices(model, data)
+    require(
+        len(data.mask_keys) <= len(model.mask_keys),
+        f"The model was trained without {', '.join(data.mask_keys)}, so it would make forbidden choices. "
+        "Start a new run.",
+    )
     if data.bounds_from == "environment" and model.action_repeat != data.action_repeat:
         warnings.warn(
             f"The model was trained to hold each action for {model.action_repeat} steps, but "

@@ -45,7 +45,7 @@ class PolicyNetwork(nn.Module):
         if camera.backbone and camera.frozen and spec.image_keys:
             self.cameras = FrozenCameras(spec, camera.architecture)
             derived |= self.cameras.features
-        self._goal_keys = spec.goal_keys if spec.goals else None
+        self._goal_keys = spec.goal_keys if spec.goals and not settings.encoder.class_path else None
         if self._goal_keys:
             derived[GOAL_OFFSET] = Feature(spec.observations[self._goal_keys[0]].shape)
         methods: dict[str, Any] = dict.fromkeys(derived, "running")
@@ -58,6 +58,10 @@ class PolicyNetwork(nn.Module):
         )
         self.action_scaler = ChoiceScaler(spec) if spec.discrete_actions else ActionScaler(spec)
         parts = [part for part in settings.encoder.parts if hidden.keys().isdisjoint(part["keys"])]
+        for keys in (part["keys"] for part in settings.encoder.parts if part not in parts):
+            require(
+                hidden.keys() >= {*keys}, f"The encoder part for {keys} mixes privileged keys with others."
+            )
         self.encoder = build_encoder(self.normalizer.features, replace(settings.encoder, parts=parts), camera)
         self.width = self.actor_width = output_size(self.encoder, self.normalizer.features)
         self.actor = Actor(self.width, spec.action_size, settings.actor, spec.choices)

@@ -26,7 +26,7 @@ from lightning_sac.export.checkpoint import Header, refuse_changes, refuse_other
 from lightning_sac.networks.agent import PolicyNetwork, target_copy
 from lightning_sac.networks.encoders.backbone import load_pretrained
 from lightning_sac.networks.pretrained import architecture_of
-from lightning_sac.settings import PART_SETTINGS, Settings, discount_for, unused_settings
+from lightning_sac.settings import PART_SETTINGS, Settings, discount_for, idle_settings, unused_settings
 from lightning_sac.training import compat
 from lightning_sac.training.protocols import overrides
 
@@ -197,6 +197,8 @@ class ModelBuilder:
             described = nested("camera.architecture", architecture_of(camera.backbone))
             self._apply(merge(to_plain(self.model.settings), described))
         self._build(spec)
+        if idle := idle_settings(self.model.settings, spec, self.model.agent.predictor is not None):
+            rank_zero_warn(f"These settings do not apply to this task: {', '.join(idle)}.")
         if camera.backbone:
             load_pretrained(self.model.agent, camera.backbone)
 
@@ -232,7 +234,7 @@ class ModelBuilder:
         agent, architecture = self.model.agent, self.model.settings.camera.architecture
         self._apply(merge(self.chosen, nested("camera.architecture", architecture)))
         agent.spec, settings = replace(agent.spec, mode=spec.mode), self.model.settings.resolved(spec)
-        agent.behavior = agent.behavior_model(settings)
+        agent.behavior, agent.actor.settings = agent.behavior_model(settings), settings.actor
 
     def _warn_of_other_class(self, header: Header) -> None:
         if header.subclass is None:

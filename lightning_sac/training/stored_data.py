@@ -73,6 +73,8 @@ def without_code(
 ) -> dict[str, Any]:
     """`data` for a user who does not trust it. What they have `given` replaces the stored value."""
     own = {name for name, value in dotted(given).items() if value is not None}
+    if dotted(given).get("gym.wrappers") and "gym" in data:
+        data = data | {"gym": data["gym"] | {"wrappers": []}}
     refuse_untrusted(data, {*trusted, *find_class_paths(given)})
     for name, value in dotted(data).items():
         if name in ("env", "eval_env"):

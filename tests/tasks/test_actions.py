@@ -356,3 +356,41 @@ def test_only_choices_that_are_learned_online_do_without_the_minimum(space, mode
     loaded = SAC(actor={"q_reduction": "auto"}, critic={"target_subset": "auto"})
     loaded.load_state_dict(own.state_dict())
     assert chosen(loaded) == ("min", None)
+
+
+def test_the_actor_follows_the_minimum_once_a_model_from_spaces_meets_logs():
+    fit(tiny(), source := online(partial(Strict, "discrete")), steps=1)
+    fit(model := tiny(spec=source.spec), ReplayDataModule(source.replay, batch_size=4), steps=1)
+    assert model.agent.actor.settings.q_reduction == model.settings.actor.q_reduction == "min"
+
+
+def test_a_mask_is_never_dropped(tmp_path):
+    run = fit(tiny(), free := online(WORKBENCH), tmp_path, steps=1)
+    shared = {"gym": {"kwargs": {"shared": True}}}
+    with pytest.raises(UsageError, match="has action_mask and the data set does not"):
+        ReplayDataModule(free.replay, eval_env=WORKBENCH, **shared).setup()
+    with pytest.raises(UsageError, match="trained without action_mask"):
+        trainer().test(SAC(), datamodule=online(WORKBENCH, **shared), ckpt_path=last(run))
+
+
+@pytest.mark.parametrize("format", ["replay", "hdf5", "minari"])
+def test_a_mask_tells_how_many_choices_the_integers_of_any_saved_log_have(tmp_path, format):
+    buffer, seen = ReplayBuffer(4), {"x": np.zeros(2, np.float32), "action_mask": np.ones(6, np.int8)}
+    for action in (1, 2, 4, 2):
+        buffer.add(seen, action, 1.0, seen, True)
+    buffer.save(tmp_path / "logs-v0", format=format)
+    (data := ReplayDataModule(tmp_path / "logs-v0")).setup()
+    assert (data.spec.action_low, data.spec.choices) == ([0], [6])
+
+
+@pytest.mark.parametrize(
+    ("space", "settings", "name"),
+    [
+        (spaces.Discrete(2), {"actor": {"std": 0.1}}, "actor.std"),
+        (unit_box(1), {"temperature": {"choice_entropy": 0.1}}, "temperature.choice_entropy"),
+        (unit_box(1), {"encoder": {"prediction": 2.0}}, "encoder.prediction"),
+    ],
+)
+def test_a_setting_that_the_task_has_no_use_for_is_named(space, settings, name):
+    with pytest.warns(UserWarning, match=f"do not apply to this task: {name}"):
+        SAC(spec=DataSpec.from_spaces(unit_box(1), space), **settings)

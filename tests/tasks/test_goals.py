@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import partial
 
 import gymnasium as gym
@@ -8,6 +9,7 @@ from gymnasium import spaces
 
 from lightning_sac import SAC, DataSpec, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.data.replay.goals import GoalTask, Hindsight
+from lightning_sac.data.replay.samplers import RowPool
 from lightning_sac.data.settings import GoalSettings
 from lightning_sac.training.online import default_random_steps
 from tests.tasks.support import Line, onnx_outputs
@@ -177,7 +179,7 @@ def test_settings_without_a_goal_task_are_refused():
 
 def test_a_run_that_did_not_relabel_resumes_so(tmp_path):
     run = fit(tiny(), lines(goals={"relabel": 0}), tmp_path, steps=2)
-    fit(SAC(), lines(), tmp_path, 4, last(run), callbacks=[batches := Batches()])
+    fit(SAC(), lines(goals={"noise": 1}), tmp_path, 4, last(run), callbacks=[batches := Batches()])
     assert (batches.column(lambda batch: batch.observation["desired_goal"]) == -50).all()
 
 
@@ -242,3 +244,46 @@ def test_a_task_with_goals_has_defaults_of_its_own_which_yield_to_the_users():
         2000,
     ]
     assert default_random_steps(plain, None) == 2000
+
+
+def test_without_relabelling_goals_are_keys_like_any_other():
+    fit(model := tiny(), lines(goals={"relabel": 0}), steps=1)
+    assert (model.agent.width, model.settings.actor.noise_hold) == (3, 1)
+    own = {"class_path": "lightning_sac.networks.Concatenate"}
+    assert tiny(spec=DataSpec.from_spaces(Line.observation_space, unit_box(1)), encoder=own).agent.width == 3
+
+
+def test_whole_numbers_get_no_noise():
+    class Grid(Line):
+        observation_space = spaces.Dict(
+            dict.fromkeys(Line.observation_space, spaces.Box(-99, 9999, (1,), int))
+        )
+
+        def observe(self):
+            return {key: np.asarray(value, int) for key, value in super().observe().items()}
+
+    rows = drawn(lines(Grid, goals={"relabel": 1, "horizon": 1, "noise": 1}), 3)
+    assert (rows["goal"] == rows["x"] + 1).all()
+
+
+def test_a_compute_terminated_that_fails_is_named():
+    class NeedsInfo(Line):
+        def compute_terminated(self, achieved, desired, info):
+            return info["fallen"]
+
+    with pytest.warns(UserWarning, match="not relabelled. compute_terminated.*fallen"):
+        fit(tiny(), lines(NeedsInfo), steps=1)
+
+
+@pytest.mark.parametrize(("stored", "agrees"), [(1, True), (0, True), (10, False), (0.1, False)])
+def test_one_success_with_another_reward_shows_a_wrapper_unless_rounding_explains_it(stored, agrees):
+    task = GoalTask("a", "d", np.ones((1, 1)), lambda a, b: 1.0 * (a == b).all(1), None)
+    hindsight = Hindsight(task, GoalSettings(relabel=1), 0.9, np.random.default_rng(0))
+    outcomes, rewards = np.arange(100.0)[:, None], np.append(stored, np.zeros(99))
+    with nullcontext() if agrees else pytest.raises(UsageError, match=f"one is {stored} where it gives 1"):
+        assert hindsight._agrees(RowPool("online", range(100), 100, None), rewards, outcomes, 0 * outcomes)
+
+
+def test_moving_share_is_refused_beside_another_sampler():
+    with pytest.raises(UsageError, match="default sampler alone"):
+        lines(goals={"moving_share": 0.3}, sampler="lightning_sac.data.PrioritizedSampler")

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError, cli
+from lightning_sac.core.class_paths import path_of, resolve_class
 from tests.toys import At, Counter, differing, fit, last, tiny, unit_box, weights, write_indices
 
 
@@ -111,6 +112,14 @@ def test_the_command_takes_a_factory_and_wrappers_and_stores_them(capsys):
     )
     cli.main(["collect", "logs", "--ckpt_path=last", "--episodes=1", "--trust"])
     assert ReplayBuffer.load("logs").recording().rewards.tolist() == [2, 4]
+    cli.main(
+        [
+            "test",
+            "--ckpt_path=last",
+            task[0],
+            f"--data.gym.wrappers=[{limit}, tests.tasks.test_together.Doubled]",
+        ]
+    )
     for command in (["test", "--data.env=Pendulum-v1"], ["collect", "more", "--env=Pendulum-v1"]):
         with pytest.raises(SystemExit) as refusal:
             cli.main([*command, "--ckpt_path=last"])
@@ -140,3 +149,8 @@ def test_gymnasiums_plain_wrappers_need_no_trust(tmp_path):
 def test_a_wrapper_that_does_not_fit_is_named(wrapper, message):
     with pytest.raises(UsageError, match=message):
         ReplayDataModule(env="CartPole-v1", gym={"wrappers": [wrapper]}).setup()
+
+
+def test_a_vector_wrapper_is_not_taken_for_its_namesake():
+    for path in ("gymnasium.wrappers.vector.ClipReward", path_of(gym.wrappers.vector.ClipReward)):
+        assert resolve_class(path) is gym.wrappers.vector.ClipReward

@@ -22,10 +22,10 @@ def encode_metadata(metadata: Metadata) -> dict[str, Any]:
         "fps": None if metadata.fps is None else float(metadata.fps),
         "env_id": metadata.env_id,
         "tasks": list(metadata.tasks),
+        "discrete_actions": metadata.discrete_actions,
     }
     if metadata.discrete_actions or metadata.action_parts:
-        record["version"], record["discrete_actions"] = EXTENDED, metadata.discrete_actions
-        record["action_parts"] = to_plain(metadata.action_parts)
+        record |= {"version": EXTENDED, "action_parts": to_plain(metadata.action_parts)}
     return record
 
 

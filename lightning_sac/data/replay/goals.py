@@ -79,7 +79,7 @@ class Hindsight:
         achieved, desired = columns.observations[task.achieved], columns.observations[task.desired]
         future = ahead[self.rng.integers(lengths), np.arange(len(chosen))]
         goals = _take(achieved, _take(columns.successor, future))
-        if self.tolerance and self.settings.noise:
+        if self.tolerance and self.settings.noise and goals.dtype.kind == "f":
             goals = self._noisy(goals, _take(desired, ahead[0]) - _take(achieved, ahead[0]))
 
         # Each step of the n-step window, flat as `[steps * chosen, ...]`.
@@ -128,9 +128,13 @@ class Hindsight:
 
     def _agrees(self, pool: RowPool, stored: ndarray, outcomes: ndarray, goals: ndarray) -> bool:
         computed = self.task.reward(outcomes, goals)
-        differing = np.flatnonzero(np.abs(stored - computed) > 1e-4 + 1e-3 * np.abs(computed))
+        differing = np.flatnonzero(~_close(stored, computed))
         if len(differing) <= max(MISMATCH * len(stored), 1):
-            return True
+            # Successes may be few. Rounding turns one into a failure, but never into a third value.
+            met = computed == self.rewards.highest
+            known = _close(stored[differing, None], computed).any(1) | met.all()
+            if not len(differing := differing[met[differing] & ~known]):
+                return True
         cause = (
             f"The {pool.name} rewards are not those of compute_reward: one is {stored[differing[0]]:g} where "
             f"it gives {computed[differing[0]]:g}. A wrapper or action_repeat that changes rewards must "
@@ -163,6 +167,10 @@ def give_up(settings: GoalSettings, cause: str) -> None:
     """Raise if the user asked for relabelling, and else warn."""
     require(settings.relabel is None, f"Goals cannot be relabelled. {cause}")
     warnings.warn(f"Goals are not relabelled. {cause} To do without, set goals.relabel to 0.", stacklevel=2)
+
+
+def _close(stored: ndarray, computed: ndarray) -> ndarray:
+    return np.abs(stored - computed) <= 1e-4 + 1e-3 * np.abs(computed)
 
 
 def _tolerance(task: GoalTask, best: float) -> float:
