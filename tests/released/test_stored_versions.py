@@ -10,6 +10,7 @@ import torch
 from lightning_sac import SAC, Policy, ReplayDataModule
 from lightning_sac.export.checkpoint import VERSION
 from tests.released import kinds
+from tests.tasks.test_together import TASK, Everything
 from tests.toys import fit
 
 
@@ -63,3 +64,15 @@ def test_it_keeps_its_discount_and_its_schedule(stored, tmp_path):
     saved = torch.load(path, weights_only=True)["hyper_parameters"]
     fit(model := SAC(), ReplayDataModule.load_from_checkpoint(path), tmp_path, steps=5, ckpt_path=path)
     assert (model.settings.discount, model.settings.schedule.updates) == (0.99, saved["schedule"]["updates"])
+
+
+def test_a_model_with_choices_goals_a_history_and_privileged_keys_acts_and_resumes(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "version_3" / "choices", tmp_path / "stored")
+    path, answers = folder / "last.ckpt", json.loads((folder / "answers.json").read_text())
+    policy = Policy.load(path)
+    for step in answers["steps"]:
+        action = policy(step["observation"])
+        assert (action["gear"], *action["push"]) == pytest.approx((step["gear"], *step["push"]), abs=1e-5)
+    data = ReplayDataModule(env=Everything, random_steps=10, **TASK)
+    assert fit(SAC(), data, tmp_path, steps=5, ckpt_path=path).global_step == 5
+    assert data.replay.recording().actions[:13].tolist() == answers["actions"]
