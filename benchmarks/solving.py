@@ -147,7 +147,10 @@ def solve(case: str, learner: str, seed: int, options: str) -> list[dict[str, An
         envs[0].action_space.seed(seed)
         goes_on(lambda seen: np.array([envs[0].action_space.sample() for _ in seen]), 0, last=True)
     else:
-        zoo.learn(learner, task.env, seed, goes_on)
+        act, steps = zoo.learn(learner, task.env, seed, goes_on)
+        for _ in range(SUSTAINED):  # A run that the Zoo's length has ended keeps its last policy.
+            if _reached(judge.rows, task.target) is None:
+                goes_on(act, steps, last=True)
     return judge.rows
 
 

@@ -37,8 +37,11 @@ SETTINGS: dict[tuple[str, str], dict[str, Any]] = {
 Act = Callable[[np.ndarray], np.ndarray]
 
 
-def learn(algorithm: str, env: str, seed: int, goes_on: Callable[[Act, int], bool]) -> None:
-    """`goes_on` gets the policy and the steps so far, on every step. The Zoo's own length ends a run too."""
+def learn(algorithm: str, env: str, seed: int, goes_on: Callable[[Act, int], bool]) -> tuple[Act, int]:
+    """`goes_on` gets the policy and the steps so far, on every step. The Zoo's own length ends a run too.
+
+    Returns the last policy and its steps.
+    """
     import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
@@ -54,3 +57,4 @@ def learn(algorithm: str, env: str, seed: int, goes_on: Callable[[Act, int], boo
         return model.predict(seen, deterministic=True)[0]
 
     model.learn(steps, callback=lambda *_: goes_on(act, model.num_timesteps))
+    return act, model.num_timesteps
