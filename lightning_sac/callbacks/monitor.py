@@ -120,7 +120,7 @@ def _warn_of_values(metrics: dict[str, float], seen: RewardSummary, learner: Lea
     bonus = (
         metrics["temperature"] * max(abs(metrics.get("entropy", 0)), learner.agent.spec.action_size) * scale
     )
-    slack = VALUE_SLACK * (high - low) + bonus * horizon * settings.critic.entropy_backup
+    slack = VALUE_SLACK * (high - low) + (bonus * horizon if settings.critic.entropy_backup else 0)
     if low - slack <= metrics["q"] <= high + slack:
         return False
     warnings.warn(

@@ -167,7 +167,8 @@ class Agent(PolicyNetwork):
         self.behavior = self.behavior_model(settings)
         self.predicted = [key for key in self._hidden if features[key].kind == "vector"]
         self.predictor = None
-        if self.predicted and settings.encoder.prediction and list(self.encoder.parameters()):
+        encoder_learns = len(list(self.encoder.parameters())) > 0
+        if self.predicted and settings.encoder.prediction and encoder_learns:
             self.predictor = nn.Linear(self.actor_width, sum(features[key].size for key in self.predicted))
         self.register_buffer("halted", torch.tensor(False), persistent=False)
 

@@ -31,7 +31,7 @@ def default_optimizers(agent: Agent, settings: Settings) -> list[Optimizer]:
 
 def main_networks(agent: Agent) -> tuple[nn.Module, nn.Module]:
     """The critics with their encoder, and the actor with its encoder if that is another."""
-    actor = [agent.actor] if agent.shared else [agent.encoder, agent.actor]
+    actor: list[nn.Module] = [agent.actor] if agent.shared else [agent.encoder, agent.actor]
     actor += [] if agent.predictor is None else [agent.predictor]
     return nn.ModuleList([agent.critic_encoder, agent.critic]), nn.ModuleList(actor)
 
