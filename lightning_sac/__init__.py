@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from lightning_sac.knn import knn_graph
     from lightning_sac.module import SAC
     from lightning_sac.policy import Policy
+    from lightning_sac.ranking import rank
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "load_public_indices",
     "losses",
     "presets",
+    "rank",
 ]
 
 # Names resolve on first use, so that running a policy or reading a data set does not import Lightning.
@@ -59,6 +61,7 @@ __getattr__, __dir__ = lazy_exports(
         "Update": ".algorithm",
         "losses": ".losses",
         "presets": ".presets",
+        "rank": ".ranking",
         "GraphEncoder": ".callbacks.graph",
         "Policy": ".policy",
         "ReplayBuffer": ".data.replay.buffer",

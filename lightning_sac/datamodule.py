@@ -20,6 +20,7 @@ from lightning_sac.core.batch import Batch, Episodes
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import NOT_STORED, as_group, merge, to_plain
 from lightning_sac.core.parts import build_part, describe_part
+from lightning_sac.core.spec import state_keys
 from lightning_sac.data import formats
 from lightning_sac.data.action_spec import GivenActions, check_actions
 from lightning_sac.data.clients.origin import warn_of_other_data
@@ -37,6 +38,7 @@ from lightning_sac.data.replay.samplers import ClientSampler, Sampler
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.data.settings import RECENCY, BufferSettings, GoalSettings, SamplingSettings
+from lightning_sac.data.smoothness import is_smooth
 from lightning_sac.envs.collector import Collector
 from lightning_sac.envs.goals import goal_task
 from lightning_sac.envs.rollout import ObservationAdapter, play
@@ -253,6 +255,14 @@ class ReplayDataModule(LightningDataModule, DataSource):
         mode: Any = "offline" if self.env is None else "online" if self.dataset is None else "mixed"
         goals = spec.goals and self.goals.relabel != 0
         self.spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat, goals=goals)
+        if recording is not None:
+            smooth = (
+                stage == "fit"
+                and mode == "offline"
+                and is_smooth(recording, rows, state_keys(spec.unstacked()))
+            )
+            rewarded = recording.rewards is not None
+            self.spec = replace(self.spec, logged_rows=len(rows), rewarded=rewarded, smooth=smooth)
         if self._eval_envs is not None:
             ObservationAdapter(self._eval_envs, self.spec)  # Raises now if the two environments differ.
         if recording is not None and splits is not None:
@@ -275,7 +285,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             self._loaded.begin_training(learner, resumes=bool(self._saved))
         settings = learner.settings
         extractors = learner.agent.extractors(self.spec)
-        window = SampleWindow.of(self.spec)._replace(
+        window = self._window(learner)._replace(
             n_step=settings.n_step or 1, discount=settings.discount, extractors=extractors
         )
         if self._filled_by() is not learner or self._saved:
@@ -300,7 +310,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if self._envs is not None:
             self._start_online(self._envs, self._rng)
         self._saved = []
-        self._stream = TrainingStream(self, self._offline, self._online, window, self._rng, hindsight)
+        offline = self._offline if self.spec.rewarded or self._envs is None else None
+        self._stream = TrainingStream(self, offline, self._online, window, self._rng, hindsight)
         return Loader([self._stream.next_batch] * self.updates_per_epoch, on_start=self._growth.check)
 
     def val_dataloader(self) -> Loader:
@@ -377,6 +388,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
         trainer = cast(Trainer, self.trainer)
         return trainer, cast(Learner, trainer.lightning_module)
 
+    def _window(self, learner: Learner) -> SampleWindow:
+        base = learner.agent.base
+        return SampleWindow.of(self.spec)._replace(chunk=1 if base is None else base.chunk)
+
     def _open_environments(self, stage: str) -> Spaces | None:
         self.teardown()
         if stage == "fit" and self.env is not None:
@@ -420,7 +435,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if stage == "predict":
             self._all_rows = recording
             return
-        formats.require_rewards(recording)
+        if recording.rewards is not None:
+            formats.require_rewards(recording)
+        elif stage == "fit" and self.ranks.rank == 0:
+            formats.announce_no_rewards(recording, online=self.env is not None)
         if stage == "fit":
             require(
                 len(training_rows), f"No training row of {recording.metadata.source} yields a transition."
@@ -432,7 +450,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
             recording, splits, self.sampling, self.ranks, device, self.buffer.on_device, frames
         )
         share = self._offline.share
-        if self._envs is not None and self.ranks.count > 1:
+        if self._envs is not None and recording.rewards is None:
+            share = self.ranks.share
+        elif self._envs is not None and self.ranks.count > 1:
             share = mixed_share(share, self.ranks.count, self.batch_size, self.sampling.dataset_share)
         self.ranks = replace(self.ranks, share=share)
         if self.ranks.rank == 0:
@@ -491,5 +511,5 @@ class ReplayDataModule(LightningDataModule, DataSource):
             act = scoring_policy(learner.agent, envs.count)
             return play(envs, self.spec, act, range(0) if trainer.sanity_checking else seeds)
 
-        rows = offline.held_out(split, self.batch_size, SampleWindow.of(self.spec)) if offline else []
+        rows = offline.held_out(split, self.batch_size, self._window(learner)) if offline else []
         return Loader([partial(episodes, seeds) for seeds in waves] + rows or [no_episodes])

@@ -82,6 +82,15 @@ def behavior_loss(mean: Tensor, log_std: Tensor, action: Tensor) -> Tensor:
     return (((action - mean) / log_std.exp()).square() / 2 + log_std).mean()
 
 
+def beta_nll_loss(mean: Tensor, log_std: Tensor, action: Tensor) -> Tensor:
+    """The same with each value weighted by its deviation (Seitzer et al., 2022).
+
+    Unweighted, the values with the smallest deviations would take all of the gradient.
+    """
+    std = log_std.exp()
+    return (std.detach() * (((action - mean) / std).square() / 2 + log_std)).mean()
+
+
 def choice_loss(logits: Sequence[Tensor], choices: Sequence[Tensor]) -> Tensor:
     """The mean cross-entropy of one-hot `choices`. Both hold `[B, count]` for each discrete element."""
     pairs = zip(logits, choices, strict=True)
@@ -99,12 +108,17 @@ def narrowness(log_std: Tensor, choices: Tensor | float = 1.0) -> Tensor:
     return ((BROAD - coverage) / (BROAD - NARROW)).clamp(0, 1)
 
 
-def cloning_loss(action: Tensor, data_action: Tensor, q: Tensor, least_size: Tensor) -> Tensor:
+def cloning_loss(
+    action: Tensor, data_action: Tensor, q: Tensor, least_size: Tensor, weight: Tensor | None = None
+) -> Tensor:
     """`max(mean |Q|, least_size) * mean (a - a_data)^2`, after TD3+BC (Fujimoto and Gu, 2021).
 
-    The first factor makes it independent of the rewards' units. `q` is `[B]`, and the actions are `[B, A]`.
+    The first factor makes it independent of the rewards' units. `q` and each row's `weight` are `[B]`, and the
+    actions are `[B, A]`.
     """
-    return q.detach().abs().mean().clamp(min=least_size) * (action - data_action).square().mean()
+    squares = (action - data_action).square()
+    squares = squares if weight is None else weight[:, None] * squares
+    return q.detach().abs().mean().clamp(min=least_size) * squares.mean()
 
 
 def conservative_loss(q: Tensor, unit: Tensor) -> Tensor:

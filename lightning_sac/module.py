@@ -36,6 +36,7 @@ from lightning_sac.policy import Policy
 from lightning_sac.settings import (
     ActorSettings,
     BackendName,
+    BaseSettings,
     CameraSettings,
     CriticSettings,
     EncoderSettings,
@@ -66,6 +67,7 @@ class SAC(LightningModule, HubMixin):
         encoder: From observations to one vector.
         camera: Augmentation and pretrained backbones.
         offline: The losses that keep the policy near the logged actions.
+        base: A policy that the actor only corrects. With a data set alone, one is fitted to the logs.
         normalization: How observations are scaled before the encoder.
         schedule: A decay of all learning rates.
         federation: Ranks that train alone and average their models now and then.
@@ -98,6 +100,7 @@ class SAC(LightningModule, HubMixin):
         encoder: EncoderSettings = EncoderSettings(),
         camera: CameraSettings = CameraSettings(),
         offline: OfflineSettings = OfflineSettings(),
+        base: BaseSettings = BaseSettings(),
         normalization: NormalizationSettings = NormalizationSettings(),
         schedule: ScheduleSettings = ScheduleSettings(),
         federation: FederationSettings = FederationSettings(),
@@ -200,10 +203,16 @@ class SAC(LightningModule, HubMixin):
 
     @torch.no_grad()
     def forward(self, observation: Any) -> Tensor:
-        """The deterministic action for a raw observation, single or batched, in the environment's units."""
+        """The deterministic action for a raw observation, single or batched, in the environment's units.
+
+        Of a chunk, it is the first. `to_policy` plays them all.
+        """
         batch, leading = self._ready().batch_of(observation, privileged=False)
         with evaluating(self.agent):
-            action = self.agent(batch).reshape((*leading, *self.agent.spec.action_shape))
+            action = self.agent(batch)
+        action = (action[:, 0] if self.agent.played > 1 else action).reshape(
+            (*leading, *self.agent.spec.action_shape)
+        )
         return action if self.agent.spec.continuous_size else action.long()
 
     @torch.no_grad()
@@ -226,12 +235,12 @@ class SAC(LightningModule, HubMixin):
             f"The actions have the shape {tuple(actions.shape)}; expected {expected}.",
         )
         with evaluating(agent):
-            q = agent.q_values(agent.prepare(batch), agent.action_scaler.to_unit(actions), target)
+            q = agent.q_values(agent.prepare(batch), agent.to_output(batch, actions), target)
         return q.reshape(-1, *leading)
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
         """Actions in the environment's units, for raw observations and standard normal noise."""
-        if self._run is not None and self._run.backends is not None:
+        if self._run is not None and self._run.backends is not None and self.agent.base is None:
             return self._run.backends.explore(observation, noise)
         return self.agent.act(observation, torch.from_numpy(noise))
 

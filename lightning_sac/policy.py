@@ -2,15 +2,17 @@
 
 import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 
+from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.class_paths import refuse_untrusted
-from lightning_sac.core.observations import describe, example_batch, flatten, leading_shape
-from lightning_sac.core.options import as_group
+from lightning_sac.core.observations import Arrays, describe, example_batch, flatten, leading_shape
+from lightning_sac.core.options import NOT_STORED, as_group, merge
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.core.stacks import ObservationStack
 from lightning_sac.errors import UsageError, require
@@ -18,6 +20,7 @@ from lightning_sac.export import graphs
 from lightning_sac.export.folder import SavedModel, read_model
 from lightning_sac.export.hub import HubMixin
 from lightning_sac.networks.agent import PolicyNetwork
+from lightning_sac.networks.bases import ControllerBase
 from lightning_sac.networks.numpy_policy import NumpyPolicy
 from lightning_sac.settings import Settings
 from lightning_sac.utils.display import html_table
@@ -40,9 +43,10 @@ class Policy(HubMixin):
         device: torch.device | str = "cpu",
         trust: bool = False,
         network: PolicyNetwork | None = None,
+        base: Callable[..., Any] | None = None,
     ) -> None:
         self._header, self.metadata, self._device = stored.header, dict(stored.metadata), torch.device(device)
-        self._network = load_network(stored, trust, network).to(device).eval().requires_grad_(False)
+        self._network = load_network(stored, trust, network, base).to(device).eval().requires_grad_(False)
         self._numpy_policy = NumpyPolicy(self._network) if NumpyPolicy.covers(self._network) else None
         self._features = self.spec.unstacked()
         self._shapes = {key: feature.shape for key, feature in self._features.items()}
@@ -50,10 +54,18 @@ class Policy(HubMixin):
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, device: torch.device | str = "cpu", trust: bool = False
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        device: torch.device | str = "cpu",
+        trust: bool = False,
+        base: Callable[..., Any] | None = None,
     ) -> Self:
-        """Load a checkpoint, an exported folder or a Hub id. `trust` lets it import your encoder's class."""
-        return cls(read_model(path), device, trust)
+        """Load a checkpoint, an exported folder or a Hub id.
+
+        `trust` lets it import your encoder's class or your controller. `base` gives that controller again.
+        """
+        return cls(read_model(path), device, trust, base=base)
 
     @property
     def spec(self) -> DataSpec:
@@ -61,8 +73,8 @@ class Policy(HubMixin):
         return self._network.spec
 
     def reset(self) -> None:
-        """Call this as an episode begins. It empties the frame stack and the history, if there are any."""
-        self._stack = ObservationStack(self.spec)
+        """Call this as an episode begins. It empties the frame stack, the history and the chunk in play."""
+        self._stack, self._player = ObservationStack(self.spec), ChunkPlayer(self.spec.action_shape)
 
     def select_action(self, observation: Any, deterministic: bool = True) -> Any:
         """The action for one observation, or actions for a batch of them. Calling the policy does this."""
@@ -71,15 +83,17 @@ class Policy(HubMixin):
         batch = self._stack.push(
             {key: array.reshape(-1, *self._shapes[key]) for key, array in arrays.items()}
         )
-        if deterministic:
-            actions = (self._numpy_policy or self._network.act)(batch)
-        else:
-            actions = self._network.act(batch, torch.randn(int(np.prod(leading)), spec.action_size))
+        actions = self._player(
+            (self._numpy_policy or self._network.act) if deterministic else self._sample, batch
+        )
         self._stack.record(actions := spec.clip(actions))
         return spec.as_in_space(actions.reshape((*leading, *spec.action_shape)))
 
     def __call__(self, observation: Any, deterministic: bool = True) -> Any:
         return self.select_action(observation, deterministic)
+
+    def _sample(self, batch: Arrays) -> np.ndarray:
+        return self._network.act(batch, torch.randn(len(next(iter(batch.values()))), self.spec.action_size))
 
     def export(
         self,
@@ -99,6 +113,10 @@ class Policy(HubMixin):
         if chosen == "safetensors":
             self.save_pretrained(target)
             return
+        require(
+            not isinstance(self._network.base, ControllerBase),
+            f"This policy calls your controller, which {chosen} cannot hold. Export it as safetensors.",
+        )
         require(not target.is_dir(), f"An export to {chosen} is a file, and {target} is a folder.")
         write = graphs.write_onnx if chosen == "onnx" else graphs.write_pt2
         with atomic_write(target, overwrite) as partial:
@@ -109,14 +127,14 @@ class Policy(HubMixin):
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
         batch = example_batch(self._features, batch_size)
         one = {key: array[0] for key, array in batch.items()}
-        episode = self._stack
+        episode = self._stack, self._player
         try:
             self.reset()
             single = measure_latency(lambda: self(one), self._device, seconds)
             self.reset()
             batched = measure_latency(lambda: self(batch), self._device, seconds)
         finally:
-            self._stack = episode
+            self._stack, self._player = episode
         return {
             "parameters": count_parameters(self._network),
             "size_mb": size_in_mb(self._network),
@@ -134,6 +152,7 @@ class Policy(HubMixin):
             "Observations": "\n".join(f"{key}: {f.kind} {f.shape}" for key, f in self._features.items()),
             "Stacked frames": spec.frame_stack if spec.stacked_keys else None,
             "History": f"{spec.history} steps" if spec.history > 1 else None,
+            "Chunk": f"{self._network.played} steps" if self._network.played > 1 else None,
             "Choices": spec.choices or None,
             "Action held for": f"{spec.action_repeat} steps" if spec.action_repeat > 1 else None,
             "Action": f"{spec.action_shape}, within {min(spec.action_low):g} to {max(spec.action_high):g}",
@@ -153,7 +172,9 @@ class Policy(HubMixin):
         return cls(stored, **options)
 
 
-def load_network(stored: SavedModel, trust: bool, live: PolicyNetwork | None = None) -> PolicyNetwork:
+def load_network(
+    stored: SavedModel, trust: bool, live: PolicyNetwork | None = None, base: Callable[..., Any] | None = None
+) -> PolicyNetwork:
     """The part of a model that acts, with its own copy of the weights. `live` is the model's, if at hand."""
     spec, settings = stored.header.spec, stored.header.settings
     require(
@@ -161,10 +182,16 @@ def load_network(stored: SavedModel, trust: bool, live: PolicyNetwork | None = N
         "This model's actor was changed in build_agent, which Policy cannot repeat. Load the model with its "
         "class and call to_policy(), or give the actor by actor.class_path.",
     )
+    if live is not None and isinstance(live.base, ControllerBase):
+        base = live.base.controller
+    if base is not None:
+        has_controller = settings["base"]["policy"] is not None and not settings["base"]["saved"]
+        require(has_controller, "base is for a model that corrects a controller, and this one does not.")
+        settings = merge(settings, {"base": {"policy": NOT_STORED}})
     if (
         not trust and live is None
     ):  # Acting needs no critic, optimizer or loss term, so those are not imported.
-        refuse_untrusted([settings["encoder"], settings["actor"] | {"optimizer": None}])
+        refuse_untrusted([settings["encoder"], settings["actor"] | {"optimizer": None}, settings["base"]])
     try:
         with torch.random.fork_rng(devices=[]):  # Loading should not shift the caller's random numbers.
             network = PolicyNetwork(spec, as_group(Settings, settings, "checkpoint"))
@@ -179,4 +206,6 @@ def load_network(stored: SavedModel, trust: bool, live: PolicyNetwork | None = N
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         cause = str(error).strip().rpartition("\n")[2].strip()
         raise UsageError(f"The model's weights do not fit its settings: {cause}") from None
+    if isinstance(network.base, ControllerBase):
+        network.base.attach(base)
     return network

@@ -1,5 +1,7 @@
 """The learner's settings. Wherever a group is expected, a dict of some of its fields will do."""
 
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -13,7 +15,9 @@ Normalization = Literal["auto", "mean_std", "min_max", "running", "none"]
 BackendName = Literal["auto", "eager", "compiled", "cpu_kernels", "cuda_graph"]
 
 PART_SETTINGS = ("head", "optimizer")
-ADAPTIVE_CLONING = 0.07
+ADAPTIVE_CLONING, BASE_CLONING = 0.07, 0.5
+BASE_SIZES = {"gaussian": (128, 1), "flow": (192, 3)}
+"""The width and the blocks of a fitted base."""
 
 
 @dataclass(frozen=True)
@@ -272,6 +276,88 @@ class OfflineSettings:
 
 
 @dataclass(frozen=True)
+class BaseSettings:
+    """A policy that SAC only corrects: your own, or a model of whoever made the logs.
+
+    Args:
+        policy: Your own: a callable from an observation to an action, "module:function", a class, a
+            `Policy`, or the path of a saved model.
+        kind: The model to fit, if there is no `policy`. With a data set alone, `auto` is `flow` for logs that
+            are smooth or have no rewards, and else `gaussian`. It is `none` if `offline` has a loss, or if
+            there are `losses`, a head or an algorithm of your own.
+        scale: How far a correction may go with an environment or with `policy`, as a part of half the
+            action's range. None is 0.2 for `policy`, 0.1 for a flow, and 1 for a Gaussian.
+        ramp_steps: The environment steps in which the room grows to `scale`. None is 100,000 times `scale`.
+        deviations: How far it may go by the logs, in their standard deviations. None is 2, or 0 without
+            rewards.
+        chunk: The steps that a fitted base predicts at once. None is 16 for a flow on smooth logs, else 1.
+        played: How many of them are played before it predicts again. None is half.
+        width: The width of a fitted base's network. None is 128, or 192 for a flow.
+        blocks: Its residual blocks. None is 1, or 3 for a flow.
+        lr: Its learning rate.
+        updates: It stops learning after so many, or never with 0. None is 0 for a flow. For a Gaussian it is
+            the number of logged rows, and at least 2,000, since it would else learn their noise by heart.
+        batched: Call `policy` once with a whole batch, and not for each observation.
+        saved: The description of a saved `policy`. It is filled in, so that loading needs no second file.
+    """
+
+    policy: dict[str, Any] | str | Callable[..., Any] | None = None
+    kind: Literal["auto", "none", "gaussian", "flow"] = "auto"
+    scale: float | None = None
+    ramp_steps: int | None = None
+    deviations: float | None = None
+    chunk: int | None = None
+    played: int | None = None
+    width: int | None = None
+    blocks: int | None = None
+    lr: float = 2e-3
+    updates: int | None = None
+    batched: bool = False
+    saved: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        policy = self.policy
+        # As a class_path, a function in a stored file is imported only if the user trusts it.
+        if isinstance(policy, Mapping) or (
+            isinstance(policy, str) and re.fullmatch(r"[\w.]+:[\w.]+", policy)
+        ):
+            object.__setattr__(self, "policy", describe_part(policy))
+        require(policy is None or not self.is_fitted, "Give a policy or a kind to fit, not both.")
+        for name in ("scale", "deviations", "lr", "updates"):
+            require((getattr(self, name) or 0) >= 0, f"{name} cannot be negative: {getattr(self, name)}.")
+        for name in ("ramp_steps", "chunk", "played", "width", "blocks"):
+            value = getattr(self, name)
+            require(value is None or value >= 1, f"{name} must be at least 1, not {value}.")
+        require((self.chunk or 1) <= 1000, f"chunk can be at most 1,000, not {self.chunk}.")
+        require((self.played or 1) <= (self.chunk or 1000), f"played cannot exceed chunk ({self.chunk}).")
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.kind in BASE_SIZES
+
+    @property
+    def is_used(self) -> bool:
+        return self.is_fitted or self.policy is not None
+
+    def resolved(self, spec: DataSpec, wanted: bool) -> "BaseSettings":
+        """`wanted` says whether `auto` may fit one."""
+        kind = self.kind
+        if kind == "auto":
+            flows = (spec.smooth or not spec.rewarded) and not spec.discrete_actions
+            kind = "none" if self.policy or not wanted else "flow" if flows else "gaussian"
+        defaults: dict[str, Any] = {"scale": 0.2} if self.policy else {}
+        if kind in BASE_SIZES:
+            is_flow, (width, blocks) = kind == "flow", BASE_SIZES[kind]
+            chunk = self.chunk or (2 * self.played if self.played else 16 if is_flow and spec.smooth else 1)
+            defaults = {"chunk": chunk, "played": max(chunk // 2, 1), "width": width, "blocks": blocks}
+            defaults |= {"scale": 0.1 if is_flow else 1.0, "deviations": 2.0 if spec.rewarded else 0.0}
+            defaults["updates"] = 0 if is_flow else max(spec.logged_rows or 20_000, 2000)
+        if defaults:
+            defaults["ramp_steps"] = max(round(100_000 * (self.scale or defaults["scale"])), 1)
+        return replace(self, kind=kind, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+
+@dataclass(frozen=True)
 class NormalizationSettings:
     """How observations are scaled before the encoder.
 
@@ -344,6 +430,7 @@ class Settings:
     losses: list[dict[str, Any]] = field(default_factory=list)
     backend: BackendName = "auto"
     privileged: list[str] = field(default_factory=list)
+    base: BaseSettings = field(default_factory=BaseSettings)
 
     def __post_init__(self) -> None:
         names = isinstance(self.privileged, list) and all(isinstance(key, str) for key in self.privileged)
@@ -360,9 +447,13 @@ class Settings:
         require(self.n_step is None or self.n_step >= 1, f"n_step must be at least 1, not {self.n_step}.")
         require(self.updates_per_step > 0, f"updates_per_step must be positive, not {self.updates_per_step}.")
 
-    def resolved(self, spec: DataSpec) -> "Settings":
-        """With the choices made that depend on the data."""
+    def resolved(self, spec: DataSpec, own_algorithm: bool = False) -> "Settings":
+        """With the choices made that depend on the data. `own_algorithm` is true for a subclass with one."""
         offline, encoder, actor, critic = self.offline, self.encoder, self.actor, self.critic
+        # Under a base, the user's own code would get corrections where it expects actions.
+        own_code = own_algorithm or self.losses or actor.head or not actor.squash
+        has_loss = offline.cloning is not None or offline.adaptive is not None or offline.cql
+        base = self.base.resolved(spec, wanted=spec.mode == "offline" and not (own_code or has_loss))
         if actor.noise_hold is None:  # An object moves only if the arm pushes one way for a while.
             actor = replace(actor, noise_hold=8 if spec.goals else 1)
         if critic.entropy_backup is None:  # The bonus would drown a sparse reward.
@@ -374,23 +465,31 @@ class Settings:
         if critic.target_subset == "auto":
             critic = replace(critic, target_subset=None if cautious else 1)
         if offline.adaptive is None:
-            unconstrained = offline.cloning is None and not offline.cql
+            unconstrained = offline.cloning is None and not offline.cql and not base.is_used
             offline = replace(offline, adaptive=spec.mode == "offline" and unconstrained)
         if offline.cloning is None:
-            offline = replace(offline, cloning=ADAPTIVE_CLONING if offline.adaptive else 0.0)
+            under_base = (
+                BASE_CLONING
+                if base.is_used and spec.mode == "offline" and spec.rewarded and spec.continuous_size
+                else 0.0
+            )
+            offline = replace(offline, cloning=ADAPTIVE_CLONING if offline.adaptive else under_base)
         if encoder.target is None:
             encoder = replace(encoder, target=not spec.image_keys)
         if encoder.shared is None:
             encoder = replace(encoder, shared=not self.privileged)
         # Later actions of a window are not the policy's. Online they are close; in logs they may not be.
-        n_step = self.n_step or (3 if spec.mode == "online" else 1)
-        return replace(self, offline=offline, encoder=encoder, actor=actor, critic=critic, n_step=n_step)
+        n_step = self.n_step or max(3 if spec.mode == "online" else 1, base.played or 1)
+        groups: dict[str, Any] = {"offline": offline, "encoder": encoder, "actor": actor, "critic": critic}
+        return replace(self, **groups, base=base, n_step=n_step)
 
 
 RESOLVED = {
     **dict.fromkeys(["n_step", "offline.cloning", "offline.adaptive", "encoder.target", "encoder.shared"]),
     **dict.fromkeys(["camera.architecture", "actor.noise_hold", "critic.entropy_backup"]),
-    **dict.fromkeys(["actor.q_reduction", "critic.target_subset"], "auto"),
+    **dict.fromkeys(["base.scale", "base.ramp_steps", "base.deviations", "base.chunk", "base.played"]),
+    **dict.fromkeys(["base.width", "base.blocks", "base.updates"]),
+    **dict.fromkeys(["actor.q_reduction", "critic.target_subset", "base.kind"], "auto"),
 }
 """With this value, a setting is decided as a run starts. On loading, it means the stored one."""
 
@@ -417,7 +516,14 @@ def unused_settings(settings: Settings) -> list[str]:
 def idle_settings(settings: Settings, spec: DataSpec, predicts: bool) -> list[str]:
     """The changed settings for kinds of actions or keys that the task does not have."""
     gaussian = "actor.squash actor.log_std_bounds actor.soft_bounds actor.std temperature.entropy_per_dim"
+    fitted, base = (
+        "base.deviations base.chunk base.played base.width base.blocks base.lr base.updates",
+        settings.base,
+    )
     names = [
+        *(() if base.is_fitted else fitted.split()),
+        *(() if base.is_used else ["base.scale", "base.ramp_steps"]),
+        *(() if base.policy and not base.saved else ["base.batched"]),
         *(() if spec.continuous_size else gaussian.split()),
         *(() if spec.discrete_actions else ["temperature.choice_entropy"]),
         *(() if predicts or not settings.encoder.prediction else ["encoder.prediction"]),

@@ -50,15 +50,19 @@ class BehaviorCloning(FadingTerm):
             least_size = self.return_peak / agent.reward_scale.value
         update.log("cloning_weight", weight)
         if not isinstance(head := agent.actor.head, ChoiceHead):
-            distance = losses.cloning_loss(update.policy_mode, update.action, update.policy_q, least_size)
+            distance = losses.cloning_loss(
+                update.policy_mode, update.action, update.policy_q, least_size, batch.narrowness
+            )
             return named | {"cloning_loss": weight * distance}
         (values, choices), logits = head.split(update.action), head.split(update.actor_output)[1]
-        distance = losses.choice_loss(logits, choices) * update.policy_q.detach().abs().mean().clamp(
-            least_size
-        )
+        size = update.policy_q.detach().abs().mean().clamp(min=least_size)
+        # A base holds the choices near the logs by forbidding the others, and a logged one may be among those.
+        distance = size * (losses.choice_loss(logits, choices) if agent.base is None else 0.0)
         if head.continuous is not None:
             own = head.split(update.policy_mode)[0]
-            distance = distance + losses.cloning_loss(own, values, update.policy_q, least_size)
+            distance = distance + losses.cloning_loss(
+                own, values, update.policy_q, least_size, batch.narrowness
+            )
         return named | {"cloning_loss": weight * distance}
 
 

@@ -23,6 +23,7 @@ OTHER_COMMANDS = {
     "partition": "Split a data set among clients and write the index pickles.",
     "inspect": "Describe a data set.",
     "convert": "Write a data set in another format.",
+    "rank": "Order checkpoints by logs alone, without a simulator.",
     "export": "Write a policy as ONNX, as a torch.export program or as a safetensors folder.",
     "profile": "Measure a policy's size, latency and throughput.",
     "plot": "Draw the learning curves of runs.",

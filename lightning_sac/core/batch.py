@@ -35,6 +35,9 @@ class Batch(NamedTuple):
         weight: `[B]`, if a sampler gives each row a weight in the critics' loss.
         extras: `[B, ...]` a name: further `info` keys or columns, from each row's first step.
         summed_extras: The same, discounted and summed over the steps as the reward is. Use it for costs.
+        chunk: `[B, steps, ...]`, for a base that plays chunks: `action` and those after it. Past the end of
+            an episode, the last one repeats.
+        narrowness: `[B]`, under a base: each row's weight in the cloning loss.
     """
 
     observation: Observation
@@ -50,6 +53,8 @@ class Batch(NamedTuple):
     weight: Tensor | None = None
     extras: Mapping[str, Tensor] = {}
     summed_extras: Mapping[str, Tensor] = {}
+    chunk: Tensor | None = None
+    narrowness: Tensor | None = None
 
     def to(self, device: torch.device | str) -> "Batch":
         if self.action.device == device:

@@ -32,7 +32,10 @@ given_classes: dict[str, type | None] = {}
 
 
 def resolve_class(path: str | type, base: type = object, trusted: Collection[str] | None = None) -> Any:
-    """The subclass of `base` that `path` names. For a path from a stored file, pass what is `trusted`."""
+    """The subclass of `base` that `path` names. For a path from a stored file, pass what is `trusted`.
+
+    Without a `base`, a function will do too.
+    """
     found = path if isinstance(path, type) else _listed(path)
     if found is None and isinstance(path, str):
         require(
@@ -46,9 +49,8 @@ def resolve_class(path: str | type, base: type = object, trusted: Collection[str
             raise UsageError(
                 f"Cannot import the class_path {path}: {error}. Write it as package.module.Class."
             ) from None
-    require(
-        isinstance(found, type) and issubclass(found, base), f"{path} is not a subclass of {base.__name__}."
-    )
+    fits = issubclass(found, base) if isinstance(found, type) else base is object and callable(found)
+    require(fits, f"{path} is not a subclass of {base.__name__}.")
     return found
 
 

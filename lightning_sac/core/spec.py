@@ -78,6 +78,9 @@ class DataSpec:
         history: If above 1, states have this many steps on a first axis, the newest last. The key
             `previous_actions` then holds the actions between them.
         goals: Whether the networks also get the desired goal less the achieved one.
+        logged_rows: The training rows of the data set, if that is known.
+        rewarded: False for a data set without rewards.
+        smooth: Whether the logged actions follow from the ones before, far more than from the state.
     """
 
     observations: dict[str, Feature]
@@ -93,6 +96,9 @@ class DataSpec:
     action_parts: list[ActionPart] = field(default_factory=list)
     history: int = 1
     goals: bool = False
+    logged_rows: int = 0
+    rewarded: bool = True
+    smooth: bool = False
 
     @property
     def choices(self) -> list[int]:

@@ -50,8 +50,8 @@ class OfflineData:
         self.clients, self.sampling = splits.clients, sampling
         self.counts = {split: {c: len(rows) for c, rows in own.items()} for split, own in splits.rows.items()}
         training = np.unique(np.concatenate([splits.joined("train"), splits.public]))
-        assert recording.rewards is not None
-        self._outcomes = recording.rewards[training], recording.terminated[training]
+        rewards = np.zeros(len(training)) if recording.rewards is None else recording.rewards[training]
+        self._outcomes = rewards, recording.terminated[training]
 
         own, masses = _own_part(splits, recording.episode, sampling, ranks)
         self.share = sum(masses) or 1 / ranks.count

@@ -2,11 +2,13 @@
 
 import copy
 from collections import deque
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.observations import Arrays
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.episodes import Metadata
@@ -58,7 +60,7 @@ class Collector:
         )
         self.envs, self.spec, self.ring, self.rng, self.discount = envs, spec, ring, rng, discount
         self._clip, self._mask = with_array_bounds(spec).clip, ActionMask(spec)
-        self.view = ObservationAdapter(envs, spec)
+        self.view, self._player = ObservationAdapter(envs, spec), ChunkPlayer(spec.action_shape)
         envs.watch_resolution(list(self.view.names.values()), np.result_type(ring.layout.reward, np.float32))
         self.interventions: Interventions | None = None
         self.rewards = RewardTracker([0.0] * envs.count)
@@ -101,10 +103,12 @@ class Collector:
 
     def step(self, act: Act | None) -> int:
         """Step every environment once, at random without `act`. Returns the number of transitions stored."""
-        actions = self._clip(self.choose_actions(self._stacked, act))
+        actions = self._clip(self.choose_actions(self._stacked, act and partial(self._player, act)))
         step = self.envs.step(actions)
+        self._player.drop(step.first)
         for env, taken in step.overrides.items():
             actions[env] = self._clip(taken[None])[0]
+            self._player.drop([env])
         self.view.stack.record(actions)
         outcome = self.view.renamed(step.next_observation)
         valid = [env for env, stepped in enumerate(step.valid.tolist()) if stepped]

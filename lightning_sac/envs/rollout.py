@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lightning_sac.core.batch import Episodes
+from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.observations import Arrays, match_keys, resize_images
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.core.stacks import ObservationStack
@@ -16,7 +17,7 @@ from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import UsageError
 
 Act = Callable[[Arrays], np.ndarray]
-"""From a batch of observations, frames stacked, to actions in the environment's units."""
+"""From a batch of observations, frames stacked, to actions in the environment's units, or chunks of them."""
 
 LONG_EPISODE, LONGEST_EPISODE = 2_000, 100_000
 """Without a time limit, an episode gets a warning at the first length, and fails at the second."""
@@ -47,11 +48,11 @@ def with_array_bounds(spec: DataSpec) -> DataSpec:
 def play(envs: Environments, spec: DataSpec, act: Act, seeds: range) -> Episodes:
     """One episode for each seed, all at once. There can be as many seeds as environments."""
     view, clip = ObservationAdapter(envs, spec), with_array_bounds(spec).clip
-    observation = envs.reset(seeds.start)
+    observation, player = envs.reset(seeds.start), ChunkPlayer(spec.action_shape)
     returns, lengths, success = np.zeros(envs.count), np.zeros(envs.count), np.full(envs.count, np.nan)
     playing, success_once = np.arange(envs.count) < len(seeds), success
     while playing.any():
-        actions = clip(act(view.stack.push(view.renamed(observation))))
+        actions = clip(player(act, view.stack.push(view.renamed(observation))))
         view.stack.record(actions)
         step = envs.step(actions)
         observation = step.observation

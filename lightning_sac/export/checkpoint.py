@@ -34,6 +34,7 @@ CHANGEABLE = (
     *("actor.noise_hold", "fast", "backend", "camera.shift", "losses", "*.optimizer*"),
     "temperature.choice_entropy",
     *("offline.cloning", "offline.cql*", "offline.fade_steps", "offline.online_rate"),
+    *("base.policy*", "base.scale", "base.ramp_steps", "base.updates", "base.batched"),
 )
 """The settings that trained weights do not depend on."""
 
@@ -75,6 +76,7 @@ class Header:
     def from_plain(values: dict[str, Any]) -> "Header":
         """From stored values, which are checked. Settings that their version lacked get their defaults."""
         settings, subclass = dict(values["settings"]), values.get("subclass")
+        settings.setdefault("base", {"kind": "none"})
         if values["version"] == 1:
             settings = merge(ABSENT_FROM_VERSION_1, settings)
         settings = to_plain(as_group(Settings, settings, "model", stored=True))
@@ -157,7 +159,15 @@ def read_checkpoint(source: remote.AnyPath | IO[bytes], map_location: Any = "cpu
 
 def with_choices(stored: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's settings with the user's choices applied. Those that cannot be are refused."""
-    wanted = merge(stored, chosen)
+    wanted, policy = merge(stored, chosen), stored["base"]["policy"]
+    if wanted["base"]["policy"] is None:
+        wanted["base"] = wanted["base"] | {"policy": policy}
+    is_controller = policy is not None and not stored["base"]["saved"]
+    require(
+        is_controller or wanted["base"]["policy"] == policy,
+        f"The checkpoint's weights do not allow changing base.policy from {policy}. Leave it out, or start a "
+        "new run.",
+    )
     before, after = dotted(stored), dotted(wanted)
     for name, undecided in RESOLVED.items():
         if after[name] == undecided:

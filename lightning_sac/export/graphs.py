@@ -30,12 +30,17 @@ class _Positional(nn.Module):
         self.network = copy.deepcopy(network).to("cpu", torch.float32)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        """The action, or for a Dict or Tuple each of its arrays. Choices come as int64."""
+        """The action, or for a Dict or Tuple each of its arrays. Choices come as int64.
+
+        A chunk has its steps on the second axis.
+        """
         spec = self.network.spec
         action = self.network(dict(zip(spec.observations, inputs, strict=True)))
         if parts := spec.action_parts:
+            steps = action.shape[1:-1]
             arrays = [
-                action[:, own].reshape(-1, *p.shape) for p, own in zip(parts, slices(parts), strict=True)
+                action[..., own].reshape(-1, *steps, *p.shape)
+                for p, own in zip(parts, slices(parts), strict=True)
             ]
             whole = (np.dtype(part.dtype).kind in "iu" for part in parts)
             return tuple(a.round().long() if cast else a for a, cast in zip(arrays, whole, strict=True))

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_sac.core.batch import Observation
+from lightning_sac.core.batch import Batch, Observation
 from lightning_sac.core.observations import Arrays, flatten, leading_shape, match_keys, name_of
+from lightning_sac.core.options import as_group
 from lightning_sac.core.spec import GOAL_OFFSET, DataSpec, Feature
 from lightning_sac.errors import require
 from lightning_sac.networks.actor import Actor
+from lightning_sac.networks.bases import Base, ControllerBase, FittedBase, SavedBase
 from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.critic import Critic
 from lightning_sac.networks.encoders.backbone import FrozenCameras
@@ -33,6 +35,7 @@ class PolicyNetwork(nn.Module):
 
     Attributes:
         policy_features: The observation keys that it takes: all but the privileged ones.
+        base: The policy that the actor corrects, if there is one.
     """
 
     def __init__(self, spec: DataSpec, settings: Settings) -> None:
@@ -62,9 +65,34 @@ class PolicyNetwork(nn.Module):
             require(
                 hidden.keys() >= {*keys}, f"The encoder part for {keys} mixes privileged keys with others."
             )
-        self.encoder = build_encoder(self.normalizer.features, replace(settings.encoder, parts=parts), camera)
+        self._encoder_settings = replace(settings.encoder, parts=parts)
+        self.encoder = build_encoder(self.normalizer.features, self._encoder_settings, camera)
         self.width = self.actor_width = output_size(self.encoder, self.normalizer.features)
         self.actor = Actor(self.width, spec.action_size, settings.actor, spec.choices)
+        self.base = self.build_base(settings)
+
+    def build_base(self, settings: Settings) -> Base | None:
+        base, spec = settings.base, replace(self.spec, observations=self.policy_features)
+        require(
+            not spec.discrete_actions or not (base.policy or base.kind == "flow" or (base.chunk or 1) > 1),
+            "base.policy, a flow and chunks need actions that are all continuous, and these have choices.",
+        )
+        if base.is_fitted:
+            encoder = build_encoder(self.normalizer.features, self._encoder_settings, settings.camera)
+            return FittedBase(self.normalizer, encoder, spec, base)
+        if base.policy is None:
+            return None
+        require(self.cameras is None, "base.policy needs the images, which a frozen backbone does not keep.")
+        if not base.saved:
+            return ControllerBase(spec, base)
+        own = as_group(Settings, base.saved["settings"], "base.saved", stored=True)
+        network = PolicyNetwork(DataSpec.from_plain(base.saved["spec"]), own)
+        return SavedBase(network, network.played, spec)
+
+    @property
+    def played(self) -> int:
+        """The steps for which `forward` acts at once."""
+        return 1 if self.base is None else self.base.played
 
     def own_keys(self, observation: dict[str, Any]) -> dict[str, Any]:
         """The arrays or tensors that the networks use, under the names that they know."""
@@ -104,11 +132,24 @@ class PolicyNetwork(nn.Module):
         """What every encoder takes: normalised, with all that is computed once a batch."""
         inputs = self.inputs(observation)
         ready = prepared(self.encoder, self.normalizer(inputs))
-        return ready | {ALLOWED: self.action_mask(inputs)} if self.action_mask else ready
+        allowed = self.action_mask(inputs) if self.action_mask else None
+        if self.base is not None:
+            allowed = self.base.allowed(inputs, allowed)
+        return ready if allowed is None else ready | {ALLOWED: allowed}
 
     def forward(self, observation: Observation, noise: Tensor | None = None) -> Tensor:
+        """Actions `[B, ...]`, or `[B, played, ...]` if they come in chunks."""
+        if self.base is not None:
+            observation = self.inputs(observation)  # So a frozen backbone runs only once.
         ready = self.prepare(observation)
-        return self.action_scaler.to_environment(self.actor(self.encoder(ready), noise, *allowed_in(ready)))
+        actions = self.to_actions(observation, self.actor(self.encoder(ready), noise, *allowed_in(ready)))
+        return actions if self.played > 1 else actions[:, 0]
+
+    def to_actions(self, observation: Observation, output: Tensor) -> Tensor:
+        """From the actor's `[B, A]` to `[B, played, ...]` in the environment's units."""
+        if self.base is not None:
+            output = self.base.range_at(self.inputs(observation)).to_actions(output).flatten(0, 1)
+        return self.action_scaler.to_environment(output).reshape(-1, self.played, *self.spec.action_shape)
 
     @torch.no_grad()
     def act(self, observation: Arrays, noise: Tensor | None = None) -> np.ndarray:
@@ -133,6 +174,7 @@ class Agent(PolicyNetwork):
         actor_width: That of the actor's. It differs only with privileged keys.
         privileged: The normaliser of the keys that only the critics see, if there are any.
         predictor: From the actor's features to the privileged keys in `predicted`, if its encoder learns.
+        imitator: The weights that cloning trains, which those of a fitted base follow.
         halted: True once a loss was not finite. From then on no weight changes.
     """
 
@@ -170,6 +212,7 @@ class Agent(PolicyNetwork):
         encoder_learns = len(list(self.encoder.parameters())) > 0
         if self.predicted and settings.encoder.prediction and encoder_learns:
             self.predictor = nn.Linear(self.actor_width, sum(features[key].size for key in self.predicted))
+        self.imitator = self.copy_imitator()
         self.register_buffer("halted", torch.tensor(False), persistent=False)
 
     @property
@@ -181,6 +224,37 @@ class Agent(PolicyNetwork):
         if not settings.offline.adaptive:
             return None
         return BehaviorModel(self.actor_width, self.spec.action_size, settings.actor)
+
+    def copy_imitator(self) -> Any:
+        return copy.deepcopy(self.base.model) if isinstance(self.base, FittedBase) else None
+
+    def chunk_of(self, batch: Batch) -> Tensor:
+        """`[B, steps, A]`: the actions that the base needs, in the learner's units."""
+        require(
+            batch.chunk is not None or self.base is None or self.base.chunk == 1,
+            "A base with chunks needs each batch's `chunk`. Use a ReplayDataModule, or set base.chunk to 1.",
+        )
+        actions = self.action_scaler.to_unit(batch.action if batch.chunk is None else batch.chunk)
+        return actions.unflatten(0, (len(batch.action), -1))
+
+    def to_output(self, observation: Observation, action: Tensor) -> Tensor:
+        """From single actions in the environment's units to what the actor gives and the critics take."""
+        action = self.action_scaler.to_unit(action)
+        if self.base is None:
+            return action
+        correction = self.base.range_at(self.inputs(observation)).to_correction(action[:, None])
+        return torch.cat([correction, action[:, correction.shape[1] :]], dim=1)
+
+    @torch.no_grad()
+    def as_corrections(self, batch: Batch) -> Batch:
+        """The batch whose actions `action_scaler` turns into corrections. An update then knows no base."""
+        if self.base is None or not self.spec.continuous_size:
+            return batch
+        within = self.base.range_at(self.inputs(batch.observation))
+        action = self.action_scaler.with_values(
+            batch.action, within.to_correction(self.chunk_of(batch), batch.steps)
+        )
+        return batch._replace(action=action, chunk=None, narrowness=within.narrowness())
 
     def own_keys(self, observation: dict[str, Any]) -> dict[str, Any]:
         """With the privileged keys that are there. Acting does without them."""
@@ -202,7 +276,7 @@ class Agent(PolicyNetwork):
         return [(source, target) for source, target in pairs if target is not None]
 
     def q_values(self, observation: Observation, action: Tensor, target: bool = False) -> Tensor:
-        """`[E, B]` in the units of the rewards, for a prepared observation and an action in [-1, 1]."""
+        """`[E, B]` in the units of the rewards, for a prepared observation and an output of the actor."""
         encoder = self.target_encoder if target and self.target_encoder is not None else self.critic_encoder
         critic = self.target_critic if target else self.critic
         return critic.value(critic(encoder(observation), action)) * self.reward_scale.value

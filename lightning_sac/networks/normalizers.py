@@ -172,6 +172,10 @@ class ActionScaler(nn.Module):
         scaled = self.low + (action.clamp(-1, 1) + 1) * ((self.high - self.low) / 2)
         return scaled.reshape(-1, *self.shape)
 
+    def with_values(self, action: Tensor, values: Tensor) -> Tensor:
+        """`action` with other continuous values, which are in the learner's units and are not clipped."""
+        return (self.low + (values + 1) * ((self.high - self.low) / 2)).reshape(action.shape)
+
     def uniform_like(self, action: Tensor) -> Tensor:
         """Uniformly random actions in the learner's units."""
         return 2 * torch.rand_like(action) - 1
@@ -205,6 +209,13 @@ class ChoiceScaler(ActionScaler):
             low, high = self.low[self.continuous], self.high[self.continuous]
             columns = torch.cat([low + (values.clamp(-1, 1) + 1) * ((high - low) / 2), columns], dim=1)
         return columns[:, self.order].reshape(-1, *self.shape)
+
+    def with_values(self, action: Tensor, values: Tensor) -> Tensor:
+        low, high = self.low[self.continuous], self.high[self.continuous]
+        flat = action.reshape(-1, len(self.low)).to(low.dtype)
+        return flat.index_copy(1, self.continuous, low + (values + 1) * ((high - low) / 2)).reshape(
+            action.shape
+        )
 
     def uniform_like(self, action: Tensor) -> Tensor:
         return self.to_unit(self.to_environment(super().uniform_like(action)))

@@ -61,6 +61,7 @@ class NumpyPolicy:
         parts = network.normalizer, network.encoder, network.actor, network.action_scaler
         return (
             network.action_scaler.low.device.type == "cpu"
+            and network.base is None
             and all(type(module) in FOLDED for part in parts for module in part.modules())
             and type(network.encoder) is Concatenate
             and (type(network.actor), type(network.actor.head)) == (Actor, GaussianHead)

@@ -13,6 +13,7 @@ from torch import nn
 from lightning_sac.algorithm.regularizers import terms_of
 from lightning_sac.algorithm.terms import LossTerm
 from lightning_sac.core.class_paths import (
+    find_class_paths,
     given_classes,
     note_classes,
     path_of,
@@ -27,8 +28,9 @@ from lightning_sac.networks.agent import PolicyNetwork, target_copy
 from lightning_sac.networks.encoders.backbone import load_pretrained
 from lightning_sac.networks.pretrained import architecture_of
 from lightning_sac.settings import PART_SETTINGS, Settings, discount_for, idle_settings, unused_settings
-from lightning_sac.training import compat
-from lightning_sac.training.protocols import overrides
+from lightning_sac.training import compat, legacy
+from lightning_sac.training.given_base import GivenBase
+from lightning_sac.training.protocols import ALGORITHM, overrides
 
 Init = TypeVar("Init", bound=Callable[..., None])
 SETTING_NAMES = [field.name for field in fields(Settings)]
@@ -93,9 +95,12 @@ class ModelBuilder:
                     **group,
                     **{key: describe_part(group[key]) for key in PART_SETTINGS if group.get(key)},
                 }
+        self._base = GivenBase(given.get("base"))
+        if "base" in given:
+            given["base"] = self._base.chosen
         self.classes, self.chosen = note_classes(to_plain(given, classes=True)), to_plain(given)
         require(
-            NOT_STORED not in str(self.chosen | {"losses": None}),
+            NOT_STORED not in str(self.chosen | {"losses": None, "base": None}),
             "Settings must be numbers, strings, lists and dicts of them, or a class as a class_path.",
         )
         self.arguments: dict[str, Any] = {}
@@ -138,7 +143,7 @@ class ModelBuilder:
         given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
         if self.built and not model.trained and model.agent.spec.mode != spec.mode:
             self._change_mode(spec)
-        settings = model.settings.resolved(spec)
+        settings = self._resolved(spec)
         undecided = (
             not model.trained and "discount" not in self.chosen and settings.discount == Settings.discount
         )
@@ -196,16 +201,27 @@ class ModelBuilder:
         if camera.backbone:
             described = nested("camera.architecture", architecture_of(camera.backbone))
             self._apply(merge(to_plain(self.model.settings), described))
+        if saved := self._base.description(
+            self.model.settings.base, spec.without(self.model.settings.privileged)
+        ):
+            self._apply(merge(to_plain(self.model.settings), nested("base.saved", saved)))
+            self.classes = dict.fromkeys(find_class_paths(saved)) | self.classes
         self._build(spec)
         if idle := idle_settings(self.model.settings, spec, self.model.agent.predictor is not None):
             rank_zero_warn(f"These settings do not apply to this task: {', '.join(idle)}.")
         if camera.backbone:
             load_pretrained(self.model.agent, camera.backbone)
+        self._base.copy_weights(self.model.agent.base)
+
+    def _resolved(self, spec: DataSpec) -> Settings:
+        methods = (*ALGORITHM, *legacy.DEPRECATED, "training_step", "build_agent", "explore")
+        return self.model.settings.resolved(spec, any(overrides(self.model, name) for name in methods))
 
     def _build(self, spec: DataSpec) -> None:
         model = self.model
         given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
         model.agent = agent = model.build_agent(spec)
+        self._base.attach(agent.base)
         if overrides(model, "build_agent"):
             agent.target_critic = target_copy(agent.critic)
             agent.target_encoder = None if agent.target_encoder is None else target_copy(agent.critic_encoder)
@@ -232,9 +248,19 @@ class ModelBuilder:
     def _change_mode(self, spec: DataSpec) -> None:
         """A model that was built from spaces learns only now whether it trains online or from logs."""
         agent, architecture = self.model.agent, self.model.settings.camera.architecture
-        self._apply(merge(self.chosen, nested("camera.architecture", architecture)))
-        agent.spec, settings = replace(agent.spec, mode=spec.mode), self.model.settings.resolved(spec)
+        filled_in = {
+            "camera": {"architecture": architecture},
+            "base": {"saved": self.model.settings.base.saved},
+        }
+        self._apply(merge(self.chosen, filled_in))
+        logs: dict[str, Any] = {name: getattr(spec, name) for name in ("logged_rows", "rewarded", "smooth")}
+        agent.spec, settings = replace(agent.spec, mode=spec.mode, **logs), self._resolved(spec)
         agent.behavior, agent.actor.settings = agent.behavior_model(settings), settings.actor
+        if settings.base.policy is None:
+            agent.base = agent.build_base(settings)
+            agent.imitator = agent.copy_imitator()
+        if settings.base.is_fitted and settings.camera.backbone and not settings.camera.frozen:
+            load_pretrained(nn.ModuleList([agent.base, agent.imitator]), settings.camera.backbone)
 
     def _warn_of_other_class(self, header: Header) -> None:
         if header.subclass is None:

@@ -73,6 +73,8 @@ class Evaluation(Callback):
         many = trainer.state.fn == "fit" and len(self.clients) > MOST_CLIENTS_DURING_FIT
         prefix = "test" if trainer.testing else "val"
         results = self.results(per_client=bool(self.clients) and not many)
+        if not pl_module.data_source.spec.rewarded:
+            results = {name: v for name, v in results.items() if name.split("/")[-1] not in ("td_error", "q")}
         if not trainer.sanity_checking:
             scores = {f"{prefix}/{name}": float(value) for name, value in results.items() if "/" not in name}
             pl_module.metadata |= {"env": pl_module.data_source.eval_env_id, "scores": scores}
@@ -100,7 +102,7 @@ class Evaluation(Callback):
         agent, size = model.agent, len(batch.action)
         # The deterministic next action keeps the metric free of noise, however rows are batched.
         noise = agent.action_scaler.low.new_zeros(2, size, agent.spec.action_size)
-        update = Update(agent, batch, model.settings.discount, Draws(noise))
+        update = Update(agent, agent.as_corrections(batch), model.settings.discount, Draws(noise))
         update.evaluate_critics()
         update.evaluate_actor()
         update.target, scale = model.td_target(batch, update), agent.reward_scale.value
@@ -109,7 +111,7 @@ class Evaluation(Callback):
             bonus = -agent.temperature() * model.settings.critic.entropy_backup * update.next_log_prob
             next_q = agent.critic.value(update.next_prediction)
             update.target = losses.soft_target(next_q, update.reward, update.bootstrap, bonus)
-        chosen = agent.action_scaler.to_environment(update.policy_mode)
+        chosen = agent.to_actions(batch.observation, update.policy_mode)[:, 0]
         errors = (chosen.reshape(size, -1) - batch.action.reshape(size, -1).to(chosen)).abs()
         errors[:, agent.spec.discrete_actions] = errors[:, agent.spec.discrete_actions].clamp(max=1)
         values = torch.stack([update.td_error() * scale, update.q.mean(0) * scale, errors.mean(1)], dim=1)
@@ -177,8 +179,8 @@ def predictions(agent: Agent, rows: Rows) -> dict[str, Tensor]:
     return {
         "index": rows.row,
         "episode": rows.episode,
-        "action": agent.action_scaler.to_environment(action).reshape(len(action), -1),
+        "action": agent.to_actions(rows.observation, action)[:, 0].reshape(len(action), -1),
         "action_q": agent.q_values(observation, action).T,
         "data_action": rows.action.reshape(len(action), -1),
-        "data_action_q": agent.q_values(observation, agent.action_scaler.to_unit(rows.action)).T,
+        "data_action_q": agent.q_values(observation, agent.to_output(rows.observation, rows.action)).T,
     }

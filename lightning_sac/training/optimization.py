@@ -56,6 +56,7 @@ class OptimizerStep:
         self.unclipped = set(trainable(agent.temperature, agent.behavior, *backbones(agent)))
         self.unit_norm = [w for m in model.modules() if isinstance(m, MLP) for w in m.unit_norm_weights()]
         steady = [agent.normalizer, agent.action_scaler, agent.reward_scale, agent.cameras, agent.privileged]
+        steady += [agent.base, agent.imitator]
         left_out = set(nn.ModuleList([*steady, agent.target_encoder, agent.target_critic]).buffers())
         saved = model.state_dict(keep_vars=True)
         buffers = (buffer for name, buffer in model.named_buffers() if name in saved)

@@ -12,6 +12,9 @@ from lightning_sac.core.spec import DataSpec
 from lightning_sac.networks.agent import Agent
 from lightning_sac.settings import Settings
 
+ALGORITHM = ("update_networks", "td_target", "critic_losses", "actor_losses", "update_targets")
+"""The methods of `SAC` that make an update."""
+
 
 class Learner(Protocol):
     settings: Settings

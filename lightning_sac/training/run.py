@@ -22,6 +22,7 @@ from lightning_sac.networks.ensemble import EnsembleBatchNorm
 from lightning_sac.training import compat
 from lightning_sac.training.backends import Backends
 from lightning_sac.training.backends.compiled import History
+from lightning_sac.training.bases import BaseTraining, refuse_unfit
 from lightning_sac.training.compat_loop import restore_loop, shorten_loop
 from lightning_sac.training.federation import Federation
 from lightning_sac.training.guard import NonFiniteGuard
@@ -45,33 +46,45 @@ class TrainingRun(Callback):
         self.model, self.source, self.active = model, model.data_source, False
         self.backends: Backends | None = None
         self.federation: Federation | None = None
+        self.base: BaseTraining | None = None
         self._unfinished_round: dict[str, Any] | None = None
         self._saved_ranks: list[dict[str, Any]] = []
         self._rewards, self._history = RewardSummary(), History()
 
     def train_on(self, item: Any) -> None:
         """One update, with all that comes before and after it."""
-        model, step = self.model, self._updates()
+        model, step, spec = self.model, self._updates(), self.source.spec
+        batch = self._complete(as_batch(item, spec), step)
+        settled = step >= SETTLED and spec.mode == "online"
+        refresh = step % (SETTLED_INTERVAL if settled else STATISTICS_INTERVAL) == 0
+        if spec.rewarded or spec.mode != "offline":
+            self._update(batch if self.base is None else self.base.corrections(batch), step, refresh)
+        if self.base is not None:
+            model.last_metrics.update(self.base.clone(batch, step, refresh, self._transformed))
+        self._count()
+        if self.federation is not None:
+            self.federation.after_update(step + 1)
+
+    def _update(self, batch: Batch, step: int, refresh: bool) -> None:
+        model = self.model
         assert self.backends is not None
-        batch = self._complete(as_batch(item, self.source.spec), step)
-        settled = step >= SETTLED and self.source.spec.mode == "online"
-        if step % (SETTLED_INTERVAL if settled else STATISTICS_INTERVAL) == 0:
+        if refresh:
             refresh_statistics(model.agent, model.settings, batch, self.step.ranks)
         for term in model.loss_terms:
             term.before_update(batch, step)
-        for transform in self._transforms:
-            batch = transform(batch, self.generator)
-        metrics = self.backends.update(batch, self.draw(batch.action.shape[0], step))
-        self._count()
-        model.last_metrics.update(metrics)
+        batch = self._transformed(batch)
+        model.last_metrics.update(self.backends.update(batch, self.draw(batch.action.shape[0], step)))
         td_errors = model.last_metrics.pop("td_error", None)
         # Reading the guard makes the host wait for a GPU, which the refresh does anyway.
         if self.guard.tripped.is_cpu or step % STATISTICS_INTERVAL == 0:
             self.guard.check(step + 1, batch)
         if self.source.wants_td_errors:
             self.source.report_td_errors(td_errors)
-        if self.federation is not None:
-            self.federation.after_update(step + 1)
+
+    def _transformed(self, batch: Batch) -> Batch:
+        for transform in self._transforms:
+            batch = transform(batch, self.generator)
+        return batch
 
     def draw(self, rows: int, step: int) -> Draws:
         agent, settings = self.model.agent, self.model.settings
@@ -86,6 +99,7 @@ class TrainingRun(Callback):
         model, source, self.active = self.model, self.source, True
         model.to(torch.float64 if trainer.precision == "64-true" else torch.float32).train()
         model.metadata["env"] = source.eval_env_id
+        refuse_unfit(model)
         adopt_parameters(model, trainer.optimizers)
         went_online = model.agent.spec.mode == "offline" and source.spec.mode != "offline"
         self.rates = LearningRates(model, went_online)
@@ -109,6 +123,7 @@ class TrainingRun(Callback):
                 module.ranks = ranks if compat.syncs_batch_norm(trainer) else DistributedContext()
         self.step = HookedOptimizerStep(model, trainer.optimizers, ranks, self.guard)
         self.federation = Federation(model, self.step, model.ranks) if federated else None
+        self.base = None if model.agent.base is None else BaseTraining(model, ranks)
         self._restore_own_state(trainer)
         self.rates.start()
         self._reach = ReachCheck(self.step)
@@ -160,6 +175,8 @@ class TrainingRun(Callback):
         own |= {"noise": self.generator.get_state(), "torch": torch.get_rng_state()}
         if device.type == "cuda":
             own["cuda"] = torch.cuda.get_rng_state(device)
+        if self.base is not None:
+            own["base"] = self.base.state()
         if self._unfinished_round is not None:
             own["federation"] = self._unfinished_round
         if self.federation is not None:
@@ -208,6 +225,8 @@ class TrainingRun(Callback):
         """This rank's random streams, and under federation its own weights."""
         saved, self._saved_ranks = self._saved_ranks, []
         ranks, device = self.model.ranks, self.model.device
+        if saved and self.base is not None:
+            self.base.restore(saved[ranks.rank % len(saved)].get("base", {}))
         if len(saved) == ranks.count and saved[ranks.rank]["device"] == device.type:
             own: dict[str, Any] = saved[ranks.rank]
             outliers = map(Outlier._make, own.get("outliers", ()))

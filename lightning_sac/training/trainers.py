@@ -55,7 +55,7 @@ def find_data_source(trainer: Trainer, n_step: int | None) -> DataSource:
         rank_zero_warn("n_step applies to a ReplayDataModule. Your own loader's batches must bring `steps`.")
     # A stream is taken to follow the policy, and any other data set to be a log.
     streams = isinstance(getattr(compat.train_loader_of(trainer), "dataset", None), IterableDataset)
-    source.spec = replace(spec, mode="online" if streams else "offline") if fitting else spec
+    source.spec = replace(spec, mode="online" if streams else "offline", rewarded=True) if fitting else spec
     source.ranks = ranks_of(trainer)
     return source
 

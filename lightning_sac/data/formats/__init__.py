@@ -16,14 +16,22 @@ from typing import Any
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import replay
 from lightning_sac.data.formats.assemble import assemble
-from lightning_sac.data.formats.checks import require_rewards
+from lightning_sac.data.formats.checks import announce_no_rewards, require_rewards
 from lightning_sac.data.formats.locate import HDF5_SUFFIXES, is_data_set, locate
 from lightning_sac.data.formats.options import ReadOptions, option
 from lightning_sac.errors import UsageError
 from lightning_sac.utils.files import atomic_write, refuse_existing
 from lightning_sac.utils.remote import is_url
 
-__all__ = ["WRITERS", "ReadOptions", "check_target", "read", "require_rewards", "write"]
+__all__ = [
+    "WRITERS",
+    "ReadOptions",
+    "announce_no_rewards",
+    "check_target",
+    "read",
+    "require_rewards",
+    "write",
+]
 
 READERS = {
     "replay": "replay:open_source",

@@ -81,12 +81,9 @@ def checked_rows(recording: EpisodeTable, out_of_bounds: OutOfBounds) -> Episode
 def require_rewards(recording: EpisodeTable) -> None:
     """Raise if there are no rewards to train on, and warn if they are all zero."""
     metadata = recording.metadata
-    choices = (
-        f"Its columns are: {listing(metadata.columns)}. Set {option('reward')} to a column of rewards, to a "
-        "success flag (1 where it is set), or to a function that computes an episode's rewards."
-    )
+    choices = _reward_choices(recording)
     if recording.rewards is None:
-        raise UsageError(f"{metadata.source} has no rewards, which training needs. {choices}")
+        raise UsageError(f"{metadata.source} has no rewards. {choices}")
     if recording.rewards[recording.usable].any():
         return
     if recording.rewards.any():
@@ -95,3 +92,22 @@ def require_rewards(recording: EpisodeTable) -> None:
             f"task, set {option('done')} to terminated."
         )
     warnings.warn(f"In {metadata.source}, the reward of every transition is zero. {choices}", stacklevel=2)
+
+
+def announce_no_rewards(recording: EpisodeTable, online: bool) -> None:
+    fate = (
+        "the critics learn from the environment's steps alone"
+        if online
+        else "this run only clones its actions"
+    )
+    warnings.warn(
+        f"{recording.metadata.source} has no rewards, so {fate}. {_reward_choices(recording)}", stacklevel=2
+    )
+
+
+def _reward_choices(recording: EpisodeTable) -> str:
+    return (
+        f"Its columns are: {listing(recording.metadata.columns)}. To have rewards, set "
+        f"{option('reward')} to a column of them, to a success flag (1 where it is set), or to a function "
+        "that computes an episode's."
+    )

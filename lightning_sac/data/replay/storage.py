@@ -23,6 +23,7 @@ class SampleWindow(NamedTuple):
 
     Keys with `extractors` come as the features that those make of each frame. With a `history`, the
     `states` reach so many steps back, and come with the actions between them, or with `blank_action`.
+    A `chunk` above 1 asks for so many actions from each row on.
     """
 
     n_step: int = 1
@@ -33,6 +34,7 @@ class SampleWindow(NamedTuple):
     history: int = 1
     states: Collection[str] = ()
     blank_action: np.ndarray | None = None
+    chunk: int = 1
 
     @staticmethod
     def of(spec: DataSpec) -> "SampleWindow":
@@ -125,6 +127,19 @@ class Storage:
         self, rows: np.ndarray, window: SampleWindow = SINGLE_STEP, reach: np.ndarray | None = None
     ) -> Batch:
         """`reach` is the most steps that the window of each row may span."""
+        batch = self._transitions(rows, window, reach)
+        return batch if window.chunk == 1 else batch._replace(chunk=self._chunks(rows, window.chunk, reach))
+
+    def _chunks(self, rows: np.ndarray, length: int, reach: np.ndarray | None) -> Tensor:
+        ahead = [self._index(rows)]
+        for _ in range(1, length):
+            ahead.append(self.continuation.index_select(0, ahead[-1]))
+        index = torch.stack(ahead, dim=1)
+        if reach is not None:
+            index = index.gather(1, self._index(np.minimum(np.arange(length), reach[:, None] - 1)))
+        return self.actions[index]
+
+    def _transitions(self, rows: np.ndarray, window: SampleWindow, reach: np.ndarray | None) -> Batch:
         host = None if window.looks_back or window.extractors or self.extras else self.host
         if host is not None and host.suits_numpy():
             return host.gather(rows, window.n_step, window.discount, reach)

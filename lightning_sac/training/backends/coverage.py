@@ -19,7 +19,7 @@ from lightning_sac.training import compat, legacy
 from lightning_sac.training.guard import PHASES
 from lightning_sac.training.optimization import OptimizerStep
 from lightning_sac.training.optimizers import held_by, trainable
-from lightning_sac.training.protocols import overrides
+from lightning_sac.training.protocols import ALGORITHM, overrides
 
 DERIVED = {
     *(networks.Agent, networks.Actor, networks.Critic, networks.Temperature, BehaviorModel, Concatenate),
@@ -37,7 +37,6 @@ STATIC = {
 }
 """The modules that do the same work on every update, so that a CUDA graph can replay it."""
 
-ALGORITHM = ("update_networks", "td_target", "critic_losses", "actor_losses", "update_targets")
 STEP_HOOKS = (
     *("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"),
     *("optimizer_zero_grad", "manual_backward", "backward", "configure_gradient_clipping", "optimizer_step"),
@@ -52,7 +51,8 @@ def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch) -> str | 
     if backend == "compiled":
         return _first(_for_compiled(step))
     model = step.model
-    modules = list(model.modules())[1:]
+    outside = set(nn.ModuleList([model.agent.base, model.agent.imitator]).modules())  # They run before it.
+    modules = [module for module in list(model.modules())[1:] if module not in outside]
     # A replay runs no Python. Only the user knows whether their own code does the same on every update.
     vouched = model.settings.backend == "cuda_graph"
     known = DERIVED if backend == "cpu_kernels" else STATIC

@@ -28,7 +28,8 @@ def agrees_with_eager(model: Any) -> bool:
 def _outcome(model: Any, backend: type[Eager], seed: int) -> dict[str, Tensor]:
     """The metrics, the actions that it explores with, and how far each network moved."""
     originals = model.agent, model.loss_terms
-    model.agent, model.loss_terms = copy.deepcopy(originals)
+    bases = {id(model.agent.base): None, id(model.agent.imitator): None}  # No backend runs them.
+    model.agent, model.loss_terms = copy.deepcopy(originals, bases)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -68,6 +69,8 @@ def _made_up_update(model: Any, step: OptimizerStep) -> tuple[Batch, Draws]:
     batch = Batch(
         observation, action, REWARD_SCALE * torch.randn(ROWS), next_observation, ends[0], ends[1], steps
     )
+    if model.settings.base.is_used:
+        batch = batch._replace(narrowness=torch.rand(ROWS))
     for term in model.loss_terms:
         term.before_update(batch._replace(rewards_seen=RewardSummary(0, 2 * REWARD_SCALE), env_steps=1e3), 0)
     subset = torch.randperm(critic.num_critics)[: critic.target_subset] if critic.target_subset else None

@@ -54,7 +54,7 @@ class CpuKernels(Eager):
         loss = self._critic_gradient(batch, next_noise, subset)
         metrics: Metrics = {"q": self._q.copy()} | self._critic_step({"critic_loss": loss})
         if draws.trains_actor:
-            named = self._actor_gradient(own_noise)
+            named = self._actor_gradient(own_noise, batch.narrowness)
             metrics |= named | self._actor_step({n: v for n, v in named.items() if n.endswith("_loss")})
         if not self.step.guard.tripped:
             polyak(self._polyak.cells, float32(self.settings.critic.tau))
@@ -96,7 +96,7 @@ class CpuKernels(Eager):
         self._critic.backward()
         return loss
 
-    def _actor_gradient(self, noise: ndarray) -> Metrics:
+    def _actor_gradient(self, noise: ndarray, narrowness: Tensor | None) -> Metrics:
         """For `mean(alpha log pi - Q)`, and for `alpha (entropy - target)`, its own slope in log alpha."""
         actor, critic, temperature = self._actor, self._fixed_critic, math.exp(self._log_temperature[0])
         actor.features[:] = self._features
@@ -105,7 +105,7 @@ class CpuKernels(Eager):
         minimum = self.settings.actor.q_reduction == "min"
         value = critics.followed_value(critic.forward(), self._atoms, minimum, self._q, self._work)
         gradient, term = critic.backward(), self._cloning_term
-        metrics, mean_gradient = ({}, None) if term is None else self._cloning(term)
+        metrics, mean_gradient = ({}, None) if term is None else self._cloning(term, narrowness)
         actor.backward(gradient, temperature / self._size, mean_gradient)
 
         entropy, target = -float(actor.log_prob.sum()) / self._size, self.agent.temperature.target_entropy
@@ -113,7 +113,7 @@ class CpuKernels(Eager):
         actor_loss = -temperature * entropy - value
         return metrics | {"actor_loss": actor_loss, "temperature_loss": temperature_loss, "entropy": entropy}
 
-    def _cloning(self, term: BehaviorCloning) -> tuple[Metrics, ndarray]:
+    def _cloning(self, term: BehaviorCloning, row_weights: Tensor | None) -> tuple[Metrics, ndarray]:
         """The metrics, and the gradient of the actor's mean. `_q` holds the values of the actor's actions."""
         weight, metrics = float(term.regularizer_scale) * term.weight, {}
         q = self._q.min(0) if self.settings.actor.q_reduction == "min" else self._q.mean(0)
@@ -124,6 +124,8 @@ class CpuKernels(Eager):
         action, slope = self._actor.mode()
         distance = action - self._action
         pull = distance * float32(weight * size / distance.size)
+        if row_weights is not None:
+            pull *= row_weights.numpy()
         metrics |= {"cloning_loss": float(np.vdot(pull, distance)), "cloning_weight": weight}
         return metrics, 2 * pull * slope
 

@@ -1,0 +1,36 @@
+"""Order models without a simulator, by fitted Q evaluation on logs with rewards."""
+
+import json
+
+from lightning_sac.cli.parser import CommandParser
+from lightning_sac.data.formats.arguments import add_read_arguments, read_options
+from lightning_sac.export.checkpoint import find_checkpoint
+from lightning_sac.ranking import rank
+from lightning_sac.utils.display import print_table
+
+
+def main(argv: list[str]) -> None:
+    parser = CommandParser("rank", __doc__)
+    parser.add_argument("models", nargs="+", help="checkpoints, last, best, safetensors folders or Hub ids")
+    parser.add_argument("--dataset", required=True, help="a path, a Minari id or a Hugging Face data set id")
+    parser.add_argument(
+        "--index_dir", "--index-dir", help="hold out its validation rows, not every fifth episode"
+    )
+    parser.add_argument("--discount", type=float, help="default: that of the first model")
+    parser.add_argument("--updates", type=int, default=2000, help="of the Q-functions (default: 2000)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--root", help="where last and best are looked for (default: lightning_logs)")
+    parser.add_argument("--trust", action="store_true", help="import the classes that the models name")
+    parser.add_argument("--json", action="store_true", help="print one JSON list")
+    add_read_arguments(parser)
+    options = parser.parse_args(argv)
+    models = [find_checkpoint(m, options.root) if m in ("last", "best") else m for m in options.models]
+    named = {name: getattr(options, name) for name in ("index_dir", "discount", "updates", "seed", "trust")}
+    estimates = rank(models, options.dataset, read=read_options(options), **named)
+    if options.json:
+        print(json.dumps([estimate._asdict() for estimate in estimates], indent=2))
+        return
+    rows = (
+        [e.model, f"{e.value:.4g}", f"{e.low:.4g} to {e.high:.4g}", f"{e.covered:.0%}"] for e in estimates
+    )
+    print_table(("Model", "Value", "90% interval", "Actions covered"), rows)

@@ -1,0 +1,92 @@
+"""Models of logged actions. `H` counts the steps of a chunk, and `C` the continuous values of an action."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_sac import losses
+
+LEAST_LOG_STD, MOST_LOG_STD = -7.0, 0.5
+FLOW_STEPS = 8
+
+
+class ResidualNetwork(nn.Module):
+    def __init__(self, inputs: int, outputs: int, width: int, blocks: int) -> None:
+        super().__init__()
+        self.first, self.last = nn.Linear(inputs, width), nn.Linear(width, outputs)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
+            for _ in range(blocks)
+        )
+        nn.init.zeros_(self.last.weight)
+        nn.init.zeros_(self.last.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.last(F.silu(x))
+
+
+class GaussianModel(nn.Module):
+    """Features `[B, F]` to a mean and a log deviation `[B, H, C]`, and the logits `[B, sum(choices)]`."""
+
+    def __init__(
+        self, features: int, shape: tuple[int, int], choices: list[int], width: int, blocks: int
+    ) -> None:
+        super().__init__()
+        self.shape, self.choices = shape, choices
+        self._sizes = [shape[0] * shape[1]] * 2 + [sum(choices)]
+        self.network = ResidualNetwork(features, sum(self._sizes), width, blocks)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        mean, raw, logits = self.network(features).split(self._sizes, dim=1)
+        # A deviation begins at 0.6, that of uniformly random actions.
+        log_std = LEAST_LOG_STD + (MOST_LOG_STD - LEAST_LOG_STD) * (raw + 1.9).sigmoid()
+        shape = (features.shape[0], *self.shape)
+        return mean.reshape(shape), log_std.reshape(shape), logits
+
+    def loss(self, features: Tensor, actions: Tensor) -> Tensor:
+        """`actions` are `[B, H, A]`."""
+        (mean, log_std, logits), size = self(features), self.shape[1]
+        loss = losses.beta_nll_loss(mean, log_std, actions[..., :size]) if size else logits.new_zeros(())
+        if self.choices:
+            loss = loss + losses.choice_loss(
+                *(x.split(self.choices, 1) for x in (logits, actions[:, 0, size:]))
+            )
+        return loss
+
+
+class FlowModel(nn.Module):
+    """Flow matching (Lipman et al., 2023): a velocity that carries noise to a chunk along a straight line.
+
+    It works on what a linear fit leaves of the chunk. Where actions are positions, that is the motion.
+    """
+
+    def __init__(self, features: int, shape: tuple[int, int], width: int, blocks: int) -> None:
+        super().__init__()
+        self.shape, size = shape, shape[0] * shape[1]
+        self.linear, self.log_std = nn.Linear(features, size), nn.Parameter(torch.full((size,), -1.0))
+        self.network = ResidualNetwork(features + size + 3, size, width, blocks)
+        nn.init.zeros_(self.linear.weight)
+
+    def velocity(self, features: Tensor, x: Tensor, time: Tensor) -> Tensor:
+        """`time` is `[B, 1]`, from 0 at the noise to 1 at the chunk."""
+        clock = 2 * time - 1, (torch.pi * time).sin(), (2 * torch.pi * time).sin()
+        return self.network(torch.cat([features, x, *clock], dim=1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """`[B, H, C]`: the chunk that the middle of the noise flows to. It takes one way, not their mean."""
+        mean = self.linear(features)
+        x = torch.zeros_like(mean)
+        for step in range(FLOW_STEPS):
+            x = x + self.velocity(features, x, torch.full_like(x[:, :1], step / FLOW_STEPS)) / FLOW_STEPS
+        return (mean + self.log_std.exp() * x).reshape(-1, *self.shape)
+
+    def loss(self, features: Tensor, actions: Tensor) -> Tensor:
+        mean, chunk = self.linear(features.detach()), actions.flatten(1)
+        log_std = self.log_std.clamp(min=LEAST_LOG_STD)
+        target = ((chunk - mean) / log_std.exp()).detach()
+        noise, time = torch.randn_like(target), torch.rand_like(target[:, :1])
+        velocity = self.velocity(features, noise.lerp(target, time), time)
+        return F.mse_loss(velocity, target - noise) + losses.beta_nll_loss(mean, log_std, chunk)

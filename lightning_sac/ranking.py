@@ -1,0 +1,142 @@
+"""Ordering trained policies by logs alone."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_sac.algorithm.fitted_q import FittedQ, Logs, surprise
+from lightning_sac.core.batch import Batch, Observation
+from lightning_sac.core.spec import DataSpec, height_axis
+from lightning_sac.data.replay.storage import SampleWindow
+from lightning_sac.datamodule import ReplayDataModule
+from lightning_sac.errors import UsageError, require
+from lightning_sac.export.checkpoint import refuse_other_task
+from lightning_sac.networks.agent import PolicyNetwork
+from lightning_sac.networks.bases import FittedBase
+from lightning_sac.policy import Policy
+
+MEMBERS, STUDENT_T = 3, 2.92
+"""The Q-functions of each policy, and the factor of a 90% interval for the mean of so many."""
+MOST_ROWS, ROWS_AT_ONCE, HELD_OUT = 200_000, 256, 5
+RISK = 0.01
+"""The chance of the worst outcome after a step, for each unit of its action's surprise."""
+
+
+class Estimate(NamedTuple):
+    """A policy's discounted return from the held-out states, with a 90% interval.
+
+    Attributes:
+        model: As it was given.
+        covered: The part of its actions that the logs cover. The others lower its value.
+    """
+
+    model: Any
+    value: float
+    low: float
+    high: float
+    covered: float
+
+
+def rank(
+    models: Sequence[str | os.PathLike[str] | Policy],
+    dataset: Any,
+    *,
+    discount: float | None = None,
+    updates: int = 2000,
+    seed: int = 0,
+    trust: bool = False,
+    **data: Any,
+) -> list[Estimate]:
+    """Estimate each policy's value by fitted Q evaluation, and return the best first.
+
+    Args:
+        models: Checkpoints, model folders or `Policy` objects, all for one task.
+        dataset: Logs with rewards, as `ReplayDataModule` takes them.
+        discount: By default, that of the first model.
+        updates: Those of the Q-functions.
+        seed: For their first weights and their batches.
+        trust: Allow importing the classes that the models name.
+        data: Further arguments of `ReplayDataModule`. With `index_dir`, its validation rows are held out, and
+            else every fifth episode is.
+    """
+    require(not isinstance(models, str | os.PathLike) and len(models), "Give a list of one or more models.")
+    require(updates >= 1, f"updates must be at least 1, not {updates}.")
+    policies = [model if isinstance(model, Policy) else Policy.load(model, trust=trust) for model in models]
+    discount = policies[0]._header.settings["discount"] if discount is None else discount
+    require(0 <= discount <= 1, f"discount must be in [0, 1], not {discount}.")
+    module = ReplayDataModule(dataset, **_stacking(policies[0].spec) | data)
+    module.setup("rank")
+    require(module.spec.rewarded, "rank needs rewards, and the data set has none. Set read.reward.")
+    for model, policy in zip(models, policies, strict=True):
+        try:
+            refuse_other_task(policy.spec, module.spec)
+        except UsageError as error:
+            raise UsageError(f"{model}: {error}") from None
+    networks = [policy._network for policy in policies]
+    logs, actions, next_actions, held_out = _read(module, networks)
+    known = Logs(*(column[~held_out] for column in logs))
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        surprises = surprise(known, networks[0].spec.choices, next_actions[:, ~held_out], updates)
+        evaluation = FittedQ(known, len(models), MEMBERS, discount)
+        evaluation.fit(next_actions[:, ~held_out], (RISK * surprises).clamp(max=1), updates)
+    values = evaluation.values(logs.features[held_out], actions[:, held_out])
+    means, margins = values.mean(1), STUDENT_T * values.std(1) / MEMBERS**0.5
+    columns = torch.stack([means, means - margins, means + margins, (surprises == 0).float().mean(1)], 1)
+    estimates = [Estimate(model, *row) for model, row in zip(models, columns.tolist(), strict=True)]
+    return sorted(estimates, key=lambda estimate: -estimate.value)
+
+
+def _stacking(spec: DataSpec) -> dict[str, Any]:
+    """The data module's arguments that give observations as this policy takes them."""
+    options: dict[str, Any] = {"history": spec.history, "frame_stack": spec.frame_stack}
+    for feature in spec.observations.values():
+        if feature.resized:
+            options["image_size"] = list(feature.shape[height_axis(feature.shape) :][:2])
+    return options
+
+
+@torch.no_grad()
+def _read(module: ReplayDataModule, networks: list[PolicyNetwork]) -> tuple[Logs, Tensor, Tensor, Tensor]:
+    """The logs, each policy's actions before and after each step, and which rows are held out."""
+    offline, window, first = module._offline, SampleWindow.of(module.spec), networks[0]
+    assert offline is not None
+    pool = offline.pool(window)
+    rows = np.sort(np.random.default_rng(0).permutation(len(pool.rows))[:MOST_ROWS])
+
+    def columns(batch: Batch) -> list[Tensor]:
+        sides = batch.observation, batch.next_observation
+        features, next_features = (_features(first, side) for side in sides)
+        chosen = (torch.stack([_action(own, first, side) for own in networks], 1) for side in sides)
+        action, ends = first.action_scaler.to_unit(batch.action).float(), batch.terminated | batch.truncated
+        return [features, action, batch.reward.float(), next_features, batch.terminated, ends, *chosen]
+
+    parts = [
+        columns(pool.read(rows[start : start + ROWS_AT_ONCE])) for start in range(0, len(rows), ROWS_AT_ONCE)
+    ]
+    parts += [columns(read()) for read in offline.held_out("val", ROWS_AT_ONCE, window)]
+    *transitions, ends, actions, next_actions = map(torch.cat, zip(*parts, strict=True))
+    place, episode = torch.arange(len(ends)), ends.cumsum(0) - ends.long()
+    if episode[-1] < 2 * HELD_OUT:  # Too few to resample, so stretches of rows stand for episodes.
+        episode = place * 10 * HELD_OUT // len(ends)
+    held_out = place >= len(rows) if len(ends) > len(rows) else episode % HELD_OUT == HELD_OUT - 1
+    require(
+        held_out.any() and len(ends) >= 10 * HELD_OUT, f"rank needs 50 rows or more, and has {len(ends)}."
+    )
+    return Logs(*transitions, episode), actions.movedim(0, 1), next_actions.movedim(0, 1), held_out  # type: ignore[call-arg]
+
+
+def _features(network: PolicyNetwork, observation: Observation) -> Tensor:
+    """Without rewards, only a fitted base's encoder has been trained."""
+    if isinstance(base := network.base, FittedBase):
+        return base.model.features(base.normalizer(network.inputs(observation))).float()
+    return network.encoder(network.prepare(observation)).float()
+
+
+def _action(network: PolicyNetwork, units: PolicyNetwork, observation: Observation) -> Tensor:
+    action = network(observation)
+    return units.action_scaler.to_unit(action[:, 0] if network.played > 1 else action).float()

@@ -1,0 +1,127 @@
+"""A base policy during `fit`: cloning the logs, and showing the critics corrections in place of actions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+
+from lightning_sac.algorithm.targets import polyak_update
+from lightning_sac.core.batch import Batch
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.errors import TrainingError, require
+from lightning_sac.networks.bases import ControllerBase, FittedBase
+from lightning_sac.networks.bases.base import full_precision
+from lightning_sac.networks.encoders.backbone import backbones
+from lightning_sac.training import compat
+from lightning_sac.training.optimization import copy_from_flat, flat_copy
+
+AVERAGED_PART, LEAST_RATE = 0.1, 2e-4
+"""The base is an average over about this last part of its updates, and at most over 1 / this many."""
+GRADIENT_CLIP, WEIGHT_DECAY = 1.0, 0.01
+
+
+class BaseTraining:
+    """A fitted base learns only offline, with an optimizer of its own. So every backend can run the rest."""
+
+    def __init__(self, model: Any, ranks: DistributedContext) -> None:
+        self.model, self.ranks, self.agent, self.base = model, ranks, model.agent, model.agent.base
+        self._offline, self._checked = model.data_source.spec.mode == "offline", False
+        self._optimizer: torch.optim.Optimizer | None = None
+        if isinstance(self.base, FittedBase) and self._offline:
+            self._weights = [self.agent.imitator.get_parameter(name) for name in self.base.trained_names]
+            tuned = {weight for part in backbones(self.agent.imitator) for weight in part.parameters()}
+            groups = [{"params": [w for w in self._weights if (w in tuned) == own]} for own in (False, True)]
+            self._optimizer = torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
+        elif self._offline:
+            self.base.least_room.fill_(model.settings.base.scale)
+        else:
+            self.base.widen(model.settings.base, model.metadata.get("env_steps", 0))
+
+    def corrections(self, batch: Batch) -> Batch:
+        if not self._checked and isinstance(self.base, ControllerBase):
+            self.base.refuse_memory(self.agent.inputs(batch.observation))
+        self._checked = True
+        if batch.env_steps is not None:
+            self.base.widen(self.model.settings.base, batch.env_steps)
+        return self.agent.as_corrections(batch)
+
+    def clone(
+        self, batch: Batch, step: int, refresh: bool, augment: Callable[[Batch], Batch]
+    ) -> dict[str, Tensor]:
+        """One step on the logged actions, unless the base has had its updates."""
+        settings, agent = self.model.settings, self.agent
+        if self._optimizer is None or step >= (settings.base.updates or step + 1):
+            return {}
+        for group, rate in zip(
+            self._optimizer.param_groups, (settings.base.lr, settings.camera.lr), strict=True
+        ):
+            group["lr"] = rate
+        with full_precision(self.base.least_room):
+            with torch.no_grad():
+                inputs = agent.inputs(augment(batch).observation)
+                if refresh:
+                    self.base.normalizer.update(inputs, self.ranks)
+            loss = self._descend(self.base.normalizer(inputs), agent.chunk_of(batch), step)
+        rate = max(1 / (1 + AVERAGED_PART * step), LEAST_RATE)
+        polyak_update(agent.imitator, self.base.model, loss.new_tensor(rate))
+        return {"base_loss": loss}
+
+    def state(self) -> dict[str, Any]:
+        return {} if self._optimizer is None else self._optimizer.state_dict()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if self._optimizer is not None and state:
+            self._optimizer.load_state_dict(state)
+
+    def _descend(self, normalized: dict[str, Tensor], actions: Tensor, step: int) -> Tensor:
+        assert self._optimizer is not None
+        weights, imitator = self._weights, self.agent.imitator
+        for weight in weights:  # Only for this step, so that Lightning's optimizers leave them alone.
+            weight.requires_grad_(True)
+        try:
+            loss = imitator.loss(normalized, actions)
+            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        finally:
+            for weight in weights:
+                weight.requires_grad_(False)
+        statistics = [buffer for buffer in imitator.buffers() if buffer.is_floating_point()]
+        if statistics and self.ranks.count > 1:
+            copy_from_flat(self.ranks.mean(flat_copy(statistics)), statistics)
+        flat = self.ranks.mean(flat_copy(gradients))
+        if not (norm := torch.linalg.vector_norm(flat)).isfinite():
+            self.agent.halted.fill_(True)
+            raise TrainingError(
+                f"The base's gradient was not finite at update {step + 1}. It changed no weight and no "
+                "checkpoint. Check the observations and actions for NaN, or lower base.lr."
+            )
+        flat *= (GRADIENT_CLIP / (norm + 1e-6)).clamp(max=1)
+        for weight, part in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
+            weight.grad = part.view_as(weight)
+        if not compat.step_fused_adam(self._optimizer):
+            self._optimizer.step()
+        for weight in weights:
+            weight.grad = None
+        return loss.detach()
+
+
+def refuse_unfit(model: Any) -> None:
+    """Raise if the model's base, or its lack of one, cannot learn from this run's data."""
+    spec, fitted = model.data_source.spec, isinstance(model.agent.base, FittedBase)
+    if spec.mode != "offline":
+        remedy = "Fit on the logs without env first, and then resume that run with env."
+        require(model.trained or not fitted, f"A fitted base learns only offline. {remedy}")
+        require(
+            model.trained or spec.rewarded, f"The data set has no rewards, so it can only be cloned. {remedy}"
+        )
+        return
+    require(
+        spec.rewarded or fitted,
+        "The data set has no rewards, so it can only be cloned, and this model has no fitted base. Set "
+        "read.reward, or start a run with base.kind flow.",
+    )
+    if fitted and spec.rewarded and not model.agent.spec.rewarded:
+        rank_zero_warn(
+            "This model's base leaves no room offline, so the rewards change no action. Start a new run."
+        )
