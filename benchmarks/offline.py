@@ -1,135 +1,105 @@
 """Learning from logs and demonstrations. Each run has one thread.
 
-    python benchmarks/offline.py logs FOLDER      # first put d3rlpy's two Pendulum files there
+    python benchmarks/offline.py logs FOLDER
     python benchmarks/offline.py compare FOLDER --d3rlpy-python PATH
+    python benchmarks/offline.py rank FOLDER
     python benchmarks/offline.py online FOLDER
 
 A run that is in the part's file in results/ is not made again: to measure anew, delete the file or give
-another `--output`.
+another `--output`. To tune, use seeds below 100, and leave HalfCheetah out.
 """
 
 import statistics
 import tempfile
-import time
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import lightning
 import numpy as np
 import torch
+import yaml
 from harness.command import SEEDS, Bench, main
-from harness.fitting import QUIET, VALIDATING, Curve, curve_ends, score
+from harness.fitting import QUIET, VALIDATING, CpuLimit, Curve, curve_ends, score
 from harness.learners import config
-from harness.protocol import mean_return
+from harness.logs import KINDS, TASKS, clone, make_logs, tested
 from harness.records import Rows, every_row, grouped, table
-from harness.training import Act
+from scipy.stats import spearmanr
 
+import lightning_sac
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, cli
-from lightning_sac.training.loaders import FIRST_SEED
 
-
-class Logs(NamedTuple):
-    file: str
-    env: str
-    seconds: float
-    """The CPU time of a run."""
-    episodes: int
-    """Those of a test."""
-
-
-SETS = {
-    "pendulum-random": Logs("pendulum_random_v1.1.0.h5", "Pendulum-v1", 30, 100),
-    "pendulum-replay": Logs("pendulum_v1.1.0.h5", "Pendulum-v1", 30, 100),
-    "halfcheetah": Logs("HalfCheetah-v5.h5", "HalfCheetah-v5", 90, 10),
-    "hopper": Logs("Hopper-v5.h5", "Hopper-v5", 90, 20),
-}
-HALF_AN_EXPERT = {"halfcheetah": 5000, "hopper": 1700}
-OURS, PEERS = {"default": {}, "plain": {"offline": {"cloning": 0}}}, ("td3+bc", "iql")
+ENVS, NEW_SEEDS = ("Pendulum-v1", "Hopper-v5", "HalfCheetah-v5"), (101, 102, 103)
+LEARNERS = ("ours", "cloning", "td3+bc", "iql")
+SAVED_AT = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
+"""The parts of a run's time at which it leaves a checkpoint."""
 CAR = "MountainCarContinuous-v0"
 
 
-def logs(bench: Bench, folder: Path, sets: Sequence[str] = (*SETS, "demonstrations")) -> None:
-    """Make the MuJoCo logs that `folder` lacks, and record the mean return in each data set.
+def logs(bench: Bench, folder: Path, envs: Sequence[str] = ENVS, seed: int = 100) -> None:
+    """Make the logs that `folder` lacks, and record the mean return in each.
 
-    A policy is trained until its first validation with half an expert's return, and kept as ENV.ckpt. It then
-    samples its actions for 100,000 steps.
+    A policy is trained until it is fairly good. `replay` is what it saw until then. The others have 20,000
+    steps: of that policy, of the policy with noise, of random actions, or half of the first and the last.
     """
-    for name in sets:
-        if name in HALF_AN_EXPERT and not (folder / SETS[name].file).exists():
-            bench.call(collect_half_trained, {"name": name, "folder": folder})
-        bench.run({"set": name}, return_in_logs, {"name": name, "folder": folder})
-
-
-def collect_half_trained(name: str, folder: str) -> None:
-    lightning.seed_everything(0)
-    trainer = lightning.Trainer(callbacks=Curve(HALF_AN_EXPERT[name]), **VALIDATING)
-    trainer.fit(SAC(), datamodule=ReplayDataModule(env=SETS[name].env, eval_episodes=5))
-    trainer.save_checkpoint(policy := f"{folder}/{SETS[name].env}.ckpt", weights_only=True)
-    cli.main(["collect", f"{folder}/{SETS[name].file}", f"--ckpt_path={policy}", "--steps=100000"])
-
-
-def return_in_logs(name: str, folder: str) -> dict[str, Any]:
-    buffer = scripted(10, 0) if name == "demonstrations" else ReplayBuffer.load(Path(folder, SETS[name].file))
-    returns = buffer.recording().episode_returns()
-    return {"episodes": len(returns), "return": round(float(returns.mean()), 1)}
+    folder.mkdir(parents=True, exist_ok=True)
+    for env in envs:
+        rows = bench.call(make_logs, {"env": env, "seed": seed, "folder": folder})
+        if not bench.has({"env": env}):
+            bench.record(*({"env": env} | row for row in rows))
 
 
 def compare(
     bench: Bench,
     folder: Path,
-    learners: Sequence[str] = (*OURS, *PEERS),
-    sets: Sequence[str] = tuple(SETS),
-    seeds: Sequence[int] = SEEDS,
-    seconds: float | None = None,
+    learners: Sequence[str] = LEARNERS,
+    envs: Sequence[str] = ENVS,
+    kinds: Sequence[str] = KINDS,
+    seeds: Sequence[int] = NEW_SEEDS,
+    options: str = "{}",
     d3rlpy_python: str = "python",
 ) -> None:
-    """Our default beside plain SAC and d3rlpy, on the same data and CPU time. It tests the last weights.
+    """Our default beside plain cloning and d3rlpy, on the same logs and CPU time. It tests the last weights.
 
-    A learner can also be a preset, or `collector`: the half-trained policy without its noise. Our default's
-    checkpoints stay in `folder`, for the part `online`. d3rlpy pins Gymnasium, so it needs its own Python.
+    `options` are arguments of `SAC`, as YAML. Our checkpoints stay in `folder`, for the parts `rank` and
+    `online`. d3rlpy pins Gymnasium, so it needs its own Python.
     """
-    for name, learner, seed in product(sets, learners, seeds):
-        labels = {"set": name, "learner": learner, "seed": seed}
-        job = {"learner": learner, "seed": seed, "seconds": seconds or SETS[name].seconds}
-        if learner == "collector":
-            bench.run(labels, score_collector, {"name": name, "folder": folder})
-        elif learner not in PEERS:
-            bench.run(labels, fit_logs, job | {"name": name, "folder": folder})
+    for learner, env, kind in product(learners, envs, kinds):
+        labels = {"env": env, "kind": kind, "learner": learner, "options": options}
+        path, job = folder / f"{env}-{kind}.h5", {"seeds": seeds, "seconds": TASKS[env].seconds}
+        if learner == "ours":
+            bench.run(labels, fit_logs, job | {"env": env, "path": path, "options": options})
+        elif learner == "cloning":
+            bench.run(labels, fit_clones, job | {"env": env, "path": path})
         elif not bench.has(labels):
             with tempfile.TemporaryDirectory() as shared:
-                job |= {"arrays": f"{shared}/data.npz", "output": f"{shared}/policy.pt"}
-                write_arrays(folder / SETS[name].file, SETS[name].env, job["arrays"])
-                updates = bench.call("harness.d3rlpy_peer:fit", job, python=d3rlpy_python)
-                bench.run(labels | {"updates": updates}, score_peer, {"name": name, "path": job["output"]})
+                write_arrays(path, env, f"{shared}/data.npz")
+                job |= {"learner": learner, "folder": shared}
+                rows = bench.call("harness.d3rlpy_peer:fit", job, python=d3rlpy_python)
+                bench.run(labels, score_peer, {"env": env, "folder": shared, "rows": rows})
 
 
-class CpuLimit(lightning.Callback):
-    """Stops after so many CPU seconds from the start of training."""
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-
-    def on_train_start(self, *_: Any) -> None:
-        self.end = time.process_time() + self.seconds
-
-    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
-        trainer.should_stop |= time.process_time() >= self.end
-
-
-def fit_logs(learner: str, seed: int, seconds: float, name: str, folder: str) -> dict[str, Any]:
-    settings = OURS[learner] if learner in OURS else config(learner)["model"]
-    path, env = Path(folder, SETS[name].file), SETS[name].env
+def fit_logs(env: str, path: str, seeds: list[int], seconds: float, options: str) -> list[dict[str, Any]]:
+    settings, rows = yaml.safe_load(options), []
     # Neither side's start-up is counted, so the kernels compile first.
     lightning.Trainer(max_steps=4, **QUIET).fit(SAC(**settings), datamodule=ReplayDataModule(path))
-    lightning.seed_everything(seed)
-    model, trainer = SAC(**settings), lightning.Trainer(callbacks=CpuLimit(seconds), max_epochs=-1, **QUIET)
-    trainer.fit(model, datamodule=ReplayDataModule(path, eval_env=env))
-    if learner == "default":
-        trainer.save_checkpoint(Path(folder, f"{name}-{seed}.ckpt"), weights_only=False)
-    return {"updates": trainer.global_step} | tested(model.to_policy(), name)
+    for seed in seeds:
+        lightning.seed_everything(seed)
+        limit = CpuLimit(seconds, {part * seconds: checkpoint(path, seed, part) for part in SAVED_AT})
+        model, trainer = SAC(**settings), lightning.Trainer(callbacks=limit, max_epochs=-1, **QUIET)
+        trainer.fit(model, datamodule=ReplayDataModule(path, eval_env=env))
+        rows.append({"seed": seed, "updates": trainer.global_step} | tested(model.to_policy(), env))
+    return rows
+
+
+def checkpoint(logs: str | Path, seed: int, part: float = 1) -> Path:
+    return Path(logs).with_suffix("") / f"{seed}-{part:g}.ckpt"
+
+
+def fit_clones(env: str, path: str, seeds: list[int], seconds: float) -> list[dict[str, Any]]:
+    return [{"seed": seed} | clone(env, path, seed, seconds) for seed in seeds]
 
 
 def write_arrays(source: Path, env: str, path: str) -> None:
@@ -147,18 +117,75 @@ def write_arrays(source: Path, env: str, path: str) -> None:
     )
 
 
-def score_peer(name: str, path: str) -> dict[str, float]:
-    policy = torch.jit.load(path)
-    return tested(lambda observation: policy(torch.from_numpy(observation).float()).detach().numpy(), name)
+def score_peer(env: str, folder: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def act_of(seed: int) -> Any:
+        policy = torch.jit.load(f"{folder}/{seed}.pt")
+        return lambda observation: policy(torch.from_numpy(observation).float()).detach().numpy()
+
+    return [row | tested(act_of(row["seed"]), env) for row in rows]
 
 
-def score_collector(name: str, folder: str) -> dict[str, float]:
-    return {"updates": 0} | tested(Policy.load(Path(folder, f"{SETS[name].env}.ckpt")), name)
+def by_learner(rows: Rows) -> str:
+    """The last line is the mean of scores on which a task's worst cell is 0 and its best is 100."""
+    returns = {
+        key: [float(row["return"]) for row in own]
+        for key, own in grouped(rows, "env", "kind", "learner", "options").items()
+    }
+    sets, learners = (list(dict.fromkeys(key[part] for key in returns)) for part in (slice(2), slice(2, 4)))
+
+    def cell(values: list[float] | None) -> str:
+        return f"{statistics.mean(values):,.0f} ± {statistics.pstdev(values):,.0f}" if values else ""
+
+    def normalised(key: tuple[str, ...]) -> float:
+        means = [statistics.mean(values) for other, values in returns.items() if other[0] == key[0]]
+        return 100 * (statistics.mean(returns[key]) - min(means)) / (max(means) - min(means) or 1)
+
+    lines = [[*name, *(cell(returns.get(name + learner)) for learner in learners)] for name in sets]
+    means = (statistics.mean(normalised(key) for key in returns if key[2:] == own) for own in learners)
+    names = (" ".join(learner).removesuffix(" {}") for learner in learners)
+    return table(["Task", "Logs", *names], [*lines, ["All", "normalised", *(f"{m:.0f}" for m in means)]])
 
 
-def tested(act: Act, name: str) -> dict[str, float]:
-    envs = [gym.make(SETS[name].env) for _ in range(SETS[name].episodes)]
-    return {"return": round(mean_return(act, envs, FIRST_SEED["test"]), 1)}
+def rank(
+    bench: Bench,
+    folder: Path,
+    envs: Sequence[str] = ENVS,
+    kinds: Sequence[str] = KINDS,
+    seeds: Sequence[int] = NEW_SEEDS,
+) -> None:
+    """`lightning_sac.rank` on the checkpoints that `compare` left, by the logs that they were trained on."""
+    for env, kind in product(envs, kinds):
+        job = {"env": env, "path": folder / f"{env}-{kind}.h5", "seeds": seeds}
+        bench.run({"env": env, "kind": kind}, rank_checkpoints, job)
+
+
+def rank_checkpoints(env: str, path: str, seeds: list[int]) -> list[dict[str, Any]]:
+    names = {checkpoint(path, *key): key for key in product(seeds, SAVED_AT)}
+    return [
+        dict(zip(("seed", "part"), names[found.model], strict=True))
+        | {name: round(getattr(found, name), 2) for name in ("value", "low", "high", "covered")}
+        | tested(Policy.load(found.model), env)
+        for found in lightning_sac.rank(list(names), path)
+    ]
+
+
+def agreement(rows: Rows) -> str:
+    """A run's first choice is among its own checkpoints. Gains are parts of the range of a task's returns."""
+    lines, figures = [], []
+    for (env, kind), own in grouped(rows, "env", "kind").items():
+        values, returns = ([float(row[name]) for row in own] for name in ("value", "return"))
+        runs = grouped(own, "seed").values()
+        first, last = (
+            statistics.mean(float(max(run, key=lambda row: float(row[by]))["return"]) for run in runs)
+            for by in ("value", "part")
+        )
+        span = np.ptp([float(row["return"]) for row in rows if row["env"] == env])
+        figures.append((spearmanr(values, returns)[0], (first - last) / span))
+        spread = f"{min(returns):,.0f} to {max(returns):,.0f}"
+        lines.append([env, kind, spread, f"{figures[-1][0]:.2f}", f"{first:,.0f}", f"{last:,.0f}"])
+    correlation, gain = np.mean(figures, axis=0)
+    lines.append(["Mean", "", "", f"{correlation:.2f}", f"{gain:+.1%}", ""])
+    return table(["Task", "Logs", "Returns", "Spearman", "First choice", "Last checkpoint"], lines)
 
 
 def over_seeds(rows: Rows) -> str:
@@ -170,19 +197,28 @@ def over_seeds(rows: Rows) -> str:
     return table([*labels, "Mean return", "Each seed"], lines)
 
 
-def online(bench: Bench, folder: Path, steps: int = 60_000, seeds: Sequence[int] = SEEDS) -> None:
-    """HalfCheetah-v5 online, from the checkpoints that `compare` left. No setting changes but `env`."""
-    for seed in seeds:
-        bench.run({"seed": seed}, go_online, {"folder": folder, "steps": steps, "seed": seed})
+def online(
+    bench: Bench,
+    folder: Path,
+    env: str = "HalfCheetah-v5",
+    kinds: Sequence[str] = ("deterministic", "replay"),
+    steps: int = 30_000,
+    seeds: Sequence[int] = NEW_SEEDS,
+    options: str = "{}",
+) -> None:
+    """Online from the last checkpoints that `compare` left. No setting changes but `env` and `options`."""
+    for seed, kind in product(seeds, kinds):
+        labels = {"env": env, "kind": kind, "options": options, "seed": seed}
+        bench.run(labels, go_online, labels | {"folder": folder, "steps": steps})
 
 
-def go_online(folder: str, steps: int, seed: int) -> list[dict[str, Any]]:
+def go_online(env: str, kind: str, options: str, seed: int, folder: str, steps: int) -> list[dict[str, Any]]:
     lightning.seed_everything(seed)
-    file, env, *_ = SETS["halfcheetah"]
-    path, curve = Path(folder, f"halfcheetah-{seed}.ckpt"), Curve()
-    data = ReplayDataModule(Path(folder, file), env, max_env_steps=steps, eval_episodes=5)
-    lightning.Trainer(callbacks=curve, **VALIDATING).validate(SAC(), data, path, verbose=False)
-    lightning.Trainer(callbacks=curve, **VALIDATING).fit(SAC(), datamodule=data, ckpt_path=path)
+    path, curve, settings = Path(folder, f"{env}-{kind}.h5"), Curve(), yaml.safe_load(options)
+    data = ReplayDataModule(path, env, max_env_steps=steps, eval_episodes=10, updates_per_epoch=2500)
+    start = checkpoint(path, seed)
+    lightning.Trainer(callbacks=curve, **VALIDATING).validate(SAC(), data, start, verbose=False)
+    lightning.Trainer(callbacks=curve, **VALIDATING).fit(SAC(**settings), datamodule=data, ckpt_path=start)
     return curve.rows
 
 
@@ -251,7 +287,8 @@ def fit_clients(method: str, seed: int, dataset: str, clients: int, updates: int
 if __name__ == "__main__":
     parts = {
         logs: every_row,
-        compare: over_seeds,
+        compare: by_learner,
+        rank: agreement,
         online: curve_ends,
         demonstrations: curve_ends,
         federated: over_seeds,

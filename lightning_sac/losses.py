@@ -113,8 +113,8 @@ def cloning_loss(
 ) -> Tensor:
     """`max(mean |Q|, least_size) * mean (a - a_data)^2`, after TD3+BC (Fujimoto and Gu, 2021).
 
-    The first factor makes it independent of the rewards' units. `q` and each row's `weight` are `[B]`, and the
-    actions are `[B, A]`.
+    The first factor makes it independent of the rewards' units. `q` and each row's `weight` are `[B]`, and
+    the actions are `[B, A]`.
     """
     squares = (action - data_action).square()
     squares = squares if weight is None else weight[:, None] * squares

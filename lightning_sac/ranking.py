@@ -69,7 +69,7 @@ def rank(
     discount = policies[0]._header.settings["discount"] if discount is None else discount
     require(0 <= discount <= 1, f"discount must be in [0, 1], not {discount}.")
     module = ReplayDataModule(dataset, **_stacking(policies[0].spec) | data)
-    module.setup("rank")
+    module.setup("fit")
     require(module.spec.rewarded, "rank needs rewards, and the data set has none. Set read.reward.")
     for model, policy in zip(models, policies, strict=True):
         try:

@@ -1,4 +1,4 @@
-"""One run of d3rlpy, in d3rlpy's own environment.
+"""Runs of d3rlpy, in d3rlpy's own environment.
 
 Both learners have the settings of d3rlpy's reproduction scripts, apart from IQL's decay of the actor's rate,
 which is laid out for 500,000 updates.
@@ -11,8 +11,13 @@ import numpy as np
 from d3rlpy import preprocessing
 
 
-def fit(learner: str, seed: int, seconds: float, arrays: str, output: str) -> int:
-    """Saves the policy as TorchScript, and returns the number of updates."""
+def fit(learner: str, seeds: list[int], seconds: float, folder: str) -> list[dict[str, int]]:
+    """Learns from data.npz in `folder`, and saves each policy there as TorchScript."""
+    arrays = f"{folder}/data.npz"
+    return [{"seed": s, "updates": _fit(learner, s, seconds, arrays, f"{folder}/{s}.pt")} for s in seeds]
+
+
+def _fit(learner: str, seed: int, seconds: float, arrays: str, output: str) -> int:
     d3rlpy.seed(seed)
     data = dict(np.load(arrays))
     scalers = {

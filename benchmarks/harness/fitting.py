@@ -2,6 +2,7 @@
 
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 import lightning
@@ -24,6 +25,23 @@ def score(model: SAC, env: str, episodes: int, **data: Any) -> float:
     """The mean return on the test episodes."""
     task = ReplayDataModule(eval_env=env, eval_episodes=episodes, **data)
     return round(lightning.Trainer(**QUIET).test(model, datamodule=task, verbose=False)[0]["test/return"], 1)
+
+
+class CpuLimit(lightning.Callback):
+    """Stops after so many CPU seconds of training. Writing the `checkpoints` is not counted."""
+
+    def __init__(self, seconds: float, checkpoints: dict[float, Path]) -> None:
+        self.seconds, self.checkpoints = seconds, checkpoints
+
+    def on_train_start(self, *_: Any) -> None:
+        self.start = time.process_time()
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
+        now = time.process_time()
+        trainer.should_stop |= now - self.start >= self.seconds
+        for due in [due for due in self.checkpoints if due <= now - self.start]:
+            trainer.save_checkpoint(self.checkpoints.pop(due), weights_only=False)
+            self.start += time.process_time() - now
 
 
 class Curve(lightning.Callback):

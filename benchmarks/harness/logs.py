@@ -19,17 +19,20 @@ from lightning_sac.training.loaders import FIRST_SEED
 
 
 class Task(NamedTuple):
-    """`good` is the validation return at which training stops, and a test has so many `episodes`."""
+    """`good` is the validation return at which training stops. A run on the logs has so many CPU `seconds`,
+    and a test so many `episodes`.
+    """
 
     good: float
+    seconds: float
     episodes: int
 
 
 TASKS = {
-    "Pendulum-v1": Task(-200, 50),
-    "Hopper-v5": Task(1200, 20),
-    "HalfCheetah-v5": Task(4000, 10),
-    "Walker2d-v5": Task(1500, 20),
+    "Pendulum-v1": Task(-200, 15, 50),
+    "Hopper-v5": Task(1200, 30, 20),
+    "HalfCheetah-v5": Task(4000, 30, 10),
+    "Walker2d-v5": Task(1500, 30, 20),
 }
 KINDS, STEPS = ("deterministic", "noisy", "mixed", "replay", "random"), 20_000
 NOISE = 0.2

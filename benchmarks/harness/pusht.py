@@ -1,6 +1,5 @@
 """Push-T from keypoints. It needs `pip install gym-pusht 'pymunk<7' zarr`."""
 
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -16,7 +15,7 @@ def make(shift: float = -1.0) -> gym.Env:
     return gym.wrappers.TransformReward(env, lambda reward: reward + shift)
 
 
-def write_keypoints(source: str, target: Path) -> None:
+def write_keypoints(source: str, target: str) -> None:
     """The demonstrations' states as the environment observes them. They have no rewards."""
     import zarr
 

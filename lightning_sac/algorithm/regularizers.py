@@ -56,7 +56,7 @@ class BehaviorCloning(FadingTerm):
             return named | {"cloning_loss": weight * distance}
         (values, choices), logits = head.split(update.action), head.split(update.actor_output)[1]
         size = update.policy_q.detach().abs().mean().clamp(min=least_size)
-        # A base holds the choices near the logs by forbidding the others, and a logged one may be among those.
+        # A base forbids the choices that the logs seldom make, so they need no loss.
         distance = size * (losses.choice_loss(logits, choices) if agent.base is None else 0.0)
         if head.continuous is not None:
             own = head.split(update.policy_mode)[0]

@@ -1,0 +1,118 @@
+"""Base policies: people's demonstrations, and corrections to a policy that is given. Each run has one thread.
+
+    python benchmarks/bases.py pusht FOLDER --demonstrations pusht_cchi_v7_replay.zarr
+    python benchmarks/bases.py residual FOLDER
+
+To tune, use seeds below 100 and another `--output`, and give arguments of `SAC` as YAML in `options`.
+"""
+
+import time
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import lightning
+import numpy as np
+import yaml
+from harness import pusht as task
+from harness.command import Bench, main
+from harness.fitting import QUIET, VALIDATING, CpuLimit, Curve, curve_ends
+from harness.logs import train_good_policy
+from harness.records import every_row
+
+from lightning_sac import SAC, ReplayDataModule
+from lightning_sac.core.options import merge
+
+SEEDS = (101, 102, 103)
+
+
+def pusht(
+    bench: Bench,
+    folder: Path,
+    demonstrations: Path | None = None,
+    minutes: float = 8,
+    steps: int = 60_000,
+    seeds: Sequence[int] = SEEDS,
+    split: str = "test",
+    options: str = "{}",
+) -> None:
+    """Push-T from keypoints: `minutes` on Diffusion Policy's demonstrations, and then `steps` online.
+
+    The logs have no rewards. `options` apply online. It needs `pip install gym-pusht 'pymunk<7' zarr`.
+    """
+    if not (logs := folder / "pusht.zarr").exists():
+        bench.call(task.write_keypoints, {"source": demonstrations, "target": logs})
+    for seed in seeds:
+        job = {"logs": logs, "seed": seed, "split": split}
+        labels = {"stage": "offline", "options": "{}", "seed": seed}
+        bench.run(labels, clone_pusht, job | {"minutes": minutes})
+        labels = {"stage": "online", "options": options, "seed": seed}
+        bench.run(labels, improve_pusht, job | {"steps": steps, "options": options})
+
+
+def clone_pusht(logs: str, seed: int, split: str, minutes: float) -> dict[str, Any]:
+    lightning.seed_everything(seed)
+    limit = CpuLimit(60 * minutes, {60 * minutes: Path(logs).with_name(f"pusht-{seed}.ckpt")})
+    model, trainer, start = SAC(), lightning.Trainer(callbacks=limit, max_epochs=-1, **QUIET), time.time()
+    trainer.fit(model, datamodule=ReplayDataModule(logs, eval_env=task.make))
+    return {"env_steps": 0, "seconds": round(time.time() - start)} | task.best_reward(
+        model.to_policy(), 100, split
+    )
+
+
+def improve_pusht(logs: str, seed: int, split: str, steps: int, options: str) -> dict[str, Any]:
+    lightning.seed_everything(seed)
+    model, start = SAC(**yaml.safe_load(options)), time.time()
+    data, path = (
+        ReplayDataModule(logs, task.make, max_env_steps=steps),
+        Path(logs).with_name(f"pusht-{seed}.ckpt"),
+    )
+    lightning.Trainer(max_epochs=-1, **QUIET).fit(model, datamodule=data, ckpt_path=path)
+    figures = {"env_steps": steps, "seconds": round(time.time() - start)}
+    return figures | task.best_reward(model.to_policy(), 100, split)
+
+
+def swing_up(observation: np.ndarray) -> np.ndarray:
+    """For a batch: pump energy into the pendulum, and near the top hold it with a PD controller."""
+    cos, sin, velocity = observation.T
+    missing_energy = 15 * (1 - cos) - velocity**2 / 2
+    pump, hold = 0.2 * missing_energy * velocity, -10 * np.arctan2(sin, cos) - 2 * velocity
+    return np.where(cos > 0.85, hold, pump).clip(-2, 2)[:, None]
+
+
+def residual(
+    bench: Bench,
+    folder: Path,
+    envs: Sequence[str] = ("Pendulum-v1", "Walker2d-v5"),
+    seeds: Sequence[int] = SEEDS,
+    base_seed: int = 100,
+    options: str = "{}",
+) -> None:
+    """Corrections to `swing_up` on Pendulum, and elsewhere to a policy whose training was stopped halfway.
+
+    A curve's first return is the base's. Every validation plays the same episodes.
+    """
+    for seed, env in product(seeds, envs):
+        if env != "Pendulum-v1" and not (folder / f"{env}.ckpt").exists():
+            bench.call(train_good_policy, {"env": env, "seed": base_seed, "folder": folder})
+        labels = {"env": env, "options": options, "seed": seed}
+        bench.run(labels, correct, labels | {"folder": folder})
+
+
+def correct(env: str, options: str, seed: int, folder: str) -> list[dict[str, Any]]:
+    lightning.seed_everything(seed)
+    base, steps, episodes = {"policy": f"{folder}/{env}.ckpt"}, 40_000, 20
+    if env == "Pendulum-v1":
+        base, steps, episodes = {"policy": swing_up, "batched": True}, 20_000, 100
+    model, curve = SAC(**merge({"base": base}, yaml.safe_load(options))), Curve()
+    data = ReplayDataModule(
+        env=env, max_env_steps=steps, eval_episodes=episodes, updates_per_epoch=steps // 16
+    )
+    lightning.Trainer(callbacks=curve, **VALIDATING).validate(model, data, verbose=False)
+    lightning.Trainer(callbacks=curve, **VALIDATING).fit(model, datamodule=data)
+    return curve.rows
+
+
+if __name__ == "__main__":
+    main(__doc__, {pusht: every_row, residual: curve_ends}, resumes=True)
