@@ -437,7 +437,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             return
         if recording.rewards is not None:
             formats.require_rewards(recording)
-        elif stage == "fit" and self.ranks.rank == 0:
+        elif stage == "fit" and self.trainer is not None and self.ranks.rank == 0:
             formats.announce_no_rewards(recording, online=self.env is not None)
         if stage == "fit":
             require(

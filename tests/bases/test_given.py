@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lightning_sac import SAC, Policy, ReplayDataModule, UsageError, cli
+from lightning_sac import SAC, Policy, UsageError, cli
 from tests.bases.support import STATES, Push, half_of_first, learned, pushes
 from tests.tasks.support import onnx_outputs
 from tests.toys import fit, last, logs, online, tiny
