@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from lightning_sac import SAC, ReplayBuffer, UsageError, cli, rank
-from tests.bases.support import Push, half_of_first, learned, pushes
+from tests.bases.support import SPEC, half_of_first, learned, pushes
 from tests.toys import last, logs
 
 
 def constant(action):
-    return SAC(base={"policy": lambda _: [action], "scale": 0.0}, spec=Push()).to_policy()
+    return SAC(base={"policy": lambda _: [action], "scale": 0.0}, spec=SPEC).to_policy()
 
 
 def endless(low, high):
@@ -54,7 +54,7 @@ def test_the_command_prints_a_table_or_json(tmp_path, capsys):
     [
         (lambda: pushes(lambda state, _: half_of_first(state), rewarded=False), "rank needs rewards"),
         (lambda: pushes(lambda state, _: half_of_first(state), rows=9), "50 rows or more"),
-        (logs, "shape"),
+        (logs, r"trained on observation \(2,\)"),
     ],
 )
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -29,7 +29,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "Pendulum-v1": Task(-200, 15, 50),
+    "Pendulum-v1": Task(-200, 30, 50),
     "Hopper-v5": Task(1200, 30, 20),
     "HalfCheetah-v5": Task(4000, 30, 10),
     "Walker2d-v5": Task(1500, 30, 20),

@@ -1,6 +1,8 @@
 """Order models without a simulator, by fitted Q evaluation on logs with rewards."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 
 from lightning_sac.cli.parser import CommandParser
 from lightning_sac.data.formats.arguments import add_read_arguments, read_options
@@ -26,7 +28,8 @@ def main(argv: list[str]) -> None:
     options = parser.parse_args(argv)
     models = [find_checkpoint(m, options.root) if m in ("last", "best") else m for m in options.models]
     named = {name: getattr(options, name) for name in ("index_dir", "discount", "updates", "seed", "trust")}
-    estimates = rank(models, options.dataset, read=read_options(options), **named)
+    with redirect_stdout(sys.stderr):  # Only the result goes to a pipe.
+        estimates = rank(models, options.dataset, read=read_options(options), **named)
     if options.json:
         print(json.dumps([estimate._asdict() for estimate in estimates], indent=2))
         return

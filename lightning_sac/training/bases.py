@@ -64,6 +64,8 @@ class BaseTraining:
                 if refresh:
                     self.base.normalizer.update(inputs, self.ranks)
             loss = self._descend(self.base.normalizer(inputs), agent.chunk_of(batch), step)
+        if self.ranks.count < self.model.ranks.count and (step + 1) % settings.federation.every == 0:
+            self._share_step_sizes()
         rate = max(1 / (1 + AVERAGED_PART * step), LEAST_RATE)
         polyak_update(agent.imitator, self.base.model, loss.new_tensor(rate))
         return {"base_loss": loss}
@@ -74,6 +76,12 @@ class BaseTraining:
     def restore(self, state: dict[str, Any]) -> None:
         if self._optimizer is not None and state:
             self._optimizer.load_state_dict(state)
+
+    def _share_step_sizes(self) -> None:
+        """Adam's own scales would make the steps of clients that disagree cancel (Chen et al., 2020)."""
+        assert self._optimizer is not None
+        squares = [state["exp_avg_sq"] for state in self._optimizer.state.values()]
+        copy_from_flat(self.model.ranks.mean(flat_copy(squares)), squares)
 
     def _descend(self, normalized: dict[str, Tensor], actions: Tensor, step: int) -> Tensor:
         assert self._optimizer is not None

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from lightning_sac import ReplayBuffer, ReplayDataModule
+from lightning_sac import DataSpec, ReplayBuffer, ReplayDataModule
 from tests.toys import fit, tiny, unit_box
 
 BOUNDS = {"action_low": -1, "action_high": 1}
@@ -27,6 +27,9 @@ class Push(gym.Env):
     def step(self, action):
         self.played.append((self.state, action))
         return self.state, float(action[0]), True, False, {}
+
+
+SPEC = DataSpec.from_spaces(Push.observation_space, Push.action_space)
 
 
 def half_of_first(observation):

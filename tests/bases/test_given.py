@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lightning_sac import SAC, Policy, UsageError, cli
-from tests.bases.support import STATES, Push, half_of_first, learned, pushes
+from tests.bases.support import SPEC, STATES, Push, half_of_first, learned, pushes
 from tests.tasks.support import onnx_outputs
 from tests.toys import fit, last, logs, online, tiny
 
@@ -30,7 +30,7 @@ def test_every_action_stays_within_the_scale_and_the_correction_uses_it(batched)
 
 
 def test_before_training_it_acts_as_its_base():
-    model = SAC(base={"policy": half_of_first}, spec=Push())
+    model = SAC(base={"policy": half_of_first}, spec=SPEC)
     assert model(STATES).numpy() == pytest.approx(half_of_first(STATES), abs=0.005)
 
 
