@@ -8,6 +8,7 @@ To tune, use seeds below 100 and another `--output`, and give arguments of `SAC`
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -73,42 +74,45 @@ def improve_pusht(logs: str, seed: int, split: str, steps: int, options: str) ->
     return figures | task.best_reward(model.to_policy(), 100, split)
 
 
-def swing_up(observation: np.ndarray) -> np.ndarray:
-    """For a batch: pump energy into the pendulum, and near the top hold it with a PD controller."""
+def swing_up(observation: np.ndarray, torque: float) -> np.ndarray:
+    """For a batch: pump energy in with at most this `torque`, and near the top hold with a PD controller."""
     cos, sin, velocity = observation.T
     missing_energy = 15 * (1 - cos) - velocity**2 / 2
     pump, hold = 0.2 * missing_energy * velocity, -10 * np.arctan2(sin, cos) - 2 * velocity
-    return np.where(cos > 0.85, hold, pump).clip(-2, 2)[:, None]
+    return np.where(cos > 0.85, hold.clip(-2, 2), pump.clip(-torque, torque))[:, None]
+
+
+TORQUES = {"gentle controller": 1.0, "strong controller": 2.0}
 
 
 def residual(
     bench: Bench,
     folder: Path,
-    envs: Sequence[str] = ("Pendulum-v1", "Walker2d-v5"),
+    bases: Sequence[str] = (*TORQUES, "Walker2d-v5"),
     seeds: Sequence[int] = SEEDS,
     base_seed: int = 100,
     options: str = "{}",
 ) -> None:
-    """Corrections to `swing_up` on Pendulum, and elsewhere to a policy whose training was stopped halfway.
+    """Corrections to `swing_up` on Pendulum, and to a task's policy whose training was stopped halfway.
 
     A curve's first return is the base's. Every validation plays the same episodes.
     """
-    for seed, env in product(seeds, envs):
-        if env != "Pendulum-v1" and not (folder / f"{env}.ckpt").exists():
-            bench.call(train_good_policy, {"env": env, "seed": base_seed, "folder": folder})
-        labels = {"env": env, "options": options, "seed": seed}
+    for seed, base in product(seeds, bases):
+        if base not in TORQUES and not (folder / f"{base}.ckpt").exists():
+            bench.call(train_good_policy, {"env": base, "seed": base_seed, "folder": folder})
+        labels = {"base": base, "options": options, "seed": seed}
         bench.run(labels, correct, labels | {"folder": folder})
 
 
-def correct(env: str, options: str, seed: int, folder: str) -> list[dict[str, Any]]:
+def correct(base: str, options: str, seed: int, folder: str) -> list[dict[str, Any]]:
     lightning.seed_everything(seed)
-    base, steps, episodes = {"policy": f"{folder}/{env}.ckpt"}, 40_000, 20
-    if env == "Pendulum-v1":
-        base, steps, episodes = {"policy": swing_up, "batched": True}, 20_000, 100
-    model, curve = SAC(**merge({"base": base}, yaml.safe_load(options))), Curve()
-    data = ReplayDataModule(
-        env=env, max_env_steps=steps, eval_episodes=episodes, updates_per_epoch=steps // 16
-    )
+    env, given, steps, episodes = base, {"policy": f"{folder}/{base}.ckpt"}, 40_000, 20
+    if base in TORQUES:
+        env, steps, episodes = "Pendulum-v1", 20_000, 50
+        given = {"policy": partial(swing_up, torque=TORQUES[base]), "batched": True}
+    model, curve = SAC(**merge({"base": given}, yaml.safe_load(options))), Curve()
+    lengths = {"max_env_steps": steps, "updates_per_epoch": steps // 10}
+    data = ReplayDataModule(env=env, eval_episodes=episodes, gym={"eval_copies": episodes}, **lengths)
     lightning.Trainer(callbacks=curve, **VALIDATING).validate(model, data, verbose=False)
     lightning.Trainer(callbacks=curve, **VALIDATING).fit(model, datamodule=data)
     return curve.rows
