@@ -144,7 +144,8 @@ class Policy(HubMixin):
         }
 
     def __repr__(self) -> str:
-        return f"Policy({describe(self._features)} -> {self.spec.action_shape})"
+        steps = f"{self._network.played} steps of " if self._network.played > 1 else ""
+        return f"Policy({describe(self._features)} -> {steps}{self.spec.action_shape})"
 
     def _repr_html_(self) -> str:
         spec = self.spec

@@ -468,11 +468,7 @@ class Settings:
             unconstrained = offline.cloning is None and not offline.cql and not base.is_used
             offline = replace(offline, adaptive=spec.mode == "offline" and unconstrained)
         if offline.cloning is None:
-            under_base = (
-                BASE_CLONING
-                if base.is_used and spec.mode == "offline" and spec.rewarded and spec.continuous_size
-                else 0.0
-            )
+            under_base = BASE_CLONING if base.is_used and spec.continuous_size else 0.0
             offline = replace(offline, cloning=ADAPTIVE_CLONING if offline.adaptive else under_base)
         if encoder.target is None:
             encoder = replace(encoder, target=not spec.image_keys)

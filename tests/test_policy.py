@@ -78,7 +78,7 @@ def test_profiling_leaves_the_episode_and_the_folder_as_they_were(device):
 def test_the_profile_callback_logs_and_changes_no_weight():
     def run(*callbacks):
         torch.manual_seed(0)
-        model = tiny(actor={"norm": "none"})
+        model = tiny(actor={"norm": "none"}, base={"kind": "none"})
         fit(model, ReplayDataModule(logs()), steps=3, callbacks=list(callbacks), logger=CSVLogger("."))
         return weights(model)
 

@@ -4,10 +4,10 @@ import json
 import sys
 from contextlib import redirect_stdout
 
+import lightning_sac
 from lightning_sac.cli.parser import CommandParser
 from lightning_sac.data.formats.arguments import add_read_arguments, read_options
 from lightning_sac.export.checkpoint import find_checkpoint
-from lightning_sac.ranking import rank
 from lightning_sac.utils.display import print_table
 
 
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> None:
     models = [find_checkpoint(m, options.root) if m in ("last", "best") else m for m in options.models]
     named = {name: getattr(options, name) for name in ("index_dir", "discount", "updates", "seed", "trust")}
     with redirect_stdout(sys.stderr):  # Only the result goes to a pipe.
-        estimates = rank(models, options.dataset, read=read_options(options), **named)
+        estimates = lightning_sac.rank(models, options.dataset, read=read_options(options), **named)
     if options.json:
         print(json.dumps([estimate._asdict() for estimate in estimates], indent=2))
         return

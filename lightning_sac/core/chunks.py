@@ -6,7 +6,6 @@ from math import prod
 import numpy as np
 
 from lightning_sac.core.observations import Arrays
-from lightning_sac.errors import require
 
 
 class ChunkPlayer:
@@ -20,12 +19,11 @@ class ChunkPlayer:
     def __call__(self, act: Callable[[Arrays], np.ndarray], observation: Arrays) -> np.ndarray:
         """`[B, ...]`. It calls `act` only if an environment has played all of its chunk."""
         count = len(next(iter(observation.values())))
-        if self._chunks is None:
+        if self._chunks is None or len(self._chunks) != count:
             actions = act(observation)
             if np.size(actions) <= count * self._size:
                 return actions
             self._chunks, self._next = self._as_chunks(actions, count), np.zeros(count, np.int64)
-        require(len(self._chunks) == count, "The batch size changed within an episode. Call reset() first.")
         if (played := self._next >= self._chunks.shape[1]).any():
             self._chunks[played], self._next[played] = self._as_chunks(act(observation), count)[played], 0
         self._next += 1

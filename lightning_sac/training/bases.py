@@ -1,10 +1,11 @@
 """A base policy during `fit`: cloning the logs, and showing the critics corrections in place of actions."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from torch import Tensor
 
 from lightning_sac.algorithm.targets import polyak_update
@@ -14,8 +15,11 @@ from lightning_sac.errors import TrainingError, require
 from lightning_sac.networks.bases import ControllerBase, FittedBase
 from lightning_sac.networks.bases.base import full_precision
 from lightning_sac.networks.encoders.backbone import backbones
+from lightning_sac.settings import Settings
 from lightning_sac.training import compat
 from lightning_sac.training.optimization import copy_from_flat, flat_copy
+
+log = logging.getLogger(__name__)
 
 AVERAGED_PART, LEAST_RATE = 0.1, 2e-4
 """The base is an average over about this last part of its updates, and at most over 1 / this many."""
@@ -112,6 +116,21 @@ class BaseTraining:
         for weight in weights:
             weight.grad = None
         return loss.detach()
+
+
+@rank_zero_only
+def announce(settings: Settings, asked_for: bool | None) -> None:
+    """Say what `base.kind auto` came to, where that may surprise. `asked_for` is `offline.adaptive`."""
+    if (settings.base.played or 1) > 1:
+        log.info(
+            f"The base acts for {settings.base.played} steps at once, so call policy.reset() as an episode "
+            "begins. Exported graphs give all of those steps. For single actions, set base.chunk to 1."
+        )
+    if settings.offline.adaptive and not asked_for:
+        log.info(
+            "Your own losses, head or algorithm see actions as they were logged, so this run has adaptive "
+            "cloning in place of a base policy. To have a base, set base.kind to gaussian or flow."
+        )
 
 
 def refuse_unfit(model: Any) -> None:

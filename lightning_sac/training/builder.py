@@ -29,6 +29,7 @@ from lightning_sac.networks.encoders.backbone import load_pretrained
 from lightning_sac.networks.pretrained import architecture_of
 from lightning_sac.settings import PART_SETTINGS, Settings, discount_for, idle_settings, unused_settings
 from lightning_sac.training import compat, legacy
+from lightning_sac.training.bases import announce
 from lightning_sac.training.given_base import GivenBase
 from lightning_sac.training.protocols import ALGORITHM, overrides
 
@@ -156,6 +157,8 @@ class ModelBuilder:
             self._set_terms()
         else:
             self._build_new(spec)
+            if spec.mode == "offline" and self.chosen.get("base", {}).get("kind", "auto") == "auto":
+                announce(settings, asked_for=self.chosen.get("offline", {}).get("adaptive"))
 
     def build_stored(self, state_dict: Mapping[str, Any], running: bool) -> None:
         """Make the networks that these weights belong to, unless they are `running` in a fit."""

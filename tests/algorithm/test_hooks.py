@@ -75,7 +75,9 @@ def test_the_old_actor_hook_minimises_its_losses_and_only_logs_its_other_entries
 
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated")
-@pytest.mark.parametrize("settings", [{}, {"offline": {"cql": 1.0}, "encoder": {"encode_states": True}}])
+@pytest.mark.parametrize(
+    "settings", [{"base": {"kind": "none"}}, {"offline": {"cql": 1.0}, "encoder": {"encode_states": True}}]
+)
 def test_old_hooks_that_change_nothing_give_the_same_weights_and_metrics(settings):
     class Old(SAC):
         def _critic_loss(self, batch, both, noise, subset):
@@ -354,7 +356,10 @@ class Smooth(LossTerm):
 @pytest.mark.parametrize("encoder", [{}, {"encode_states": True}, {"encode_states": True, "shared": False}])
 def test_mode_at_trains_the_actor_and_changes_nothing_at_a_weight_of_zero(encoder):
     plain, idle, smooth = (
-        seeded_fit(lambda terms=terms: tiny(losses=terms, encoder=encoder, backend="eager"), steps=30)
+        seeded_fit(
+            lambda terms=terms: tiny(losses=terms, encoder=encoder, backend="eager", base={"kind": "none"}),
+            steps=30,
+        )
         for terms in ([], [Smooth(0)], [Smooth(1e4)])
     )
     assert not differing(weights(plain), weights(idle))

@@ -30,7 +30,7 @@ def chosen_action(dataset, steps=400, **offline):
     return model(np.random.default_rng(1).normal(size=(50, 2))).mean().item(), model
 
 
-def test_the_default_stays_near_narrow_data_and_leaves_broad_data_behind():
+def test_adaptive_cloning_stays_near_narrow_data_and_leaves_broad_data_behind():
     narrow, broad = bandit(0.1), bandit(1, center=0)
     action, model = chosen_action(narrow, cloning=5, adaptive=True)
     assert action == pytest.approx(-0.5, abs=0.2)
@@ -54,7 +54,8 @@ def test_cql_lowers_the_values_of_actions_that_the_data_lacks():
 @pytest.mark.parametrize(
     ("offline", "env", "expected"),
     [
-        ({}, None, (True, 0.07)),
+        ({}, None, (False, 0.5)),
+        ({"adaptive": True}, None, (True, 0.07)),
         ({}, Counter, (False, 0)),
         ({"cloning": 0.4}, None, (False, 0.4)),
         ({"cloning": 0}, None, (False, 0)),
@@ -62,7 +63,7 @@ def test_cql_lowers_the_values_of_actions_that_the_data_lacks():
         ({"adaptive": True}, Counter, (True, 0.07)),
     ],
 )
-def test_adaptive_cloning_is_the_default_with_a_data_set_alone(offline, env, expected):
+def test_the_cloning_loss_follows_the_data_and_the_settings(offline, env, expected):
     model = tiny(offline=offline)
     fit(model, ReplayDataModule(bandit(0.1), env, random_steps=4, batch_size=4), steps=1)
     assert (model.settings.offline.adaptive, model.settings.offline.cloning) == expected
@@ -138,7 +139,7 @@ def test_going_online_with_decayed_rates_is_pointed_out(tmp_path):
 
 
 def test_the_weight_may_change_on_resume_but_not_whether_it_adapts(tmp_path):
-    path = last(fit(tiny(), ReplayDataModule(logs()), tmp_path, steps=2))
+    path = last(fit(tiny(offline={"adaptive": True}), ReplayDataModule(logs()), tmp_path, steps=2))
     model = SAC(offline={"cloning": 0.5})
     fit(model, ReplayDataModule(logs()), steps=4, ckpt_path=path)
     assert (model.settings.offline.adaptive, model.settings.offline.cloning) == (True, 0.5)
@@ -147,7 +148,7 @@ def test_the_weight_may_change_on_resume_but_not_whether_it_adapts(tmp_path):
     assert not any("behavior" in name for name in Policy.load(path)._to_saved().weights)
 
 
-@pytest.mark.parametrize("offline", [{}, {"cql": 1.0}])
+@pytest.mark.parametrize("offline", [{"adaptive": True}, {"cql": 1.0}])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, offline):
     def run(steps, root=None, ckpt_path=None):
         torch.manual_seed(0)

@@ -194,7 +194,12 @@ def test_a_precision_that_cannot_work_is_refused(precision, reason):
 
 
 def test_the_schedule_sets_every_rate_and_stays_at_its_end():
-    model = tiny(schedule={"updates": 4, "final_factor": 0.5}, actor={"lr": 0.02}, temperature={"lr": 0.04})
+    model = tiny(
+        schedule={"updates": 4, "final_factor": 0.5},
+        actor={"lr": 0.02},
+        temperature={"lr": 0.04},
+        offline={"adaptive": True},
+    )
     run = fit(model, ReplayDataModule(logs()), steps=7)
     assert [group["lr"] for optimizer in run.optimizers for group in optimizer.param_groups] == [
         1e-3,

@@ -31,6 +31,7 @@ def test_a_policy_plays_its_chunk_before_it_looks_again(stairs):
     assert [policy([1, t]).item() for t in (0, 4, 4, 3, 0)] == pytest.approx(STAIRS, abs=0.1)
     policy.reset()
     assert policy([1, 1]).item() == pytest.approx(STAIRS[1], abs=0.1)
+    assert policy([[1, 0], [1, 4]])[:, 0] == pytest.approx([-0.8, 0.8], abs=0.1)  # Another batch begins anew.
 
 
 def test_exports_give_the_played_steps(stairs, tmp_path):

@@ -78,6 +78,19 @@ def test_the_logs_choose_the_base_unless_the_user_chose_a_method(dataset, settin
     assert (base.kind, base.played) == expected
 
 
+@pytest.mark.parametrize(
+    ("dataset", "settings", "message"),
+    [
+        (waves, {}, "acts for 8 steps at once"),
+        (logs, {"actor": {"squash": False}}, "in place of a base policy"),
+    ],
+)
+def test_a_choice_that_may_surprise_is_announced(dataset, settings, message, caplog):
+    with caplog.at_level("INFO", "lightning_sac"):
+        fit(tiny(**settings), ReplayDataModule(dataset()), steps=1)
+    assert message in caplog.text
+
+
 @given(st.integers(0, 10**6), st.integers(1, 4))
 def test_a_correction_is_found_again_from_its_actions(seed, steps):
     rng = np.random.default_rng(seed)

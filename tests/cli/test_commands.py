@@ -193,6 +193,7 @@ def test_a_reward_function_is_named_on_the_command_line_and_needs_trust_later(co
     logs().save("logs")
     (tmp_path / "shaping.py").write_text("def sevens(columns):\n    return 7 + 0 * columns['rewards']")
     options = ["--data.dataset=logs", "--data.read.reward=shaping:sevens", "--trainer.max_steps=1"]
+    options += ["--model.discount=0", "--model.critic.lr=0"]  # So the error is the reward less about 0.
     path = checkpoint_in(command("fit", *QUICK, *options))
     assert "--trust true" in refused("test", "--ckpt_path", path)
     assert re.search(r"test/td_error\W+[67]\.", command("test", "--ckpt_path", path, "--trust=true"))

@@ -255,11 +255,12 @@ def expert_logs(actions=lambda cue: 2 * cue, reward=0.5):
     return buffer
 
 
-def test_logged_choices_are_cloned_where_the_values_say_nothing():
+@pytest.mark.parametrize(("offline", "weight"), [({}, 0.5), ({"adaptive": True}, 0.07)])
+def test_logged_choices_are_cloned_where_the_values_say_nothing(offline, weight):
     data = ReplayDataModule(expert_logs(lambda cue: {"tool": 2 * cue, "force": [cue - 0.5]}), batch_size=16)
-    fit(model := tiny(actor={"lr": 0.02, "delay": 1}), data, steps=120)
+    fit(model := tiny(actor={"lr": 0.02, "delay": 1}, offline=offline), data, steps=120)
     assert model.to_policy()([[0.0], [1.0]])["tool"].tolist() == [0, 2]
-    assert logged(model, "cloning_weight") == pytest.approx(0.07)
+    assert logged(model, "cloning_weight") == pytest.approx(weight)
 
 
 def test_a_few_integers_are_choices_unless_the_user_says_otherwise():

@@ -207,8 +207,9 @@ class CountCollectives(lightning.Callback):
         torch.save(self.counts, f"counts{trainer.global_rank}.pt")
 
 
-@pytest.mark.parametrize(("every", "expected"), [(None, [1, 2, 1, 2, 1, 2]), (3, [0, 1, 0, 0, 1, 0])])
-def test_there_is_one_collective_for_each_optimizer_step_or_round(tmp_path, every, expected):
+@pytest.mark.parametrize(("every", "expected"), [(None, [2, 3, 2, 3, 2, 3]), (3, [0, 2, 0, 0, 2, 0])])
+def test_there_is_one_collective_for_each_optimizer_step_or_two_for_a_round(tmp_path, every, expected):
+    """The base has an optimizer too."""
     run(tiny(federation={"every": every}), clients(tmp_path), tmp_path, callbacks=[CountCollectives()])
     assert torch.tensor(torch.load("counts0.pt")).diff()[1:7].tolist() == expected
 

@@ -46,7 +46,7 @@ def test_one_optimizer_of_your_own_takes_a_plain_gradient_step_in_each_phase():
 
     expected = {}
     model = run(Plain, steps=1)
-    assert {name.split(".")[1] for name in expected} == {"critic", "actor", "behavior"}
+    assert {name.split(".")[1] for name in expected} == {"critic", "actor"}
     torch.testing.assert_close({name: weights(model)[name] for name in expected}, expected)
     assert model.trainer.global_step == 1
 

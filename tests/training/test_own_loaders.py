@@ -83,7 +83,7 @@ def test_a_stream_counts_as_online_and_other_data_as_logs():
         def __iter__(self):
             return iter(logs())
 
-    assert [trained(items).settings.offline.adaptive for items in (Stream(), logs())] == [False, True]
+    assert [trained(items).settings.base.kind for items in (Stream(), logs())] == ["none", "gaussian"]
 
 
 def test_mistakes_are_named():

@@ -15,6 +15,8 @@ FIRST_PART = 0.25
 """The part of `base.scale` that a correction has at once, unless the logs have given it some room."""
 NARROW, BROAD = 0.4, 0.9
 """Rooms. Two deviations of uniformly random actions are 1.15."""
+ADDED_ROOM_WEIGHT = 0.04
+"""The weight of the cloning loss in room that the environment's steps gave, against 1 in that of the logs."""
 FURTHEST = 2.0
 """A logged action far outside the range counts as a correction of this size."""
 
@@ -39,11 +41,13 @@ class Range(NamedTuple):
     Attributes:
         radius: Half the width. The range lies within the action's bounds.
         room: What the radius would be without those bounds.
+        logged_room: What the room would be by the logs alone.
     """
 
     middle: Tensor
     radius: Tensor
     room: Tensor
+    logged_room: Tensor | float = 0.0
 
     def to_actions(self, correction: Tensor) -> Tensor:
         """`[B, A]` to `[B, K, A]`. One correction moves all steps of a chunk. Choices stay as they are."""
@@ -61,9 +65,13 @@ class Range(NamedTuple):
         correction = (offset * radius).sum(1) / radius.square().sum(1).clamp(min=1e-20)
         return correction.clamp(-FURTHEST, FURTHEST)
 
-    def narrowness(self) -> Tensor:
+    def narrowness(self, online: bool) -> Tensor:
         """`[B]`: 1 where the logs tried few actions, down to 0 where they tried most."""
-        return ((BROAD - self.room.mean((1, 2))) / (BROAD - NARROW)).clamp(0, 1).square()
+        weight = ((BROAD - self.room.mean((1, 2))) / (BROAD - NARROW)).clamp(0, 1).square()
+        if not online:
+            return weight
+        logged_part = (self.logged_room / self.room.clamp(min=1e-12)).square().mean((1, 2))
+        return weight * logged_part.clamp(min=ADDED_ROOM_WEIGHT)
 
 
 class Base(nn.Module, ABC):
@@ -91,10 +99,10 @@ class Base(nn.Module, ABC):
             return self.propose(inputs)
 
     def range_at(self, inputs: Observation) -> Range:
-        center, room, _ = self(inputs)
-        center, room = center.clamp(-1, 1), self.least_room.clamp(min=room).expand_as(center)
+        center, logged_room, _ = self(inputs)
+        center, room = center.clamp(-1, 1), self.least_room.clamp(min=logged_room).expand_as(center)
         low, high = (center - room).clamp(min=-1), (center + room).clamp(max=1)
-        return Range((low + high) / 2, (high - low) / 2, room)
+        return Range((low + high) / 2, (high - low) / 2, room, logged_room)
 
     def allowed(self, inputs: Observation, mask: Tensor | None) -> Tensor | None:
         """`[B, choices]` bool: those of the environment's `mask` that the actor may make."""

@@ -95,7 +95,7 @@ def test_every_setting_has_been_considered():
         "offline.": "cloning adaptive cql cql_actions fade_steps online_rate",
         "": "discount n_step updates_per_step fast backend losses privileged",
     }
-    outside_the_update = ("encoder.", "camera.", "normalization.", "schedule.")
+    outside_the_update = ("encoder.", "camera.", "normalization.", "schedule.", "base.")
     present = {name for name in dotted(to_plain(Settings())) if not name.startswith(outside_the_update)}
     assert present == {prefix + name for prefix, names in groups.items() for name in names.split()}
 
@@ -170,7 +170,8 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_of_the_source_takes_effect_because_the_kernels_give_way(edit, monkeypatch, caplog):
     def trained(**settings):
-        return weights(seeded_fit(partial(learner, critic={"bins": None}, n_step=2, **settings), offline()))
+        settings |= {"critic": {"bins": None}, "offline": {"adaptive": True}}
+        return weights(seeded_fit(partial(learner, n_step=2, **settings), offline()))
 
     before = trained(fast=False)
     monkeypatch.setattr(*EDITS[edit])
