@@ -1,4 +1,4 @@
-# Learn from a data set alone: give --data.dataset. Adaptive cloning is the default there, so this adds only a
+# Learn from a data set alone: give --data.dataset. It uses adaptive cloning in place of a base policy, in a
 # longer run whose learning rates decay, which steadies the last weights.
 trainer:
   max_steps: 30000

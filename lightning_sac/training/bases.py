@@ -43,11 +43,13 @@ class BaseTraining:
         else:
             self.base.widen(model.settings.base, model.metadata.get("env_steps", 0))
 
-    def corrections(self, batch: Batch) -> Batch:
+    def corrections(self, batch: Batch, step: int) -> Batch:
         if not self._checked and isinstance(self.base, ControllerBase):
             self.base.refuse_memory(self.agent.inputs(batch.observation))
         self._checked = True
-        if batch.env_steps is not None:
+        if not self._offline:
+            # A stream of the user's own may not count its steps.
+            batch = batch._replace(env_steps=batch.env_steps or step + 1)
             self.base.widen(self.model.settings.base, batch.env_steps)
         return self.agent.as_corrections(batch)
 

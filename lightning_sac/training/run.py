@@ -58,7 +58,7 @@ class TrainingRun(Callback):
         settled = step >= SETTLED and spec.mode == "online"
         refresh = step % (SETTLED_INTERVAL if settled else STATISTICS_INTERVAL) == 0
         if spec.rewarded or spec.mode != "offline":
-            self._update(batch if self.base is None else self.base.corrections(batch), step, refresh)
+            self._update(batch if self.base is None else self.base.corrections(batch, step), step, refresh)
         if self.base is not None:
             model.last_metrics.update(self.base.clone(batch, step, refresh, self._transformed))
         self._count()

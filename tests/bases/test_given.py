@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_sac import SAC, Policy, UsageError, cli
 from tests.bases.support import SPEC, STATES, Push, half_of_first, learned, pushes
 from tests.tasks.support import onnx_outputs
-from tests.toys import fit, last, logs, online, tiny
+from tests.toys import fit, last, logs, online, tiny, trainer
 
 
 def corrected(policy, root=None, steps=2, env=Push, **base):
@@ -27,6 +28,16 @@ def test_every_action_stays_within_the_scale_and_the_correction_uses_it(batched)
     assert offsets.max() <= 0.3 + 1e-6
     assert offsets[:11].max() <= 0.3 / 4 + 1e-6  # Not even the warm-up is random.
     assert (model(STATES).numpy() - half_of_first(STATES)).mean() > 0.2
+
+
+def test_the_room_also_grows_on_a_stream_of_your_own():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(pushes(lambda state, _: half_of_first(state), rows=40))
+
+    model = tiny(base={"policy": half_of_first, "ramp_steps": 5}, spec=SPEC)
+    trainer(steps=5).fit(model, DataLoader(Stream(), batch_size=4))
+    assert model.agent.base.least_room.item() == pytest.approx(0.2)
 
 
 def test_before_training_it_acts_as_its_base():
