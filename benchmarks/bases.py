@@ -2,6 +2,7 @@
 
     python benchmarks/bases.py pusht FOLDER --demonstrations pusht_cchi_v7_replay.zarr
     python benchmarks/bases.py residual FOLDER
+    python benchmarks/bases.py panda
 
 To tune, use seeds below 100 and another `--output`, and give arguments of `SAC` as YAML in `options`.
 """
@@ -19,7 +20,9 @@ import yaml
 from harness import pusht as task
 from harness.command import Bench, main
 from harness.fitting import QUIET, VALIDATING, CpuLimit, Curve, curve_ends
+from harness.learners import config
 from harness.logs import train_good_policy
+from harness.panda import ENV, OPTIONS, demonstrate
 from harness.records import every_row
 
 from lightning_sac import SAC, ReplayDataModule
@@ -118,5 +121,31 @@ def correct(base: str, options: str, seed: int, folder: str) -> list[dict[str, A
     return curve.rows
 
 
+def panda(
+    bench: Bench, cameras: bool = False, updates: int = 5000, episodes: int = 50, seeds: Sequence[int] = SEEDS
+) -> None:
+    """PandaPickCube offline, from 30 scripted demonstrations. It sees the cube's position, or two `cameras`.
+
+    gym-hil pins MuJoCo, so use an environment of its own. It needs `apt-get install libosmesa6`.
+    """
+    for seed in seeds:
+        job = {"cameras": cameras, "updates": updates, "episodes": episodes, "seed": seed}
+        bench.run(job, pick_cube, job)
+
+
+def pick_cube(cameras: bool, updates: int, episodes: int, seed: int) -> dict[str, Any]:
+    lightning.seed_everything(seed)  # The task places the cube with NumPy's global generator.
+    logs, start = demonstrate(30, seed, cameras), time.time()
+    given = config("gym_hil") if cameras else {"model": {}, "data": {}}
+    own = {"kwargs": OPTIONS | {"image_obs": cameras}, "eval_copies": 1}
+    options = merge(given["data"], {"env": None, "eval_env": ENV, "eval_episodes": episodes, "gym": own})
+    model, data = SAC(**given["model"]), ReplayDataModule(logs, **options)
+    lightning.Trainer(max_steps=updates, **QUIET).fit(model, datamodule=data)
+    seconds = round(time.time() - start)
+    (scores,) = lightning.Trainer(**QUIET).test(model, datamodule=data, verbose=False)
+    script = round(float((logs.recording().episode_returns() > 0).mean()), 2)
+    return {"seconds": seconds, "script": script, "success": round(scores["test/success_rate"], 2)}
+
+
 if __name__ == "__main__":
-    main(__doc__, {pusht: every_row, residual: curve_ends}, resumes=True)
+    main(__doc__, {pusht: every_row, residual: curve_ends, panda: every_row}, resumes=True)

@@ -53,8 +53,8 @@ def pendulum(
 ) -> None:
     """Pendulum-v1 through the command, tested on 100 episodes.
 
-    The case `online` is the defaults. `offline` makes 5,000 updates on `dataset`, split among 8 clients. Any
-    other is a preset. `steps` includes the warm-up.
+    The case `online` is the defaults. `offline` makes 5,000 updates of adaptive cloning on `dataset`, split
+    among 8 clients. Any other is a preset. `steps` includes the warm-up.
     """
     if "offline" in cases and dataset is None:
         raise SystemExit("The case offline needs --dataset.")
@@ -67,6 +67,7 @@ def fit_pendulum(case: str, seed: int, env_steps: int, dataset: str | None) -> d
     if case == "offline":
         cli.main(["partition", str(dataset), "splits", "--clients=8", f"--seed={seed}"])
         arguments = [f"--data.dataset={dataset}", "--data.index_dir=splits", "--trainer.max_steps=5000"]
+        arguments.append("--model.offline.adaptive=true")
     else:
         preset = [] if case == "online" else [f"--config={case}"]
         arguments = [*preset, f"--data.env={PENDULUM}", f"--data.max_env_steps={env_steps}"]

@@ -43,4 +43,4 @@ def best_reward(policy: Policy, episodes: int, split: str = "test") -> dict[str,
             seen[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
             best[i] = max(best[i], reward)
             playing -= {i} if terminated or truncated else set()
-    return {"best_reward": round(best.mean(), 3), "success": round((best >= 1).mean(), 2)}
+    return {"best_reward": round(float(best.mean()), 3), "success": float((best >= 1).mean())}
