@@ -36,7 +36,7 @@ def pusht(
     folder: Path,
     demonstrations: Path | None = None,
     minutes: float = 8,
-    steps: int = 60_000,
+    steps: int = 100_000,
     seeds: Sequence[int] = SEEDS,
     split: str = "test",
     options: str = "{}",
@@ -111,7 +111,7 @@ def correct(base: str, options: str, seed: int, folder: str) -> list[dict[str, A
     lightning.seed_everything(seed)
     env, given, steps, episodes = base, {"policy": f"{folder}/{base}.ckpt"}, 40_000, 20
     if base in TORQUES:
-        env, steps, episodes = "Pendulum-v1", 20_000, 50
+        env, steps, episodes = "Pendulum-v1", 40_000, 50
         given = {"policy": partial(swing_up, torque=TORQUES[base]), "batched": True}
     model, curve = SAC(**merge({"base": given}, yaml.safe_load(options))), Curve()
     lengths = {"max_env_steps": steps, "updates_per_epoch": steps // 10}

@@ -286,8 +286,9 @@ class BaseSettings:
             are smooth or have no rewards, and else `gaussian`. It is `none` if `offline` has a loss, or if
             there are `losses`, a head or an algorithm of your own.
         scale: How far a correction may go with an environment or with `policy`, as a part of half the
-            action's range. None is 0.2 for `policy`, 0.1 for a flow, and 1 for a Gaussian.
-        ramp_steps: The environment steps in which the room grows to `scale`. None is 100,000 times `scale`.
+            action's range. None is 0.2 for `policy`, 0.04 for a flow, and 1 for a Gaussian.
+        ramp_steps: The environment steps in which the room grows to `scale`. None is 100,000 times `scale`,
+            and at least 40,000.
         deviations: How far it may go by the logs, in their standard deviations. None is 2, or 0 without
             rewards.
         chunk: The steps that a fitted base predicts at once. None is 16 for a flow on smooth logs, else 1.
@@ -350,10 +351,10 @@ class BaseSettings:
             is_flow, (width, blocks) = kind == "flow", BASE_SIZES[kind]
             chunk = self.chunk or (2 * self.played if self.played else 16 if is_flow and spec.smooth else 1)
             defaults = {"chunk": chunk, "played": max(chunk // 2, 1), "width": width, "blocks": blocks}
-            defaults |= {"scale": 0.1 if is_flow else 1.0, "deviations": 2.0 if spec.rewarded else 0.0}
+            defaults |= {"scale": 0.04 if is_flow else 1.0, "deviations": 2.0 if spec.rewarded else 0.0}
             defaults["updates"] = 0 if is_flow else max(spec.logged_rows or 20_000, 2000)
         if defaults:
-            defaults["ramp_steps"] = max(round(100_000 * (self.scale or defaults["scale"])), 1)
+            defaults["ramp_steps"] = max(round(100_000 * (self.scale or defaults["scale"])), 40_000)
         return replace(self, kind=kind, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
 
@@ -475,7 +476,8 @@ class Settings:
         if encoder.shared is None:
             encoder = replace(encoder, shared=not self.privileged)
         # Later actions of a window are not the policy's. Online they are close; in logs they may not be.
-        n_step = self.n_step or max(3 if spec.mode == "online" else 1, base.played or 1)
+        online_steps = 8 if base.is_used else 3  # A correction keeps them closer still.
+        n_step = self.n_step or max(online_steps if spec.mode == "online" else 1, base.played or 1)
         groups: dict[str, Any] = {"offline": offline, "encoder": encoder, "actor": actor, "critic": critic}
         return replace(self, **groups, base=base, n_step=n_step)
 

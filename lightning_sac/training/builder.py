@@ -27,13 +27,21 @@ from lightning_sac.export.checkpoint import Header, refuse_changes, refuse_other
 from lightning_sac.networks.agent import PolicyNetwork, target_copy
 from lightning_sac.networks.encoders.backbone import load_pretrained
 from lightning_sac.networks.pretrained import architecture_of
-from lightning_sac.settings import PART_SETTINGS, Settings, discount_for, idle_settings, unused_settings
+from lightning_sac.settings import (
+    PART_SETTINGS,
+    OfflineSettings,
+    Settings,
+    discount_for,
+    idle_settings,
+    unused_settings,
+)
 from lightning_sac.training import compat, legacy
 from lightning_sac.training.bases import announce
 from lightning_sac.training.given_base import GivenBase
 from lightning_sac.training.protocols import ALGORITHM, overrides
 
 Init = TypeVar("Init", bound=Callable[..., None])
+UPDATES_PER_CHUNK = 1.6
 SETTING_NAMES = [field.name for field in fields(Settings)]
 
 
@@ -150,6 +158,8 @@ class ModelBuilder:
         )
         if undecided and episode_length:
             settings = replace(settings, discount=discount_for(episode_length))
+        if not model.trained and settings.base.is_used:
+            settings = self._under_base(settings)
         self._apply(to_plain(settings))
         if self.built:
             model.agent.reward_scale.discount = settings.discount
@@ -215,6 +225,20 @@ class ModelBuilder:
         if camera.backbone:
             load_pretrained(self.model.agent, camera.backbone)
         self._base.copy_weights(self.model.agent.base)
+
+    def _under_base(self, settings: Settings) -> Settings:
+        """Other defaults for two settings that have no value for "undecided"."""
+        if (
+            "fade_steps" not in self.chosen.get("offline", {})
+            and settings.offline.fade_steps == OfflineSettings.fade_steps
+        ):
+            # The growing room already weakens the cloning loss.
+            settings = replace(settings, offline=replace(settings.offline, fade_steps=None))
+        if "updates_per_step" not in self.chosen and settings.updates_per_step == 1:
+            settings = replace(
+                settings, updates_per_step=min(UPDATES_PER_CHUNK / (settings.base.played or 1), 1)
+            )
+        return settings
 
     def _resolved(self, spec: DataSpec) -> Settings:
         methods = (*ALGORITHM, *legacy.DEPRECATED, "training_step", "build_agent", "explore")

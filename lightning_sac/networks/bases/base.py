@@ -15,8 +15,8 @@ FIRST_PART = 0.25
 """The part of `base.scale` that a correction has at once, unless the logs have given it some room."""
 NARROW, BROAD = 0.4, 0.9
 """Rooms. Two deviations of uniformly random actions are 1.15."""
-ADDED_ROOM_WEIGHT = 0.04
-"""The weight of the cloning loss in room that the environment's steps gave, against 1 in that of the logs."""
+ADDED_ROOM_WEIGHT, SETTLING_STEPS = 0.04, 30_000
+"""In room that the logs did not give, the cloning loss falls to this weight as the critics get to know it."""
 FURTHEST = 2.0
 """A logged action far outside the range counts as a correction of this size."""
 
@@ -65,13 +65,13 @@ class Range(NamedTuple):
         correction = (offset * radius).sum(1) / radius.square().sum(1).clamp(min=1e-20)
         return correction.clamp(-FURTHEST, FURTHEST)
 
-    def narrowness(self, online: bool) -> Tensor:
+    def narrowness(self, env_steps: float | None) -> Tensor:
         """`[B]`: 1 where the logs tried few actions, down to 0 where they tried most."""
         weight = ((BROAD - self.room.mean((1, 2))) / (BROAD - NARROW)).clamp(0, 1).square()
-        if not online:
+        if not env_steps:
             return weight
         logged_part = (self.logged_room / self.room.clamp(min=1e-12)).square().mean((1, 2))
-        return weight * logged_part.clamp(min=ADDED_ROOM_WEIGHT)
+        return weight * logged_part.clamp(min=ADDED_ROOM_WEIGHT ** min(env_steps / SETTLING_STEPS, 1))
 
 
 class Base(nn.Module, ABC):
