@@ -109,12 +109,11 @@ def residual(
 
 def correct(base: str, options: str, seed: int, folder: str) -> list[dict[str, Any]]:
     lightning.seed_everything(seed)
-    env, given, steps, episodes = base, {"policy": f"{folder}/{base}.ckpt"}, 40_000, 20
+    env, given, steps, episodes = base, {"policy": f"{folder}/{base}.ckpt"}, 41_000, 50
     if base in TORQUES:
-        env, steps, episodes = "Pendulum-v1", 40_000, 50
-        given = {"policy": partial(swing_up, torque=TORQUES[base]), "batched": True}
+        env, given = "Pendulum-v1", {"policy": partial(swing_up, torque=TORQUES[base]), "batched": True}
     model, curve = SAC(**merge({"base": given}, yaml.safe_load(options))), Curve()
-    lengths = {"max_env_steps": steps, "updates_per_epoch": steps // 10}
+    lengths = {"max_env_steps": steps, "updates_per_epoch": 4000}
     data = ReplayDataModule(env=env, eval_episodes=episodes, gym={"eval_copies": episodes}, **lengths)
     lightning.Trainer(callbacks=curve, **VALIDATING).validate(model, data, verbose=False)
     lightning.Trainer(callbacks=curve, **VALIDATING).fit(model, datamodule=data)

@@ -29,7 +29,6 @@ from lightning_sac.networks.encoders.backbone import load_pretrained
 from lightning_sac.networks.pretrained import architecture_of
 from lightning_sac.settings import (
     PART_SETTINGS,
-    OfflineSettings,
     Settings,
     discount_for,
     idle_settings,
@@ -228,16 +227,11 @@ class ModelBuilder:
 
     def _under_base(self, settings: Settings) -> Settings:
         """Other defaults for two settings that have no value for "undecided"."""
-        if (
-            "fade_steps" not in self.chosen.get("offline", {})
-            and settings.offline.fade_steps == OfflineSettings.fade_steps
-        ):
-            # The growing room already weakens the cloning loss.
-            settings = replace(settings, offline=replace(settings.offline, fade_steps=None))
-        if "updates_per_step" not in self.chosen and settings.updates_per_step == 1:
-            settings = replace(
-                settings, updates_per_step=min(UPDATES_PER_CHUNK / (settings.base.played or 1), 1)
-            )
+        offline, played = settings.offline, settings.base.played or 1
+        if "fade_steps" not in self.chosen.get("offline", {}):  # The growing room weakens the cloning loss.
+            settings = replace(settings, offline=replace(offline, fade_steps=None))
+        if "updates_per_step" not in self.chosen:
+            settings = replace(settings, updates_per_step=min(UPDATES_PER_CHUNK / played, 1.0))
         return settings
 
     def _resolved(self, spec: DataSpec) -> Settings:

@@ -102,14 +102,29 @@ def test_a_correction_is_found_again_from_its_actions(seed, steps):
     torch.testing.assert_close(within.to_correction(actions, torch.ones(3)), correction)
 
 
+@pytest.mark.parametrize(
+    ("room", "logged_room", "env_steps", "weight"),
+    [
+        (0.2, 0.2, None, 1),
+        (0.65, 0.65, None, 0.25),
+        (1.0, 1.0, None, 0),
+        (0.2, 0, 15e3, 0.2),
+        (0.2, 0.1, 1e5, 0.25),
+    ],
+)
+def test_the_weight_of_cloning_follows_the_room(room, logged_room, env_steps, weight):
+    room = torch.full((1, 1, 2), room)
+    assert Range(room, room, room, logged_room).narrowness(env_steps).item() == pytest.approx(weight)
+
+
 @pytest.mark.parametrize("rewarded", [True, False])
 @pytest.mark.filterwarnings("ignore:.*has no rewards")
 def test_going_online_starts_with_the_offline_actions_and_then_leaves_the_logs(tmp_path, rewarded):
     dataset, env = pushes(exact, rewarded=rewarded), Push()
     offline = learned(dataset, root=tmp_path, base={"width": 32})
     data = ReplayDataModule(dataset, lambda: env, random_steps=40, batch_size=64)
-    model = SAC(base={"ramp_steps": 1000, "scale": 0.2})
-    fit(model, data, steps=1400, ckpt_path=last(offline.trainer), limit_val_batches=0)
+    model = SAC(base={"ramp_steps": 400, "scale": 0.2}, offline={"cloning": 0.01})
+    fit(model, data, steps=900, ckpt_path=last(offline.trainer), limit_val_batches=0)
     states, actions = map(np.stack, zip(*env.played[:40], strict=True))
     assert actions == pytest.approx(offline(states).numpy(), abs=0.07)
     assert 0.1 < (model(STATES) - offline(STATES)).mean() <= 0.21

@@ -106,6 +106,8 @@ def test_the_command_takes_a_function():
         "--data.random_steps=4 --data.batch_size=4 --trainer.max_steps=2 --trainer.enable_progress_bar=false"
     )
     cli.main(["fit", "--data.env=tests.bases.support:Push", base, *quick.split()])
+    stored = SAC.load_from_checkpoint(next(Path().rglob("last.ckpt")), trust=True).settings
+    assert (stored.offline.fade_steps, stored.n_step) == (None, 8)
     cli.main(["test", "--ckpt_path=last", "--trust=true"])
     cli.main(["export", "last", "folder", "--trust"])
     assert Policy.load("folder", trust=True)(STATES) == pytest.approx(half_of_first(STATES), abs=0.051)

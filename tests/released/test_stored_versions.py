@@ -11,7 +11,7 @@ from lightning_sac import SAC, Policy, ReplayDataModule
 from lightning_sac.export.checkpoint import VERSION
 from tests.released import kinds
 from tests.tasks.test_together import TASK, Everything
-from tests.toys import fit
+from tests.toys import fit, logs
 
 
 @pytest.fixture(params=range(1, VERSION + 1))
@@ -76,3 +76,13 @@ def test_a_model_with_choices_goals_a_history_and_privileged_keys_acts_and_resum
     data = ReplayDataModule(env=Everything, random_steps=10, **TASK)
     assert fit(SAC(), data, tmp_path, steps=5, ckpt_path=path).global_step == 5
     assert data.replay.recording().actions[:13].tolist() == answers["actions"]
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "flow", "saved"])
+def test_a_model_with_a_base_acts_and_resumes(kind, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "version_3" / "bases", tmp_path / "stored")
+    path, answers = folder / f"{kind}.ckpt", json.loads((folder / "answers.json").read_text())
+    policy = Policy.load(path)
+    actions = [float(value) for _ in range(3) for value in policy(answers["observation"])]
+    assert actions == pytest.approx(answers[kind], abs=1e-5)
+    assert fit(SAC(), ReplayDataModule(logs()), tmp_path, steps=32, ckpt_path=path).global_step == 32
