@@ -363,7 +363,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def updates_left(self) -> int | None:
         if self._online is None:
             return None
-        return self._online.updates_left(self._attached()[1].settings.updates_per_step)
+        return self._online.updates_left(self._attached()[1].settings.updates_per_step or 1)
 
     def prune_replay(self) -> None:
         if self._online is not None:
@@ -469,7 +469,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         limits = [(self.max_env_steps or math.inf) / self.ranks.count]
         for updates in (trainer.max_steps, (trainer.max_epochs or -1) * self.updates_per_epoch):
             if updates >= 0:
-                limits.append(warm_up + (updates + 1) / learner.settings.updates_per_step)
+                limits.append(warm_up + (updates + 1) / (learner.settings.updates_per_step or 1))
         self._online.start(
             envs,
             rng,

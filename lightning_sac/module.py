@@ -75,6 +75,7 @@ class SAC(LightningModule, HubMixin):
         discount: The weight of a reward one step later. None takes it from the episodes' time limit.
         n_step: Rewards summed before the target bootstraps. None is 3 online, and 1 with a data set.
         updates_per_step: Critic updates for each transition that a rank collects. It may be a fraction.
+            None is 1, or less for a base that plays chunks.
         backend: How the update is run. `auto` takes `cpu_kernels` or `cuda_graph` where they apply.
         fast: False is the same as the backend `eager`.
         privileged: Observation keys that only the critics see. The policy does not ask for them.
@@ -107,7 +108,7 @@ class SAC(LightningModule, HubMixin):
         losses: list[dict[str, Any] | str | type | LossTerm] | None = None,
         discount: float | None = None,
         n_step: int | None = None,
-        updates_per_step: float = 1.0,
+        updates_per_step: float | None = None,
         backend: BackendName = "auto",
         fast: bool = True,
         privileged: list[str] | None = None,

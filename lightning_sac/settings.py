@@ -16,6 +16,7 @@ BackendName = Literal["auto", "eager", "compiled", "cpu_kernels", "cuda_graph"]
 
 PART_SETTINGS = ("head", "optimizer")
 ADAPTIVE_CLONING, BASE_CLONING = 0.07, 0.5
+UPDATES_PER_CHUNK = 1.6
 BASE_SIZES = {"gaussian": (128, 1), "flow": (192, 3)}
 """The width and the blocks of a fitted base."""
 
@@ -258,6 +259,7 @@ class OfflineSettings:
         cql: The weight of a penalty on the values of other actions than the data's.
         cql_actions: How many of those come from the policy for each row, and how many at random.
         fade_steps: With an environment, both weights are divided by 1 + its steps / this. None keeps them.
+            `auto` is 10,000, or None under a base, whose growing room weakens the cloning loss.
         online_rate: Once a model that was trained offline goes online, this multiplies the actor's rates.
     """
 
@@ -265,14 +267,17 @@ class OfflineSettings:
     adaptive: bool | None = None
     cql: float = 0.0
     cql_actions: int = 4
-    fade_steps: int | None = 10_000
+    fade_steps: int | Literal["auto"] | None = "auto"
     online_rate: float = 0.25
 
     def __post_init__(self) -> None:
         require((self.cloning or 0) >= 0 and self.cql >= 0, "cloning and cql cannot be negative.")
         require(self.online_rate >= 0, f"online_rate cannot be negative: {self.online_rate}.")
         require(self.cql_actions >= 1, f"cql_actions must be at least 1, not {self.cql_actions}.")
-        require(self.fade_steps is None or self.fade_steps > 0, "fade_steps must be positive, or null.")
+        require(
+            self.fade_steps is None or self.fade_steps == "auto" or self.fade_steps > 0,
+            "fade_steps must be positive, or null.",
+        )
 
 
 @dataclass(frozen=True)
@@ -424,7 +429,7 @@ class Settings:
     federation: FederationSettings = field(default_factory=FederationSettings)
     discount: float = 0.99
     n_step: int | None = None
-    updates_per_step: float = 1.0
+    updates_per_step: float | None = None
     fast: bool = True
     camera: CameraSettings = field(default_factory=CameraSettings)
     offline: OfflineSettings = field(default_factory=OfflineSettings)
@@ -446,7 +451,10 @@ class Settings:
         )
         require(0 <= self.discount <= 1, f"discount must be in [0, 1], not {self.discount}.")
         require(self.n_step is None or self.n_step >= 1, f"n_step must be at least 1, not {self.n_step}.")
-        require(self.updates_per_step > 0, f"updates_per_step must be positive, not {self.updates_per_step}.")
+        require(
+            self.updates_per_step is None or self.updates_per_step > 0,
+            f"updates_per_step must be positive, not {self.updates_per_step}.",
+        )
 
     def resolved(self, spec: DataSpec, own_algorithm: bool = False) -> "Settings":
         """With the choices made that depend on the data. `own_algorithm` is true for a subclass with one."""
@@ -471,6 +479,8 @@ class Settings:
         if offline.cloning is None:
             under_base = BASE_CLONING if base.is_used and spec.continuous_size else 0.0
             offline = replace(offline, cloning=ADAPTIVE_CLONING if offline.adaptive else under_base)
+        if offline.fade_steps == "auto":
+            offline = replace(offline, fade_steps=None if base.is_used else 10_000)
         if encoder.target is None:
             encoder = replace(encoder, target=not spec.image_keys)
         if encoder.shared is None:
@@ -479,15 +489,16 @@ class Settings:
         online_steps = 8 if base.is_used else 3  # A correction keeps them closer still.
         n_step = self.n_step or max(online_steps if spec.mode == "online" else 1, base.played or 1)
         groups: dict[str, Any] = {"offline": offline, "encoder": encoder, "actor": actor, "critic": critic}
-        return replace(self, **groups, base=base, n_step=n_step)
+        ratio = self.updates_per_step or min(UPDATES_PER_CHUNK / (base.played or 1), 1.0)
+        return replace(self, **groups, base=base, n_step=n_step, updates_per_step=ratio)
 
 
 RESOLVED = {
     **dict.fromkeys(["n_step", "offline.cloning", "offline.adaptive", "encoder.target", "encoder.shared"]),
     **dict.fromkeys(["camera.architecture", "actor.noise_hold", "critic.entropy_backup"]),
     **dict.fromkeys(["base.scale", "base.ramp_steps", "base.deviations", "base.chunk", "base.played"]),
-    **dict.fromkeys(["base.width", "base.blocks", "base.updates"]),
-    **dict.fromkeys(["actor.q_reduction", "critic.target_subset", "base.kind"], "auto"),
+    **dict.fromkeys(["base.width", "base.blocks", "base.updates", "updates_per_step"]),
+    **dict.fromkeys(["actor.q_reduction", "critic.target_subset", "base.kind", "offline.fade_steps"], "auto"),
 }
 """With this value, a setting is decided as a run starts. On loading, it means the stored one."""
 

@@ -134,6 +134,7 @@ def terms_of(settings: Settings, agent: Agent) -> list[LossTerm]:
     """The terms for discrete actions, privileged keys, and the groups `offline` and `federation`."""
     offline, temperature, spec = settings.offline, settings.temperature, agent.spec
     terms: list[LossTerm] = []
+    assert offline.fade_steps != "auto"
     if spec.discrete_actions:
         target = None if spec.continuous_size else temperature.target_entropy
         terms.append(ChoiceEntropy(temperature.choice_entropy, target))

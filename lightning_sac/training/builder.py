@@ -40,7 +40,6 @@ from lightning_sac.training.given_base import GivenBase
 from lightning_sac.training.protocols import ALGORITHM, overrides
 
 Init = TypeVar("Init", bound=Callable[..., None])
-UPDATES_PER_CHUNK = 1.6
 SETTING_NAMES = [field.name for field in fields(Settings)]
 
 
@@ -157,8 +156,6 @@ class ModelBuilder:
         )
         if undecided and episode_length:
             settings = replace(settings, discount=discount_for(episode_length))
-        if not model.trained and settings.base.is_used:
-            settings = self._under_base(settings)
         self._apply(to_plain(settings))
         if self.built:
             model.agent.reward_scale.discount = settings.discount
@@ -224,15 +221,6 @@ class ModelBuilder:
         if camera.backbone:
             load_pretrained(self.model.agent, camera.backbone)
         self._base.copy_weights(self.model.agent.base)
-
-    def _under_base(self, settings: Settings) -> Settings:
-        """Other defaults for two settings that have no value for "undecided"."""
-        offline, played = settings.offline, settings.base.played or 1
-        if "fade_steps" not in self.chosen.get("offline", {}):  # The growing room weakens the cloning loss.
-            settings = replace(settings, offline=replace(offline, fade_steps=None))
-        if "updates_per_step" not in self.chosen:
-            settings = replace(settings, updates_per_step=min(UPDATES_PER_CHUNK / played, 1.0))
-        return settings
 
     def _resolved(self, spec: DataSpec) -> Settings:
         methods = (*ALGORITHM, *legacy.DEPRECATED, "training_step", "build_agent", "explore")

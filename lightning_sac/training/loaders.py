@@ -95,7 +95,7 @@ class TrainingStream:
         stored = demonstrated if self.offline else 0
         if (online := self.online) is not None:
             knows_how = learner.trained or learner.agent.base is not None
-            online.advance(1 / learner.settings.updates_per_step, self._explore if knows_how else None)
+            online.advance(1 / (learner.settings.updates_per_step or 1), self._explore if knows_how else None)
             self.trainer.should_stop |= online.finished
             overridden = self._overridden_rows(demonstrated, online.interventions.ring.size)
             stored = max(stored - overridden, 0)

@@ -214,7 +214,8 @@ class TrainingRun(Callback):
             batch = batch._replace(rewards_seen=self._rewards)
         if batch.env_steps is not None:
             model = self.model
-            counted = model.metadata.get("env_steps", 0) + model.ranks.count / model.settings.updates_per_step
+            new_steps = model.ranks.count / (model.settings.updates_per_step or 1)
+            counted = model.metadata.get("env_steps", 0) + new_steps
             model.metadata["env_steps"] = max(counted, batch.env_steps)
             if counted > batch.env_steps:
                 batch = batch._replace(env_steps=counted)

@@ -50,7 +50,7 @@ def test_exports_give_the_played_steps(stairs, tmp_path):
 def test_online_each_episode_begins_with_a_new_chunk(stairs):
     env = Counter()
     data = ReplayDataModule(env=lambda: env, random_steps=12, batch_size=4)
-    fit(SAC(), data, steps=503, ckpt_path=stairs, limit_val_batches=0)
+    fit(SAC(updates_per_step=1), data, steps=503, ckpt_path=stairs, limit_val_batches=0)
     assert np.ravel(env.actions[:15]) == pytest.approx(3 * STAIRS, abs=0.12)
 
 

@@ -74,8 +74,10 @@ def test_logs_without_rewards_are_cloned_and_a_flow_takes_one_way_round():
     ],
 )
 def test_the_logs_choose_the_base_unless_the_user_chose_a_method(dataset, settings, expected):
-    base = learned(dataset(), steps=1, **settings).settings.base
+    own = learned(dataset(), steps=1, **settings).settings
+    base = own.base
     assert (base.kind, base.played) == expected
+    assert own.updates_per_step == {8: 0.2, 2: 0.8}.get(base.played, 1)
 
 
 @pytest.mark.parametrize(
