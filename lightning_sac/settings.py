@@ -16,7 +16,7 @@ BackendName = Literal["auto", "eager", "compiled", "cpu_kernels", "cuda_graph"]
 
 PART_SETTINGS = ("head", "optimizer")
 ADAPTIVE_CLONING, BASE_CLONING = 0.07, 0.5
-UPDATES_PER_CHUNK = 1.6
+FADE_STEPS, UPDATES_PER_CHUNK = 10_000, 1.6
 BASE_SIZES = {"gaussian": (128, 1), "flow": (192, 3)}
 """The width and the blocks of a fitted base."""
 
@@ -480,7 +480,7 @@ class Settings:
             under_base = BASE_CLONING if base.is_used and spec.continuous_size else 0.0
             offline = replace(offline, cloning=ADAPTIVE_CLONING if offline.adaptive else under_base)
         if offline.fade_steps == "auto":
-            offline = replace(offline, fade_steps=None if base.is_used else 10_000)
+            offline = replace(offline, fade_steps=None if base.is_used else FADE_STEPS)
         if encoder.target is None:
             encoder = replace(encoder, target=not spec.image_keys)
         if encoder.shared is None:

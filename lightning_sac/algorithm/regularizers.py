@@ -13,7 +13,7 @@ from lightning_sac.algorithm.update import Losses, Phase, Update
 from lightning_sac.core.batch import Batch
 from lightning_sac.networks import Agent, ChoiceHead, evaluating
 from lightning_sac.networks.agent import allowed_in
-from lightning_sac.settings import Settings
+from lightning_sac.settings import FADE_STEPS, Settings
 
 
 class FadingTerm(LossTerm):
@@ -134,16 +134,16 @@ def terms_of(settings: Settings, agent: Agent) -> list[LossTerm]:
     """The terms for discrete actions, privileged keys, and the groups `offline` and `federation`."""
     offline, temperature, spec = settings.offline, settings.temperature, agent.spec
     terms: list[LossTerm] = []
-    assert offline.fade_steps != "auto"
+    fade_steps = FADE_STEPS if offline.fade_steps == "auto" else offline.fade_steps
     if spec.discrete_actions:
         target = None if spec.continuous_size else temperature.target_entropy
         terms.append(ChoiceEntropy(temperature.choice_entropy, target))
     if agent.predictor is not None:
         terms.append(PrivilegedPrediction(settings.encoder.prediction))
     if offline.cloning or offline.adaptive:
-        terms.append(BehaviorCloning(offline.cloning or 0.0, offline.fade_steps))
+        terms.append(BehaviorCloning(offline.cloning or 0.0, fade_steps))
     if offline.cql:
-        terms.append(ConservativeQ(offline.cql, offline.fade_steps, offline.cql_actions))
+        terms.append(ConservativeQ(offline.cql, fade_steps, offline.cql_actions))
     if settings.federation.proximal:
         terms.append(Proximal(settings.federation.proximal))
     return terms
