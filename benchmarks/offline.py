@@ -24,7 +24,7 @@ import yaml
 from harness.command import SEEDS, Bench, main
 from harness.fitting import QUIET, VALIDATING, CpuLimit, Curve, curve_ends, score
 from harness.learners import config
-from harness.logs import KINDS, TASKS, clone, make_logs, tested
+from harness.logs import KINDS, TASKS, clone, make_logs, record_episode, tested
 from harness.records import Rows, every_row, grouped, table
 from scipy.stats import spearmanr
 
@@ -235,12 +235,7 @@ def scripted(episodes: int, seed: int) -> ReplayBuffer:
     """The script pushes at full force along the velocity."""
     env, buffer = gym.make(CAR), ReplayBuffer(1000 * episodes)
     for episode in range(episodes):
-        observation, done = env.reset(seed=1000 * seed + episode)[0], False
-        while not done:
-            action = np.float32([1 if observation[1] >= 0 else -1])
-            following, reward, terminated, truncated, _ = env.step(action)
-            buffer.add(observation, action, reward, following, terminated, truncated)
-            observation, done = following, terminated or truncated
+        record_episode(env, lambda seen: [1 if seen[1] >= 0 else -1], buffer, 1000 * seed + episode)
     return buffer
 
 

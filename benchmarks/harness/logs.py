@@ -87,6 +87,15 @@ def record(env: gym.Env, act: Act, steps: int, buffer: ReplayBuffer, rng: np.ran
         observation = None if terminated or truncated else following
 
 
+def record_episode(env: gym.Env, act: Act, buffer: ReplayBuffer, seed: int | None = None) -> None:
+    observation, done = env.reset(seed=seed)[0], False
+    while not done:
+        action = np.float32(act(observation))
+        following, reward, terminated, truncated, _ = env.step(action)
+        buffer.add(observation, action, reward, following, terminated, truncated)
+        observation, done = following, terminated or truncated
+
+
 def tested(act: Act, env: str) -> dict[str, float]:
     envs = [gym.make(env) for _ in range(TASKS[env].episodes)]
     return {"return": round(mean_return(act, envs, FIRST_SEED["test"]), 1)}

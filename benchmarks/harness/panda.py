@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from harness.logs import record_episode
 from lightning_sac import ReplayBuffer
 from lightning_sac.envs.wrappers import render_offscreen
 
@@ -27,12 +28,11 @@ def demonstrate(episodes: int, seed: int, cameras: bool) -> ReplayBuffer:
     render_offscreen()
     env, rng = gym.make(ENV, image_obs=cameras, **OPTIONS), np.random.default_rng(seed)
     buffer, space = ReplayBuffer(100 * episodes), env.action_space
+
+    def act(_: Any) -> np.ndarray:
+        action = script(env.unwrapped).clip(space.low, space.high) + np.append(rng.normal(0, NOISE, 3), 0)
+        return action.clip(space.low, space.high)
+
     for _ in range(episodes):
-        observation, done = env.reset()[0], False
-        while not done:
-            action = script(env.unwrapped).clip(space.low, space.high) + np.append(rng.normal(0, NOISE, 3), 0)
-            action = np.float32(action.clip(space.low, space.high))
-            following, reward, terminated, truncated, _ = env.step(action)
-            buffer.add(observation, action, reward, following, terminated, truncated)
-            observation, done = following, terminated or truncated
+        record_episode(env, act, buffer)
     return buffer

@@ -1,6 +1,7 @@
 """The arguments of the commands that take a trained model."""
 
 import argparse
+import os
 
 from lightning_sac.export.checkpoint import find_checkpoint
 from lightning_sac.policy import Policy
@@ -8,11 +9,17 @@ from lightning_sac.policy import Policy
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a checkpoint, last, best, a safetensors folder or a Hub id")
+    add_loading_arguments(parser)
+
+
+def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--root", help="where last and best are looked for (default: lightning_logs)")
     parser.add_argument("--trust", action="store_true", help="import the classes that the model names")
 
 
+def find_model(name: str, root: str | None) -> str | os.PathLike[str]:
+    return find_checkpoint(name, root) if name in ("last", "best") else name
+
+
 def load_policy(options: argparse.Namespace, device: str = "cpu") -> Policy:
-    name = options.model
-    source = find_checkpoint(name, options.root) if name in ("last", "best") else name
-    return Policy.load(source, device=device, trust=options.trust)
+    return Policy.load(find_model(options.model, options.root), device=device, trust=options.trust)

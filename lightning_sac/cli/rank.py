@@ -5,9 +5,9 @@ import sys
 from contextlib import redirect_stdout
 
 import lightning_sac
+from lightning_sac.cli.model_arguments import add_loading_arguments, find_model
 from lightning_sac.cli.parser import CommandParser
 from lightning_sac.data.formats.arguments import add_read_arguments, read_options
-from lightning_sac.export.checkpoint import find_checkpoint
 from lightning_sac.utils.display import print_table
 
 
@@ -21,12 +21,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--discount", type=float, help="default: that of the first model")
     parser.add_argument("--updates", type=int, default=2000, help="of the Q-functions (default: 2000)")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--root", help="where last and best are looked for (default: lightning_logs)")
-    parser.add_argument("--trust", action="store_true", help="import the classes that the models name")
+    add_loading_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON list")
     add_read_arguments(parser)
     options = parser.parse_args(argv)
-    models = [find_checkpoint(m, options.root) if m in ("last", "best") else m for m in options.models]
+    models = [find_model(name, options.root) for name in options.models]
     named = {name: getattr(options, name) for name in ("index_dir", "discount", "updates", "seed", "trust")}
     with redirect_stdout(sys.stderr):  # Only the result goes to a pipe.
         estimates = lightning_sac.rank(models, options.dataset, read=read_options(options), **named)

@@ -46,7 +46,8 @@ class GivenBase:
             self.policy = _load(settings.policy)
         header = self.policy._header
         require(
-            not self.policy.metadata.get("own_policy") and not _has_controller(self.policy._network.base),
+            not self.policy.metadata.get("own_policy")
+            and not isinstance(self.policy._network.base, ControllerBase),
             "base.policy has code of its own, so it cannot be stored in another model. Give it as a "
             "function: lambda observation: policy(observation).",
         )
@@ -83,7 +84,3 @@ def _load(source: str) -> Policy:
             f'base.policy: {error} It takes "module:function", a saved model, or in Python a callable or a '
             "loaded Policy."
         ) from None
-
-
-def _has_controller(base: Any) -> bool:
-    return isinstance(base, ControllerBase)
