@@ -35,7 +35,7 @@ def pusht(
     bench: Bench,
     folder: Path,
     demonstrations: Path | None = None,
-    minutes: float = 8,
+    minutes: float = 4,
     steps: int = 100_000,
     seeds: Sequence[int] = SEEDS,
     split: str = "test",
@@ -58,22 +58,22 @@ def pusht(
 def clone_pusht(logs: str, seed: int, split: str, minutes: float) -> dict[str, Any]:
     lightning.seed_everything(seed)
     limit = CpuLimit(60 * minutes, {60 * minutes: Path(logs).with_name(f"pusht-{seed}.ckpt")})
-    model, trainer, start = SAC(), lightning.Trainer(callbacks=limit, max_epochs=-1, **QUIET), time.time()
+    model, trainer = SAC(), lightning.Trainer(callbacks=limit, max_epochs=-1, **QUIET)
+    start = time.process_time()
     trainer.fit(model, datamodule=ReplayDataModule(logs, eval_env=task.make))
-    return {"env_steps": 0, "seconds": round(time.time() - start)} | task.best_reward(
-        model.to_policy(), 100, split
-    )
+    figures = {"env_steps": 0, "seconds": round(time.process_time() - start)}
+    return figures | task.best_reward(model.to_policy(), 100, split)
 
 
 def improve_pusht(logs: str, seed: int, split: str, steps: int, options: str) -> dict[str, Any]:
     lightning.seed_everything(seed)
-    model, start = SAC(**yaml.safe_load(options)), time.time()
+    model, start = SAC(**yaml.safe_load(options)), time.process_time()
     data, path = (
         ReplayDataModule(logs, task.make, max_env_steps=steps),
         Path(logs).with_name(f"pusht-{seed}.ckpt"),
     )
     lightning.Trainer(max_epochs=-1, **QUIET).fit(model, datamodule=data, ckpt_path=path)
-    figures = {"env_steps": steps, "seconds": round(time.time() - start)}
+    figures = {"env_steps": steps, "seconds": round(time.process_time() - start)}
     return figures | task.best_reward(model.to_policy(), 100, split)
 
 

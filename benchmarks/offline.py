@@ -6,7 +6,7 @@
     python benchmarks/offline.py online FOLDER
 
 A run that is in the part's file in results/ is not made again: to measure anew, delete the file or give
-another `--output`. To tune, use seeds below 100, and leave HalfCheetah out.
+another `--output`. To tune, use seeds below 100, and leave Walker2d out.
 """
 
 import statistics

@@ -389,8 +389,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return trainer, cast(Learner, trainer.lightning_module)
 
     def _window(self, learner: Learner) -> SampleWindow:
-        base = learner.agent.base
-        return SampleWindow.of(self.spec)._replace(chunk=1 if base is None else base.chunk)
+        base, window = learner.agent.base, SampleWindow.of(self.spec)
+        return window if base is None else window._replace(chunk=base.chunk, rated=base.follows_logs)
 
     def _open_environments(self, stage: str) -> Spaces | None:
         self.teardown()

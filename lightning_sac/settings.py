@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from lightning_sac.core.options import dotted, to_plain
 from lightning_sac.core.parts import describe_part
-from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.spec import DataSpec, state_keys
 from lightning_sac.errors import require
 
 Activation = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "mish", "tanh", "sigmoid", "identity"]
@@ -298,6 +298,8 @@ class BaseSettings:
             rewards.
         chunk: The steps that a fitted base predicts at once. None is 16 for a flow on smooth logs, else 1.
         played: How many of them are played before it predicts again. None is half.
+        noise: The deviation of the noise that a flow starts from. The states decide that noise, so it needs
+            some. None is 1 for chunks from logs without rewards, and else 0.
         width: The width of a fitted base's network. None is 128, or 192 for a flow.
         blocks: Its residual blocks. None is 1, or 3 for a flow.
         lr: Its learning rate.
@@ -314,6 +316,7 @@ class BaseSettings:
     deviations: float | None = None
     chunk: int | None = None
     played: int | None = None
+    noise: float | None = None
     width: int | None = None
     blocks: int | None = None
     lr: float = 2e-3
@@ -329,7 +332,7 @@ class BaseSettings:
         ):
             object.__setattr__(self, "policy", describe_part(policy))
         require(policy is None or not self.is_fitted, "Give a policy or a kind to fit, not both.")
-        for name in ("scale", "deviations", "lr", "updates"):
+        for name in ("scale", "deviations", "noise", "lr", "updates"):
             require((getattr(self, name) or 0) >= 0, f"{name} cannot be negative: {getattr(self, name)}.")
         for name in ("ramp_steps", "chunk", "played", "width", "blocks"):
             value = getattr(self, name)
@@ -358,6 +361,9 @@ class BaseSettings:
             defaults = {"chunk": chunk, "played": max(chunk // 2, 1), "width": width, "blocks": blocks}
             defaults |= {"scale": 0.04 if is_flow else 1.0, "deviations": 2.0 if spec.rewarded else 0.0}
             defaults["updates"] = 0 if is_flow else max(spec.logged_rows or 20_000, 2000)
+            can_sample = is_flow and bool(state_keys(spec.observations))
+            require(can_sample or not self.noise, "base.noise needs a flow, and states in the observation.")
+            defaults["noise"] = 1.0 if can_sample and chunk > 1 and not spec.rewarded else 0.0
         if defaults:
             defaults["ramp_steps"] = max(round(100_000 * (self.scale or defaults["scale"])), 40_000)
         return replace(self, kind=kind, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
@@ -497,7 +503,7 @@ RESOLVED = {
     **dict.fromkeys(["n_step", "offline.cloning", "offline.adaptive", "encoder.target", "encoder.shared"]),
     **dict.fromkeys(["camera.architecture", "actor.noise_hold", "critic.entropy_backup"]),
     **dict.fromkeys(["base.scale", "base.ramp_steps", "base.deviations", "base.chunk", "base.played"]),
-    **dict.fromkeys(["base.width", "base.blocks", "base.updates", "updates_per_step"]),
+    **dict.fromkeys(["base.noise", "base.width", "base.blocks", "base.updates", "updates_per_step"]),
     **dict.fromkeys(["actor.q_reduction", "critic.target_subset", "base.kind", "offline.fade_steps"], "auto"),
 }
 """With this value, a setting is decided as a run starts. On loading, it means the stored one."""
@@ -525,17 +531,25 @@ def unused_settings(settings: Settings) -> list[str]:
 def idle_settings(settings: Settings, spec: DataSpec, predicts: bool) -> list[str]:
     """The changed settings for kinds of actions or keys that the task does not have."""
     gaussian = "actor.squash actor.log_std_bounds actor.soft_bounds actor.std temperature.entropy_per_dim"
-    fitted, base = (
-        "base.deviations base.chunk base.played base.width base.blocks base.lr base.updates",
-        settings.base,
-    )
     names = [
-        *(() if base.is_fitted else fitted.split()),
-        *(() if base.is_used else ["base.scale", "base.ramp_steps"]),
-        *(() if base.policy and not base.saved else ["base.batched"]),
         *(() if spec.continuous_size else gaussian.split()),
         *(() if spec.discrete_actions else ["temperature.choice_entropy"]),
         *(() if predicts or not settings.encoder.prediction else ["encoder.prediction"]),
     ]
+    return _changed(settings, names)
+
+
+def idle_base_settings(settings: Settings) -> list[str]:
+    """The changed settings for a kind of base that the model does not have."""
+    fitted, base = "deviations chunk played noise width blocks lr updates", settings.base
+    names = [
+        *(() if base.is_fitted else fitted.split()),
+        *(() if base.is_used else ["scale", "ramp_steps"]),
+        *(() if base.policy and not base.saved else ["batched"]),
+    ]
+    return _changed(settings, [f"base.{name}" for name in names])
+
+
+def _changed(settings: Settings, names: list[str]) -> list[str]:
     own, default = dotted(to_plain(settings)), dotted(to_plain(Settings()))
     return [name for name in names if own[name] != default[name]]

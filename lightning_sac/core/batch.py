@@ -38,6 +38,7 @@ class Batch(NamedTuple):
         chunk: `[B, steps, ...]`, for a base that plays chunks: `action` and those after it. Past the end of
             an episode, the last one repeats.
         narrowness: `[B]`, under a base: each row's weight in the cloning loss.
+        above_average: `[B]` bool, under a fitted base: the logged rows of the better episodes.
     """
 
     observation: Observation
@@ -55,6 +56,7 @@ class Batch(NamedTuple):
     summed_extras: Mapping[str, Tensor] = {}
     chunk: Tensor | None = None
     narrowness: Tensor | None = None
+    above_average: Tensor | None = None
 
     def to(self, device: torch.device | str) -> "Batch":
         if self.action.device == device:
@@ -91,10 +93,19 @@ def concatenate(parts: list[Any]) -> Any:
     if len(parts) == 1 or isinstance(first, RewardSummary | int | float | None):
         return first
     if isinstance(first, Batch):
+        if any(part.above_average is not None for part in parts):
+            parts = [_with_above_average(part) for part in parts]
         return Batch(*(concatenate(list(column)) for column in zip(*parts, strict=True)))
     if isinstance(first, dict):
         return {key: torch.cat([part[key] for part in parts]) for key in first}
     return torch.cat(parts)
+
+
+def _with_above_average(batch: Batch) -> Batch:
+    """Online rows have no such column."""
+    if batch.above_average is not None:
+        return batch
+    return batch._replace(above_average=torch.zeros_like(batch.terminated, dtype=torch.bool))
 
 
 def _move(column: Any, device: torch.device | str) -> Any:

@@ -58,6 +58,10 @@ class OfflineData:
         self._masses = np.array(masses) / self.share
         pools = [(rows, splits.rows["train"][client]) for client, rows in own.rows["train"].items()]
         self._reach = np.concatenate([_reach(*pool) for pool in [*pools, (own.public, own.public)]])
+        own_rows = np.concatenate([own.joined("train"), own.public])
+        self._above_average = _above_average(recording.episode[training], rewards)[
+            training.searchsorted(own_rows)
+        ]
         kept = _needed_rows(recording, splits, own, frames)
         restarts = _after_reserved(recording, splits.reserved)
         if ranks.rank == 0:
@@ -89,7 +93,12 @@ class OfflineData:
         return self._training, rows[chosen], self._reach[chosen]
 
     def _gather(self, rows: np.ndarray, window: SampleWindow, chosen: np.ndarray) -> Batch:
-        return self._training.gather(rows[chosen], window, self._reach[chosen])
+        batch = self._training.gather(rows[chosen], window, self._reach[chosen])
+        if not window.rated:
+            return batch
+        return batch._replace(
+            above_average=torch.from_numpy(self._above_average[chosen]).to(batch.action.device)
+        )
 
     def pool(self, window: SampleWindow) -> RowPool:
         """This rank's training rows, client by client, and then the public ones."""
@@ -133,6 +142,12 @@ def every_row(
         return Rows(*storage.observe(rows, window), *numbers)
 
     return [partial(batch, start) for start in starts]
+
+
+def _above_average(episode: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    """For each row, whether its episode's return is above the mean over all rows."""
+    returns = np.bincount(episode, rewards)[episode]
+    return returns * len(returns) > returns.sum()
 
 
 def _reach(rows: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -254,7 +254,8 @@ class Agent(PolicyNetwork):
         action = self.action_scaler.with_values(
             batch.action, within.to_correction(self.chunk_of(batch), batch.steps)
         )
-        return batch._replace(action=action, chunk=None, narrowness=within.narrowness(batch.env_steps))
+        narrowness = within.narrowness(batch.env_steps, batch.above_average)
+        return batch._replace(action=action, chunk=None, narrowness=narrowness, above_average=None)
 
     def own_keys(self, observation: dict[str, Any]) -> dict[str, Any]:
         """With the privileged keys that are there. Acting does without them."""

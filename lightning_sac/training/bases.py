@@ -15,7 +15,7 @@ from lightning_sac.errors import TrainingError, require
 from lightning_sac.networks.bases import ControllerBase, FittedBase
 from lightning_sac.networks.bases.base import full_precision
 from lightning_sac.networks.encoders.backbone import backbones
-from lightning_sac.settings import Settings
+from lightning_sac.settings import Settings, idle_base_settings
 from lightning_sac.training import compat
 from lightning_sac.training.optimization import copy_from_flat, flat_copy
 
@@ -138,6 +138,9 @@ def announce(settings: Settings, asked_for: bool | None) -> None:
 def refuse_unfit(model: Any) -> None:
     """Raise if the model's base, or its lack of one, cannot learn from this run's data."""
     spec, fitted = model.data_source.spec, isinstance(model.agent.base, FittedBase)
+    # Before now, a checkpoint that is to be resumed may not have brought its base.
+    if idle := idle_base_settings(model.settings):
+        rank_zero_warn(f"These settings do not apply to this task: {', '.join(idle)}.")
     if spec.mode != "offline":
         remedy = "Fit on the logs without env first, and then resume that run with env."
         require(model.trained or not fitted, f"A fitted base learns only offline. {remedy}")

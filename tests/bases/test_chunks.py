@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule
+from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.core.chunks import ChunkPlayer
-from tests.bases.support import BOUNDS
+from tests.bases.support import BOUNDS, STATES, learned, waves, without_rewards
 from tests.tasks.support import onnx_outputs
 from tests.toys import Batches, Counter, fit, last, logs, tiny, write_indices
 
@@ -73,3 +73,20 @@ def test_a_chunk_stops_at_the_end_of_an_episode_and_of_a_clients_rows(tmp_path):
     rows = seen.column(lambda batch: batch.observation["observation"][:, :1]).long().numpy()
     expected = np.minimum(rows + np.arange(4), np.where(rows < 10, 9, 14))
     assert np.array_equal(seen.column(lambda batch: batch.chunk), dataset.recording().actions[expected])
+
+
+@pytest.mark.filterwarnings("ignore:.*has no rewards")
+def test_chunks_without_rewards_vary_as_the_logs_do_and_still_follow_from_the_state(tmp_path):
+    dataset, size = without_rewards(waves()), {"width": 32, "blocks": 1}
+    sampling, still = (learned(dataset, base=size | own) for own in ({}, {"noise": 0}))
+    close = np.float32(np.linspace(0, 0.1, 100)[:, None].repeat(2, 1))
+    assert sampling(close).std() > 0.3 > 0.05 > still(close).std()  # The logs' deviation is 0.57.
+    alone = torch.stack([sampling(state) for state in close])
+    torch.testing.assert_close(alone, sampling(close), atol=1e-3, rtol=0)
+    exported = onnx_outputs(sampling.to_policy(), {"observation": STATES}, tmp_path)["action"]
+    assert exported[:, 0] == pytest.approx(sampling(STATES).numpy(), abs=2e-3)
+
+
+def test_noise_is_refused_where_it_would_have_no_effect():
+    with pytest.raises(UsageError, match=r"base\.noise needs a flow"):
+        learned(logs(), base={"noise": 1})

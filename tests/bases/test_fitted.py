@@ -13,7 +13,7 @@ from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageErro
 from lightning_sac.networks.bases.base import Range
 from tests.bases.support import BOUNDS, STATES, Push, half_of_first, learned, pushes, waves
 from tests.tasks.support import onnx_outputs
-from tests.toys import Sampled, Spot, differing, fit, last, logs, tiny, weights, write_indices
+from tests.toys import Batches, Sampled, Spot, differing, fit, last, logs, tiny, weights, write_indices
 
 
 def exact(state, _):
@@ -93,6 +93,11 @@ def test_a_choice_that_may_surprise_is_announced(dataset, settings, message, cap
     assert message in caplog.text
 
 
+def test_settings_of_a_base_that_is_not_there_are_named():
+    with pytest.warns(UserWarning, match=r"do not apply to this task: base\.chunk, base\.scale"):
+        learned(logs(), steps=1, base={"kind": "none", "chunk": 2, "scale": 0.1})
+
+
 @given(st.integers(0, 10**6), st.integers(1, 4))
 def test_a_correction_is_found_again_from_its_actions(seed, steps):
     rng = np.random.default_rng(seed)
@@ -119,8 +124,25 @@ def test_the_weight_of_cloning_follows_the_room(room, logged_room, env_steps, we
     assert Range(room, room, room, logged_room).narrowness(env_steps).item() == pytest.approx(weight)
 
 
+def test_a_better_episode_is_cloned_even_where_the_room_is_wide():
+    room = torch.tensor([0.2, 0.2, 0.2, 1.0, 1.0]).reshape(5, 1, 1)
+    better = torch.tensor([True, True, True, True, False])
+    assert Range(room, room, room).narrowness(None, better).tolist() == [1, 1, 1, 0.75, 0]
+    assert Range(room, room, room).narrowness(None, ~better).tolist() == [1, 1, 1, 0, 0]
+
+
+def test_only_training_rows_decide_which_episodes_are_the_better_ones(tmp_path):
+    buffer, seen = ReplayBuffer(8), Batches()
+    for row, reward in enumerate([0, 1, 1, 1, 0, 5, 50, 50]):
+        buffer.add([row, 0.0], [row / 10], reward, [row + 1, 0.0], row % 2 == 1, False)
+    splits = write_indices(tmp_path / "splits", train={0: range(6)}, val={0: range(6, 8)})
+    fit(tiny(), ReplayDataModule(buffer, index_dir=splits, batch_size=64), steps=2, callbacks=[seen])
+    rows = seen.column(lambda batch: batch.observation["observation"][:, 0])
+    assert rows[seen.column(lambda batch: batch.above_average)].unique().tolist() == [4, 5]
+
+
 @pytest.mark.parametrize("rewarded", [True, False])
-@pytest.mark.filterwarnings("ignore:.*has no rewards")
+@pytest.mark.filterwarnings("ignore:.*has no rewards", "error:These settings do not apply")
 def test_going_online_starts_with_the_offline_actions_and_then_leaves_the_logs(tmp_path, rewarded):
     dataset, env = pushes(exact, rewarded=rewarded), Push()
     offline = learned(dataset, root=tmp_path, base={"width": 32})

@@ -23,7 +23,7 @@ class SampleWindow(NamedTuple):
 
     Keys with `extractors` come as the features that those make of each frame. With a `history`, the
     `states` reach so many steps back, and come with the actions between them, or with `blank_action`.
-    A `chunk` above 1 asks for so many actions from each row on.
+    A `chunk` above 1 asks for so many actions from each row on, and `rated` for `Batch.above_average`.
     """
 
     n_step: int = 1
@@ -35,6 +35,7 @@ class SampleWindow(NamedTuple):
     states: Collection[str] = ()
     blank_action: np.ndarray | None = None
     chunk: int = 1
+    rated: bool = False
 
     @staticmethod
     def of(spec: DataSpec) -> "SampleWindow":

@@ -65,9 +65,16 @@ class Range(NamedTuple):
         correction = (offset * radius).sum(1) / radius.square().sum(1).clamp(min=1e-20)
         return correction.clamp(-FURTHEST, FURTHEST)
 
-    def narrowness(self, env_steps: float | None) -> Tensor:
-        """`[B]`: 1 where the logs tried few actions, down to 0 where they tried most."""
+    def narrowness(self, env_steps: float | None, above_average: Tensor | None = None) -> Tensor:
+        """`[B]`: 1 where the logs tried few actions, down to 0 where they tried most.
+
+        Rows of episodes that did `above_average` have at least the mean weight of such rows. Where a good and
+        a poor policy both start, the room is wide, and too few rows tell the critics which way is better.
+        """
         weight = ((BROAD - self.room.mean((1, 2))) / (BROAD - NARROW)).clamp(0, 1).square()
+        if above_average is not None:
+            typical = (weight * above_average).sum() / above_average.sum().clamp(min=1)
+            weight = weight.maximum(typical * above_average)
         if not env_steps:
             return weight
         logged_part = (self.logged_room / self.room.clamp(min=1e-12)).square().mean((1, 2))
@@ -81,9 +88,11 @@ class Base(nn.Module, ABC):
         played: The steps for which it acts at once.
         chunk: The logged actions that it needs for each row of a batch.
         least_room: The room that the actor has in every state. It grows with the environment's steps.
+        follows_logs: Whether the logs decide its room.
     """
 
     least_room: Tensor
+    follows_logs = False
 
     def __init__(self, played: int = 1, chunk: int = 1) -> None:
         super().__init__()

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sac.core.batch import Observation
-from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.spec import DataSpec, state_keys
 from lightning_sac.networks.bases.base import Base, Proposal
-from lightning_sac.networks.bases.models import FlowModel, GaussianModel
+from lightning_sac.networks.bases.models import FlowModel, GaussianModel, noise_of
 from lightning_sac.networks.encoders.joint import output_size, prepared
 from lightning_sac.networks.normalizers import ObservationNormalizer
 from lightning_sac.settings import BASE_SIZES, BaseSettings
@@ -57,19 +57,22 @@ class FittedBase(Base):
         super().__init__(settings.played or 1, settings.chunk or 1)
         self.normalizer, self.choices = copy.deepcopy(normalizer), spec.choices
         self.deviations = settings.deviations or 0.0
+        self.noise, self._states = settings.noise, state_keys(normalizer.features)
+        self.follows_logs = self.deviations > 0
         self.model = Imitator(encoder, output_size(encoder, normalizer.features), spec, settings)
         self.trained_names = [name for name, p in self.model.named_parameters() if p.requires_grad]
         self.model.requires_grad_(False)
 
     def propose(self, inputs: Observation) -> Proposal:
         model, proposal = self.model, None
-        features = model.features(self.normalizer(inputs))
+        features = model.features(normalized := self.normalizer(inputs))
         if model.gaussian is not None:
             mean, log_std, logits = model.gaussian(features)
             room = self.deviations * log_std[:, : self.played].exp()
             proposal = Proposal(mean[:, : self.played], room, logits)
         if model.flow is not None:
-            proposal = Proposal(model.flow(features)[:, : self.played], proposal.room if proposal else 0.0)
+            chunk = model.flow(features, self._noise(normalized, model.flow.linear.out_features))
+            proposal = Proposal(chunk[:, : self.played], proposal.room if proposal else 0.0)
         assert proposal is not None
         return proposal
 
@@ -81,3 +84,10 @@ class FittedBase(Base):
         if mask is not None:
             logits = logits.masked_fill(~mask, -torch.inf)
         return torch.cat([own >= own.amax(1, keepdim=True) - gap for own in logits.split(self.choices, 1)], 1)
+
+    def _noise(self, normalized: Observation, size: int) -> Tensor | None:
+        """Without noise, a flow pauses wherever people mostly paused, and then it never moves on."""
+        if not self.noise:
+            return None
+        states = [normalized[key].reshape(normalized[key].shape[0], -1) for key in self._states]
+        return self.noise * noise_of(torch.cat(states, dim=1), size)

@@ -8,6 +8,19 @@ from lightning_sac import losses
 
 LEAST_LOG_STD, MOST_LOG_STD = -7.0, 0.5
 FLOW_STEPS = 8
+NOISE_FREQUENCY = 1000.0
+"""States that differ by a hundredth of a deviation get unrelated noise. Rounding still changes it little."""
+
+
+def noise_of(states: Tensor, size: int) -> Tensor:
+    """From normalised states `[B, F]` to values `[B, size]` with mean 0 and variance 1 that look random.
+
+    Drawn noise would not do: a correction is measured from the base's action, so that must be found again.
+    """
+    # Cubes modulo a prime are spread without a pattern, and are the same on every device.
+    spread = ((torch.arange(size, device=states.device) + 11) ** 3 % 1013).to(states.dtype)
+    phase = NOISE_FREQUENCY * states.sum(1, keepdim=True) / states.shape[1] ** 0.5
+    return 2**0.5 * (phase * (0.5 + spread / 1013) + spread).sin()
 
 
 class ResidualNetwork(nn.Module):
@@ -75,10 +88,10 @@ class FlowModel(nn.Module):
         clock = 2 * time - 1, (torch.pi * time).sin(), (2 * torch.pi * time).sin()
         return self.network(torch.cat([features, x, *clock], dim=1))
 
-    def forward(self, features: Tensor) -> Tensor:
-        """`[B, H, C]`: the chunk that the middle of the noise flows to. It takes one way, not their mean."""
+    def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:
+        """`[B, H, C]`: the chunk that `noise` `[B, H * C]` flows to. It takes one way, not their mean."""
         mean = self.linear(features)
-        x = torch.zeros_like(mean)
+        x = torch.zeros_like(mean) if noise is None else noise
         for step in range(FLOW_STEPS):
             x = x + self.velocity(features, x, torch.full_like(x[:, :1], step / FLOW_STEPS)) / FLOW_STEPS
         return (mean + self.log_std.exp() * x).reshape(-1, *self.shape)
