@@ -1,6 +1,5 @@
 """`ReplayDataModule`: batches from a data set, from environments or from both."""
 
-import logging
 import math
 import os
 import warnings
@@ -18,19 +17,16 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning_sac.callbacks.checkpoints import use_our_checkpoints
 from lightning_sac.core.batch import Batch, Episodes
 from lightning_sac.core.distributed import DistributedContext
-from lightning_sac.core.options import NOT_STORED, as_group, merge, to_plain
+from lightning_sac.core.options import as_group, merge, to_plain
 from lightning_sac.core.parts import build_part, describe_part
-from lightning_sac.core.spec import state_keys
-from lightning_sac.data import formats
-from lightning_sac.data.action_spec import GivenActions, check_actions
-from lightning_sac.data.clients.origin import warn_of_other_data
-from lightning_sac.data.clients.splits import NO_ROWS, Splits, load_splits, single_client
-from lightning_sac.data.datasets import GrowthWatch, read_dataset
+from lightning_sac.data.action_spec import GivenActions, announce_bounds
+from lightning_sac.data.clients.fleet import with_paths
+from lightning_sac.data.clients.splits import NO_ROWS
+from lightning_sac.data.datasets import GrowthWatch, anchored, may_be_several, stored_form
 from lightning_sac.data.describe import Spaces, conform, make_spec
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.offline import OfflineData, every_row
-from lightning_sac.data.precision import check_float32
 from lightning_sac.data.replay import segments
 from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.data.replay.goals import Hindsight
@@ -38,7 +34,6 @@ from lightning_sac.data.replay.samplers import ClientSampler, Sampler
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.data.settings import RECENCY, BufferSettings, GoalSettings, SamplingSettings
-from lightning_sac.data.smoothness import is_smooth
 from lightning_sac.envs.collector import Collector
 from lightning_sac.envs.goals import goal_task
 from lightning_sac.envs.rollout import ObservationAdapter, play
@@ -49,6 +44,7 @@ from lightning_sac.export.checkpoint import read_checkpoint
 from lightning_sac.training import compat
 from lightning_sac.training.evaluation import scoring_policy
 from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, mixed_share, no_episodes
+from lightning_sac.training.logs import Logs
 from lightning_sac.training.online import OnlineData
 from lightning_sac.training.protocols import DataSource, Learner
 from lightning_sac.training.provenance import LoadedData, Provenance
@@ -57,14 +53,13 @@ from lightning_sac.training.trainers import ranks_of
 from lightning_sac.utils import remote
 from lightning_sac.utils.remembered import remember
 
-log = logging.getLogger(__name__)
-
 
 class ReplayDataModule(LightningDataModule, DataSource):
     """Serves batches of transitions: offline from `dataset`, online from `env`, or mixed from both.
 
     Args:
-        dataset: A path, a Minari id, a Hugging Face id, a ReplayBuffer or a map-style Dataset.
+        dataset: A path, a Minari id, a Hugging Face id, a DataFrame, a ReplayBuffer or a map-style Dataset. A
+            list or a dict of them, a folder of them or a pattern gives each client its own.
         env: A Gymnasium id, "module:id", "module:Class", "module:function", or a callable that makes one.
         eval_env: The environment of `validate` and `test`. By default, `env`.
         index_dir: The folder of per-client index pickles. Without it, all rows are trained on.
@@ -134,7 +129,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             dataset is not None or index_dir is None, "index_dir names rows of a data set: give dataset too."
         )
         require(
-            index_dir is not None or clients is None,
+            index_dir is not None or clients is None or may_be_several(dataset),
             "clients are read from an index folder: give index_dir too.",
         )
         require(env is not None or max_env_steps is None, "max_env_steps needs env. Offline, use max_steps.")
@@ -153,10 +148,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         )
         self.buffer = as_group(BufferSettings, buffer, "buffer")
         self.gym = as_group(GymSettings, gym, "gym")
-        if not isinstance(dataset, str | os.PathLike | None):
-            arguments["dataset"] = NOT_STORED  # A list of transitions would else go into every checkpoint.
-        elif dataset is not None and Path(dataset).expanduser().exists():
-            arguments["dataset"] = self.dataset = Path(dataset).expanduser().resolve()
+        self.dataset = None if dataset is None else with_paths(dataset, anchored)
+        arguments["dataset"] = stored_form(self.dataset)
         groups = ("index_dir", "goals", "read", "sampling", "buffer", "gym")
         resolved = {name: getattr(self, name) for name in groups}
         self.extras = [extras] if isinstance(extras, str) else list(extras or self.read.extras or ())
@@ -201,6 +194,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
     ) -> Self:
         """The data module of a stored run. `trust` lets it import what the file names."""
         stored = stored_data(read_checkpoint(checkpoint_path), cls)
+        stored = {name: value for name, value in stored.items() if name != "dataset" or name not in changes}
         return cls(**merge(stored if trust else without_code(stored, to_plain(changes)), changes))
 
     @property
@@ -245,28 +239,24 @@ class ReplayDataModule(LightningDataModule, DataSource):
             any(getattr(self, name) is not None for name in needs), f"{stage} needs {' or '.join(needs)}."
         )
         spaces = None if stage == "predict" else self._open_environments(stage)
-        recording = splits = None
-        rows, self._offline, self._loaded = NO_ROWS, None, None
+        self._offline = self._loaded = logs = None
         if self.dataset is not None and (stage in ("fit", "predict") or self.index_dir or spaces is None):
-            recording, splits = self._read(stage)
-            rows = np.unique(np.concatenate([splits.joined("train"), splits.public]))
+            logs, self._growth = Logs(self, stage), GrowthWatch(self.dataset)
+        recording, rows = (logs.recording, logs.rows) if logs else (None, NO_ROWS)
         given = GivenActions(*self.action_bounds, self.discrete_actions)
         spec = make_spec(spaces, recording, rows, given, self.frame_stack, self.image_size, self.history)
         mode: Any = "offline" if self.env is None else "online" if self.dataset is None else "mixed"
         goals = spec.goals and self.goals.relabel != 0
-        self.spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat, goals=goals)
-        if recording is not None:
-            smooth = (
-                stage == "fit"
-                and mode == "offline"
-                and is_smooth(recording, rows, state_keys(spec.unstacked()))
-            )
-            rewarded = recording.rewards is not None
-            self.spec = replace(self.spec, logged_rows=len(rows), rewarded=rewarded, smooth=smooth)
+        spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat, goals=goals)
+        self.spec = logs.described(spec) if logs else spec
         if self._eval_envs is not None:
             ObservationAdapter(self._eval_envs, self.spec)  # Raises now if the two environments differ.
-        if recording is not None and splits is not None:
-            self._keep(conform(recording, self.spec), splits, rows, stage)
+        if logs is not None and stage == "predict":
+            self._all_rows = conform(logs.recording, self.spec)
+        elif logs is not None:
+            if spaces is None and self.ranks.rank == 0:
+                announce_bounds(self.spec, logs.recording, given)
+            self._keep(logs)
 
     def teardown(self, stage: str | None = None) -> None:
         for envs in (self._envs, self._eval_envs):
@@ -409,54 +399,15 @@ class ReplayDataModule(LightningDataModule, DataSource):
         envs = self._envs or self._eval_envs
         return None if envs is None else envs.spaces
 
-    def _read(self, stage: str) -> tuple[EpisodeTable, Splits]:
-        recording, options = read_dataset(
-            self.dataset, self.read, self.extras, self.image_size, rewarded=stage != "predict"
-        )
-        self._growth = GrowthWatch(self.dataset)
-        if self.trainer is None or self.trainer.precision != "64-true":
-            check_float32(recording)
-        split = {"validate": "val", "test": "test"}.get(stage, "train")
-        if self.index_dir is not None and stage != "predict":
-            stacks = max(self.frame_stack, self.history) > 1 and stage == "fit"
-            splits = load_splits(recording, self.index_dir, self.clients, split, stacks)
-        else:
-            splits = single_client(recording)
-            splits = replace(splits, rows=splits.rows | {split: splits.rows["train"]})
-            if split != "train":
-                log.info("Without index_dir or eval_env, the metrics are for all rows, trained on or not.")
-        if stage != "predict":
-            self._loaded = LoadedData.of(recording, options, splits, self.index_dir, self.clients is None)
-            if self.index_dir is not None:
-                warn_of_other_data(self.index_dir, self._loaded.identity.fingerprint, self._loaded.source)
-        return recording, splits
-
-    def _keep(self, recording: EpisodeTable, splits: Splits, training_rows: np.ndarray, stage: str) -> None:
-        if stage == "predict":
-            self._all_rows = recording
-            return
-        if recording.rewards is not None:
-            formats.require_rewards(recording)
-        elif stage == "fit" and self.trainer is not None and self.ranks.rank == 0:
-            formats.announce_no_rewards(recording, online=self.env is not None)
-        if stage == "fit":
-            require(
-                len(training_rows), f"No training row of {recording.metadata.source} yields a transition."
-            )
-            check_actions(recording, training_rows, self.spec)
+    def _keep(self, logs: Logs) -> None:
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-        frames = max(self.frame_stack, self.history)
-        self._offline = OfflineData(
-            recording, splits, self.sampling, self.ranks, device, self.buffer.on_device, frames
-        )
+        self._offline, self._loaded = logs.to_sample(self.spec, device), logs.loaded
         share = self._offline.share
-        if self._envs is not None and recording.rewards is None:
+        if self._envs is not None and not self.spec.rewarded:
             share = self.ranks.share
         elif self._envs is not None and self.ranks.count > 1:
             share = mixed_share(share, self.ranks.count, self.batch_size, self.sampling.dataset_share)
         self.ranks = replace(self.ranks, share=share)
-        if self.ranks.rank == 0:
-            log.info(f"{recording.metadata.source}: {splits.describe()}")
 
     def _start_online(self, envs: Environments, rng: np.random.Generator) -> None:
         trainer, learner = self._attached()

@@ -2,6 +2,7 @@
 
 from lightning_sac.cli.parser import CommandParser
 from lightning_sac.data import formats
+from lightning_sac.data.clients import fleet
 from lightning_sac.data.formats.arguments import add_read_arguments, read_options
 
 
@@ -21,7 +22,8 @@ def main(argv: list[str]) -> None:
 
     # Asked first, since reading may take minutes.
     format = formats.check_target(arguments.target, arguments.format, arguments.video, arguments.overwrite)
-    recording = formats.read(arguments.source, read_options(arguments))
+    recording = fleet.read(arguments.source, options := read_options(arguments))
+    fleet.announce_columns(recording, options)
     formats.write(recording, arguments.target, format, arguments.video, arguments.overwrite)
     episodes, transitions = len(recording.episode_bounds()) - 1, int(recording.usable.sum())
     print(f"Wrote {transitions:,} transitions of {episodes:,} episodes to {arguments.target} as {format}.")

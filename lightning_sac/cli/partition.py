@@ -1,12 +1,13 @@
 """Share the episodes of a data set out among clients, as index pickles."""
 
 import argparse
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 
 from lightning_sac.cli.parser import CommandParser
-from lightning_sac.data import formats
+from lightning_sac.data.clients import fleet
 from lightning_sac.data.clients.partition import (
     SKEWS,
     Partition,
@@ -16,33 +17,35 @@ from lightning_sac.data.clients.partition import (
     write_partition,
 )
 from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.formats.arguments import add_read_arguments, read_options
 from lightning_sac.data.indices import SPLITS
 
 MAX_CLIENTS_SHOWN = 20
 
 
 def main(argv: list[str]) -> None:
-    options = vars(_parser().parse_args(argv))
-    dataset, out, overwrite = (
-        options.pop("dataset"),
-        options.pop("out").expanduser(),
-        options.pop("overwrite"),
-    )
+    arguments = _parser().parse_args(argv)
+    out, overwrite, options = arguments.out.expanduser(), arguments.overwrite, read_options(arguments)
     # Reading can take minutes, so what can be checked without the data comes first.
-    settings = PartitionSettings(**options)
+    settings = PartitionSettings(
+        **{own.name: getattr(arguments, own.name) for own in fields(PartitionSettings)}
+    )
     check_target(out, overwrite)
-    recording = formats.read(dataset)
+    recording = fleet.read(arguments.dataset if len(arguments.dataset) > 1 else arguments.dataset[0], options)
     partition = partition_episodes(recording, settings)
-    write_partition(partition, recording, out, overwrite)
+    write_partition(partition, recording, out, overwrite, options)
     print(*_table(partition, recording), *_notes(partition, recording, settings), sep="\n")
-    print(f"Wrote the indices of {settings.clients} client{'s' * (settings.clients > 1)} to {out}")
+    count = len(partition.clients)
+    print(f"Wrote the indices of {count} client{'s' if count > 1 else ''} to {out}")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = CommandParser("partition", __doc__)
-    parser.add_argument("dataset", metavar="DATASET", help="the data set to share out")
+    parser.add_argument("dataset", metavar="DATASET", nargs="+", help="the data set to share out, or several")
     parser.add_argument("out", metavar="OUT", type=Path, help="the index folder to write")
-    parser.add_argument("--clients", metavar="N", type=int, required=True, help="how many clients")
+    parser.add_argument(
+        "--clients", metavar="N", type=int, help="how many clients; by default, one for each data set"
+    )
     parser.add_argument(
         "--skew",
         choices=SKEWS,
@@ -59,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         default = getattr(PartitionSettings, name)
         parser.add_argument(f"--{name}", type=type(default), default=default, help=f"{text} ({default})")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing index folder")
+    add_read_arguments(parser)
     return parser
 
 
@@ -72,7 +76,10 @@ def _table(partition: Partition, recording: EpisodeTable) -> list[str]:
 
     clients = partition.clients
     rows = [["client", *SPLITS, "mean return"]]
-    rows += [row(str(i), list(splits.values())) for i, splits in enumerate(clients[:MAX_CLIENTS_SHOWN])]
+    rows += [
+        row(str(i), list(splits.values()))
+        for i, splits in list(partition.named().items())[:MAX_CLIENTS_SHOWN]
+    ]
     if len(clients) > MAX_CLIENTS_SHOWN:
         rows.append(["...", *[""] * (len(SPLITS) + 1)])
     rows.append(row("all", [np.concatenate([client[split] for client in clients]) for split in SPLITS]))

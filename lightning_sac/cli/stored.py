@@ -1,6 +1,7 @@
 """The options that a checkpoint or a saved model brings to a command."""
 
 import logging
+from glob import glob
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_sac.core.class_paths import find_class_paths, refuse_untrusted, resolve_class
 from lightning_sac.core.options import NOT_STORED, dotted, merge, to_plain, validated
 from lightning_sac.core.parts import describe_part
+from lightning_sac.data.clients.fleet import with_paths
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import RUN_KEY, find_checkpoint, read_checkpoint
@@ -124,6 +126,8 @@ class StoredRun:
         data = stored_data(self.checkpoint)
         if self.command == "fit" and not self.resumes and (given.get("env") or given.get("dataset")):
             return {}  # Another task.
+        if given.get("dataset") is not None:  # Its clients replace the stored ones.
+            data.pop("dataset", None)
         data = {name: v for name, v in data.items() if name not in PARTS or not _replaces(given.get(name))}
         if self.command == "fit":
             return data
@@ -133,7 +137,7 @@ class StoredRun:
         elif data.get("eval_env"):
             data |= {"env": None, "max_env_steps": None}
         dataset = str(data.get("dataset"))
-        gone = dataset == NOT_STORED or (Path(dataset).is_absolute() and not Path(dataset).exists())
+        gone = _is_gone(data.get("dataset"))
         envs = [values.get(name) for values in (data, given) for name in ("env", "eval_env")]
         if gone and given.get("dataset") is None and self.command != "predict" and any(envs):
             say(f"The data set of the training run ({dataset}) is not here, so there are only rollouts.")
@@ -166,6 +170,15 @@ def is_limited(options: dict[str, Any]) -> bool:
     trainer = options["trainer"]
     limits = (trainer["max_epochs"], trainer["max_time"], options["data"].get("max_env_steps"))
     return trainer["max_steps"] != -1 or any(limit is not None for limit in limits)
+
+
+def _is_gone(dataset: Any) -> bool:
+    paths: list[Path] = []
+    with_paths(dataset, lambda own: paths.append(Path(str(own))))
+    absent = (
+        path.is_absolute() and not path.exists() and not glob(str(path), recursive=True) for path in paths
+    )
+    return dataset == NOT_STORED or any(absent)
 
 
 def _replaces(part: Any) -> bool:

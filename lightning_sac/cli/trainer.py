@@ -126,7 +126,7 @@ class Command(LightningCLI):
         if self._stored is not None:  # The parser builds nothing then, so what the user named is built here.
             self.config = config.clone()
             data, given = self.config[self._name].data, untyped(self._given["data"])
-            if isinstance(given.get("dataset"), dict):
+            if isinstance(given.get("dataset"), dict) and "class_path" in given["dataset"]:
                 data.dataset = build_part(given["dataset"], object)
             for key, value in given.get("gym", {}).get("kwargs", {}).items():
                 if isinstance(value, dict) and "class_path" in value:

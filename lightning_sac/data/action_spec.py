@@ -80,6 +80,17 @@ def describe_actions(
     }
 
 
+def announce_bounds(spec: DataSpec, recording: EpisodeTable, given: GivenActions) -> None:
+    """Without an environment: say so if a bound is only as far as the logs happened to go."""
+    declared = recording.metadata.action_low is not None
+    if spec.bounds_from == "data" or (not declared and (given.low is None) != (given.high is None)):
+        low, high = (np.round(end, 3).tolist() for end in (spec.action_low, spec.action_high))
+        log.info(
+            f"The action bounds are the data's own minimum {low} and maximum {high}. To choose others, set "
+            f"{BOUNDS_OPTIONS}."
+        )
+
+
 def check_actions(recording: EpisodeTable, rows: np.ndarray, spec: DataSpec) -> None:
     """The critic cannot learn the value of actions that the actor could never take."""
     actions = recording.actions.reshape(recording.num_rows, -1)[rows]
@@ -87,8 +98,7 @@ def check_actions(recording: EpisodeTable, rows: np.ndarray, spec: DataSpec) -> 
 
     def first_of(faults: np.ndarray) -> tuple[str, int]:
         place, dimension = np.argwhere(faults)[0]
-        row = rows[place]
-        where = f"{recording.metadata.source}, episode {recording.episode[row]}, row {recording.index[row]}"
+        where = recording.place(rows[place])
         return f"In {where}, action dimension {dimension} is {actions[place, dimension]:g}", dimension
 
     slack = 1e-4 * (high - low) + 1e-6 * np.maximum(abs(low), abs(high))
@@ -173,11 +183,6 @@ def _bounds(
         (low <= high).all(),
         f"The lower bound of action dimension {(low > high).argmax()} is above the upper.",
     )
-    if "data" in sources:
-        log.info(
-            f"The action bounds are the data's own minimum {low.round(3).tolist()} and maximum "
-            f"{high.round(3).tolist()}. To choose others, set {BOUNDS_OPTIONS}."
-        )
     return "user" if "user" in sources else sources[0], low, high
 
 

@@ -3,14 +3,18 @@
 import logging
 import os
 import warnings
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lightning_sac.core.options import NOT_STORED, to_plain
 from lightning_sac.data import formats
+from lightning_sac.data.clients import fleet
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
+from lightning_sac.data.formats.locate import is_pattern
 from lightning_sac.data.formats.source import success_columns
 from lightning_sac.data.map_style import read_map_style
 from lightning_sac.data.replay.buffer import ReplayBuffer
@@ -20,27 +24,41 @@ log = logging.getLogger(__name__)
 
 
 def read_dataset(
-    dataset: Any, options: ReadOptions, extras: list[str], image_size: int | list[int] | None, rewarded: bool
+    dataset: Any,
+    options: ReadOptions,
+    beside_tables: bool = False,
+    *,
+    extras: list[str],
+    image_size: int | list[int] | None,
+    rewarded: bool,
 ) -> tuple[EpisodeTable, ReadOptions]:
     """The rows with exactly these `extras`, and the options that they were read with.
 
     If they are to be `rewarded`, a file without rewards gives its success flag as such.
     """
-    if isinstance(dataset, str | os.PathLike):
+    dataset = fleet.resolve(dataset, options)
+    if isinstance(dataset, fleet.Fleet):
+        read = partial(read_dataset, extras=extras, image_size=image_size, rewarded=rewarded)
+        return dataset.joined(dataset.read(lambda member: read(*member)[0])), options
+    if isinstance(dataset, str | os.PathLike) or formats.is_frame(dataset):
         # Resizing while reading spares the memory of the large frames.
         options = replace(options, image_size=options.image_size or image_size, extras=extras or None)
         with warnings.catch_warnings():
             if image_size:  # `conform` resizes the others.
                 warnings.filterwarnings("ignore", "No observation is a uint8 image")
-            recording = formats.read(os.fspath(dataset), options)
+            recording = formats.read(dataset, options, beside_tables=beside_tables)
             flags = success_columns(recording.metadata.columns)
             if rewarded and recording.rewards is None and flags:
                 log.info(
-                    f"{dataset} has no rewards, so the reward is 1 where `{flags[0]}` is set, and else 0."
+                    f"{recording.metadata.source} has no rewards, so the reward is 1 where `{flags[0]}` is set, and else 0."
                 )
-                recording = formats.read(os.fspath(dataset), options := replace(options, reward=flags[0]))
+                options = replace(options, reward=flags[0])
+                recording = formats.read(dataset, options, beside_tables=beside_tables)
     else:
-        require(options == ReadOptions(), "The read options apply to files. Give them to ReplayBuffer.load.")
+        require(
+            options == ReadOptions() or beside_tables,
+            "The read options apply to files. Give them to ReplayBuffer.load.",
+        )
         if isinstance(dataset, ReplayBuffer):
             recording, options = dataset.recording(), dataset._read_options
         else:
@@ -50,10 +68,33 @@ def read_dataset(
     return replace(recording, extras={name: held[name] for name in extras}), options
 
 
+def may_be_several(dataset: Any) -> bool:
+    if isinstance(dataset, str | os.PathLike):
+        return not Path(dataset).expanduser().is_file()
+    return fleet.lists_data_sets(dataset)
+
+
+def anchored(source: Any) -> Any:
+    """A local path or pattern as an absolute one, so that a stored run finds it from any folder."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    path = Path(source).expanduser()
+    return path.resolve() if path.exists() else path.absolute() if is_pattern(path) else source
+
+
+def stored_form(dataset: Any) -> Any:
+    """What a checkpoint keeps: the paths. A list of transitions would else go into each one."""
+    paths = fleet.with_paths(
+        dataset, lambda own: own if isinstance(own, str | os.PathLike | None) else NOT_STORED
+    )
+    return NOT_STORED if NOT_STORED in str(to_plain(paths)) else paths
+
+
 def path_of_dataset(recording: EpisodeTable) -> str | None:
     """None if it was never in a file."""
     metadata = recording.metadata
-    return None if metadata.format == "memory" else str(Path(metadata.source).resolve())
+    in_memory = "memory" in metadata.format
+    return None if in_memory else str(Path(metadata.source).resolve())
 
 
 class GrowthWatch:
@@ -76,4 +117,7 @@ class GrowthWatch:
 def _count(dataset: Any) -> int | None:
     if isinstance(dataset, ReplayBuffer) and dataset._ring is not None:
         return dataset._ring.count  # A full buffer keeps its length.
+    if fleet.lists_data_sets(dataset):
+        members = dataset.values() if isinstance(dataset, Mapping) else dataset
+        return sum(_count(own) or 0 for own in members if not isinstance(own, Mapping))
     return len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, str) else None

@@ -32,6 +32,9 @@ class Metadata:
         version: The version of the format, where the source names one.
         discrete_actions: The places in the flat action that hold choices, if the source says.
         action_parts: The arrays that a flat action stands for.
+        joined: The columns, in order, of each key that was joined from several. The action is one too.
+        left_out: The columns of numbers that are not used.
+        clients: For several data sets read as one: the first row of each client's, and the row after its last.
     """
 
     format: str = "memory"
@@ -46,6 +49,9 @@ class Metadata:
     version: str | None = None
     discrete_actions: list[int] | None = None
     action_parts: list[ActionPart] = field(default_factory=list)
+    joined: dict[str, list[str]] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    clients: dict[int | str, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,18 @@ class EpisodeTable:
     def stored_rows(self) -> int:
         """How many rows of the source an index may name."""
         return max(self.metadata.stored_rows or 0, int(self.index.max(initial=-1)) + 1)
+
+    def client_numbers(self) -> np.ndarray:
+        """`[N]`: the place of each row's client in `metadata.clients`."""
+        return np.searchsorted([stop for _, stop in self.metadata.clients.values()], self.index, side="right")
+
+    def place(self, row: int) -> str:
+        """Where a row is stored, for a message."""
+        index = self.index[row]
+        for client, (start, stop) in self.metadata.clients.items():
+            if start <= index < stop:
+                return f"the data set of client {client}, row {index - start}"
+        return f"{self.metadata.source}, episode {self.episode[row]}, row {index}"
 
     def positions(self, index: np.ndarray) -> np.ndarray:
         """Where rows of the source are in this table; -1 for those that were not read."""

@@ -36,7 +36,10 @@ def read_map_style(dataset: Any, extras: Sequence[str] = ()) -> EpisodeTable:
     sized = (
         hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, Mapping)
     )
-    require(sized, f"dataset must be a path, a ReplayBuffer or a map-style Dataset, not a {name}.")
+    require(
+        sized,
+        f"dataset must be a path, a ReplayBuffer or a map-style Dataset, a DataFrame, or a list or dict of them, not a {name}.",
+    )
     require(len(dataset), f"The data set {name} is empty.")
     buffer = ReplayBuffer(len(dataset))
     for row in range(len(dataset)):

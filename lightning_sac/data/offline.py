@@ -1,8 +1,10 @@
 """One rank's part of a data set, ready to be sampled."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,19 +12,30 @@ import torch
 from lightning_sac.core.batch import Batch, RewardSummary, Rows
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.data.clients.splits import (
+    EVERYONE,
     NO_ROWS,
     Client,
+    Counts,
     Splits,
     assign_ranks,
     client_masses,
+    clients_in,
     split_among_ranks,
 )
 from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.formats.parsing import numeric_order
 from lightning_sac.data.replay.memory import CPU, choose_device
 from lightning_sac.data.replay.samplers import RowPool
 from lightning_sac.data.replay.storage import SampleWindow, Storage
 from lightning_sac.data.settings import SamplingSettings
-from lightning_sac.data.statistics import summarize_rewards
+from lightning_sac.data.statistics import combine, summarize_rewards
+
+
+class Others(NamedTuple):
+    """For a rank that has read only its own data sets: all ranks, and the counts of each part of the data."""
+
+    ranks: DistributedContext
+    counts: list[Counts]
 
 
 class OfflineData:
@@ -45,23 +58,32 @@ class OfflineData:
         device: torch.device = CPU,
         on_device: bool | None = None,
         frames: int = 1,
+        others: Others | None = None,
     ) -> None:
-        """`frames` is the length of a frame stack or of the history, whichever is longer."""
-        self.clients, self.sampling = splits.clients, sampling
-        self.counts = {split: {c: len(rows) for c, rows in own.items()} for split, own in splits.rows.items()}
+        """`frames` is the length of a frame stack or of the history, whichever is longer.
+
+        With `others`, `recording` is a part of the data, and `ranks` are those that have this part.
+        """
+        self.counts = _added(others.counts, list(recording.metadata.clients)) if others else splits.counts()
+        self.clients, self.sampling = clients_in(self.counts), sampling
+        self._all_ranks = others.ranks if others else DistributedContext()
         training = np.unique(np.concatenate([splits.joined("train"), splits.public]))
         rewards = np.zeros(len(training)) if recording.rewards is None else recording.rewards[training]
         self._outcomes = rewards, recording.terminated[training]
 
-        own, masses = _own_part(splits, recording.episode, sampling, ranks)
-        self.share = sum(masses) or 1 / ranks.count
-        self._masses = np.array(masses) / self.share
+        own, masses = _own_part(splits, recording.episode, sampling, ranks, self.counts["train"])
+        private, self._public_share = sum(masses), sampling.public_share
+        self.share, self._masses = private or 1 / ranks.count, np.array(masses) / (private or 1)
+        if others and (pool := self.counts["public"][EVERYONE]):  # Each rank has its own part of the pool.
+            public = sampling.public_share * len(own.public) / pool / ranks.count
+            self.share = (1 - sampling.public_share) * private + public
+            self._public_share = public / (self.share or 1)
+        elif others and not private:
+            self.share = 1 / others.ranks.count
         pools = [(rows, splits.rows["train"][client]) for client, rows in own.rows["train"].items()]
         self._reach = np.concatenate([_reach(*pool) for pool in [*pools, (own.public, own.public)]])
-        own_rows = np.concatenate([own.joined("train"), own.public])
-        self._above_average = _above_average(recording.episode[training], rewards)[
-            training.searchsorted(own_rows)
-        ]
+        places = training.searchsorted(np.concatenate([own.joined("train"), own.public]))
+        self._above_average = _above_average(recording.episode[training], rewards)[places]
         kept = _needed_rows(recording, splits, own, frames)
         restarts = _after_reserved(recording, splits.reserved)
         if ranks.rank == 0:
@@ -87,7 +109,7 @@ class OfflineData:
 
     def reward_summary(self, discount: float) -> RewardSummary:
         """Over the training rows of all ranks."""
-        return summarize_rewards(*self._outcomes, discount)
+        return reduce(combine, self._all_ranks.gather(summarize_rewards(*self._outcomes, discount)))
 
     def _locate(self, rows: np.ndarray, chosen: np.ndarray) -> tuple[Storage, np.ndarray, np.ndarray]:
         return self._training, rows[chosen], self._reach[chosen]
@@ -104,7 +126,7 @@ class OfflineData:
         """This rank's training rows, client by client, and then the public ones."""
         rows = np.concatenate([self._train, self._public])
         masses = None if self.sampling.clients == "size" else self._masses
-        share = self.sampling.public_share if len(self._train) else 1.0
+        share = self._public_share if len(self._train) else 1.0
         return RowPool(
             "dataset",
             range(len(rows)),
@@ -150,6 +172,19 @@ def _above_average(episode: np.ndarray, rewards: np.ndarray) -> np.ndarray:
     return returns * len(returns) > returns.sum()
 
 
+def _added(parts: list[Counts], order: list[Client]) -> Counts:
+    """With the clients in this `order`, if they are in it."""
+    place = {client: number for number, client in enumerate(order)}
+    totals = {split: sum((Counter(part[split]) for part in parts), Counter[Client]()) for split in parts[0]}
+    added = {
+        split: dict(
+            sorted(own.items(), key=lambda item: (place.get(item[0], 0), numeric_order(str(item[0]))))
+        )
+        for split, own in totals.items()
+    }
+    return added | {"public": {EVERYONE: totals["public"][EVERYONE]}}
+
+
 def _reach(rows: np.ndarray, among: np.ndarray) -> np.ndarray:
     """For each of `rows`, how many consecutive rows of `among` begin with it."""
     among = np.sort(among, kind="stable")
@@ -188,10 +223,17 @@ def _warn_of_short_stacks(
 
 
 def _own_part(
-    splits: Splits, episode: np.ndarray, sampling: SamplingSettings, ranks: DistributedContext
+    splits: Splits,
+    episode: np.ndarray,
+    sampling: SamplingSettings,
+    ranks: DistributedContext,
+    sizes: dict[Client, int],
 ) -> tuple[Splits, list[float]]:
-    """This rank's rows, and the sampling mass of each of its training clients."""
-    masses = client_masses(splits, sampling.clients)
+    """This rank's rows, and the sampling mass of each of its training clients, whose whole `sizes` are given."""
+    whole = client_masses(sizes, sampling.clients)
+    masses = {
+        client: whole[client] * (len(rows) / sizes[client]) for client, rows in splits.rows["train"].items()
+    }
     owners = assign_ranks(splits, masses, ranks.count)
     rows: dict[str, dict[Client, np.ndarray]] = {split: {} for split in splits.rows}
     own_masses = []

@@ -44,6 +44,8 @@ def summarize(recording: EpisodeTable) -> dict[str, Any]:
         "env_id": metadata.env_id,
         "tasks": metadata.tasks,
         "columns": metadata.columns,
+        "joined": metadata.joined,
+        "left_out": metadata.left_out,
     }
 
 
@@ -74,6 +76,8 @@ def overview(summary: dict[str, Any]) -> dict[str, Any]:
         "Environment": summary["env_id"],
         "Tasks": summary["tasks"] and listing(map(repr, summary["tasks"]), 5),
         "Columns": listing(summary["columns"]),
+        "Joined": "\n".join(f"{key}: {', '.join(names)}" for key, names in summary["joined"].items()),
+        "Left out": ", ".join(summary["left_out"]),
     }
 
 
@@ -89,11 +93,24 @@ def summarize_clients(recording: EpisodeTable, index_dir: str | Path) -> list[di
     }
     if indices.has_public_indices(index_dir):
         files["public", "public"] = indices.load_public_indices(index_dir, num_rows=total)
+    return _entries(recording, {name: recording.positions(named) for name, named in files.items()})
+
+
+def summarize_data_sets(recording: EpisodeTable) -> list[dict[str, Any]]:
+    """One entry for each client of a fleet."""
+    clients = recording.metadata.clients
+    cuts = np.searchsorted(recording.client_numbers(), range(1, len(clients)))
+    parts = zip(clients, np.split(np.arange(recording.num_rows), cuts), strict=True)
+    return _entries(recording, {(client, "train"): rows for client, rows in parts})
+
+
+def _entries(
+    recording: EpisodeTable, positions: dict[tuple[int | str, str], np.ndarray]
+) -> list[dict[str, Any]]:
     usable, rewards = recording.usable, recording.rewards
     entries = []
-    for (client, split), named in files.items():
-        rows = recording.positions(named)
-        rows = rows[(rows >= 0) & usable[rows]]
+    for (client, split), named in positions.items():
+        rows = named[(named >= 0) & usable[named]]
         entries.append(
             {
                 "client": client,

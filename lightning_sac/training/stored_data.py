@@ -21,13 +21,14 @@ log = logging.getLogger(__name__)
 DATA_KEY = "datamodule_hyper_parameters"
 PARTS = ("sampler", "transforms", "collector")
 TYPES: dict[str, Any] = {
-    **dict.fromkeys(["dataset", "env", "eval_env", "index_dir"], str | None),
+    **dict.fromkeys(["env", "eval_env", "index_dir"], str | None),
     **dict.fromkeys(["batch_size", "num_envs", "eval_episodes", "updates_per_epoch", "frame_stack"], int),
     **{"history": int, "discrete_actions": list[int] | None, "goals": GoalSettings},
     **dict.fromkeys(["random_steps", "max_env_steps"], int | None),
     **dict.fromkeys(["action_low", "action_high"], float | list[float] | list[list[float]] | None),
     **dict.fromkeys(["sampler", "collector"], dict[str, Any] | None),
     **{"read": ReadOptions, "sampling": SamplingSettings, "buffer": BufferSettings, "gym": GymSettings},
+    "dataset": str | list[str | dict[str, Any]] | dict[str, str | dict[str, Any]] | None,
     "clients": list[int | str] | None,
     "image_size": int | list[int] | None,
     "extras": list[str] | None,
@@ -47,6 +48,10 @@ def stored_data(checkpoint: Mapping[str, Any], cls: type | None = None) -> dict[
             arguments[name] = to_plain(as_group(TYPES[name], stored[name], f"data.{name}", stored=True))
         else:
             arguments[name] = validated(TYPES[name], stored[name], f"data.{name}")
+    # The command would take such an entry for a class to build.
+    require(
+        not any(find_class_paths({"dataset": arguments.get("dataset")})), "The stored data set is damaged."
+    )
     return arguments
 
 
@@ -76,6 +81,16 @@ def without_code(
     if dotted(given).get("gym.wrappers") and "gym" in data:
         data = data | {"gym": data["gym"] | {"wrappers": []}}
     refuse_untrusted(data, {*trusted, *find_class_paths(given)})
+    entries = data.get("dataset") if "dataset" not in {name.partition(".")[0] for name in own} else None
+    entries = [
+        *(entries.values() if isinstance(entries, dict) else entries if isinstance(entries, list) else ())
+    ]
+    for entry in (entry for entry in entries if isinstance(entry, dict)):
+        require(
+            not names_function(entry.get("reward")) and "cache_dir" not in entry,
+            f"The checkpoint's options for {entry.get('path')} name a function or a folder to write to. If you "
+            "trust it, pass --trust true, or give the data set yourself.",
+        )
     for name, value in dotted(data).items():
         if name in ("env", "eval_env"):
             imports = ":" in str(value) and not remembered("environment", value)

@@ -149,7 +149,7 @@ def test_each_version_of_the_index_folder_opens(version):
     folder = Path(__file__).parent / "clients" / f"version_{version}"
     assert not set_up(write(), folder)
     (data := ReplayDataModule("logs.npz", index_dir=folder)).setup("fit")
-    assert data._offline.counts == {"train": {0: 100}, "val": {0: 10}, "test": {0: 10}}
+    assert data._offline.counts == {"train": {0: 100}, "val": {0: 10}, "test": {0: 10}, "public": {"all": 0}}
     assert bool(set_up(write(order=SWAPPED), folder)) == (version == 2)
 
 

@@ -57,7 +57,7 @@ def test_values_that_float32_holds_pass(values):
 def test_overflow_is_refused_with_its_key_and_row(name, place, row):
     values = NOISE.copy()
     values[place, 1] = -1e39
-    with pytest.raises(UsageError, match=rf"`{name}` reaches 1e\+39 in row {row}, "):
+    with pytest.raises(UsageError, match=rf"row {row}: `{name}` reaches 1e\+39, "):
         data(name, values).setup("fit")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from lightning_sac.data.clients.origin import FINGERPRINT_FILE, write_fingerprint
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.fingerprint import Fingerprint
+from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.indices import PUBLIC_FILE, SPLITS, client_file, split_folder
 from lightning_sac.errors import UsageError
 from lightning_sac.utils.files import atomic_write, refuse_existing
@@ -24,7 +25,7 @@ class PartitionSettings:
     """How to share episodes out.
 
     Attributes:
-        clients: How many clients.
+        clients: How many clients. None keeps those of a fleet.
         skew: "none" deals evenly, "size" draws the clients' sizes from a Dirichlet distribution,
             "return" gives each client a band of returns, and "task" keeps tasks together.
         alpha: The Dirichlet concentration. Smaller is more uneven.
@@ -34,7 +35,7 @@ class PartitionSettings:
         seed: Fixes every choice.
     """
 
-    clients: int
+    clients: int | None
     skew: str = "none"
     alpha: float = 0.5
     val: float = 0.1
@@ -43,7 +44,9 @@ class PartitionSettings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.clients < 1:
+        if self.clients is None and self.skew != "none":
+            raise UsageError("--skew deals the episodes out anew, so it needs --clients.")
+        if self.clients is not None and self.clients < 1:
             raise UsageError(f"--clients must be 1 or more, not {self.clients}.")
         if self.skew not in SKEWS:
             raise UsageError(f"--skew must be one of {', '.join(SKEWS)}, not {self.skew!r}.")
@@ -64,6 +67,10 @@ class Partition:
 
     clients: list[dict[str, np.ndarray]]
     public: np.ndarray
+    names: list[int | str] | None = None
+
+    def named(self) -> dict[int | str, dict[str, np.ndarray]]:
+        return dict(zip(self.names or range(len(self.clients)), self.clients, strict=True))
 
 
 def partition_episodes(recording: EpisodeTable, settings: PartitionSettings) -> Partition:
@@ -72,6 +79,13 @@ def partition_episodes(recording: EpisodeTable, settings: PartitionSettings) -> 
     starts = recording.episode_bounds()[:-1]
     episodes = rng.permutation(np.flatnonzero(np.logical_or.reduceat(recording.usable, starts)))
     public, private = np.split(episodes, [_share(settings.public, len(episodes))])
+    if settings.clients is None:
+        names, owner = list(recording.metadata.clients), recording.client_numbers()[starts[private]]
+        if not names:
+            raise UsageError(f"{recording.metadata.source} is one data set. Say how many --clients it has.")
+        kept = np.unique(owner)
+        held = [_hold_out(private[owner == number], settings) for number in kept]
+        return Partition(held, np.sort(public), [names[number] for number in kept])
     if len(private) < settings.clients:
         pool = f", of which {len(public)} would be public" if len(public) else ""
         raise UsageError(
@@ -148,7 +162,11 @@ def check_target(out: Path, overwrite: bool) -> None:
 
 
 def write_partition(
-    partition: Partition, recording: EpisodeTable, out: Path, overwrite: bool = False
+    partition: Partition,
+    recording: EpisodeTable,
+    out: Path,
+    overwrite: bool = False,
+    options: ReadOptions | None = None,
 ) -> None:
     """Write the index folder, whole or not at all. Every pickle is a list of Python ints."""
     bounds = recording.episode_bounds()
@@ -162,8 +180,8 @@ def write_partition(
         check_target(out, overwrite)
         with atomic_write(out, overwrite) as folder:
             dump(partition.public, folder / PUBLIC_FILE)
-            write_fingerprint(folder, Fingerprint.of(recording))
-            for client, splits in enumerate(partition.clients):
+            write_fingerprint(folder, Fingerprint.of(recording, options))
+            for client, splits in partition.named().items():
                 for split, episodes in splits.items():
                     dump(episodes, split_folder(folder, split) / client_file(client))
     except OSError as error:

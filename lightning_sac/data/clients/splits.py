@@ -15,6 +15,8 @@ from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.errors import require
 
 Client = int | str
+Counts = dict[str, dict[Client, int]]
+"""The transitions of each client in each split, and in the public pool."""
 NO_ROWS = np.zeros(0, np.int64)
 EVERYONE = "all"
 """The one client of a data set without an index folder."""
@@ -45,18 +47,33 @@ class Splits:
     def joined(self, *splits: str) -> np.ndarray:
         return np.concatenate([NO_ROWS, *(rows for split in splits for rows in self.rows[split].values())])
 
-    def describe(self) -> str:
-        sizes = {split: len(self.joined(split)) for split in self.rows} | {"public": len(self.public)}
-        text = ", ".join(f"{size:,} {name}" for name, size in sizes.items() if size) + " transitions"
-        if self.clients != [EVERYONE]:
-            text += f" of {len(self.clients)} client{'s' if len(self.clients) != 1 else ''}"
-        return text + (f"; {self.skipped:,} rows yield none and are skipped." if self.skipped else ".")
+    def counts(self) -> Counts:
+        counts = {
+            split: {client: len(rows) for client, rows in own.items()} for split, own in self.rows.items()
+        }
+        return counts | {"public": {EVERYONE: len(self.public)}}
 
 
-def single_client(recording: EpisodeTable) -> Splits:
+def clients_in(counts: Counts) -> list[Client]:
+    return list(dict.fromkeys(client for split in indices.SPLITS for client in counts[split]))
+
+
+def describe_counts(counts: Counts, skipped: int) -> str:
+    sizes, clients = {split: sum(own.values()) for split, own in counts.items()}, clients_in(counts)
+    text = ", ".join(f"{size:,} {name}" for name, size in sizes.items() if size) + " transitions"
+    if clients != [EVERYONE]:
+        text += f" of {len(clients)} client{'s' if len(clients) != 1 else ''}"
+    return text + (f"; {skipped:,} rows yield none and are skipped." if skipped else ".")
+
+
+def by_data_set(recording: EpisodeTable) -> Splits:
+    """All rows are for training. Each data set of a fleet is a client, and any other is one."""
     usable = np.flatnonzero(recording.usable)
-    rows: dict[str, dict[Client, np.ndarray]] = {"train": {EVERYONE: usable}, "val": {}, "test": {}}
-    return Splits(rows, NO_ROWS, recording.num_rows - len(usable))
+    train: dict[Client, np.ndarray] = {EVERYONE: usable}
+    if clients := recording.metadata.clients:
+        parts = np.split(usable, np.searchsorted(recording.client_numbers()[usable], range(1, len(clients))))
+        train = {client: rows for client, rows in zip(clients, parts, strict=True) if len(rows)}
+    return Splits({"train": train, "val": {}, "test": {}}, NO_ROWS, recording.num_rows - len(usable))
 
 
 def load_splits(
@@ -107,9 +124,9 @@ def load_splits(
     return splits
 
 
-def client_masses(splits: Splits, rule: str) -> dict[Client, float]:
-    """The probability that a private row of a batch comes from each client."""
-    weights = {client: len(rows) if rule == "size" else 1 for client, rows in splits.rows["train"].items()}
+def client_masses(sizes: dict[Client, int], rule: str) -> dict[Client, float]:
+    """The probability that a private row of a batch comes from each client, given their training rows."""
+    weights = {client: size if rule == "size" else 1 for client, size in sizes.items()}
     total = sum(weights.values())
     return {client: weight / total for client, weight in weights.items()}
 

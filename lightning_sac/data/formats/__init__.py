@@ -5,6 +5,7 @@ Each format's module is imported on first use, with the library that it needs.
 """
 
 import os
+import sys
 import tempfile
 import warnings
 from contextlib import ExitStack
@@ -17,9 +18,10 @@ from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import replay
 from lightning_sac.data.formats.assemble import assemble
 from lightning_sac.data.formats.checks import announce_no_rewards, require_rewards
-from lightning_sac.data.formats.locate import HDF5_SUFFIXES, is_data_set, locate
-from lightning_sac.data.formats.options import ReadOptions, option
-from lightning_sac.errors import UsageError
+from lightning_sac.data.formats.locate import HDF5_SUFFIXES, WORKBOOK_SUFFIXES, is_data_set, locate
+from lightning_sac.data.formats.options import TABLE_OPTIONS, ReadOptions, option
+from lightning_sac.data.formats.selection import without_unknown_columns
+from lightning_sac.errors import UsageError, require
 from lightning_sac.utils.files import atomic_write, refuse_existing
 from lightning_sac.utils.remote import is_url
 
@@ -28,6 +30,7 @@ __all__ = [
     "ReadOptions",
     "announce_no_rewards",
     "check_target",
+    "is_frame",
     "read",
     "require_rewards",
     "write",
@@ -37,7 +40,12 @@ READERS = {
     "replay": "replay:open_source",
     "lerobot": "lerobot_reader:open_source",
     "minari": "minari_reader:open_source",
-    "robomimic": "robomimic:open_source",
+    "robomimic": "layouts:robomimic",
+    "isaac_lab": "layouts:isaac_lab",
+    "maniskill": "layouts:maniskill",
+    "d3rlpy": "layouts:d3rlpy",
+    "episodes": "layouts:files",
+    "table": "tables.reader:open_file",
     "hdf5": "flat:open_hdf5",
     "npz": "flat:open_npz",
     "zarr": "zarr_reader:open_source",
@@ -50,29 +58,61 @@ WRITERS = {
 }
 
 
-def read(source: str | Path, options: ReadOptions | None = None, *, keep: bool = True) -> EpisodeTable:
-    """Read and check a data set, given its path, its Minari id or its Hugging Face id.
+def read(
+    source: Any, options: ReadOptions | None = None, *, keep: bool = True, beside_tables: bool = False
+) -> EpisodeTable:
+    """Read and check one data set, given its path, its Minari id or its Hugging Face id, or a DataFrame.
 
     With `keep=False` observations are checked and then dropped, so that describing a data set needs neither
-    memory nor a cache. Only their shapes and dtypes are then meaningful.
+    memory nor a cache. Only their shapes and dtypes are then meaningful. `beside_tables` says that the
+    options are also for tables, so that another format takes only those that fit it.
     """
     options = options or ReadOptions()
-    path, format = locate(source)
-    if options.time_limit and format not in ("hdf5", "npz"):
-        raise UsageError(f"{path} stores where its episodes end. Leave out {option('time_limit')}.")
-    if (
-        format == "replay"
-        and replace(options, cache=None, cache_dir=None, out_of_bounds="error") == ReadOptions()
-    ):
+    path, format = (Path("The DataFrame"), "table") if is_frame(source) else locate(source)
+    if unused := _unused_options(options, path, format):
+        name, reason = next(iter(unused.items()))
+        require(beside_tables, f"{path} {reason}. Leave out {option(name)}.")
+        options = replace(options, **dict.fromkeys(unused))  # type: ignore[arg-type]
+    plain = replace(options, cache=None, cache_dir=None, out_of_bounds="error") == ReadOptions()
+    if format == "replay" and plain:
         return replay.read_as_stored(path, options if keep else replace(options, cache=True))
     with ExitStack() as stack:
         try:
-            opened = resolve_name(f"{__name__}.{READERS[format]}")(path, options, stack)
+            if is_frame(source):
+                opened = resolve_name(f"{__name__}.tables.reader:open_frame")(source, options)
+            else:
+                own = (
+                    replace(options, terminated=None, truncated=None)
+                    if beside_tables and format != "table"
+                    else options
+                )
+                opened = resolve_name(f"{__name__}.{READERS[format]}")(path, own, stack)
+            if beside_tables and format != "table":
+                options = without_unknown_columns(options, opened)
             return assemble(opened, options, keep)
         except MemoryError:
             raise UsageError(
                 f"Memory ran out while reading {path}. Set {option('cache')} to true, or read fewer episodes."
             ) from None
+
+
+def is_frame(source: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(source, pandas.DataFrame)
+
+
+def _unused_options(options: ReadOptions, path: Path, format: str) -> dict[str, str]:
+    """Why each option that is set has no meaning for this data set."""
+    reasons = {}
+    if format in ("replay", "lerobot", "minari"):
+        reasons = dict.fromkeys(("time_limit", "terminated", "truncated"), "stores where its episodes end")
+    if format != "table":
+        reasons |= dict.fromkeys(TABLE_OPTIONS, "is not a table")
+    elif path.suffix.lower() in WORKBOOK_SUFFIXES:
+        reasons["encoding"] = "is a workbook"
+    else:
+        reasons["sheet"] = "is not a workbook"
+    return {name: reason for name, reason in reasons.items() if getattr(options, name) is not None}
 
 
 def check_target(

@@ -6,7 +6,10 @@ import re
 from dataclasses import fields
 from typing import Any, get_args
 
+import yaml
+
 from lightning_sac.data.formats.options import Done, OutOfBounds, ReadOptions
+from lightning_sac.errors import UsageError
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "done": {"choices": get_args(Done)},
@@ -32,12 +35,22 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_options(arguments: argparse.Namespace) -> ReadOptions:
     given = {f.name: value for f in fields(ReadOptions) if (value := getattr(arguments, f.name)) is not None}
-    for name in given.keys() & LISTS:
+    for name in given.keys() & {"keys", "action", "episode"}:
+        text = " ".join(given[name]) if name == "keys" else given[name]
+        if text.startswith(("[", "{")):
+            try:
+                given[name] = yaml.load(text, yaml.BaseLoader)
+            except yaml.YAMLError:
+                raise UsageError(
+                    f"--{name} {text} is no list. Put each name in it in double quotes."
+                ) from None
+    for name in given.keys() & {*LISTS} - {"keys"}:
         items = re.findall(r"""[^\s,\[\]'"]+""", " ".join(given[name]))
         given[name] = [
-            int(item) if name not in ("keys", "extras") and re.fullmatch(r"-?\d+", item) else item
-            for item in items
+            int(item) if name != "extras" and re.fullmatch(r"-?\d+", item) else item for item in items
         ]
+    if isinstance(keys := given.get("keys"), list) and keys is arguments.keys:
+        given["keys"] = [name.strip() for key in keys for name in key.split(",") if name.strip()]
     if len(episodes := given.get("episodes", ())) == 1 and isinstance(episodes[0], str):
         given["episodes"] = episodes[0]
     for name in given.keys() & {"cache", "observation_after_action"}:

@@ -13,36 +13,42 @@ from lightning_sac.data.formats.observations import load_observations
 from lightning_sac.data.formats.options import (
     ReadOptions,
     RewardFunction,
+    as_list,
     import_reward,
-    names_function,
     option,
 )
 from lightning_sac.data.formats.parsing import listing
+from lightning_sac.data.formats.selection import Selection
 from lightning_sac.data.formats.source import Link, OpenDataset, links_at_ends, read_scalars
 from lightning_sac.errors import UsageError
 
 
 def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTable:
-    if options.observation_after_action:
+    chosen, columns = Selection.of(source, options), source.observations | source.columns
+    metadata = replace(
+        source.metadata,
+        columns=list(columns),
+        stored_rows=source.metadata.stored_rows or len(source.episode),
+        joined=chosen.joined(),
+        left_out=chosen.left_out(source),
+    )
+    if chosen.action != as_list(source.action):
+        metadata = replace(
+            metadata, action_low=None, action_high=None, discrete_actions=None, action_parts=[]
+        )
+    source = chosen.observed(source)
+    if options.observation_after_action or source.after_action:
         source = _shifted(source)
     rows = _chosen_rows(source, options)
     index = rows if source.index is None else source.index[rows]
     terminated, truncated = (flag[rows] for flag in _end_flags(source, options))
-    metadata = replace(
-        source.metadata,
-        columns=[*source.observations, *source.columns],
-        stored_rows=source.metadata.stored_rows or len(source.episode),
-    )
-    if options.action not in (None, source.action):
-        metadata = replace(
-            metadata, action_low=None, action_high=None, discrete_actions=None, action_parts=[]
-        )
-    actions = _column(source, options.action or source.action, "action").read(rows)
+    parts = [columns[name] for name in chosen.action]
+    actions = (parts[0] if len(parts) == 1 else Column.side_by_side(parts)).read(rows)
     # The cheap columns are checked first, so that a mistake does not wait for the images.
     recording = EpisodeTable(
         observations={},
         actions=actions[:, None] if actions.ndim == 1 else actions,
-        rewards=_rewards(source, rows, options),
+        rewards=_rewards(source, columns, chosen.reward, rows, options),
         terminated=terminated,
         truncated=truncated,
         successor=np.full(len(rows), NO_SUCCESSOR),
@@ -50,10 +56,10 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
         index=index,
         task=None if source.task is None else source.task[rows],
         metadata=metadata,
-        extras={name: _extra(source, name, rows) for name in options.extras or ()},
+        extras={name: _extra(source, name, columns[own], rows) for name, own in chosen.extras.items()},
     )
     recording = checked_rows(recording, options.out_of_bounds)
-    observations, link = load_observations(source, rows, index, options, keep)
+    observations, link = load_observations(source, chosen.keys, rows, index, options, keep)
     return replace(recording, observations=observations, successor=_successors(link, terminated))
 
 
@@ -124,45 +130,50 @@ def _end_flags(source: OpenDataset, options: ReadOptions) -> tuple[np.ndarray, n
             f"time limit. It is read as terminal. Set {option('done')} to terminated or truncated to decide.",
             stacklevel=2,
         )
+    elif source.doubted:
+        _warn_of_common_length(source)
     return terminated, source.truncated | (done & ~terminated & last_rows(source.episode))
 
 
-def _column(source: OpenDataset, name: str, role: str) -> Column:
-    available = source.observations | source.columns
-    if name not in available:
-        raise UsageError(
-            f"{source.metadata.source} has no column `{name}` of numbers. Its columns are: "
-            f"{listing(available)}. Name the right one with {option(role)}."
+def _warn_of_common_length(source: OpenDataset) -> None:
+    """Terminals that pile up at the greatest length are most likely the time limit."""
+    ends = np.flatnonzero(last_rows(source.episode))
+    lengths = np.diff(ends, prepend=-1)
+    values, counts = np.unique(lengths[source.terminated[ends]], return_counts=True)
+    piled = len(values) and values[-1] == lengths.max() and counts[-1] > counts[:-1].max(initial=1)
+    if piled and not source.truncated.any() and source.terminated[ends[lengths == values[-1]]].all():
+        warnings.warn(
+            f"In {source.metadata.source}, {counts[-1]:,} of {len(ends):,} episodes are marked `{source.doubted}` "
+            f"after exactly {values[-1]:,} steps, and none is longer. They are read as terminal. If that is a "
+            f"time limit, give it as {option('time_limit')}. Else set {option('done')} to terminated.",
+            stacklevel=2,
         )
-    return available[name]
 
 
-def _extra(source: OpenDataset, name: str, rows: np.ndarray) -> np.ndarray:
-    """A format may keep an environment's `info` in a group, whose name can be left out."""
-    spellings = (
-        prefix + name for prefix in ("", "infos.", "infos/", "info.", "next.", "complementary_info.")
-    )
-    values = _column(source, next((n for n in spellings if n in source.columns), name), "extras").read(rows)
+def _extra(source: OpenDataset, name: str, column: Column, rows: np.ndarray) -> np.ndarray:
+    values = column.read(rows)
     if not np.isfinite(values).all():
         row = rows[np.argwhere(~np.isfinite(values))[0, 0]]
         raise UsageError(f"{source.metadata.source}: `{name}` is not finite in row {row}. Correct it there.")
     return values if values.dtype.kind == "f" else values.astype(np.float32)
 
 
-def _rewards(source: OpenDataset, rows: np.ndarray, options: ReadOptions) -> np.ndarray | None:
+def _rewards(
+    source: OpenDataset, columns: dict[str, Column], name: str | None, rows: np.ndarray, options: ReadOptions
+) -> np.ndarray | None:
     if callable(options.reward):
-        return _computed_rewards(source, rows, options.reward)
-    if names_function(options.reward) and options.reward not in source.columns:
-        return _computed_rewards(source, rows, import_reward(str(options.reward)))
-    if options.reward is None and source.reward not in source.columns:
+        return _computed_rewards(source, columns, rows, options.reward)
+    if name is None and options.reward is not None:
+        return _computed_rewards(source, columns, rows, import_reward(options.reward))
+    if name is None:
         return None
-    name = options.reward or source.reward
-    rewards = read_scalars({name: _column(source, name, "reward")}, name, source.metadata.source, rows)
+    rewards = read_scalars(columns, name, source.metadata.source, rows)
     return rewards if rewards.dtype.kind == "f" else rewards.astype(np.float32)
 
 
-def _computed_rewards(source: OpenDataset, rows: np.ndarray, function: RewardFunction) -> np.ndarray:
-    columns = source.observations | source.columns
+def _computed_rewards(
+    source: OpenDataset, columns: dict[str, Column], rows: np.ndarray, function: RewardFunction
+) -> np.ndarray:
     loaded: dict[str, np.ndarray] = {}
     rewards = []
     for own in np.split(rows, np.flatnonzero(np.diff(source.episode[rows])) + 1):

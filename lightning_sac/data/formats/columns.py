@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from lightning_sac.data.formats.parsing import check_size, reading
 
-BLOCK_BYTES = 2**24
+BLOCK_BYTES, NARROW_BYTES = 2**24, 128
 NUMERIC_KINDS = "biuf"
 
 
@@ -66,6 +68,19 @@ class Column:
 
         return Column(int(bounds[-1]), parts[0].shape, dtype, blocks)
 
+    @staticmethod
+    def side_by_side(parts: Sequence["Column"]) -> "Column":
+        """One vector a row, of all values of the parts."""
+        shape, dtype = (sum(math.prod(p.shape) for p in parts),), np.result_type(*{p.dtype for p in parts})
+
+        def blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
+            for some in in_blocks(rows, step=block_rows(shape, dtype)):
+                yield np.concatenate(
+                    [part.read(some).reshape(len(some), -1) for part in parts], 1, dtype=dtype
+                )
+
+        return Column(parts[0].length, shape, dtype, blocks)
+
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -92,13 +107,29 @@ class Column:
         return self if shape == self.shape else self.map(lambda b: b.reshape(len(b), *shape), shape)
 
 
+def reopened(find: Callable[[Path, ExitStack], dict[str, Column]], path: Path) -> dict[str, Column]:
+    """The columns of one of many files, which cannot all stay open. Narrow ones are read at once."""
+
+    def blocks(name: str, rows: np.ndarray) -> Iterator[np.ndarray]:
+        with ExitStack() as stack:
+            yield from find(path, stack)[name].blocks(rows)
+
+    with ExitStack() as stack:
+        return {
+            name: Column.of(own.read())
+            if own.row_bytes <= NARROW_BYTES
+            else replace(own, blocks=partial(blocks, name))
+            for name, own in find(path, stack).items()
+        }
+
+
 def block_rows(shape: tuple[int, ...], dtype: np.dtype) -> int:
     return max(1, BLOCK_BYTES // max(8, math.prod(shape) * dtype.itemsize))
 
 
-def in_blocks(array: np.ndarray, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
+def in_blocks(array: np.ndarray, rows: np.ndarray | None = None, step: int = 0) -> Iterator[np.ndarray]:
     """`array[rows]` in pieces, for arrays that may be memory-mapped. The rows need not ascend."""
-    step = block_rows(array.shape[1:], array.dtype)
+    step = step or block_rows(array.shape[1:], array.dtype)
     for start in range(0, len(array if rows is None else rows), step):
         yield np.asarray(array[start : start + step] if rows is None else array[rows[start : start + step]])
 

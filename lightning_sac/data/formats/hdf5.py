@@ -21,16 +21,21 @@ def open_file(path: Path, stack: ExitStack) -> h5py.File:
         return stack.enter_context(h5py.File(path, "r"))
 
 
-def find_columns(group: h5py.Group, where: str | Path, decoder: Decoder | None = None) -> dict[str, Column]:
+def find_columns(
+    group: h5py.Group, where: str | Path, decoder: Decoder | None = None, scalars: bool = False
+) -> dict[str, Column]:
     """Every array of numbers below `group`, with nested names joined by dots.
 
-    `decoder` has first pick of the arrays that may hold encoded files. This uses h5py's low-level calls,
-    which take a third of the time on files with thousands of short episodes.
+    With `scalars`, a single number is a column of one row. `decoder` has first pick of the arrays that
+    may hold encoded files. This uses h5py's low-level calls, which take a third of the time on files with
+    thousands of short episodes.
     """
     columns = {}
     with reading(where):
         for path, stored in _datasets(group.id, "", {group.id}):
             shape, dtype, label = stored.shape, stored.dtype, f"{where}, `{path}`"
+            if scalars and shape == () and dtype.kind in NUMERIC_KINDS:
+                columns[path.replace("/", ".")] = Column.of(h5py.Dataset(stored)[()].reshape(1))
             if not shape:
                 continue
             column = decoder(h5py.Dataset(stored), label) if decoder and dtype.char in "BO" else None

@@ -15,6 +15,7 @@ from lightning_sac.data.formats import arrow, images, supplement, video
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.lerobot_frames import FrameFile
 from lightning_sac.data.formats.lerobot_meta import Clip, Meta
+from lightning_sac.data.formats.names import match, usual_actions
 from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.data.formats.parsing import entry, listing, numeric_order
 from lightning_sac.data.formats.source import (
@@ -26,6 +27,11 @@ from lightning_sac.data.formats.source import (
     read_scalars,
 )
 from lightning_sac.errors import UsageError
+
+BOOKKEEPING = (
+    *("index", "episode_index", "frame_index", "task_index", "timestamp"),
+    *("next.done", "next.terminated", "next.truncated"),
+)
 
 
 def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
@@ -43,7 +49,7 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
         files=[meta.info_path, *paths, *sorted({path for _, path in meta.episodes.values()})],
         observations={},
         columns=columns,
-        action="action",
+        action=usual_actions(columns) or "action",
         reward="next.reward",
         episode=episode,
         link=links_at_ends(episode, Link.UNKNOWN),
@@ -52,6 +58,7 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
         index=_integers(columns, "index", root),
         task=_integers(columns, "task_index", root),
         splits=meta.splits(np.unique(episode).tolist()),
+        bookkeeping=set(BOOKKEEPING),
     )
     frame = _integers(columns, "frame_index", root)
     _check_order(source, frame)
@@ -64,8 +71,10 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
             _add_camera(source, meta, key, frame, options)
     source.missing |= _unread(meta, files[0], columns)
     cameras = [key for key, feature in meta.features.items() if feature.dtype in ("image", "video")]
+    named = [key for key in columns if key.startswith("observation")]
+    states = named or match("state", columns)  # openpi's name
     for key in dict.fromkeys([*meta.features, *columns]):
-        if key in columns and (key.startswith("observation") or key in cameras):
+        if key in columns and key in (*states, *cameras):
             source.observations[key] = columns.pop(key)
     return supplement.apply_file(source, root / "meta", stack)
 
@@ -229,7 +238,7 @@ def _add_camera(
     shape = meta.features[key].shape
     axis = images.height_axis(shape, images.UINT8)
     # Our own exports go by other names in `keys`, and they declare the true size.
-    if options.keys is None or key in options.keys or axis is None:
+    if not isinstance(options.keys, list) or any(match(own, [key]) for own in options.keys) or axis is None:
         size = video.frame_size(present[0])
         source.faults |= _clip_faults(source, meta, key, clips, time)
     else:

@@ -1,20 +1,32 @@
 """From what the user typed to a local data set and its format."""
 
+import glob
 import os
 import re
 import zipfile
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from lightning_sac.data.formats import minari_download
 from lightning_sac.data.formats.minari_download import minari_root
-from lightning_sac.data.formats.parsing import listing, reading
-from lightning_sac.errors import UsageError
+from lightning_sac.data.formats.parsing import listing, numeric_order, reading
+from lightning_sac.errors import UsageError, require
 from lightning_sac.utils.files import PARTIAL_SUFFIX
 from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
-FILE_SUFFIXES = (*HDF5_SUFFIXES, ".npz", ".zarr.zip")
+PARQUET_SUFFIXES, WORKBOOK_SUFFIXES = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".csv.gz", ".tsv.gz", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
+FILE_SUFFIXES = (*HDF5_SUFFIXES, ".npz", ".zarr.zip", *TABLE_SUFFIXES)
+TEXT_SUFFIXES = (".txt", ".dat", ".log")
+"""Tables if they are given by name. A folder is not searched for them."""
+EPISODE_FILE = re.compile(
+    r"(episode|eps?)[-_]?\d+(_\d+)?\.(npz|h5|hdf5?)|((traj|trajectory|rollout|demo)[-_]?\d+|\d{8}T\d{6}[-_].*)\.npz",
+    re.IGNORECASE,
+)
+EPISODE_FOLDER = re.compile(r"(episode|eps?)[-_]?\d+", re.IGNORECASE)
 MINARI_FILES = ("main_data.hdf5", "0/part-0.arrow", "0/part-0.parquet")
 # Minari's own loader takes the inner data folder, so people pass that as well as the one around it.
 FOLDER_MARKERS = {"replay.json": "replay", "meta/info.json": "lerobot"} | {
@@ -24,30 +36,67 @@ EPISODE_ENDS = "meta/episode_ends"
 ZARR_MARKERS = (f"{EPISODE_ENDS}/.zarray", f"{EPISODE_ENDS}/zarr.json")
 FOLDER_MARKERS |= dict.fromkeys(ZARR_MARKERS, "zarr")
 KNOWN = (
-    "LeRobotDataset, Minari and zarr folders, flat HDF5, NPZ and robomimic files, and saved replay buffers"
+    "CSV, Parquet and Excel tables, LeRobotDataset, Minari and zarr folders, HDF5 and NPZ files or folders of "
+    "them, and saved replay buffers"
 )
-SEARCH_DEPTH, SEARCH_ENTRIES = 4, 5000
+SEARCH_DEPTH, SEARCH_ENTRIES = 4, 100_000
 MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
 
 
 def locate(source: str | Path) -> tuple[Path, str]:
-    """The data set's path and format. Only a name that is nothing local is looked for on the network."""
-    path = Path(source).expanduser()
+    """The path and the format of one data set."""
+    path, *others = find(source)
+    if others:
+        raise UsageError(
+            f"{source} holds several data sets: {listing([path, *others], 10)}. Give the path of one."
+        )
     with reading(path):
-        if not path.exists():
-            path = _fetch(source)
-        if path.name.endswith(PARTIAL_SUFFIX):
-            raise UsageError(f"{path} is what an interrupted write left behind. Delete it and write again.")
-        if path.is_dir() and not folder_format(path):
-            path = _only_data_set(path)
         if format := folder_format(path):
             return path, format
         format = _file_format(path)
         return path.parent if format == "minari" else path, format
 
 
+def find(source: str | Path) -> list[Path]:
+    """The data sets at a path or a pattern. Only a name that is nothing local is looked for on the network."""
+    path = Path(source).expanduser()
+    with reading(path):
+        if is_pattern(path):
+            found = [Path(name) for name in sorted(glob.glob(str(path), recursive=True), key=numeric_order)]
+            require(found, f"No file or folder matches {source}.")
+            return found
+        if not path.exists():
+            path = _fetch(source)
+        if path.name.endswith(PARTIAL_SUFFIX):
+            raise UsageError(f"{path} is what an interrupted write left behind. Delete it and write again.")
+        return _below(path) if path.is_dir() and not folder_format(path) else [path]
+
+
+def is_pattern(path: Path) -> bool:
+    return bool(re.search(r"[*?[]", str(path))) and not path.exists()
+
+
+def is_table(path: Path) -> bool:
+    return path.name.lower().endswith(TABLE_SUFFIXES)
+
+
 def folder_format(path: Path) -> str | None:
-    return next((format for marker, format in FOLDER_MARKERS.items() if (path / marker).is_file()), None)
+    marked = (format for marker, format in FOLDER_MARKERS.items() if (path / marker).is_file())
+    return next(marked, None) or ("episodes" if path.is_dir() and episode_files(path) else None)
+
+
+def episode_files(folder: Path) -> dict[str, Path]:
+    """If the folder has a file for each episode: those, by the name that holds their number."""
+    found = {}
+    for path in folder.glob("[!.]*"):
+        if EPISODE_FILE.fullmatch(path.name):
+            found[path.name] = path
+        elif EPISODE_FOLDER.fullmatch(path.name):
+            inner = [own for own in path.glob("[!.]*") if own.suffix.lower() in (".npz", *HDF5_SUFFIXES)]
+            if len(inner) > 1:
+                return {}
+            found |= dict.fromkeys([path.name], inner[0]) if inner else {}
+    return found
 
 
 def zarr_root(files: Iterable[str]) -> str | None:
@@ -64,7 +113,9 @@ def is_data_set(folder: Path) -> bool:
         return (folder / "successor.npy").is_file()
     if format == "lerobot":
         return b"codebase_version" in (folder / "meta" / "info.json").read_bytes()
-    return format is not None and any((folder / inner / "metadata.json").is_file() for inner in ("data", ""))
+    return format not in (None, "episodes") and any(
+        (folder / inner / "metadata.json").is_file() for inner in ("data", "")
+    )
 
 
 def _lerobot_root() -> Path:
@@ -77,36 +128,54 @@ def _file_format(path: Path) -> str:
 
     with path.open("rb") as file:
         start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer and not the data. Run `git lfs pull`.")
+    if is_table(path):
+        return "table"
     if start.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
             return "npz" if zarr_root(archive.namelist()) is None else "zarr"
     if h5py.is_hdf5(path):
         with h5py.File(path, "r") as file:
-            if path.name == MINARI_FILES[0] and "episode_0" in file:
-                return "minari"
-            return (
-                "robomimic" if isinstance(file.get("data"), h5py.Group) and "actions" not in file else "hdf5"
-            )
-    if start.startswith(b"version https://git-lfs"):
-        raise UsageError(f"{path} is a Git LFS pointer and not the data. Run `git lfs pull`.")
+            return "minari" if path.name == MINARI_FILES[0] and "episode_0" in file else _hdf5_layout(file)
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        return "table"
     raise UsageError(f"{path} is empty, damaged or in an unknown format. These can be read: {KNOWN}.")
 
 
-def _only_data_set(folder: Path) -> Path:
-    """The one data set below a folder, such as a Minari root or a Hub repository with one file."""
+def _hdf5_layout(file: Any) -> str:
+    if "actions" in file:
+        return "hdf5"
+    if hasattr(demos := file.get("data"), "values"):
+        first = next((demo for demo in demos.values() if hasattr(demo, "keys")), None)
+        return (
+            "isaac_lab"
+            if first and ("initial_state" in first or ("success" in first.attrs and "dones" not in first))
+            else "robomimic"
+        )
+    if "num_episodes" in file and "columns" in file:
+        return "d3rlpy"
+    return "maniskill" if any(re.fullmatch(r"traj_\d+", name) for name in file) else "hdf5"
+
+
+def _below(folder: Path) -> list[Path]:
+    """The data sets below a folder, such as a fleet's, a Minari root or a Hub repository with one file."""
     level, found = [folder], []
     for _ in range(SEARCH_DEPTH):
-        entries = [path for parent in level for path in sorted(parent.glob("[!.]*"))][:SEARCH_ENTRIES]
-        found += [
-            path for path in entries if path.name.lower().endswith(FILE_SUFFIXES) or folder_format(path)
-        ]
-        level = [
-            path for path in entries if path.is_dir() and not folder_format(path) and path.name != "meta"
-        ]
-    if len(found) > 1:
-        names = listing((path.relative_to(folder) for path in found), 10)
-        raise UsageError(f"{folder} holds several data sets: {names}. Give the path of one.")
-    if not found and any((folder / inner / "metadata.json").is_file() for inner in ("data", "")):
+        entries = list(
+            islice((path for parent in level for path in parent.glob("[!.~]*")), SEARCH_ENTRIES + 1)
+        )
+        require(
+            len(entries) <= SEARCH_ENTRIES,
+            f"{folder} holds more than {SEARCH_ENTRIES:,} files. Give a pattern such as {folder / '*.h5'}.",
+        )
+        inner = {path: folder_format(path) for path in entries if path.is_dir()}
+        found += [path for path in entries if inner.get(path, path.name.lower().endswith(FILE_SUFFIXES))]
+        level = [path for path, format in inner.items() if not format and path.name != "meta"]
+    if (folder / "meta").is_dir():  # The Parquet files of a damaged LeRobotDataset are no tables.
+        found = [path for path in found if path.relative_to(folder).parts[0] != "data"]
+    is_minari = any((folder / inner / "metadata.json").is_file() for inner in ("data", ""))
+    if is_minari and all(path.name.startswith("part-") for path in found):
         raise UsageError(
             f"{folder} has a metadata.json as Minari writes it, but no first episode, so it is not a data "
             "set or an incomplete one. If a download was interrupted, delete it and download it again."
@@ -118,7 +187,7 @@ def _only_data_set(folder: Path) -> Path:
             f"{folder} is not a data set: it has none of {listing(FOLDER_MARKERS, 3)}. These can be read: "
             f"{KNOWN}."
         )
-    return found[0]
+    return sorted(found, key=numeric_order)
 
 
 def _fetch(source: str | Path) -> Path:

@@ -108,6 +108,7 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
         terminated=read_flag(at_step, "terminations", str(root)),
         truncated=read_flag(at_step, "truncations", str(root)),
         faults=joined.faults,
+        bookkeeping={"terminations", "truncations"},
     )
     return supplement.apply_file(source, data, stack)
 

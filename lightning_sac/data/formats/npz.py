@@ -8,13 +8,14 @@ from typing import IO
 import numpy as np
 
 from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column
+from lightning_sac.data.formats.names import NAMES
 from lightning_sac.data.formats.parsing import reading
 from lightning_sac.errors import UsageError
 
 
-def find_columns(path: Path, stack: ExitStack) -> tuple[dict[str, Column], list[str]]:
-    """The arrays of numbers by name, and the names of the pickled arrays, which are never loaded."""
-    columns, pickled = {}, []
+def find_columns(path: Path, stack: ExitStack, scalars: bool = False) -> dict[str, Column]:
+    """The arrays of numbers by name. With `scalars`, a single number is a column of one row."""
+    columns = {}
     with reading(path):
         archive = stack.enter_context(zipfile.ZipFile(path))
         for member in archive.infolist():
@@ -25,16 +26,19 @@ def find_columns(path: Path, stack: ExitStack) -> tuple[dict[str, Column], list[
             old = np.lib.format.read_magic(file) == (1, 0)
             read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
             shape, fortran_order, dtype = read_header(file)
-            if dtype.hasobject:
-                pickled.append(name)
-            elif shape and dtype.kind in NUMERIC_KINDS:
-                column = _column(file, shape, fortran_order, dtype, f"{path}, `{name}`")
+            if dtype.hasobject and any(name in names for names in NAMES.values()):
+                raise UsageError(
+                    f"{path}: `{name}` is a pickled array, which could run code and is never loaded. "
+                    "Save it again as a plain array of numbers."
+                )
+            if (shape or scalars) and dtype.kind in NUMERIC_KINDS:
+                column = _column(file, shape or (1,), fortran_order, dtype, f"{path}, `{name}`")
                 if column.length * column.row_bytes > member.file_size:
                     raise UsageError(
                         f"{path}: `{name}` is shorter than its shape {shape}. Copy the file again."
                     )
                 columns[name] = column
-    return columns, pickled
+    return columns
 
 
 def _column(

@@ -10,20 +10,23 @@ import numpy as np
 from lightning_sac.data.episodes import last_rows
 from lightning_sac.data.formats import cache, images
 from lightning_sac.data.formats.checks import finite
-from lightning_sac.data.formats.columns import Column, gather
-from lightning_sac.data.formats.options import ReadOptions, option
-from lightning_sac.data.formats.parsing import listing
+from lightning_sac.data.formats.columns import gather
+from lightning_sac.data.formats.options import TABLE_OPTIONS, ReadOptions, option
 from lightning_sac.data.formats.source import Link, OpenDataset, differs_from_next_row
-from lightning_sac.errors import UsageError
 
 QUIET_BYTES = 2**28  # less than this loads without a progress bar
 
 
 def load_observations(
-    source: OpenDataset, rows: np.ndarray, index: np.ndarray, options: ReadOptions, keep: bool
+    source: OpenDataset,
+    keys: dict[str, list[str]],
+    rows: np.ndarray,
+    index: np.ndarray,
+    options: ReadOptions,
+    keep: bool,
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The observations of `rows` with the stored successors behind them, and each row's `Link`."""
-    columns = _chosen(source, options)
+    columns = {key: source.observations[key] for key in keys}
     next_observations = {
         key: source.next_observations[key] for key in columns if key in source.next_observations
     }
@@ -63,15 +66,15 @@ def load_observations(
         for number, key in enumerate(columns):
             cache.save_array(folder / f"{number}.npy", *decoded(key, link, show=True))
 
-    if not keep or not cache.use_files(nbytes, name, options):
+    if not keep or not source.files or not cache.use_files(nbytes, name, options):
         link, collect = links(), gather if keep else _discard
         return {key: collect(*decoded(key, link, show=nbytes > QUIET_BYTES)) for key in columns}, link
     identity = [
         Path(name).resolve(),
-        list(columns),
+        keys,
         size,
         options.observation_after_action,
-        options.time_limit,
+        *(getattr(options, own) for own in ("time_limit", "terminated", "truncated", *TABLE_OPTIONS)),
     ]
     arrays = cache.cached([*identity, np.unique(episode)], source.files, nbytes, options, build)
     return {key: arrays[str(number)] for number, key in enumerate(columns)}, np.array(arrays["link"])
@@ -82,24 +85,6 @@ def _discard(blocks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: np.dty
     for _ in blocks:
         pass
     return np.broadcast_to(np.zeros((), dtype), shape)
-
-
-def _chosen(source: OpenDataset, options: ReadOptions) -> dict[str, Column]:
-    available = source.columns | source.as_observations | source.observations
-    remedy = f"Choose among {listing(available)} with {option('keys')}."
-    if options.keys is None:
-        for key, reason in source.missing.items():
-            warnings.warn(f"{source.metadata.source}: `{key}` is skipped, because {reason}.", stacklevel=2)
-        if not source.observations:
-            raise UsageError(
-                f"{source.metadata.source} has no column that is named as an observation. {remedy}"
-            )
-        return source.observations
-    for key in options.keys:
-        if key not in available:
-            reason = source.missing.get(key, "there is no such column of numbers")
-            raise UsageError(f"{source.metadata.source}: `{key}` cannot be read, because {reason}. {remedy}")
-    return {key: available[key] for key in options.keys}
 
 
 def _with_progress(blocks: Iterator[np.ndarray], key: str, total: int) -> Iterator[np.ndarray]:

@@ -1,7 +1,9 @@
 """The choices that a user makes when a data set is read."""
 
+import json
 import re
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, Literal, get_args
@@ -14,11 +16,37 @@ RewardFunction = Callable[[Mapping[str, np.ndarray]], Any]
 Done = Literal["auto", "terminated", "truncated", "success"]
 OutOfBounds = Literal["error", "clip", "keep"]
 MAX_IMAGE_SIDE = 8192
+ENCODINGS = ("utf-8", "utf-16", "latin-1")
+TABLE_OPTIONS = ("episode", "step", "decimal", "encoding", "sheet")
 
 
 def option(name: str) -> str:
     """How a message names a field of `ReadOptions`."""
     return f"the option `{name}` (--data.read.{name})"
+
+
+class UnnamedColumns(UsageError):
+    """A table whose columns the user has to choose. `suggested` are the read options that its names hint at."""
+
+    def __init__(self, message: str, suggested: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.suggested = suggested or {}
+
+
+def as_flags(options: dict[str, Any]) -> str:
+    """Names of columns as the arguments of a command."""
+    return " ".join(f"--data.read.{name} {_as_argument(value)}" for name, value in options.items())
+
+
+def _as_argument(value: str | list[str]) -> str:
+    if isinstance(value, str):
+        return shlex.quote(value)
+    plain = all(re.fullmatch(r"[a-zA-Z_][\w.]*", name) for name in value)
+    return shlex.quote(f"[{','.join(value)}]" if plain else json.dumps(value, ensure_ascii=False))
+
+
+def as_list(names: Iterable[str] | None) -> list[str]:
+    return [] if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
 
 
 def names_function(reward: Any) -> bool:
@@ -41,7 +69,8 @@ class ReadOptions:
     """How to read a data set.
 
     Args:
-        keys: The columns that form the observation. By default, all that the format calls observations.
+        keys: The columns that form the observation, as names or as patterns such as `joint_*`. By default,
+            all that the format calls observations. A dict joins the columns of each entry into one key.
         image_size: Resize images to this side, or to [height, width].
         episodes: The episode numbers to read, or the name of a split that the data set defines.
         skip_episodes: Episode numbers to leave out.
@@ -50,37 +79,63 @@ class ReadOptions:
             has to assume.
         reward: Where rewards come from: a column, a success flag (1 where it is set), or a function
             from one episode's columns to that episode's rewards, as such or as "module:function".
-        action: The column that holds the actions, if it is not the format's usual one.
+        action: The column that holds the actions, if it is not the format's usual one, or several to join.
         out_of_bounds: What to do with actions outside the declared bounds: "error", "clip" them, or
             "keep" them and forget the bounds.
-        time_limit: The environment's step limit, for a flat file that does not mark timeouts.
+        time_limit: The environment's step limit, for a file that does not tell timeouts from other ends.
         observation_after_action: Each row holds the observation that followed its action, as the RL
             recorder of LeRobot 0.3.3 to 0.5.1 stored it.
         cache: Keep observations in memory-mapped files (true) or in memory (false). By default, files
             are used if the observations need more than half of the free memory.
         cache_dir: The folder for those files. By default, lightning_sac in the user's cache folder.
         extras: Further columns to carry with each row, such as a cost.
+        episode: The column of a table that names each row's episode, or several that do so together.
+        step: The column of a table that orders the rows of an episode: a counter or a time.
+        terminated: The column that marks terminal states, if it has no usual name.
+        truncated: The column that marks timeouts, likewise.
+        decimal: The decimal mark in a table's text, "." or ",". The other then separates thousands.
+        encoding: That of a CSV file: "utf-8", "utf-16" or "latin-1".
+        sheet: The sheet of a workbook. By default, the largest.
     """
 
-    keys: list[str] | None = None
+    keys: list[str] | dict[str, list[str] | str] | None = None
     image_size: int | list[int] | None = None
     episodes: list[int] | str | None = None
     skip_episodes: list[int] | None = None
     done: Done = "auto"
     reward: str | RewardFunction | None = None
-    action: str | None = None
+    action: str | list[str] | None = None
     out_of_bounds: OutOfBounds = "error"
     time_limit: int | None = None
     observation_after_action: bool = False
     cache: bool | None = None
     cache_dir: str | None = None
     extras: list[str] | None = None
+    episode: str | list[str] | None = None
+    step: str | None = None
+    terminated: str | None = None
+    truncated: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         # Ranges, arrays and paths become plain values, which a checkpoint can hold.
-        if self.keys is not None:
-            self.keys = [self.keys] if isinstance(self.keys, str) else list(self.keys)
+        if isinstance(self.keys, Mapping):
+            self.keys = {key: as_list(names) for key, names in self.keys.items()}
+            _require(
+                bool(self.keys) and all(self.keys.values()), "keys", "at least one column each", self.keys
+            )
+        elif self.keys is not None:
+            self.keys = as_list(self.keys)
             _require(bool(self.keys), "keys", "at least one column", self.keys)
+        for name in ("action", "episode"):
+            if not isinstance(value := getattr(self, name), str | None):
+                setattr(self, name, as_list(value))
+                _require(bool(len(value)), name, "at least one column", value)
+        _require(self.decimal in (None, ".", ","), "decimal", "a point or a comma", self.decimal)
+        known = (self.encoding or ENCODINGS[0]).lower() in ENCODINGS
+        _require(known, "encoding", f"one of {', '.join(ENCODINGS)}", self.encoding)
         if self.extras is not None:
             self.extras = [self.extras] if isinstance(self.extras, str) else list(self.extras)
         if self.episodes is not None and not isinstance(self.episodes, str):

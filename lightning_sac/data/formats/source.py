@@ -1,9 +1,10 @@
 """What a reader makes of a data set, before the user's options apply and before any image is decoded."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class OpenDataset:
         files: The files whose change makes a cache stale.
         observations: The columns that form the observation unless the user chooses others.
         columns: All other columns.
-        action: The name of the usual action column.
+        action: The name of the usual action column, or those of its parts.
         reward: The name of the usual reward column, which may be absent.
         episode: Each row's episode number.
         link: Each row's `Link`.
@@ -36,6 +37,7 @@ class OpenDataset:
         truncated: Ends that the data itself calls timeouts.
         done: Further ends, of which the data does not say that they are timeouts.
         assumed: The name of the flag that `terminated` was taken from, if that was a guess.
+        doubted: That of a flag which is called terminal, in a format where it often holds timeouts too.
         next_observations: The next observation of each key, readable at the rows whose link is `STORED`.
         as_observations: Columns that are aligned differently when they are chosen as observations.
         index: Each row's number for index pickles, if it is not its position.
@@ -43,13 +45,18 @@ class OpenDataset:
         splits: The episode numbers of each named split.
         faults: Why an episode cannot be read. That is an error only if the episode is wanted.
         missing: Why a declared observation cannot be read.
+        stored_names: The full name of each observation whose key leaves out a group or a prefix.
+        bookkeeping: The columns that the reader itself has used, such as flags and frame numbers.
+        unaligned: Arrays of numbers that have no row for each step, and so cannot be chosen.
+        tabular: Whether the chosen observations form one vector, as the columns of a table do.
+        after_action: Whether each row holds the observation that followed its action.
     """
 
     metadata: Metadata
     files: list[Path]
     observations: dict[str, Column]
     columns: dict[str, Column]
-    action: str
+    action: str | list[str]
     reward: str
     episode: np.ndarray
     link: np.ndarray
@@ -65,6 +72,15 @@ class OpenDataset:
     splits: dict[str, list[int]] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
+    doubted: str | None = None
+    stored_names: dict[str, str] = field(default_factory=dict)
+    bookkeeping: set[str] = field(default_factory=set)
+    unaligned: list[str] = field(default_factory=list)
+    tabular: bool = False
+    after_action: bool = False
+
+    def described(self, **metadata: Any) -> "OpenDataset":
+        return replace(self, metadata=replace(self.metadata, **metadata))
 
     def success(self) -> np.ndarray | None:
         names = success_columns(self.columns)
@@ -73,7 +89,7 @@ class OpenDataset:
 
 def success_columns(names: Iterable[str]) -> list[str]:
     """Those that a success flag goes by."""
-    return [name for name in names if name.rpartition(".")[2] in ("success", "is_success")]
+    return [name for name in names if name.rpartition(".")[2].lower() in ("success", "is_success")]
 
 
 def first_rows(last: np.ndarray) -> np.ndarray:

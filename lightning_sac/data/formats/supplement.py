@@ -21,6 +21,7 @@ from lightning_sac.data.formats import hdf5
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.description import decode_metadata, encode_metadata
 from lightning_sac.data.formats.hdf5_output import OutputFile, create_file
+from lightning_sac.data.formats.options import as_list
 from lightning_sac.data.formats.parsing import entry, parse_object, reading
 from lightning_sac.data.formats.source import Link, OpenDataset, first_rows, links_of
 
@@ -112,7 +113,7 @@ def apply(source: OpenDataset, group: h5py.Group, where: Path) -> OpenDataset:
     with reading(where):
         record = parse_object(group["description"][()], where)
         metadata = replace(source.metadata, **decode_metadata(record, where))
-        actions = source.columns.get(source.action)
+        actions = source.columns.get(as_list(source.action)[0])
         if actions is None or _checksum(actions.read()) != record.get("checksum"):
             warnings.warn(
                 f"{source.metadata.source} was changed after lightning-sac wrote it, so the final "
@@ -145,6 +146,7 @@ def apply(source: OpenDataset, group: h5py.Group, where: Path) -> OpenDataset:
             link=link,
             truncated=source.truncated & ~added,
             done=None,
+            stored_names={},
             task=stored["task"].read(rows) if "task" in stored else None,
         )
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sac.data.formats import flat
 from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column
 from lightning_sac.data.formats.locate import EPISODE_ENDS, zarr_root
-from lightning_sac.data.formats.options import ReadOptions
+from lightning_sac.data.formats.names import NAMES
+from lightning_sac.data.formats.options import ReadOptions, as_list
 from lightning_sac.data.formats.parsing import listing, reading
 from lightning_sac.data.formats.source import OpenDataset, success_columns
+from lightning_sac.data.formats.steps import open_steps
 from lightning_sac.errors import UsageError, import_extra, require
 
 CODECS = {
@@ -57,14 +58,15 @@ def open_source(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
             missing[key] = str(error).removesuffix(".")
     ends = _column(zarr, store, root + EPISODE_ENDS, path)
 
-    roles = {name for choices in flat.NAMES.values() for name in choices} | {options.action, options.reward}
+    roles = {name for choices in NAMES.values() for name in choices} - {"state", "next_state"}
+    roles |= {*as_list(options.action), options.reward, options.terminated, options.truncated}
     if fault := next((missing[key] for key in missing if key in roles), None):
         raise UsageError(f"{fault}.")
-    if not any(key.partition(".")[0] in flat.NAMES["observations"] for key in columns):
+    if not any(key.partition(".")[0] in roles & {*NAMES["observations"]} for key in columns):
         others = roles | {*success_columns(columns), *(options.extras or ())}
         columns = {key if key in others else f"observations.{key}": c for key, c in columns.items()}
     columns["episode_terminals"] = Column.of(_last_rows(ends, columns, path))
-    return replace(flat.open_columns(path, "zarr", columns, options), files=files, missing=missing)
+    return replace(open_steps(path, "zarr", columns, options), files=files, missing=missing)
 
 
 def _column(zarr: Any, store: Any, name: str, path: Path) -> Column | None:

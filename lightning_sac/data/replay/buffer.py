@@ -14,6 +14,7 @@ from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays, as_array, leaves
 from lightning_sac.core.options import as_group
 from lightning_sac.data import formats
+from lightning_sac.data.clients import fleet
 from lightning_sac.data.episodes import EpisodeTable, Metadata
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.replay.storage import SampleWindow, Storage
@@ -50,15 +51,17 @@ class ReplayBuffer:
         self._expected: Arrays | None = None
 
     @classmethod
-    def load(
-        cls, source: str | Path, *, device: torch.device | str = "cpu", **options: Any
-    ) -> "ReplayBuffer":
-        """Read a data set from a path, a Minari id or a Hugging Face id. docs/formats.md has the options."""
+    def load(cls, source: Any, *, device: torch.device | str = "cpu", **options: Any) -> "ReplayBuffer":
+        """Read a path, a Minari id, a Hugging Face id, a DataFrame, or several as one. docs/formats.md has the options."""
         buffer = cls(device=device)
         buffer._read_options = as_group(formats.ReadOptions, options, "ReplayBuffer.load")
-        recording = formats.read(source, buffer._read_options)
-        usable = np.flatnonzero(recording.usable)
-        in_order = usable[np.argsort(recording.index[usable], kind="stable")]
+        recording = fleet.read(source, buffer._read_options)
+        fleet.announce_columns(recording, buffer._read_options)
+        in_order = np.flatnonzero(recording.usable)
+        if (
+            recording.metadata.format == "replay"
+        ):  # Its rows are numbered as they came, and stored by episode.
+            in_order = in_order[np.argsort(recording.index[in_order], kind="stable")]
         buffer._loaded = recording, Storage.of(recording, device), in_order
         return buffer
 
@@ -136,7 +139,8 @@ class ReplayBuffer:
         if self._loaded is None:
             return wanted
         numbers = self._loaded[0].index[self._loaded[2]]
-        return np.searchsorted(numbers, wanted[np.isin(wanted, numbers)])
+        order = np.argsort(numbers, kind="stable")
+        return order[np.searchsorted(numbers, wanted[np.isin(wanted, numbers)], sorter=order)]
 
     def recording(self) -> EpisodeTable:
         """The contents as NumPy columns, episode by episode."""

@@ -65,7 +65,7 @@ def test_any_level_of_a_minari_root_will_do_while_it_holds_one_data_set(tmp_path
     for path in (file, *file.parents[:5]):
         assert formats.read(path).metadata.format == "minari"
     formats.write(SMALL, tmp_path / "root/other.h5")
-    with pytest.raises(UsageError, match=r"several data sets: other.h5, D4RL.door.human-v2"):
+    with pytest.raises(UsageError, match=r"several data sets: .*D4RL.door.human-v2, .*other.h5"):
         formats.read(tmp_path / "root")
 
 
@@ -73,7 +73,7 @@ def test_any_level_of_a_minari_root_will_do_while_it_holds_one_data_set(tmp_path
     ("name", "text", "message"),
     [
         ("set.h5", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("set.csv", "a,b\n", "unknown format"),
+        ("set.bin", "a,b\n", "unknown format"),
         (".set.1234.partial", "", "interrupted write"),
     ],
 )

@@ -1,0 +1,252 @@
+"""A fleet: one data set for each client, given as a list, a dict, a folder or a pattern."""
+
+import logging
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from lightning_sac.core.options import as_group, suggestion
+from lightning_sac.data import formats
+from lightning_sac.data.clients.joining import Outline, agree, join
+from lightning_sac.data.clients.splits import Client
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.formats import ReadOptions
+from lightning_sac.data.formats.locate import find, is_pattern, is_table
+from lightning_sac.data.formats.parsing import listing
+from lightning_sac.errors import UsageError, require
+
+log = logging.getLogger(__name__)
+
+PATH = "path"
+"""A client's entry may be a dict of this key and of read options that are for it alone."""
+
+
+class Member(NamedTuple):
+    """A client's data set. `beside_tables` is as in `formats.read`."""
+
+    source: Any
+    options: ReadOptions
+    beside_tables: bool = False
+
+    @property
+    def path(self) -> Path | None:
+        return Path(self.source).expanduser() if isinstance(self.source, str | os.PathLike) else None
+
+    def files(self) -> list[Path]:
+        if self.path is None or not self.path.exists():
+            return []
+        return sorted(filter(Path.is_file, self.path.rglob("*"))) if self.path.is_dir() else [self.path]
+
+
+@dataclass(frozen=True)
+class Fleet:
+    name: str
+    members: dict[Client, Member]
+
+    def only(self, clients: Sequence[Client]) -> "Fleet":
+        names = {str(client): client for client in self.members}
+        for client in map(str, clients):
+            require(client in names, f"{self.name} has no client {client}.{suggestion(client, names)}")
+        kept = {own: member for own, member in self.members.items() if str(own) in {*map(str, clients)}}
+        return Fleet(f"{self.name} ({listing(kept, 4)})", kept)
+
+    def read(
+        self, read_one: Callable[[Member], EpisodeTable], clients: Collection[Client] | None = None
+    ) -> dict[Client, EpisodeTable]:
+        """A warning that many clients share is given once."""
+        parts: dict[Client, EpisodeTable] = {}
+        alike: dict[str, list[Warning | str]] = {}
+        for client in self.members if clients is None else clients:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                try:
+                    parts[client] = read_one(self.members[client])
+                except UsageError as error:
+                    error.args = (f"Client {client}: {error}",)
+                    raise
+            for warning in caught:
+                text = str(warning.message).replace(parts[client].metadata.source, "")
+                alike.setdefault(re.sub(r"\d[\d,]*", "", text), []).append(warning.message)
+        for first, *others in alike.values():
+            warnings.warn(
+                f"{first} The like holds for {len(others):,} more clients." if others else first, stacklevel=2
+            )
+        return parts
+
+    def joined(
+        self,
+        parts: dict[Client, EpisodeTable],
+        outlines: dict[Client, Outline] | None = None,
+        keep: bool = True,
+    ) -> EpisodeTable:
+        """It empties `parts`. `outlines` are those of all clients, if only some have been read."""
+        outlines = outlines or {client: Outline.of(part) for client, part in parts.items()}
+        members = [self.members[client] for client in parts]
+        free_bounds = all(member.options.out_of_bounds == "keep" for member in self.members.values())
+        metadata = agree({client: outlines[client] for client in self.members}, self.name, free_bounds)
+        on_disk = (
+            keep
+            and all(member.files() for member in members)
+            and any(p.memory_mapped for p in parts.values())
+        )
+        origin = (
+            ([file for member in members for file in member.files()], [m.options for m in members])
+            if on_disk
+            else None
+        )
+        return join(parts, outlines[next(iter(self.members))], metadata, origin, keep)
+
+
+def read(source: Any, options: ReadOptions | None = None, *, keep: bool = True) -> EpisodeTable:
+    """One data set as `formats.read` gives it, or the joined ones of a fleet."""
+    return read_member(Member(source, options or ReadOptions()), keep)
+
+
+def read_member(member: Member, keep: bool = True) -> EpisodeTable:
+    found = resolve(member.source, member.options)
+    if isinstance(found, Fleet):
+        return found.joined(found.read(lambda own: read_member(own, keep)), keep=keep)
+    require(
+        formats.is_frame(found) or isinstance(found, str | os.PathLike),
+        f"Give a path, a DataFrame, or a list or a dict of them, and not a {type(found).__name__}.",
+    )
+    return formats.read(found, member.options, keep=keep, beside_tables=member.beside_tables)
+
+
+def resolve(dataset: Any, options: ReadOptions) -> Any:
+    """A `Fleet`, or else the one data set. Nothing is opened, apart from tables beside a single other file."""
+    if isinstance(dataset, str | os.PathLike):
+        paths = find(dataset)  # type: ignore[arg-type]
+        pattern = is_pattern(Path(dataset).expanduser())
+        paths = paths if pattern else _without_notes(paths, options)
+        if len(paths) == 1 and not pattern:
+            return paths[0]
+        name, entries = os.fspath(dataset), dict(zip(_names(paths), paths, strict=True))
+    elif not lists_data_sets(dataset):
+        return dataset
+    else:
+        require(len(dataset), "dataset is empty. Give at least one data set.")
+        if isinstance(dataset, Mapping):
+            entries = {_client(str(client)): entry for client, entry in dataset.items()}
+        else:
+            entries = dict(zip(_names([_source(entry) for entry in dataset]), dataset, strict=True))
+        name = f"The data sets of {listing(entries, 4)}"
+    tables = any(
+        formats.is_frame(own) or is_table(Path(str(own)))
+        for own in map(_source, entries.values())
+        if not _is_object(own)
+    )
+    return Fleet(name, {client: _member(client, entry, options, tables) for client, entry in entries.items()})
+
+
+def lists_data_sets(dataset: Any) -> bool:
+    """A list may hold transitions instead, which are tuples or dicts."""
+    if isinstance(dataset, Mapping):
+        return True
+    return isinstance(dataset, list | tuple) and bool(dataset) and all(map(_is_entry, dataset))
+
+
+def with_paths(dataset: Any, change: Callable[[Any], Any]) -> Any:
+    """`dataset`, one or several, with `change` applied to each path or object."""
+
+    def changed(entry: Any) -> Any:
+        return {**entry, PATH: change(entry[PATH])} if _has_options(entry) else change(entry)
+
+    if not lists_data_sets(dataset):
+        return change(dataset)
+    if isinstance(dataset, Mapping):
+        return {client: changed(entry) for client, entry in dataset.items()}
+    return [changed(entry) for entry in dataset]
+
+
+def announce_columns(recording: EpisodeTable, options: ReadOptions) -> None:
+    """Name the numbers that are not used. Unless the user has chosen the keys, that may be a surprise."""
+    if left_out := recording.metadata.left_out:
+        level = logging.WARNING if options.keys is None else logging.INFO
+        log.log(
+            level,
+            f"{recording.metadata.source}: these columns are left out: {listing(left_out, len(left_out))}.",
+        )
+
+
+def _is_entry(item: Any) -> bool:
+    return (
+        isinstance(item, str | os.PathLike)
+        or _has_options(item)
+        or formats.is_frame(item)
+        or _is_object(item)
+    )
+
+
+def _is_object(item: Any) -> bool:
+    """A ReplayBuffer or a torch Dataset."""
+    return hasattr(item, "recording") or any(kind.__name__ == "Dataset" for kind in type(item).__mro__)
+
+
+def _has_options(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and PATH in entry and entry.keys() <= {PATH, *vars(ReadOptions())}
+
+
+def _source(entry: Any) -> Any:
+    return entry[PATH] if _has_options(entry) else entry
+
+
+def _member(client: Client, entry: Any, options: ReadOptions, tables: bool) -> Member:
+    if not isinstance(entry, Mapping):
+        return Member(entry, options, tables)
+    require(
+        PATH in entry, f"dataset maps each client to a data set, and the entry of {client} has no `{PATH}`."
+    )
+    own = {name: value for name, value in entry.items() if name != PATH}
+    checked = as_group(ReadOptions, own, f"dataset.{client}")
+    chooses_columns = own.keys() & {"keys", "action", "reward"}
+    return Member(
+        entry[PATH],
+        replace(options, **{name: getattr(checked, name) for name in own}),
+        tables and not chooses_columns,
+    )
+
+
+def _names(sources: Sequence[Any]) -> list[Client]:
+    """What tells the paths apart, without the suffix if that is enough. Objects are counted."""
+    if not all(isinstance(source, str | os.PathLike) for source in sources):
+        return list(range(len(sources)))
+    paths = [Path(os.path.abspath(Path(source).expanduser())).parts for source in sources]
+    twice = [Path(*path) for path, count in Counter(paths).items() if count > 1]
+    require(not twice, f"dataset has {listing(twice)} more than once.")
+    shared = min(len(os.path.commonprefix(paths)), *(len(path) - 1 for path in paths))
+    stems = [
+        (*path[shared:-1], path[-1].removesuffix(".gz").removesuffix(".zip").rpartition(".")[0] or path[-1])
+        for path in paths
+    ]
+    for choice in ([stem[:1] for stem in stems], stems, [path[shared:] for path in paths]):
+        if len(names := dict.fromkeys(_client("_".join(parts)) for parts in choice)) == len(paths):
+            return list(names)
+    return list(range(len(sources)))
+
+
+def _client(name: str) -> Client:
+    """As an index folder spells it."""
+    require(
+        name and not re.search(r"[/\\]", name), f"A client cannot be called {name!r}. Leave out any slash."
+    )
+    return int(name) if re.fullmatch(r"0|[1-9][0-9]{0,11}", name) else name
+
+
+def _without_notes(paths: list[Path], options: ReadOptions) -> list[Path]:
+    """A folder with one data set may also hold tables that are no logs, such as results."""
+    tables = list(filter(is_table, paths))
+    if len(paths) - len(tables) != 1 or not tables:
+        return paths
+    has_actions = resolve_name(f"{formats.__name__}.tables.reader:has_actions")
+    if notes := [path for path in tables if not has_actions(path, options)]:
+        warnings.warn(
+            f"These tables have no column of actions, and are not read: {listing(notes, 10)}.", stacklevel=2
+        )
+    return [path for path in paths if path not in notes]

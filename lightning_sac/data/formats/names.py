@@ -1,0 +1,84 @@
+"""Finding columns: by the names that each role usually goes by, and by those that a user gives."""
+
+import re
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+from lightning_sac.core.spec import BARE_KEY
+from lightning_sac.data.formats.parsing import numeric_order
+
+# The first name of each role is D4RL's, and the one that we write.
+NAMES = {
+    "observations": ("observations", "obs", "observation", "states", "state"),
+    "next_observations": ("next_observations", "next_obs", "next_observation", "next_states", "next_state"),
+    "actions": ("actions", "acts", "action", "act"),
+    "rewards": ("rewards", "rews", "reward", "rew"),
+    "terminals": ("terminals", "terminations", "terminated", "terminal"),
+    "timeouts": ("timeouts", "truncations", "truncated", "timeout"),
+    "dones": ("dones", "done"),
+    "ends": ("episode_terminals",),
+    "starts": ("episode_starts",),
+}
+FLAGS = ("terminals", "timeouts", "dones", "ends", "starts")
+
+
+def role_name(choices: Iterable[str], names: Collection[str]) -> str | None:
+    """The first of `choices` that is a column or a group among `names`, as they spell it."""
+    heads = list(dict.fromkeys(name.partition(".")[0] for name in names))
+    found = (head for choice in choices for head in _spellings(choice, heads))
+    return next(found, None)
+
+
+def usual_actions(names: Collection[str]) -> list[str]:
+    """An array or a group with a usual name, or else numbered columns such as action_0."""
+    if name := role_name(NAMES["actions"], names):
+        return match(name, names)
+    numbered = re.compile(rf"({'|'.join(NAMES['actions'])})[_ \[]?\d+\]?", re.IGNORECASE)
+    return in_order(list(filter(numbered.fullmatch, names)))
+
+
+def observation_names(choices: Iterable[str], names: Collection[str]) -> dict[str, str]:
+    """The column of each key: a bare array, the members of a group, or columns with a prefix."""
+    name, by_prefix = role_name(choices, names), _prefixed(choices, names)
+    if name is None or (by_prefix and name.lower() == "state"):  # That may be a controller's mode.
+        return by_prefix
+    if name in names:
+        return {BARE_KEY: name}
+    return {member.removeprefix(f"{name}."): member for member in names if member.startswith(f"{name}.")}
+
+
+def _prefixed(choices: Iterable[str], names: Collection[str]) -> dict[str, str]:
+    """Columns such as obs_joints or obs_0, with the first of `choices` that any has. By what follows it."""
+    for choice in choices:
+        pattern = re.compile(rf"{choice}(?:[_ ](.+)|\[?(\d+)\]?)", re.IGNORECASE)
+        if found := {name: m[1] or m[2] for name in names if (m := pattern.fullmatch(name))}:
+            return {found[name]: name for name in in_order(list(found))}
+    return {}
+
+
+def match(wanted: str, names: Collection[str]) -> list[str]:
+    """The columns that a user means by a name, a group, a pattern such as `joint_*`, or a list with commas."""
+    if found := _spellings(wanted, names):
+        return found
+    plain = _plain(wanted)
+    if found := [name for name in names if _plain(name).startswith(f"{plain}.")]:
+        return in_order(found)
+    if found := [name for name in names if fnmatchcase(_plain(name), plain)]:
+        return in_order(found)
+    items = re.split(r"\s*,\s*" if "," in wanted else r"\s+", wanted.strip(" ,"))
+    parts = [match(item, names) for item in items] if len(items) > 1 else []
+    return [name for part in parts for name in part] if all(parts) else []
+
+
+def in_order(names: list[str]) -> list[str]:
+    """Names that differ only in numbers are sorted by those. Others stay in the order of the file."""
+    alike = len({re.sub(r"\d+", "", _plain(name)) for name in names}) == 1
+    return sorted(names, key=lambda name: numeric_order(_plain(name))) if alike else names
+
+
+def _spellings(wanted: str, names: Collection[str]) -> list[str]:
+    return [wanted] if wanted in names else [name for name in names if _plain(name) == _plain(wanted)][:1]
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()

@@ -1,0 +1,133 @@
+"""A table's columns as numbers. A cell that is none is an error when its row is read, and not before."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_sac.data.formats import arrow
+from lightning_sac.data.formats.columns import Column, block_rows, in_blocks
+from lightning_sac.data.formats.options import option
+from lightning_sac.errors import UsageError
+
+NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$"
+GROUPED = r"^[-+]?[1-9]\d{0,2}(MARK\d{3})+([.,]\d*)?$"
+"""Digits in groups of three, once MARK is replaced."""
+WORDS = {"1": ["true", "yes", "t", "y"], "0": ["false", "no", "f", "n"]}
+SAMPLED = 200
+
+
+@dataclass(frozen=True)
+class Cells:
+    """`index` has the place of each row in the file, counted from the first below the header."""
+
+    table: pa.Table
+    index: np.ndarray
+    where: str
+    decimal: str | None
+
+    @staticmethod
+    def of(table: pa.Table, where: str, decimal: str | None) -> "Cells":
+        return Cells(table, np.arange(table.num_rows), where, decimal)
+
+    def take(self, rows: np.ndarray) -> "Cells":
+        return replace(self, table=self.table.take(rows), index=self.index[rows])
+
+    def holds_numbers(self, name: str) -> bool:
+        """Whether most of its cells do."""
+        array = self._array(name)
+        if not _is_text(array.type):
+            return arrow.number_dtype(array.type) is not None and array.null_count < len(array)
+        sample = pc.utf8_trim_whitespace(array.slice(0, SAMPLED))
+        sample = sample.filter(pc.not_equal(sample, ""))
+        digits = pc.replace_substring_regex(sample, r"[.,\s\p{Zs}]", "")
+        return 2 * _parsed(digits).null_count < len(sample)
+
+    def is_empty(self, name: str, rows: np.ndarray) -> np.ndarray:
+        array = self._array(name).take(rows)
+        if _is_text(array.type):
+            return pc.is_in(pc.utf8_lower(array.fill_null("")), pa.array(["", "nan"], array.type)).to_numpy()
+        return array.is_null(nan_is_null=True).to_numpy()
+
+    def column(self, name: str) -> Column:
+        stored = self._array(name)
+        dtype = arrow.number_dtype(stored.type)
+        shape = () if dtype is None else arrow.first_shape(stored.drop_null().slice(0, 1).combine_chunks())
+        numbers = cache(lambda: self._from_text(name) if dtype is None else stored)
+
+        def blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
+            for some in in_blocks(rows, step=block_rows(shape, np.dtype(float))):
+                consecutive = (some[1:] - some[:-1] == 1).all()
+                part = numbers().slice(some[0], len(some)) if consecutive else numbers().take(some)
+                if part.null_count:
+                    self.refuse(name, some[part.is_null().to_numpy().argmax()])
+                values = (
+                    arrow.to_numpy(part.combine_chunks(), shape, some, lambda row: self._place(name, row))
+                    if shape
+                    else part.to_numpy()
+                )
+                if values.dtype.kind == "f" and not np.isfinite(values).all():
+                    self.refuse(name, some[np.argwhere(~np.isfinite(values))[0, 0]])
+                yield values
+
+        return Column(len(stored), shape, np.dtype(float) if dtype is None else dtype, blocks)
+
+    def labels(self, name: str) -> pa.ChunkedArray:
+        """Its cells as text, none of which is empty."""
+        text = pc.utf8_trim_whitespace(self._array(name).cast(pa.string())).fill_null("")
+        if (row := pc.index(text, "").as_py()) >= 0:
+            self.refuse(name, row)
+        return text
+
+    def refuse(self, name: str, row: int, expected: str = "a finite number") -> NoReturn:
+        value = self.table[name][int(row)].as_py()
+        text = "" if value is None else str(value).strip()
+        cause = f"holds {text[:40]!r}, which is not {expected}" if text else "is empty"
+        remedy = f"Correct it, or leave the episode out with {option('skip_episodes')}."
+        if self.index[row] == 0 and text and not any(map(str.isdigit, text)):
+            remedy = "Correct it, or delete that row if it holds units."
+        if self.decimal is None and "," in text and "." in text:
+            remedy = f"If it separates thousands, give the decimal mark with {option('decimal')}."
+        raise UsageError(f"{self._place(name, row)} {cause}. {remedy}")
+
+    def _place(self, name: str, row: int) -> str:
+        return f"{self.where}: column `{name}` in row {self.index[row] + 1} below the header"
+
+    def _array(self, name: str) -> pa.ChunkedArray:
+        array = self.table[name]
+        if pa.types.is_dictionary(array.type):
+            return array.cast(array.type.value_type)
+        return array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
+
+    def _from_text(self, name: str) -> pa.ChunkedArray:
+        """Null where a cell is no number."""
+        text = pc.utf8_trim_whitespace(self._array(name).cast(pa.string()))
+        text = pc.replace_substring_regex(text, r"(\d)[\p{Zs}'](\d{3})", r"\1\2")
+        if self.decimal is not None:
+            mark = "," if self.decimal == "." else "."
+            grouped = pc.match_substring_regex(text, GROUPED.replace("MARK", f"[{mark}]"))
+            stray = pc.match_substring(text, mark)
+            text = pc.if_else(grouped, pc.replace_substring(text, mark, ""), pc.if_else(stray, None, text))
+        elif len(commas := text.filter(pc.match_substring(text, ","))):
+            grouped = pc.all(pc.match_substring_regex(commas, GROUPED.replace("MARK", ","))).as_py()
+            if grouped or pc.any(pc.match_substring(text, ".")).as_py():
+                raise UsageError(
+                    f"{self._place(name, pc.index(text, commas[0]).as_py())} holds {commas[0].as_py()[:40]!r}, and "
+                    f"the column does not show what its commas mean. Give the decimal mark with {option('decimal')}."
+                )
+        return _parsed(pc.replace_substring(text, ",", "."))
+
+
+def _parsed(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    text = pc.replace_substring(pc.utf8_lower(text.cast(pa.string())), "\N{MINUS SIGN}", "-")
+    for number, words in WORDS.items():
+        text = pc.if_else(pc.is_in(text, pa.array(words)), number, text)
+    return pc.if_else(pc.match_substring_regex(text, NUMBER), text, None).cast(pa.float64())
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)

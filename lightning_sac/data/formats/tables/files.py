@@ -1,0 +1,150 @@
+"""A table's cells as Arrow columns under the names in its header. DuckDB finds the dialect of a text file."""
+
+import glob
+import re
+import warnings
+from collections import Counter
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from lightning_sac.data.formats.locate import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
+from lightning_sac.data.formats.options import ENCODINGS, ReadOptions, option
+from lightning_sac.data.formats.parsing import listing, reading
+from lightning_sac.errors import UsageError, import_extra, require
+
+FIRST_ROWS = 100
+"""The header is one of these."""
+OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+REGULAR = "header = true, auto_type_candidates = ['BOOLEAN', 'DOUBLE', 'VARCHAR']"
+"""Every number is a double: DuckDB would round a later 1.5 in a column that began with integers."""
+IRREGULAR = (
+    "header = false, all_varchar = true, null_padding = true, nullstr = chr(1), strict_mode = false, "
+    "parallel = false, sample_size = -1"
+)
+"""A cell is null only if its row ends before it."""
+
+
+def read_file(path: Path, options: ReadOptions) -> pa.Table:
+    suffix = path.suffix.lower()
+    kind = "Parquet" if suffix in PARQUET_SUFFIXES else "workbook" if suffix in WORKBOOK_SUFFIXES else "text"
+    require(path.stat().st_size, f"{path} is empty. Export or copy it again.")
+    if kind == "text":
+        return _without_empty_rows(_read_text(path, (options.encoding or ENCODINGS[0]).lower()))
+    with reading(path):
+        table = (
+            pq.read_table(path, partitioning=None) if kind == "Parquet" else _read_sheet(path, options.sheet)
+        )
+    return _without_empty_rows(_flat(table, path))
+
+
+def read_frame(frame: Any, where: str) -> pa.Table:
+    """An index counts as columns if it has a name."""
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index()
+
+    def column(series: Any) -> pa.Array:
+        try:
+            return pa.array(series.map(np.ndarray.tolist) if np.ndim(next(iter(series), 0)) > 1 else series)
+        except (pa.ArrowException, TypeError):  # Mixed types. The cell that is no number is named later.
+            return pa.array(series.astype(str))
+
+    names = [".".join(map(str, name)).strip(".") if isinstance(name, tuple) else str(name) for name in frame]
+    table = pa.table([column(series) for _, series in frame.items()], names=names)
+    return _without_empty_rows(_flat(table, where))
+
+
+def _read_text(path: Path, encoding: str) -> pa.Table:
+    """As numbers if the file is regular, and else as cells of text."""
+    duckdb = import_extra("duckdb", "tables")
+    with duckdb.connect(config=OFFLINE) as connection:
+        connection.execute("SET enable_progress_bar = false")
+
+        def read(settings: str) -> pa.Table:
+            query = f"FROM read_csv(?, encoding = ?, comment = '', hive_partitioning = false, {settings})"
+            return connection.sql(query, params=[glob.escape(str(path)), encoding]).to_arrow_table()
+
+        with suppress(duckdb.Error, OSError):
+            table = read(REGULAR)
+            if pa.float64() in table.schema.types and _is_plain_header(table.column_names):
+                return table
+        try:
+            grid = read(IRREGULAR)
+        except (duckdb.Error, OSError) as error:
+            if re.search("unicode|encod", str(error).partition("Possible")[0], re.IGNORECASE):
+                raise UsageError(
+                    f"{path} is not {encoding} text. Save it as UTF-8, or set {option('encoding')} to "
+                    "latin-1 or utf-16."
+                ) from None
+            raise UsageError(f"{path} cannot be read as a table: {str(error).splitlines()[0]}") from None
+    return _below_header(grid, path, ragged=True)
+
+
+def _is_plain_header(names: list[str]) -> bool:
+    """False if DuckDB has taken data for names, has made a name up, or has renamed one that came twice."""
+    lowered = {name.lower() for name in names}
+    return not any(
+        re.fullmatch(r"column\d+|[-+]?[\d.,]+", name) or (name.endswith("_1") and name[:-2] in lowered)
+        for name in lowered
+    )
+
+
+def _read_sheet(path: Path, wanted: str | None) -> pa.Table:
+    with import_extra("python_calamine", "tables").load_workbook(path) as workbook:
+        sheets = {name: workbook.get_sheet_by_name(name) for name in workbook.sheet_names}
+    require(wanted in (None, *sheets), f"{path} has no sheet `{wanted}`. Its sheets are: {listing(sheets)}.")
+    chosen = wanted or max(sheets, key=lambda name: sheets[name].height * sheets[name].width)
+    if wanted is None and (others := [name for name in sheets if name != chosen and sheets[name].height]):
+        warnings.warn(
+            f"Of {path}, the sheet `{chosen}` is read, and not {listing(others)}. Choose with {option('sheet')}.",
+            stacklevel=2,
+        )
+    columns = [
+        pa.array(map(str, cells), pa.string()) for cells in zip(*sheets[chosen].to_python(), strict=True)
+    ]
+    return _below_header(pa.table(columns, names=[""] * len(columns)), path, ragged=False)
+
+
+def _below_header(grid: pa.Table, path: Path, ragged: bool) -> pa.Table:
+    """Of rows of text. The header is the first that is more than half full, so titles above it are passed."""
+    columns = [pc.utf8_trim_whitespace(column) for column in grid.columns]
+    filled = np.array([pc.not_equal(column, "").fill_null(False).to_numpy() for column in columns])
+    require(filled.any(), f"{path} is empty. Export or copy it again.")
+    counts = filled.sum(0)
+    header = int((2 * counts[:FIRST_ROWS] > counts[:FIRST_ROWS].max()).argmax())
+    names, rows = [column[header].as_py() for column in columns], np.flatnonzero(counts)
+    rows, width = rows[rows > header], np.flatnonzero(filled[:, header])[-1] + 1
+    if ragged:  # A cell too few or too many moves the others into the wrong columns.
+        odd = columns[width - 1].is_null().to_numpy()[rows] | filled[width:, rows].any(0)
+        if odd.any():
+            cells = [
+                cell for column in columns if (cell := column[int(rows[odd.argmax()])].as_py()) is not None
+            ]
+            raise UsageError(
+                f"{path}: row {odd.argmax() + 1} below the header has {len(cells)} cells, and the header has "
+                f"{width}. Correct or delete that row, which begins with {', '.join(cells)[:60]!r}."
+            )
+    kept = {
+        place: name or f"column{place}" for place, name in enumerate(names) if name or filled[place].any()
+    }
+    return _flat(pa.table([columns[place].take(rows) for place in kept], names=list(kept.values())), path)
+
+
+def _flat(table: pa.Table, where: str | Path) -> pa.Table:
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    twice = [name for name, count in Counter(table.column_names).items() if count > 1]
+    require(not twice, f"{where} has more than one column named {listing(twice)}. Rename them.")
+    return table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
+
+
+def _without_empty_rows(table: pa.Table) -> pa.Table:
+    if not table.num_columns or not all(column.null_count for column in table.columns):
+        return table
+    return table.filter(reduce(pc.or_, (column.is_valid() for column in table.columns)))

@@ -1,0 +1,125 @@
+"""A data module's data set during one stage: read, split among clients and ranks, and described."""
+
+import logging
+from dataclasses import replace
+from functools import partial, reduce
+from operator import or_
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.spec import DataSpec, state_keys
+from lightning_sac.data import formats
+from lightning_sac.data.action_spec import check_actions
+from lightning_sac.data.clients import fleet
+from lightning_sac.data.clients.origin import warn_of_other_data
+from lightning_sac.data.clients.owners import on_all_ranks, read_own
+from lightning_sac.data.clients.pooling import pool_specs
+from lightning_sac.data.clients.splits import Splits, by_data_set, describe_counts, load_splits
+from lightning_sac.data.datasets import read_dataset
+from lightning_sac.data.describe import conform
+from lightning_sac.data.offline import OfflineData, Others
+from lightning_sac.data.precision import check_float32
+from lightning_sac.data.smoothness import is_smooth
+from lightning_sac.errors import require
+from lightning_sac.training.provenance import LoadedData
+
+log = logging.getLogger("lightning_sac.datamodule")
+
+
+class Logs:
+    """Of a fleet under several ranks, it holds this rank's data sets. Else it holds all rows.
+
+    Attributes:
+        rows: The training rows, public ones too.
+        loaded: What a model remembers of them. None for `predict`.
+    """
+
+    def __init__(self, data: Any, stage: str) -> None:
+        """`data` is the `ReplayDataModule`."""
+        self.data, self.stage, self.ranks = data, stage, data.ranks
+        self.sharing, self.holders = data.ranks, DistributedContext()
+        found = fleet.resolve(data.dataset, data.read)
+        if isinstance(found, fleet.Fleet) and data.clients is not None and data.index_dir is None:
+            found = found.only(data.clients)
+        require(
+            data.index_dir is not None or data.clients is None or isinstance(found, fleet.Fleet),
+            "clients are read from an index folder: give index_dir too.",
+        )
+        read = partial(
+            read_dataset, extras=data.extras, image_size=data.image_size, rewarded=stage != "predict"
+        )
+        if isinstance(found, fleet.Fleet) and self.ranks.count > 1 and stage != "predict":
+            self.recording, self.sharing = read_own(found, self.ranks, lambda own: read(*own)[0])
+            options, self.holders = data.read, self.ranks
+        else:
+            self.recording, options = read(found, data.read)
+        if self.ranks.rank == 0:
+            fleet.announce_columns(self.recording, options)
+        self.splits = on_all_ranks(self.holders, self._split)
+        self.rows = np.unique(np.concatenate([self.splits.joined("train"), self.splits.public]))
+        self.loaded = None if stage == "predict" else self._remembered(options)
+
+    def described(self, spec: DataSpec) -> DataSpec:
+        """With what the logs of all ranks say, given the spec of this rank's."""
+        looked_at = self.stage == "fit" and spec.mode == "offline"
+        smooth = looked_at and is_smooth(self.recording, self.rows, state_keys(spec.unstacked()))
+        spec = replace(
+            spec, logged_rows=len(self.rows), rewarded=self.recording.rewards is not None, smooth=smooth
+        )
+        if self.holders.count == 1:
+            return spec
+        return pool_specs({f"rank {rank}": own for rank, own in self._once_each(spec).items()})
+
+    def to_sample(self, spec: DataSpec, device: torch.device) -> OfflineData:
+        data, recording = self.data, conform(self.recording, spec)
+        on_all_ranks(self.holders, lambda: self._check(recording, spec))
+        counts = self.splits.counts()
+        others = Others(self.ranks, [*self._once_each(counts).values()]) if self.holders.count > 1 else None
+        frames = max(data.frame_stack, data.history)
+        offline = OfflineData(
+            recording, self.splits, data.sampling, self.sharing, device, data.buffer.on_device, frames, others
+        )
+        if self.ranks.rank == 0:
+            log.info(
+                f"{recording.metadata.source}: {describe_counts(offline.counts, 0 if others else self.splits.skipped)}"
+            )
+        return offline
+
+    def _split(self) -> Splits:
+        data, split = self.data, {"validate": "val", "test": "test"}.get(self.stage, "train")
+        if data.trainer is None or data.trainer.precision != "64-true":
+            check_float32(self.recording)
+        if data.index_dir is not None and self.stage != "predict":
+            stacks = max(data.frame_stack, data.history) > 1 and self.stage == "fit"
+            return load_splits(self.recording, data.index_dir, data.clients, split, stacks)
+        if split != "train":
+            log.info("Without index_dir or eval_env, the metrics are for all rows, trained on or not.")
+        splits = by_data_set(self.recording)
+        return replace(splits, rows=splits.rows | {split: splits.rows["train"]})
+
+    def _remembered(self, options: formats.ReadOptions) -> LoadedData:
+        folder = self.data.index_dir
+        loaded = LoadedData.of(self.recording, options, self.splits, folder, self.data.clients is None)
+        if folder is not None:
+            warn_of_other_data(folder, loaded.identity.fingerprint, loaded.source)
+        return replace(loaded, training=reduce(or_, self.holders.gather(loaded.training)))
+
+    def _check(self, recording: Any, spec: DataSpec) -> None:
+        if recording.rewards is not None:
+            formats.require_rewards(recording)
+        elif self.stage == "fit" and self.data.trainer is not None and self.ranks.rank == 0:
+            formats.announce_no_rewards(recording, online=self.data.env is not None)
+        if self.stage == "fit":
+            where = f" on rank {self.ranks.rank}. Use fewer ranks" if self.holders.count > 1 else ""
+            require(
+                len(self.rows), f"No training row of {recording.metadata.source} yields a transition{where}."
+            )
+            check_actions(recording, self.rows, spec)
+
+    def _once_each(self, value: Any) -> dict[int, Any]:
+        """Each rank's value, but only that of the first among ranks that share their data sets."""
+        gathered = self.ranks.gather((self.sharing.rank, value))
+        return {rank: own for rank, (place, own) in enumerate(gathered) if place == 0}
