@@ -23,7 +23,7 @@ from lightning_sac.data.action_spec import GivenActions, announce_bounds
 from lightning_sac.data.clients.fleet import with_paths
 from lightning_sac.data.clients.splits import NO_ROWS
 from lightning_sac.data.datasets import GrowthWatch, anchored, may_be_several, stored_form
-from lightning_sac.data.describe import Spaces, conform, make_spec
+from lightning_sac.data.describe import Spaces, make_spec
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.offline import OfflineData, every_row
@@ -64,6 +64,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         eval_env: The environment of `validate` and `test`. By default, `env`.
         index_dir: The folder of per-client index pickles. Without it, all rows are trained on.
         clients: The clients to use. By default, all that have a file.
+        personal: Learn a policy for each client, with shared weights and a small part of its own. A list
+            names all clients of the model, if the data set has only some.
         batch_size: Transitions in one update, on each rank.
         num_envs: Training environments on each rank.
         random_steps: Steps of random actions before the first update, over all ranks. By default 1,000 for
@@ -97,6 +99,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         *,
         index_dir: str | Path | None = None,
         clients: list[int | str] | None = None,
+        personal: bool | list[str] = False,
         batch_size: int = 128,
         num_envs: int = 1,
         random_steps: int | None = None,
@@ -133,6 +136,12 @@ class ReplayDataModule(LightningDataModule, DataSource):
             "clients are read from an index folder: give index_dir too.",
         )
         require(env is not None or max_env_steps is None, "max_env_steps needs env. Offline, use max_steps.")
+        require(
+            not personal or (env is None and eval_env is None),
+            "A personal model learns from logs, and no one environment fits its clients. Leave out env and "
+            "eval_env. To try a client's policy, use collect --client, or Policy.for_client.",
+        )
+        self.personal = personal
         self.dataset, self.env, self.eval_env = dataset, env, env if eval_env is None else eval_env
         self.index_dir = None if index_dir is None else Path(index_dir).expanduser().resolve()
         self.clients, self.action_bounds = clients, (action_low, action_high)
@@ -252,7 +261,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if self._eval_envs is not None:
             ObservationAdapter(self._eval_envs, self.spec)  # Raises now if the two environments differ.
         if logs is not None and stage == "predict":
-            self._all_rows = conform(logs.recording, self.spec)
+            self._all_rows = logs.conformed(self.spec)
         elif logs is not None:
             if spaces is None and self.ranks.rank == 0:
                 announce_bounds(self.spec, logs.recording, given)

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -47,7 +48,10 @@ class Policy(HubMixin):
     ) -> None:
         self._header, self.metadata, self._device = stored.header, dict(stored.metadata), torch.device(device)
         self._network = load_network(stored, trust, network, base).to(device).eval().requires_grad_(False)
-        self._numpy_policy = NumpyPolicy(self._network) if NumpyPolicy.covers(self._network) else None
+        if "client" in self.metadata:
+            self._network.act_for(self.metadata["client"])
+        covered = "client" not in self.metadata and NumpyPolicy.covers(self._network)
+        self._numpy_policy = NumpyPolicy(self._network) if covered else None
         self._features = self.spec.unstacked()
         self._shapes = {key: feature.shape for key, feature in self._features.items()}
         self.reset()
@@ -72,12 +76,18 @@ class Policy(HubMixin):
         """The observations that it takes and the actions that it gives."""
         return self._network.spec
 
+    def for_client(self, client: int | str) -> Self:
+        """The policy of one of `spec.clients`, from a personal model."""
+        stored = replace(self._to_saved(), metadata=self.metadata | {"client": str(client)})
+        return type(self)(stored, self._device, network=self._network)
+
     def reset(self) -> None:
         """Call this as an episode begins. It empties the frame stack, the history and the chunk in play."""
         self._stack, self._player = ObservationStack(self.spec), ChunkPlayer(self.spec.action_shape)
 
     def select_action(self, observation: Any, deterministic: bool = True) -> Any:
         """The action for one observation, or actions for a batch of them. Calling the policy does this."""
+        self._require_one_client()
         spec, arrays = self.spec, flatten(observation, self._features)
         leading = leading_shape(arrays, self._shapes)
         batch = self._stack.push(
@@ -91,6 +101,13 @@ class Policy(HubMixin):
 
     def __call__(self, observation: Any, deterministic: bool = True) -> Any:
         return self.select_action(observation, deterministic)
+
+    def _require_one_client(self) -> None:
+        if clients := self.spec.clients:
+            raise UsageError(
+                f"This model has a policy for each client. Choose one, such as {clients[0]}, with "
+                "for_client or --client."
+            )
 
     def _sample(self, batch: Arrays) -> np.ndarray:
         return self._network.act(batch, torch.randn(len(next(iter(batch.values()))), self.spec.action_size))
@@ -117,6 +134,7 @@ class Policy(HubMixin):
             not isinstance(self._network.base, ControllerBase),
             f"This policy calls your controller, which {chosen} cannot hold. Export it as safetensors.",
         )
+        self._require_one_client()
         require(not target.is_dir(), f"An export to {chosen} is a file, and {target} is a folder.")
         write = graphs.write_onnx if chosen == "onnx" else graphs.write_pt2
         with atomic_write(target, overwrite) as partial:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lightning_sac.algorithm.fitted_q import FittedQ, Logs, surprise
 from lightning_sac.core.batch import Batch, Observation
-from lightning_sac.core.spec import DataSpec, height_axis
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import UsageError, require
@@ -18,6 +17,7 @@ from lightning_sac.export.checkpoint import refuse_other_task
 from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.networks.bases import FittedBase
 from lightning_sac.policy import Policy
+from lightning_sac.training.stored_data import stacking
 
 MEMBERS, STUDENT_T = 3, 2.92
 """The Q-functions of each policy, and the factor of a 90% interval for the mean of so many."""
@@ -68,7 +68,7 @@ def rank(
     policies = [model if isinstance(model, Policy) else Policy.load(model, trust=trust) for model in models]
     discount = policies[0]._header.settings["discount"] if discount is None else discount
     require(0 <= discount <= 1, f"discount must be in [0, 1], not {discount}.")
-    module = ReplayDataModule(dataset, **_stacking(policies[0].spec) | data)
+    module = ReplayDataModule(dataset, **stacking(policies[0].spec) | data)
     module.setup("fit")
     require(module.spec.rewarded, "rank needs rewards, and the data set has none. Set read.reward.")
     for model, policy in zip(models, policies, strict=True):
@@ -89,15 +89,6 @@ def rank(
     columns = torch.stack([means, means - margins, means + margins, (surprises == 0).float().mean(1)], 1)
     estimates = [Estimate(model, *row) for model, row in zip(models, columns.tolist(), strict=True)]
     return sorted(estimates, key=lambda estimate: -estimate.value)
-
-
-def _stacking(spec: DataSpec) -> dict[str, Any]:
-    """The data module's arguments that give observations as this policy takes them."""
-    options: dict[str, Any] = {"history": spec.history, "frame_stack": spec.frame_stack}
-    for feature in spec.observations.values():
-        if feature.resized:
-            options["image_size"] = list(feature.shape[height_axis(feature.shape) :][:2])
-    return options
 
 
 @torch.no_grad()

@@ -30,7 +30,9 @@ def examples(page):
         if language == "python":
             yield text
         for line in text.replace("\\\n", " ").splitlines() if language == "bash" else ():
-            if line.startswith("lightning-sac ") and "--trainer.devices" not in line:
+            if line.startswith("lightning-sac ") and not re.search(
+                r"--trainer\.devices|federate logs/", line
+            ):
                 yield shlex.split(line, comments=True)[1:]
 
 
@@ -72,7 +74,20 @@ def recording(names):
         pq.write_table(table.append_column("next.success", pa.array(np.arange(len(table)) % 3 == 2)), path)
 
 
-@pytest.mark.usefixtures("recording")
+@pytest.fixture
+def fleet(names):
+    """A table with names of its own, and folders and files of several robots."""
+    import pandas as pd
+
+    numbers = np.random.default_rng(0).uniform(-1, 1, (12, 6))
+    frame = pd.DataFrame(numbers, columns=["joint_0", "joint_1", "x", "y", "cmd_0", "reward"])
+    names["frame"] = frame.assign(trial=np.arange(12) // 4)
+    names["frame"].to_csv("robot.csv", index=False)
+    for robot in "ab":
+        names["dataset"].save(f"logs/{robot}.h5")
+
+
+@pytest.mark.usefixtures("recording", "fleet")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
 def test_the_examples_run(page, names, monkeypatch):
     real_fit, updates = lightning.Trainer.fit, []

@@ -23,6 +23,7 @@ OTHER_COMMANDS = {
     "partition": "Split a data set among clients and write the index pickles.",
     "inspect": "Describe a data set.",
     "convert": "Write a data set in another format.",
+    "federate": "Train on several sites' logs with Flower, without moving the logs.",
     "rank": "Order checkpoints by logs alone, without a simulator.",
     "export": "Write a policy as ONNX, as a torch.export program or as a safetensors folder.",
     "profile": "Measure a policy's size, latency and throughput.",
@@ -79,7 +80,7 @@ def _message(error: BaseException) -> str | None:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<10} {text}" for name, text in (TRAINER_COMMANDS | OTHER_COMMANDS).items())
+    commands = "\n".join(f"  {name:<11} {text}" for name, text in (TRAINER_COMMANDS | OTHER_COMMANDS).items())
     return f"usage: lightning-sac COMMAND [options]\n\n{commands}\n\nCOMMAND --help lists its options."
 
 

@@ -40,6 +40,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--ckpt_path", help="the policy: a file, last or best; without it, actions are random"
     )
+    parser.add_argument("--client", help="of a personal model: whose policy to take")
     amount = parser.add_mutually_exclusive_group()
     amount.add_argument("--steps", type=int, help=f"transitions to collect (default: {DEFAULT_STEPS})")
     amount.add_argument("--episodes", type=int, help="whole episodes to collect")
@@ -56,6 +57,9 @@ def main(argv: list[str]) -> None:
 
 def _collect(options: argparse.Namespace) -> None:
     require(all(n is None or n > 0 for n in (options.steps, options.episodes)), "Collect at least one step.")
+    require(
+        options.ckpt_path or options.client is None, "--client needs the --ckpt_path of a personal model."
+    )
     given = untyped(read_options(options.gym, "--gym"))
     formats.check_target(options.output, options.format, options.video, options.overwrite)
     checkpoint = read_checkpoint(find_checkpoint(options.ckpt_path)) if options.ckpt_path else {}
@@ -77,6 +81,9 @@ def _collect(options: argparse.Namespace) -> None:
     act: Act | None = None
     if checkpoint:
         network = load_network(SavedModel.of_checkpoint(checkpoint), options.trust)
+        if options.client is not None:
+            network.act_for(options.client)
+        require(not network.spec.clients, "The model has a policy for each client. Choose one with --client.")
         refuse_other_task(network.spec, spec)
         generator = torch.Generator().manual_seed(options.seed)
         deviation = 0 if options.deterministic else 1

@@ -131,6 +131,11 @@ def _config_of(name: str, value: str) -> tuple[dict[str, Any] | None, Path | Non
     return None, None
 
 
+def plain_config(name: str) -> dict[str, Any]:
+    """What `--config name` stands for, as plain values."""
+    return untyped(_config_of("config", name)[0])
+
+
 def _expanded(options: dict[str, Any], prefix: str, files: tuple[Path, ...]) -> dict[str, Any]:
     """With sub-configs in place, dotted names as blocks, and without the headings of empty blocks.
 

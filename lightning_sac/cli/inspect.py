@@ -29,7 +29,7 @@ def main(argv: list[str]) -> None:
 
     dataset = arguments.dataset if len(arguments.dataset) > 1 else arguments.dataset[0]
     recording, suggested = _read(dataset, read_options(arguments))
-    summary = summarize(recording) | ({"suggested": suggested} if suggested else {})
+    summary: dict[str, Any] = summarize(recording) | ({"suggested": suggested} if suggested else {})
     if recording.metadata.clients:
         summary["clients"] = summarize_data_sets(recording)
     if arguments.index_dir is not None:
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> None:
 
 
 def _read(dataset: Any, options: ReadOptions) -> tuple[EpisodeTable, dict[str, Any]]:
-    """A table whose columns have no usual names is read as their names suggest. Those options are returned."""
+    """A table whose columns have no usual names is read as the names suggest. Returns those options."""
     try:
         return fleet.read(dataset, options, keep=False), {}
     except UnnamedColumns as error:

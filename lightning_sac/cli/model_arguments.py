@@ -9,6 +9,7 @@ from lightning_sac.policy import Policy
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a checkpoint, last, best, a safetensors folder or a Hub id")
+    parser.add_argument("--client", help="of a personal model: whose policy to take")
     add_loading_arguments(parser)
 
 
@@ -22,4 +23,5 @@ def find_model(name: str, root: str | None) -> str | os.PathLike[str]:
 
 
 def load_policy(options: argparse.Namespace, device: str = "cpu") -> Policy:
-    return Policy.load(find_model(options.model, options.root), device=device, trust=options.trust)
+    policy = Policy.load(find_model(options.model, options.root), device=device, trust=options.trust)
+    return policy if options.client is None else policy.for_client(options.client)

@@ -19,6 +19,8 @@ ACTION_MASK, GOAL_KEYS = "action_mask", ("achieved_goal", "desired_goal")
 """The keys of an environment that have a meaning of their own."""
 PREVIOUS_ACTIONS, GOAL_OFFSET = "previous_actions", "goal_offset"
 """The keys that `history` and `goals` add."""
+CLIENT_KEY = "personal.client"
+"""The key that `personal` adds: a row's place in `DataSpec.clients`."""
 
 LARGEST_BOUND = 1e30
 """A bound beyond this stands for infinity, as the largest float32 does in many environments."""
@@ -81,6 +83,7 @@ class DataSpec:
         logged_rows: The training rows of the data set, if that is known.
         rewarded: False for a data set without rewards.
         smooth: Whether the logged actions follow from the ones before, far more than from the state.
+        clients: Those for which a personal model has a policy.
     """
 
     observations: dict[str, Feature]
@@ -99,6 +102,7 @@ class DataSpec:
     logged_rows: int = 0
     rewarded: bool = True
     smooth: bool = False
+    clients: list[str] = field(default_factory=list)
 
     @property
     def choices(self) -> list[int]:
@@ -208,6 +212,7 @@ class DataSpec:
             and (not parts or sum(part.size for part in parts) == size),
             "The stored actions are damaged.",
         )
+        require(bool(spec.clients) == (CLIENT_KEY in observations), "The stored clients are damaged.")
         return replace(spec, observations=observations)
 
 
@@ -222,7 +227,9 @@ def state_keys(features: dict[str, Feature]) -> list[str]:
     return [
         key
         for key, feature in features.items()
-        if feature.kind in STATE_KINDS and short_key(key).partition(".")[0] not in special
+        if feature.kind in STATE_KINDS
+        and short_key(key).partition(".")[0] not in special
+        and key != CLIENT_KEY
     ]
 
 

@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 def read_dataset(
     dataset: Any,
     options: ReadOptions,
-    beside_tables: bool = False,
     *,
     extras: list[str],
     image_size: int | list[int] | None,
@@ -39,24 +38,25 @@ def read_dataset(
     dataset = fleet.resolve(dataset, options)
     if isinstance(dataset, fleet.Fleet):
         read = partial(read_dataset, extras=extras, image_size=image_size, rewarded=rewarded)
-        return dataset.joined(dataset.read(lambda member: read(*member)[0])), options
+        return dataset.joined(dataset.read(lambda member: read(member.source, member.options)[0])), options
     if isinstance(dataset, str | os.PathLike) or formats.is_frame(dataset):
         # Resizing while reading spares the memory of the large frames.
         options = replace(options, image_size=options.image_size or image_size, extras=extras or None)
         with warnings.catch_warnings():
             if image_size:  # `conform` resizes the others.
                 warnings.filterwarnings("ignore", "No observation is a uint8 image")
-            recording = formats.read(dataset, options, beside_tables=beside_tables)
+            recording = formats.read(dataset, options)
             flags = success_columns(recording.metadata.columns)
             if rewarded and recording.rewards is None and flags:
                 log.info(
-                    f"{recording.metadata.source} has no rewards, so the reward is 1 where `{flags[0]}` is set, and else 0."
+                    f"{recording.metadata.source} has no rewards, so the reward is 1 where `{flags[0]}` is "
+                    "set, and else 0."
                 )
                 options = replace(options, reward=flags[0])
-                recording = formats.read(dataset, options, beside_tables=beside_tables)
+                recording = formats.read(dataset, options)
     else:
         require(
-            options == ReadOptions() or beside_tables,
+            options == ReadOptions(),
             "The read options apply to files. Give them to ReplayBuffer.load.",
         )
         if isinstance(dataset, ReplayBuffer):

@@ -34,7 +34,7 @@ class Metadata:
         action_parts: The arrays that a flat action stands for.
         joined: The columns, in order, of each key that was joined from several. The action is one too.
         left_out: The columns of numbers that are not used.
-        clients: For several data sets read as one: the first row of each client's, and the row after its last.
+        clients: For several data sets read as one: each client's first row, and the row after its last.
     """
 
     format: str = "memory"

@@ -38,7 +38,8 @@ def read_map_style(dataset: Any, extras: Sequence[str] = ()) -> EpisodeTable:
     )
     require(
         sized,
-        f"dataset must be a path, a ReplayBuffer or a map-style Dataset, a DataFrame, or a list or dict of them, not a {name}.",
+        f"dataset must be a path, a ReplayBuffer or a map-style Dataset, a DataFrame, or a list or dict of "
+        f"them, not a {name}.",
     )
     require(len(dataset), f"The data set {name} is empty.")
     buffer = ReplayBuffer(len(dataset))

@@ -229,7 +229,7 @@ def _own_part(
     ranks: DistributedContext,
     sizes: dict[Client, int],
 ) -> tuple[Splits, list[float]]:
-    """This rank's rows, and the sampling mass of each of its training clients, whose whole `sizes` are given."""
+    """This rank's rows, and the sampling mass of each of its training clients, given their whole `sizes`."""
     whole = client_masses(sizes, sampling.clients)
     masses = {
         client: whole[client] * (len(rows) / sizes[client]) for client, rows in splits.rows["train"].items()

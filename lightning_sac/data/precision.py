@@ -47,7 +47,8 @@ def _overflow(recording: EpisodeTable, name: str, array: np.ndarray) -> str:
     place = int((peaks > LARGEST).argmax())
     # A final observation lies behind the rows, and belongs to the one that leads to it.
     row = place if place < recording.num_rows else int((recording.successor == place).argmax())
-    return f"In {recording.place(row)}: `{name}` reaches {peaks[place]:g}, which is infinite in float32. {SKIP_REMEDY}"
+    fault = f"`{name}` reaches {peaks[place]:g}, which is infinite in float32"
+    return f"In {recording.place(row)}: {fault}. {SKIP_REMEDY}"
 
 
 def _lost_variation(array: np.ndarray) -> str | None:

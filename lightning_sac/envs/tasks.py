@@ -138,3 +138,4 @@ gym.register(
     "LightningSAC/PendulumWithoutVelocity-v0", f"{__name__}:pendulum_without_velocity", max_episode_steps=200
 )
 gym.register("LightningSAC/DenseCluster-v0", f"{__name__}:DenseCluster", max_episode_steps=10)
+gym.register("LightningSAC/Drone-v0", "lightning_sac.envs.drone:Drone", max_episode_steps=100)

@@ -53,7 +53,13 @@ ABSENT_FROM_VERSION_1 = {
 """With these values, a model of that version trains on as it did."""
 
 
-METADATA_TYPES = {"env": str | None, "scores": dict[str, float], "env_steps": float, "own_policy": bool}
+METADATA_TYPES = {
+    "env": str | None,
+    "scores": dict[str, float],
+    "env_steps": float,
+    "own_policy": bool,
+    "client": str,
+}
 
 
 @dataclass(frozen=True)
@@ -197,6 +203,11 @@ def refuse_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
 
 def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
     """Raise if a model cannot take this data."""
+    require(
+        model.clients == data.clients,
+        f"The model has policies for the clients {model.clients}, and data.personal gives {data.clients}. "
+        "Make them the same, or start a new run.",
+    )
     try:
         names = match_keys(data.observations, model.observations)
     except UsageError:

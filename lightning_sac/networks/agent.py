@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from lightning_sac.core.batch import Batch, Observation
 from lightning_sac.core.observations import Arrays, flatten, leading_shape, match_keys, name_of
-from lightning_sac.core.options import as_group
-from lightning_sac.core.spec import GOAL_OFFSET, DataSpec, Feature
+from lightning_sac.core.options import as_group, suggestion
+from lightning_sac.core.spec import CLIENT_KEY, GOAL_OFFSET, DataSpec, Feature
 from lightning_sac.errors import require
 from lightning_sac.networks.actor import Actor
 from lightning_sac.networks.bases import Base, ControllerBase, FittedBase, SavedBase
@@ -36,7 +36,10 @@ class PolicyNetwork(nn.Module):
     Attributes:
         policy_features: The observation keys that it takes: all but the privileged ones.
         base: The policy that the actor corrects, if there is one.
+        client: The number of the one client that it acts for, if it has been told one.
     """
+
+    client: int | None = None
 
     def __init__(self, spec: DataSpec, settings: Settings) -> None:
         super().__init__()
@@ -89,6 +92,15 @@ class PolicyNetwork(nn.Module):
         network = PolicyNetwork(DataSpec.from_plain(base.saved["spec"]), own)
         return SavedBase(network, network.played, spec)
 
+    def act_for(self, client: str) -> None:
+        """From now on, observations need not say whose they are."""
+        names = self.spec.clients
+        require(names, "This model has no policy for each client. Train it with data.personal.")
+        require(client in names, f"The model has no client {client}.{suggestion(client, names)}")
+        self.client = names.index(client)
+        self.spec = replace(self.spec.without([CLIENT_KEY]), clients=[])
+        self.policy_features = self.spec.observations
+
     @property
     def played(self) -> int:
         """The steps for which `forward` acts at once."""
@@ -99,6 +111,11 @@ class PolicyNetwork(nn.Module):
         features = self.policy_features
         if observation.keys() != features.keys():
             observation = {key: observation[name] for key, name in match_keys(observation, features).items()}
+        if self.client is not None:
+            like = next(iter(observation.values()))
+            observation = observation | {
+                CLIENT_KEY: torch.full((like.shape[0], 1), self.client, device=like.device)
+            }
         if self._goal_keys is None:
             return observation
         achieved, desired = (1.0 * observation[key] for key in self._goal_keys)  # They may be bytes or flags.

@@ -16,10 +16,14 @@ from lightning_sac.data.action_spec import check_actions
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.clients.origin import warn_of_other_data
 from lightning_sac.data.clients.owners import on_all_ranks, read_own
+from lightning_sac.data.clients.personal import with_client_numbers, with_clients
 from lightning_sac.data.clients.pooling import pool_specs
 from lightning_sac.data.clients.splits import Splits, by_data_set, describe_counts, load_splits
 from lightning_sac.data.datasets import read_dataset
 from lightning_sac.data.describe import conform
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.formats.parsing import numeric_order
+from lightning_sac.data.indices import find_clients
 from lightning_sac.data.offline import OfflineData, Others
 from lightning_sac.data.precision import check_float32
 from lightning_sac.data.smoothness import is_smooth
@@ -42,6 +46,7 @@ class Logs:
         self.data, self.stage, self.ranks = data, stage, data.ranks
         self.sharing, self.holders = data.ranks, DistributedContext()
         found = fleet.resolve(data.dataset, data.read)
+        self._personal = _personal_clients(data, found)
         if isinstance(found, fleet.Fleet) and data.clients is not None and data.index_dir is None:
             found = found.only(data.clients)
         require(
@@ -52,7 +57,9 @@ class Logs:
             read_dataset, extras=data.extras, image_size=data.image_size, rewarded=stage != "predict"
         )
         if isinstance(found, fleet.Fleet) and self.ranks.count > 1 and stage != "predict":
-            self.recording, self.sharing = read_own(found, self.ranks, lambda own: read(*own)[0])
+            self.recording, self.sharing = read_own(
+                found, self.ranks, lambda own: read(own.source, own.options)[0]
+            )
             options, self.holders = data.read, self.ranks
         else:
             self.recording, options = read(found, data.read)
@@ -69,12 +76,19 @@ class Logs:
         spec = replace(
             spec, logged_rows=len(self.rows), rewarded=self.recording.rewards is not None, smooth=smooth
         )
-        if self.holders.count == 1:
-            return spec
-        return pool_specs({f"rank {rank}": own for rank, own in self._once_each(spec).items()})
+        if self.holders.count > 1:
+            spec = pool_specs({f"rank {rank}": own for rank, own in self._once_each(spec).items()})
+        return with_clients(spec, self._personal) if self.data.personal else spec
+
+    def conformed(self, spec: DataSpec) -> EpisodeTable:
+        """The rows with the spec's keys and shapes."""
+        recording = conform(self.recording, spec)
+        if not spec.clients:
+            return recording
+        return on_all_ranks(self.holders, lambda: with_client_numbers(recording, self.splits, spec.clients))
 
     def to_sample(self, spec: DataSpec, device: torch.device) -> OfflineData:
-        data, recording = self.data, conform(self.recording, spec)
+        data, recording = self.data, self.conformed(spec)
         on_all_ranks(self.holders, lambda: self._check(recording, spec))
         counts = self.splits.counts()
         others = Others(self.ranks, [*self._once_each(counts).values()]) if self.holders.count > 1 else None
@@ -83,16 +97,15 @@ class Logs:
             recording, self.splits, data.sampling, self.sharing, device, data.buffer.on_device, frames, others
         )
         if self.ranks.rank == 0:
-            log.info(
-                f"{recording.metadata.source}: {describe_counts(offline.counts, 0 if others else self.splits.skipped)}"
-            )
+            skipped = 0 if others else self.splits.skipped
+            log.info(f"{recording.metadata.source}: {describe_counts(offline.counts, skipped)}")
         return offline
 
     def _split(self) -> Splits:
         data, split = self.data, {"validate": "val", "test": "test"}.get(self.stage, "train")
         if data.trainer is None or data.trainer.precision != "64-true":
             check_float32(self.recording)
-        if data.index_dir is not None and self.stage != "predict":
+        if data.index_dir is not None and (self.stage != "predict" or data.personal):
             stacks = max(data.frame_stack, data.history) > 1 and self.stage == "fit"
             return load_splits(self.recording, data.index_dir, data.clients, split, stacks)
         if split != "train":
@@ -123,3 +136,15 @@ class Logs:
         """Each rank's value, but only that of the first among ranks that share their data sets."""
         gathered = self.ranks.gather((self.sharing.rank, value))
         return {rank: own for rank, (place, own) in enumerate(gathered) if place == 0}
+
+
+def _personal_clients(data: Any, found: Any) -> list[str]:
+    """All of them, so that choosing some with `clients` does not renumber them."""
+    if not isinstance(data.personal, bool):
+        return list(map(str, data.personal))
+    if not data.personal:
+        return []
+    if data.index_dir is not None:
+        return list(map(str, find_clients(data.index_dir)))
+    require(isinstance(found, fleet.Fleet), "personal needs clients. Give a data set for each, or index_dir.")
+    return sorted(map(str, found.members), key=numeric_order)

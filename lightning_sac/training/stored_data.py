@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from lightning_sac.core.class_paths import find_class_paths, refuse_untrusted
 from lightning_sac.core.options import NOT_STORED, as_group, dotted, to_plain, validated
+from lightning_sac.core.spec import DataSpec, height_axis
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.options import names_function
 from lightning_sac.data.settings import BufferSettings, GoalSettings, SamplingSettings
@@ -30,6 +31,7 @@ TYPES: dict[str, Any] = {
     **{"read": ReadOptions, "sampling": SamplingSettings, "buffer": BufferSettings, "gym": GymSettings},
     "dataset": str | list[str | dict[str, Any]] | dict[str, str | dict[str, Any]] | None,
     "clients": list[int | str] | None,
+    "personal": bool | list[str],
     "image_size": int | list[int] | None,
     "extras": list[str] | None,
     "transforms": list[dict[str, Any]] | None,
@@ -53,6 +55,21 @@ def stored_data(checkpoint: Mapping[str, Any], cls: type | None = None) -> dict[
         not any(find_class_paths({"dataset": arguments.get("dataset")})), "The stored data set is damaged."
     )
     return arguments
+
+
+def stacking(spec: DataSpec) -> dict[str, Any]:
+    """The arguments that give observations as a model of this spec takes them."""
+    options: dict[str, Any] = {"history": spec.history, "frame_stack": spec.frame_stack}
+    options["personal"] = spec.clients or False
+    for feature in spec.observations.values():
+        if feature.resized:
+            options["image_size"] = list(feature.shape[height_axis(feature.shape) :][:2])
+    return options
+
+
+def action_arguments(spec: DataSpec) -> dict[str, Any]:
+    """One client's rows may not show the bounds and the choices that all clients have."""
+    return {name: getattr(spec, name) for name in ("action_low", "action_high", "discrete_actions")}
 
 
 def plain_arguments(cls: type, stored: dict[str, Any]) -> dict[str, Any]:
@@ -88,8 +105,8 @@ def without_code(
     for entry in (entry for entry in entries if isinstance(entry, dict)):
         require(
             not names_function(entry.get("reward")) and "cache_dir" not in entry,
-            f"The checkpoint's options for {entry.get('path')} name a function or a folder to write to. If you "
-            "trust it, pass --trust true, or give the data set yourself.",
+            f"The checkpoint's options for {entry.get('path')} name a function or a folder to write to. "
+            "If you trust it, pass --trust true, or give the data set yourself.",
         )
     for name, value in dotted(data).items():
         if name in ("env", "eval_env"):

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ PATH = "path"
 
 
 class Member(NamedTuple):
-    """A client's data set. `beside_tables` is as in `formats.read`."""
+    """A client's data set. If it is `beside_tables`, the options may be meant for other clients' tables."""
 
     source: Any
     options: ReadOptions
@@ -37,6 +38,16 @@ class Member(NamedTuple):
     @property
     def path(self) -> Path | None:
         return Path(self.source).expanduser() if isinstance(self.source, str | os.PathLike) else None
+
+    def fitted(self) -> "Member":
+        """With only the options that apply to it."""
+        if not self.beside_tables:
+            return self
+        if _is_object(self.source):
+            return Member(self.source, ReadOptions())
+        if isinstance(found := resolve(self.source, self.options), Fleet):
+            return self
+        return Member(found, formats.options_that_fit(found, self.options))
 
     def files(self) -> list[Path]:
         if self.path is None or not self.path.exists():
@@ -66,7 +77,7 @@ class Fleet:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 try:
-                    parts[client] = read_one(self.members[client])
+                    parts[client] = read_one(self.members[client].fitted())
                 except UsageError as error:
                     error.args = (f"Client {client}: {error}",)
                     raise
@@ -116,11 +127,11 @@ def read_member(member: Member, keep: bool = True) -> EpisodeTable:
         formats.is_frame(found) or isinstance(found, str | os.PathLike),
         f"Give a path, a DataFrame, or a list or a dict of them, and not a {type(found).__name__}.",
     )
-    return formats.read(found, member.options, keep=keep, beside_tables=member.beside_tables)
+    return formats.read(found, member.options, keep=keep)
 
 
 def resolve(dataset: Any, options: ReadOptions) -> Any:
-    """A `Fleet`, or else the one data set. Nothing is opened, apart from tables beside a single other file."""
+    """A `Fleet`, or else the one data set. It opens only tables that lie beside a single other file."""
     if isinstance(dataset, str | os.PathLike):
         paths = find(dataset)  # type: ignore[arg-type]
         pattern = is_pattern(Path(dataset).expanduser())
@@ -220,7 +231,8 @@ def _names(sources: Sequence[Any]) -> list[Client]:
     paths = [Path(os.path.abspath(Path(source).expanduser())).parts for source in sources]
     twice = [Path(*path) for path, count in Counter(paths).items() if count > 1]
     require(not twice, f"dataset has {listing(twice)} more than once.")
-    shared = min(len(os.path.commonprefix(paths)), *(len(path) - 1 for path in paths))
+    folders = zip(*(path[:-1] for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
     stems = [
         (*path[shared:-1], path[-1].removesuffix(".gz").removesuffix(".zip").rpartition(".")[0] or path[-1])
         for path in paths

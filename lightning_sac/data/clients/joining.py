@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ class Outline:
         )
 
     def renamed(self, keys: list[str]) -> dict[str, str]:
-        """For each of another data set's `keys`, ours. LeRobot's prefixes do not count, nor does a sole key's name."""
+        """Our key for each of another data set's. LeRobot's prefixes and a sole key's name do not count."""
         if len(keys) == len(self.observations) == 1 and BARE_KEY in (*keys, *self.observations):
             return {keys[0]: next(iter(self.observations))}
         ours = {short_key(key): key for key in self.observations}
@@ -104,9 +105,9 @@ def agree(outlines: dict[Client, Outline], name: str, free_bounds: bool = False)
     for key, names in {k: n for own in outlines.values() for k, n in own.metadata.joined.items()}.items():
         common(
             f"the order of the columns in `{key}`",
-            lambda own: _same_columns(own, key, names),
+            partial(_same_columns, key=key, names=names),
             "Name each column, in place of a pattern.",
-        )  # noqa: B023
+        )
     declared = {
         field: common(what, lambda own: getattr(own.metadata, field) or None, "Train on them apart.")  # noqa: B023
         for field, what in (
@@ -121,7 +122,7 @@ def agree(outlines: dict[Client, Outline], name: str, free_bounds: bool = False)
     rates, tasks = {own.fps for own in described if own.fps}, {own.env_id for own in described} - {None}
     if len(rates) > 1:
         warnings.warn(
-            f"{name} has {listing(sorted(rates))} steps a second, so a step does not mean the same for each client.",
+            f"{name} has {listing(sorted(rates))} steps a second, so the clients' steps differ in length.",
             stacklevel=2,
         )
     edges = list(accumulate((own.rows for own in outlines.values()), initial=0))
@@ -255,7 +256,7 @@ def _sides(shape: Shape) -> list[int]:
 
 def _bounds(outline: Outline) -> tuple[list[float], ...] | None:
     ends = outline.metadata.action_low, outline.metadata.action_high
-    return None if None in ends else tuple(np.float32(end).tolist() for end in ends)  # type: ignore[arg-type]
+    return None if None in ends else tuple(np.asarray(end, np.float32).tolist() for end in ends)
 
 
 def _same_columns(outline: Outline, key: str, names: list[str]) -> list[str] | None:

@@ -16,7 +16,7 @@ Value = TypeVar("Value")
 def read_own(
     fleet: Fleet, ranks: DistributedContext, read_one: Callable[[Member], EpisodeTable]
 ) -> tuple[EpisodeTable, DistributedContext]:
-    """This rank's rows under the numbers that they have in the fleet, and its place among those that share them."""
+    """This rank's rows, numbered as in the fleet, and its place among the ranks that share them."""
     sizes = {
         client: sum(file.stat().st_size for file in own.files()) for client, own in fleet.members.items()
     }
@@ -29,7 +29,7 @@ def read_own(
 
 
 def assign(sizes: list[dict[Client, int]]) -> list[list[Client]]:
-    """Each rank's clients, given the bytes that it sees of each. A rank that is left over shares another's."""
+    """Each rank's clients, given the bytes that it sees of each. A spare rank shares another's."""
     require(
         all(list(own) == list(sizes[0]) for own in sizes),
         "The ranks find different data sets. If each machine has its own files, give all ranks one list or "

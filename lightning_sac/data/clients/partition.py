@@ -105,6 +105,7 @@ def _deal(
     episodes: np.ndarray, recording: EpisodeTable, settings: PartitionSettings, rng: np.random.Generator
 ) -> list[np.ndarray]:
     clients, source = settings.clients, recording.metadata.source
+    assert clients is not None
     if settings.skew == "size":
         sizes = 1 + rng.multinomial(len(episodes) - clients, rng.dirichlet(np.full(clients, settings.alpha)))
         return np.split(episodes, np.cumsum(sizes)[:-1])

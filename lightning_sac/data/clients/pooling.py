@@ -13,7 +13,7 @@ DECLARED = ("environment", "metadata")
 
 
 def pool_specs(specs: dict[str, DataSpec]) -> DataSpec:
-    """Statistics and bounds are those that all rows together would give. `specs` go by their names in messages."""
+    """The statistics and bounds that all rows together would give. Messages use the names in `specs`."""
     (name, first), parts = next(iter(specs.items())), list(specs.values())
     for other, spec in specs.items():
         for what, ours in _layout(first).items():

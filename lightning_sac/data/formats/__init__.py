@@ -21,7 +21,7 @@ from lightning_sac.data.formats.checks import announce_no_rewards, require_rewar
 from lightning_sac.data.formats.locate import HDF5_SUFFIXES, WORKBOOK_SUFFIXES, is_data_set, locate
 from lightning_sac.data.formats.options import TABLE_OPTIONS, ReadOptions, option
 from lightning_sac.data.formats.selection import without_unknown_columns
-from lightning_sac.errors import UsageError, require
+from lightning_sac.errors import UsageError
 from lightning_sac.utils.files import atomic_write, refuse_existing
 from lightning_sac.utils.remote import is_url
 
@@ -31,6 +31,7 @@ __all__ = [
     "announce_no_rewards",
     "check_target",
     "is_frame",
+    "options_that_fit",
     "read",
     "require_rewards",
     "write",
@@ -46,10 +47,12 @@ READERS = {
     "d3rlpy": "layouts:d3rlpy",
     "episodes": "layouts:files",
     "table": "tables.reader:open_file",
+    "frame": "tables.reader:open_frame",
     "hdf5": "flat:open_hdf5",
     "npz": "flat:open_npz",
     "zarr": "zarr_reader:open_source",
 }
+TABLES = ("table", "frame")
 WRITERS = {
     "replay": "replay:write",
     "lerobot": "lerobot_writer:write",
@@ -58,42 +61,41 @@ WRITERS = {
 }
 
 
-def read(
-    source: Any, options: ReadOptions | None = None, *, keep: bool = True, beside_tables: bool = False
-) -> EpisodeTable:
+def read(source: Any, options: ReadOptions | None = None, *, keep: bool = True) -> EpisodeTable:
     """Read and check one data set, given its path, its Minari id or its Hugging Face id, or a DataFrame.
 
     With `keep=False` observations are checked and then dropped, so that describing a data set needs neither
-    memory nor a cache. Only their shapes and dtypes are then meaningful. `beside_tables` says that the
-    options are also for tables, so that another format takes only those that fit it.
+    memory nor a cache. Only their shapes and dtypes are then meaningful.
     """
-    options = options or ReadOptions()
-    path, format = (Path("The DataFrame"), "table") if is_frame(source) else locate(source)
-    if unused := _unused_options(options, path, format):
-        name, reason = next(iter(unused.items()))
-        require(beside_tables, f"{path} {reason}. Leave out {option(name)}.")
-        options = replace(options, **dict.fromkeys(unused))  # type: ignore[arg-type]
+    options, (path, format) = options or ReadOptions(), _located(source)
+    for name, reason in _unused_options(options, path, format).items():
+        raise UsageError(f"{path} {reason}. Leave out {option(name)}.")
     plain = replace(options, cache=None, cache_dir=None, out_of_bounds="error") == ReadOptions()
     if format == "replay" and plain:
         return replay.read_as_stored(path, options if keep else replace(options, cache=True))
     with ExitStack() as stack:
         try:
-            if is_frame(source):
-                opened = resolve_name(f"{__name__}.tables.reader:open_frame")(source, options)
-            else:
-                own = (
-                    replace(options, terminated=None, truncated=None)
-                    if beside_tables and format != "table"
-                    else options
-                )
-                opened = resolve_name(f"{__name__}.{READERS[format]}")(path, own, stack)
-            if beside_tables and format != "table":
-                options = without_unknown_columns(options, opened)
-            return assemble(opened, options, keep)
+            reader = resolve_name(f"{__name__}.{READERS[format]}")
+            return assemble(reader(source if format == "frame" else path, options, stack), options, keep)
         except MemoryError:
             raise UsageError(
                 f"Memory ran out while reading {path}. Set {option('cache')} to true, or read fewer episodes."
             ) from None
+
+
+def options_that_fit(source: Any, options: ReadOptions) -> ReadOptions:
+    """For a fleet with tables in it: another format keeps its own columns if it lacks the named ones."""
+    path, format = _located(source)
+    unused: dict[str, Any] = dict.fromkeys(_unused_options(options, path, format))
+    if format in TABLES:
+        return replace(options, **unused)
+    options = replace(replace(options, **unused), terminated=None, truncated=None)
+    if not (options.keys or options.action or options.reward):
+        return options
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        return without_unknown_columns(
+            options, resolve_name(f"{__name__}.{READERS[format]}")(path, options, stack)
+        )
 
 
 def is_frame(source: Any) -> bool:
@@ -101,12 +103,16 @@ def is_frame(source: Any) -> bool:
     return pandas is not None and isinstance(source, pandas.DataFrame)
 
 
+def _located(source: Any) -> tuple[Path, str]:
+    return (Path("The DataFrame"), "frame") if is_frame(source) else locate(source)
+
+
 def _unused_options(options: ReadOptions, path: Path, format: str) -> dict[str, str]:
     """Why each option that is set has no meaning for this data set."""
     reasons = {}
     if format in ("replay", "lerobot", "minari"):
         reasons = dict.fromkeys(("time_limit", "terminated", "truncated"), "stores where its episodes end")
-    if format != "table":
+    if format not in TABLES:
         reasons |= dict.fromkeys(TABLE_OPTIONS, "is not a table")
     elif path.suffix.lower() in WORKBOOK_SUFFIXES:
         reasons["encoding"] = "is a workbook"

@@ -143,9 +143,10 @@ def _warn_of_common_length(source: OpenDataset) -> None:
     piled = len(values) and values[-1] == lengths.max() and counts[-1] > counts[:-1].max(initial=1)
     if piled and not source.truncated.any() and source.terminated[ends[lengths == values[-1]]].all():
         warnings.warn(
-            f"In {source.metadata.source}, {counts[-1]:,} of {len(ends):,} episodes are marked `{source.doubted}` "
-            f"after exactly {values[-1]:,} steps, and none is longer. They are read as terminal. If that is a "
-            f"time limit, give it as {option('time_limit')}. Else set {option('done')} to terminated.",
+            f"In {source.metadata.source}, {counts[-1]:,} of {len(ends):,} episodes are marked "
+            f"`{source.doubted}` after exactly {values[-1]:,} steps, and none is longer. They are read as "
+            f"terminal. If that is a time limit, give it as {option('time_limit')}. Else set "
+            f"{option('done')} to terminated.",
             stacklevel=2,
         )
 

@@ -43,7 +43,7 @@ def robomimic(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset
 
 
 def isaac_lab(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
-    """As robomimic, with free actions. `states` are those after each step, and `initial_state` comes first."""
+    """As robomimic, with free actions. `states` follow each step, and `initial_state` comes first."""
     file = hdf5.open_file(path, stack)
     episodes, _ = _groups(file["data"], path)
     for columns in episodes.values():
@@ -109,7 +109,7 @@ def _file_columns(path: Path, stack: ExitStack) -> dict[str, Column]:
 
 
 def _jpeg_frames(padded: Column, where: str) -> Column:
-    """ALOHA hands its frames to OpenCV's encoder as they are, so they come back with the channels reversed."""
+    """ALOHA hands its frames to OpenCV's encoder as they are, so their channels come back reversed."""
 
     def frames(rows: np.ndarray) -> Iterator[np.ndarray]:
         return (

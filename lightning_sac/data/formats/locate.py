@@ -36,8 +36,8 @@ EPISODE_ENDS = "meta/episode_ends"
 ZARR_MARKERS = (f"{EPISODE_ENDS}/.zarray", f"{EPISODE_ENDS}/zarr.json")
 FOLDER_MARKERS |= dict.fromkeys(ZARR_MARKERS, "zarr")
 KNOWN = (
-    "CSV, Parquet and Excel tables, LeRobotDataset, Minari and zarr folders, HDF5 and NPZ files or folders of "
-    "them, and saved replay buffers"
+    "CSV, Parquet and Excel tables, LeRobotDataset, Minari and zarr folders, HDF5 and NPZ files or "
+    "folders of them, and saved replay buffers"
 )
 SEARCH_DEPTH, SEARCH_ENTRIES = 4, 100_000
 MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
@@ -58,7 +58,7 @@ def locate(source: str | Path) -> tuple[Path, str]:
 
 
 def find(source: str | Path) -> list[Path]:
-    """The data sets at a path or a pattern. Only a name that is nothing local is looked for on the network."""
+    """The data sets at a path or a pattern. The network is asked only if nothing local has that name."""
     path = Path(source).expanduser()
     with reading(path):
         if is_pattern(path):

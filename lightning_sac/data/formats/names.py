@@ -57,7 +57,7 @@ def _prefixed(choices: Iterable[str], names: Collection[str]) -> dict[str, str]:
 
 
 def match(wanted: str, names: Collection[str]) -> list[str]:
-    """The columns that a user means by a name, a group, a pattern such as `joint_*`, or a list with commas."""
+    """The columns meant by a name, a group, a pattern such as `joint_*`, or a list with commas."""
     if found := _spellings(wanted, names):
         return found
     plain = _plain(wanted)

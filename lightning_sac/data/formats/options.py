@@ -26,7 +26,7 @@ def option(name: str) -> str:
 
 
 class UnnamedColumns(UsageError):
-    """A table whose columns the user has to choose. `suggested` are the read options that its names hint at."""
+    """A table whose columns the user has to choose. Its names hint at the `suggested` read options."""
 
     def __init__(self, message: str, suggested: dict[str, Any] | None = None) -> None:
         super().__init__(message)

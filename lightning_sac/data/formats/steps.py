@@ -30,7 +30,8 @@ def action_names(path: str | Path, columns: dict[str, Column], options: ReadOpti
     ]
     require(
         names,
-        f"{path} has no array of actions. Its arrays are: {listing(columns)}. Name it with {option('action')}.",
+        f"{path} has no array of actions. Its arrays are: {listing(columns)}. "
+        f"Name it with {option('action')}.",
     )
     return names
 
@@ -144,8 +145,8 @@ def _flag_name(path: str | Path, role: str, columns: dict[str, Column], options:
         return role_name(NAMES[role], columns) or NAMES[role][0]
     if len(found := match(wanted, columns)) != 1:
         raise UsageError(
-            f"{path} has no column `{wanted}` of numbers. Its columns are: {listing(columns)}. Name the right "
-            f"one with {option(setting)}."
+            f"{path} has no column `{wanted}` of numbers. Its columns are: {listing(columns)}. "
+            f"Name the right one with {option(setting)}."
         )
     return found[0]
 

@@ -58,7 +58,7 @@ def open_source(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
             missing[key] = str(error).removesuffix(".")
     ends = _column(zarr, store, root + EPISODE_ENDS, path)
 
-    roles = {name for choices in NAMES.values() for name in choices} - {"state", "next_state"}
+    roles: set[Any] = {name for choices in NAMES.values() for name in choices} - {"state", "next_state"}
     roles |= {*as_list(options.action), options.reward, options.terminated, options.truncated}
     if fault := next((missing[key] for key in missing if key in roles), None):
         raise UsageError(f"{fault}.")

@@ -52,7 +52,7 @@ class ReplayBuffer:
 
     @classmethod
     def load(cls, source: Any, *, device: torch.device | str = "cpu", **options: Any) -> "ReplayBuffer":
-        """Read a path, a Minari id, a Hugging Face id, a DataFrame, or several as one. docs/formats.md has the options."""
+        """Read a path, a Minari or Hugging Face id, a DataFrame, or several as one. See docs/formats.md."""
         buffer = cls(device=device)
         buffer._read_options = as_group(formats.ReadOptions, options, "ReplayBuffer.load")
         recording = fleet.read(source, buffer._read_options)

@@ -1,4 +1,4 @@
-"""One data set for each client. Observations are (row, episode, noise), with the rows counted over the fleet."""
+"""One data set for each client. Observations are (row, episode, noise), with rows counted over all."""
 
 import json
 from dataclasses import replace

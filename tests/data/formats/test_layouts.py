@@ -1,4 +1,4 @@
-"""Layouts that store each episode apart. Each is written here as its recorder does, and compared step by step."""
+"""Layouts that store each episode apart. Each is written here as its recorder writes it."""
 
 import io
 import json

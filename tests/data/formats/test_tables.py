@@ -240,3 +240,9 @@ def test_inspect_suggests_options_that_work(capsys):
     assert steps("log.h5", **dict.fromkeys(OPTIONS)) == STEPS
     with pytest.raises(UsageError, match=r"may fit: --data.read.keys"):
         formats.read("log.csv")
+
+
+def test_a_workbook_may_mix_whole_numbers_with_text_that_has_decimal_commas():
+    cells = {"obs_0": ["1,5", 2.0, "3,25"], "action": [0.1, 0.2, 0.3], "terminated": [0, 0, 1]}
+    pd.DataFrame(cells).to_excel("log.xlsx", index=False)
+    assert formats.read("log.xlsx").observations["observation"][:3, 0].tolist() == [1.5, 2, 3.25]

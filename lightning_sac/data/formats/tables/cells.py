@@ -116,8 +116,9 @@ class Cells:
             grouped = pc.all(pc.match_substring_regex(commas, GROUPED.replace("MARK", ","))).as_py()
             if grouped or pc.any(pc.match_substring(text, ".")).as_py():
                 raise UsageError(
-                    f"{self._place(name, pc.index(text, commas[0]).as_py())} holds {commas[0].as_py()[:40]!r}, and "
-                    f"the column does not show what its commas mean. Give the decimal mark with {option('decimal')}."
+                    f"{self._place(name, pc.index(text, commas[0]).as_py())} holds "
+                    f"{commas[0].as_py()[:40]!r}, and the column does not show what its commas mean. "
+                    f"Give the decimal mark with {option('decimal')}."
                 )
         return _parsed(pc.replace_substring(text, ",", "."))
 

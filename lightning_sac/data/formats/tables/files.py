@@ -64,7 +64,8 @@ def _read_text(path: Path, encoding: str) -> pa.Table:
     """As numbers if the file is regular, and else as cells of text."""
     duckdb = import_extra("duckdb", "tables")
     with duckdb.connect(config=OFFLINE) as connection:
-        connection.execute("SET enable_progress_bar = false")
+        with suppress(duckdb.InvalidInputException):  # A notebook without ipywidgets has no bar to turn off.
+            connection.execute("SET enable_progress_bar = false")
 
         def read(settings: str) -> pa.Table:
             query = f"FROM read_csv(?, encoding = ?, comment = '', hive_partitioning = false, {settings})"
@@ -102,13 +103,19 @@ def _read_sheet(path: Path, wanted: str | None) -> pa.Table:
     chosen = wanted or max(sheets, key=lambda name: sheets[name].height * sheets[name].width)
     if wanted is None and (others := [name for name in sheets if name != chosen and sheets[name].height]):
         warnings.warn(
-            f"Of {path}, the sheet `{chosen}` is read, and not {listing(others)}. Choose with {option('sheet')}.",
+            f"Of {path}, the sheet `{chosen}` is read, and not {listing(others)}. "
+            f"Choose with {option('sheet')}.",
             stacklevel=2,
         )
     columns = [
-        pa.array(map(str, cells), pa.string()) for cells in zip(*sheets[chosen].to_python(), strict=True)
+        pa.array(map(_as_text, cells), pa.string()) for cells in zip(*sheets[chosen].to_python(), strict=True)
     ]
     return _below_header(pa.table(columns, names=[""] * len(columns)), path, ragged=False)
+
+
+def _as_text(cell: Any) -> str:
+    """A whole number gets no point, which would contradict the decimal commas of text cells beside it."""
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
 def _below_header(grid: pa.Table, path: Path, ragged: bool) -> pa.Table:

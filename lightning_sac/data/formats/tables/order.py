@@ -33,8 +33,8 @@ def in_order(
         order = np.lexsort((group,) if step is None else (step, group))
         if guessed and (order != np.argsort(group, kind="stable")).any():
             warnings.warn(
-                f"The rows of {cells.where} are sorted by `{step_name}`. To confirm that or to choose another "
-                f"column, set {option('step')}.",
+                f"The rows of {cells.where} are sorted by `{step_name}`. To confirm that or to choose "
+                f"another column, set {option('step')}.",
                 stacklevel=2,
             )
         cells, group, step = cells.take(order), group[order], None if step is None else step[order]
@@ -54,8 +54,9 @@ def in_order(
     gaps = np.flatnonzero(absent := same & (advance >= 2) & counts)
     if len(gaps):
         warnings.warn(
-            f"{cells.where}: steps are absent in {len(gaps):,} places, such as after row {cells.index[gaps[0]] + 1} "
-            f"below the header, where `{step_name}` goes from {step[gaps[0]]:.0f} to {step[gaps[0] + 1]:.0f}. No "
+            f"{cells.where}: steps are absent in {len(gaps):,} places, such as after row "
+            f"{cells.index[gaps[0]] + 1} below the header, where `{step_name}` goes from "
+            f"{step[gaps[0]]:.0f} to {step[gaps[0] + 1]:.0f}. No "
             "transition crosses such a gap.",
             stacklevel=2,
         )
@@ -67,7 +68,7 @@ def _starts_again(step: np.ndarray) -> bool:
 
 
 def _episodes(cells: Cells, names: list[str]) -> np.ndarray:
-    """One column of whole numbers gives them as they are. Other labels are numbered in their natural order."""
+    """One column of whole numbers is taken as it is. Other labels are numbered in their natural order."""
     values = None
     if len(names) == 1 and cells.holds_numbers(names[0]):
         with suppress(UsageError):  # Not every label is a number.

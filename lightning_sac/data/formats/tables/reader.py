@@ -26,7 +26,7 @@ def open_file(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset
     return _open(files.read_file(path, options), str(path), options, typed)
 
 
-def open_frame(frame: Any, options: ReadOptions) -> OpenDataset:
+def open_frame(frame: Any, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     source = _open(files.read_frame(frame, "The DataFrame"), "The DataFrame", options, typed=True)
     return replace(source, files=[]).described(format="memory")
 
@@ -68,7 +68,7 @@ def _open(table: pa.Table, where: str, options: ReadOptions, typed: bool) -> Ope
 
 
 def _ends_with_observations(cells: Cells, roles: Roles, episode: np.ndarray) -> bool:
-    """Whether each episode's last row has no action and no reward, and so only holds the final observation."""
+    """Whether each episode's last row has no action and no reward, and only holds the final observation."""
     last = np.flatnonzero(last_rows(episode))
     empty = (cells.is_empty(name, last).all() for name in [*roles.action, *roles.reward])
     return bool(roles.action) and len(last) < len(episode) and all(empty)

@@ -18,7 +18,8 @@ EPISODE_NAMES = [
 ]
 STEP_NAMES = ("step", "step_index", "step_id", "timestep", "time_step", "frame_index", "timestamp", "time")
 HINTS = {
-    "action": r"(a|u|act|action|cmd|command|ctrl|control|torque|throttle)([\W_\d].*)?|steer.*|.*[\W_](cmd|action)",
+    "action": r"(a|u|act|action|cmd|command|ctrl|control|torque|throttle)([\W_\d].*)?"
+    r"|steer.*|.*[\W_](cmd|action)",
     "reward": r"r|.*reward.*",
     "step": r"t|tick|frame|(step|time)[\W_].*",
     "episode": r".*(episode|session|trial).*",

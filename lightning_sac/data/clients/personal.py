@@ -1,0 +1,35 @@
+"""Telling the networks whose row it is, so that their first layers learn a bias for each client."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_sac.core.spec import CLIENT_KEY, DataSpec, Feature
+from lightning_sac.data.clients.splits import Splits
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.formats.parsing import listing
+from lightning_sac.errors import require
+
+NOBODY = -1
+"""For the public pool. Its one-hot vector is all zeros."""
+
+
+def with_clients(spec: DataSpec, names: Sequence[str]) -> DataSpec:
+    require(len({*names}) == len(names) > 1, f"personal needs two or more different clients, not {names}.")
+    number = Feature((1,), "discrete", [0.0], [len(names) - 1.0])
+    observations = dict(sorted((spec.observations | {CLIENT_KEY: number}).items()))
+    return replace(spec, observations=observations, clients=list(names))
+
+
+def with_client_numbers(recording: EpisodeTable, splits: Splits, names: Sequence[str]) -> EpisodeTable:
+    places = {name: number for number, name in enumerate(names)}
+    strangers = [client for client in splits.clients if str(client) not in places]
+    require(not strangers, f"personal has the clients {listing(names)}, and not {listing(strangers)}.")
+    numbers = np.full(len(next(iter(recording.observations.values()))), NOBODY)
+    owned = [(places[str(client)], rows) for split in splits.rows.values() for client, rows in split.items()]
+    for number, rows in owned:  # A next observation may be in no split.
+        numbers[recording.successor[rows]] = number
+    for number, rows in owned:
+        numbers[rows] = number
+    return replace(recording, observations=recording.observations | {CLIENT_KEY: numbers[:, None]})

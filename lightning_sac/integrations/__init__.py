@@ -1,0 +1,1 @@
+"""Running on other projects' runtimes. Each needs an extra."""

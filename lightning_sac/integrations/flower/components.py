@@ -1,0 +1,60 @@
+"""The `ServerApp` and the `ClientApp`."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid, ServerApp
+
+from lightning_sac.core.options import as_group
+from lightning_sac.datamodule import ReplayDataModule
+from lightning_sac.integrations.flower import messages
+from lightning_sac.integrations.flower.server import Server
+from lightning_sac.integrations.flower.settings import RunSettings
+from lightning_sac.integrations.flower.site import Site
+from lightning_sac.module import SAC
+
+Answer = tuple[dict[str, Any], dict[str, Any] | None]
+
+
+class Apps(NamedTuple):
+    server: ServerApp
+    client: ClientApp
+
+
+def apps(model: Callable[..., SAC] = SAC, data: Callable[..., ReplayDataModule] = ReplayDataModule) -> Apps:
+    """The two components of a Flower app.
+
+    Args:
+        model: Makes the model: `SAC`, a subclass, or a `functools.partial` of one with your settings.
+        data: Likewise for the data module. Each site adds its own `dataset`.
+    """
+    server, client = ServerApp(), ClientApp()
+
+    @server.main()
+    def main(grid: Grid, context: Context) -> None:
+        Server(grid, as_group(RunSettings, dict(context.run_config), "the run config"), model).run()
+
+    def answer(message: Message, context: Context) -> Message:
+        name = context.node_config.get("name", "The site")
+        try:
+            name = (site := Site.of(context.node_config, model, data)).name
+            values, checkpoint = _work(site, message)
+            return Message(messages.pack(values | {"name": name}, checkpoint), reply_to=message)
+        except Exception as error:  # Its text may quote the logs, so Flower must not pass it on.
+            traceback.print_exc()
+            reason = f"{name} raised a {type(error).__name__}. Its own output has the message."
+            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+    for register in (client.query(), client.train()):
+        register(answer)
+    return Apps(server, client)
+
+
+def _work(site: Site, message: Message) -> Answer:
+    if message.metadata.message_type == messages.DESCRIBE:
+        return site.describe(), None
+    return site.train(*messages.unpack(message))

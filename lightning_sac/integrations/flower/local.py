@@ -1,0 +1,179 @@
+"""Writing the Flower app, and running it with a SuperLink and SuperNodes on this machine."""
+
+import json
+import os
+import pprint
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from lightning_sac.errors import TrainingError, require
+from lightning_sac.integrations.flower.settings import FINISHED, RunSettings
+
+HOST, START_SECONDS = "127.0.0.1", 120
+APP = '''"""Written by lightning-sac federate. For a subclass of your own, change the classes here."""
+
+from functools import partial
+
+from lightning_sac import SAC, ReplayDataModule
+from lightning_sac.integrations.flower import apps
+
+MODEL = {model}
+DATA = {data}
+
+components = apps(partial(SAC, **MODEL), partial(ReplayDataModule, **DATA))
+server = components.server
+client = components.client
+'''
+PROJECT = """[project]
+name = "lightning-sac-fleet"
+version = "1.0.0"
+description = "Federated Soft Actor-Critic"
+license = "Apache-2.0"
+
+[tool.flwr.app]
+publisher = "fleet"
+
+[tool.flwr.app.components]
+serverapp = "fleet_app:server"
+clientapp = "fleet_app:client"
+
+[tool.flwr.app.config]
+{config}
+"""
+CONNECTION = """[superlink]
+default = "here"
+
+[superlink.here]
+address = "{address}"
+insecure = true
+"""
+
+
+def write_app(folder: Path, model: dict[str, Any], data: dict[str, Any], settings: RunSettings) -> None:
+    """A folder for `flwr run`. `model` and `data` are arguments of `SAC` and `ReplayDataModule`."""
+    path = folder / "fleet_app.py"
+    ours = path.is_file() and path.read_text(encoding="utf-8").startswith(APP[:40])
+    require(ours or not any(folder.glob("*")), f"{folder} is not empty. Choose another folder for the app.")
+    folder.mkdir(parents=True, exist_ok=True)
+    literals = {"model": model, "data": data}
+    path.write_text(
+        APP.format(**{n: pprint.pformat(v, sort_dicts=False) for n, v in literals.items()}), encoding="utf-8"
+    )
+    config = "\n".join(
+        f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in asdict(settings).items()
+    )
+    (folder / "pyproject.toml").write_text(PROJECT.format(config=config), encoding="utf-8")
+
+
+class LocalFederation(ExitStack):
+    """Flower's own programs as child processes, on the loopback address. Leaving it stops them all.
+
+    Each writes its output to `folder/logs`.
+    """
+
+    def __init__(self, folder: Path, threads: int = 1) -> None:
+        super().__init__()
+        self.folder, self.port = folder.absolute(), _free_port()
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._environment = {"OMP_NUM_THREADS": str(threads), "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.5"}
+        self._environment |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"} | dict(
+            os.environ
+        )
+        self._environment |= {
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()])),
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def __enter__(self) -> Self:
+        (self.folder / "logs").mkdir(parents=True, exist_ok=True)
+        self.callback(lambda: [self.kill(name) for name in list(self.processes)])
+        return self
+
+    def start_link(self) -> None:
+        address = ["--host", HOST, "--port", str(self.port)]
+        self._start(
+            "superlink",
+            "flower-superlink",
+            "--insecure",
+            "--disable-runtime-dependency-installation",
+            *address,
+        )
+        deadline = time.monotonic() + START_SECONDS
+        while time.monotonic() < deadline and self.processes["superlink"].poll() is None:
+            with suppress(OSError), socket.create_connection((HOST, self.port), timeout=1):
+                return
+            time.sleep(0.2)
+        raise TrainingError(f"The SuperLink did not start. See {self.log_of('superlink')}.")
+
+    def start_site(self, name: str, data: dict[str, Any]) -> None:
+        """`data` are its own arguments of the data module."""
+        (path := self._home(f"site-{name}") / "data.yaml").write_text(json.dumps(data), encoding="utf-8")
+        node = {"name": name, "data": str(path)}
+        # As a file, since Flower's inline form cannot hold every path.
+        config = path.with_name("node.toml")
+        config.write_text(
+            "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in node.items()), encoding="utf-8"
+        )
+        addresses = ["--superlink", f"{HOST}:{self.port}", "--host", HOST, "--port", str(_free_port())]
+        self._start(
+            f"site-{name}", "flower-supernode", "--insecure", *addresses, "--node-config", str(config)
+        )
+
+    def start_run(self, app: Path) -> None:
+        link = CONNECTION.format(address=f"{HOST}:{self.port}")
+        (self._home("server") / "config.toml").write_text(link, encoding="utf-8")
+        (self.folder / FINISHED).unlink(missing_ok=True)
+        self.log_of("server").unlink(missing_ok=True)
+        self._start("server", "flwr", "run", str(app.absolute()), "here", "--stream")
+
+    def wait(self, show: Callable[[str], Any] = print) -> None:
+        """Until the run has ended, showing what the server says."""
+        with self.log_of("server").open(encoding="utf-8", errors="replace") as said:
+            running = True
+            while running:
+                time.sleep(0.5)
+                running = all(self.processes[name].poll() is None for name in ("server", "superlink"))
+                for line in said.readlines():
+                    show(line.rstrip())
+        if not (self.folder / FINISHED).exists():
+            raise TrainingError(
+                f"The federated run failed. Each process has its output in {self.folder / 'logs'}."
+            )
+
+    def kill(self, name: str) -> None:
+        """A process with all that it has started: `superlink`, `server` or `site-NAME`."""
+        process = self.processes.pop(name)
+        with suppress(psutil.NoSuchProcess):
+            for own in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    own.kill()
+        process.wait()
+
+    def log_of(self, name: str) -> Path:
+        return self.folder / "logs" / f"{name}.log"
+
+    def _home(self, name: str) -> Path:
+        (home := self.folder / ".flower" / name).mkdir(parents=True, exist_ok=True)
+        return home
+
+    def _start(self, name: str, *command: str) -> None:
+        environment = self._environment | {"FLWR_HOME": str(self._home(name))}
+        with self.log_of(name).open("ab") as output:
+            self.processes[name] = subprocess.Popen(
+                command, stdout=output, stderr=subprocess.STDOUT, env=environment
+            )
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return probe.getsockname()[1]
