@@ -99,7 +99,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         *,
         index_dir: str | Path | None = None,
         clients: list[int | str] | None = None,
-        personal: bool | list[str] = False,
+        personal: bool | list[int | str] = False,
         batch_size: int = 128,
         num_envs: int = 1,
         random_steps: int | None = None,

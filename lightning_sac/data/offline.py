@@ -46,6 +46,7 @@ class OfflineData:
 
     Attributes:
         clients: All clients of all ranks.
+        columns: The names of those that were joined into each key, and into the action.
         share: The probability that a row drawn by the sampling rule is one of this rank's.
     """
 
@@ -65,6 +66,7 @@ class OfflineData:
         With `others`, `recording` is a part of the data, and `ranks` are those that have this part.
         """
         self.counts = _added(others.counts, list(recording.metadata.clients)) if others else splits.counts()
+        self.columns = recording.metadata.joined
         self.clients, self.sampling = clients_in(self.counts), sampling
         self._all_ranks = others.ranks if others else DistributedContext()
         training = np.unique(np.concatenate([splits.joined("train"), splits.public]))

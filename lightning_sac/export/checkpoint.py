@@ -21,7 +21,7 @@ from lightning_sac.core.parts import describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.runs import BEST, LAST, LOGS, newest_run
-from lightning_sac.settings import RESOLVED, Settings
+from lightning_sac.settings import BASE_SIZES, RESOLVED, Settings
 from lightning_sac.utils import remote
 
 VERSION = 3
@@ -83,6 +83,8 @@ class Header:
         """From stored values, which are checked. Settings that their version lacked get their defaults."""
         settings, subclass = dict(values["settings"]), values.get("subclass")
         settings.setdefault("base", {"kind": "none"})
+        if isinstance(settings["base"], dict) and settings["base"].get("kind") in [*BASE_SIZES]:
+            settings = merge({"base": {"noise": 0.0}}, settings)
         if values["version"] == 1:
             settings = merge(ABSENT_FROM_VERSION_1, settings)
         settings = to_plain(as_group(Settings, settings, "model", stored=True))

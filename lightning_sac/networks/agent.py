@@ -85,6 +85,7 @@ class PolicyNetwork(nn.Module):
             return FittedBase(self.normalizer, encoder, spec, base)
         if base.policy is None:
             return None
+        require(not spec.clients, "A personal model cannot correct base.policy. Leave out one of the two.")
         require(self.cameras is None, "base.policy needs the images, which a frozen backbone does not keep.")
         if not base.saved:
             return ControllerBase(spec, base)

@@ -46,6 +46,11 @@ class GivenBase:
             self.policy = _load(settings.policy)
         header = self.policy._header
         require(
+            not header.spec.clients,
+            "A personal model cannot be stored in another. Give one client's policy as a function: "
+            "lambda observation: policy(observation).",
+        )
+        require(
             not self.policy.metadata.get("own_policy")
             and not isinstance(self.policy._network.base, ControllerBase),
             "base.policy has code of its own, so it cannot be stored in another model. Give it as a "

@@ -1,6 +1,7 @@
 """A data module's data set during one stage: read, split among clients and ranks, and described."""
 
 import logging
+import warnings
 from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
@@ -10,13 +11,13 @@ import numpy as np
 import torch
 
 from lightning_sac.core.distributed import DistributedContext
-from lightning_sac.core.spec import DataSpec, state_keys
+from lightning_sac.core.spec import CLIENT_KEY, DataSpec, state_keys
 from lightning_sac.data import formats
 from lightning_sac.data.action_spec import check_actions
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.clients.origin import warn_of_other_data
 from lightning_sac.data.clients.owners import on_all_ranks, read_own
-from lightning_sac.data.clients.personal import with_client_numbers, with_clients
+from lightning_sac.data.clients.personal import NOBODY, with_client_numbers, with_clients
 from lightning_sac.data.clients.pooling import pool_specs
 from lightning_sac.data.clients.splits import Splits, by_data_set, describe_counts, load_splits
 from lightning_sac.data.datasets import read_dataset
@@ -85,7 +86,16 @@ class Logs:
         recording = conform(self.recording, spec)
         if not spec.clients:
             return recording
-        return on_all_ranks(self.holders, lambda: with_client_numbers(recording, self.splits, spec.clients))
+        recording = on_all_ranks(
+            self.holders, partial(with_client_numbers, recording, self.splits, spec.clients)
+        )
+        unowned = (recording.observations[CLIENT_KEY][: recording.num_rows] == NOBODY).sum()
+        if unowned and self.stage == "predict":
+            warnings.warn(
+                f"{unowned:,} rows belong to no chosen client, so no client's policy predicts them.",
+                stacklevel=2,
+            )
+        return recording
 
     def to_sample(self, spec: DataSpec, device: torch.device) -> OfflineData:
         data, recording = self.data, self.conformed(spec)

@@ -31,7 +31,7 @@ TYPES: dict[str, Any] = {
     **{"read": ReadOptions, "sampling": SamplingSettings, "buffer": BufferSettings, "gym": GymSettings},
     "dataset": str | list[str | dict[str, Any]] | dict[str, str | dict[str, Any]] | None,
     "clients": list[int | str] | None,
-    "personal": bool | list[str],
+    "personal": bool | list[int | str],
     "image_size": int | list[int] | None,
     "extras": list[str] | None,
     "transforms": list[dict[str, Any]] | None,

@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,12 +16,14 @@ pytest.importorskip("flwr")
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.cli import main
+from lightning_sac.data.clients.pooling import pool_specs
 from lightning_sac.integrations.flower import components, messages
 from lightning_sac.integrations.flower.averaging import average
 from lightning_sac.integrations.flower.local import LocalFederation, write_app
 from lightning_sac.integrations.flower.server import Server, _checked
 from lightning_sac.integrations.flower.settings import RunSettings
 from lightning_sac.integrations.flower.site import Site
+from tests.bases.support import SPEC
 from tests.toys import differing, fit, logs, tiny_settings, weights
 
 SETTINGS = tiny_settings(actor={"norm": "layer"}, critic={"norm": "layer"}, base={"width": 8})
@@ -121,6 +124,37 @@ def test_sites_that_disagree_are_both_named(sites):
     other.save("other.h5")
     with pytest.raises(UsageError, match=r"small.*other"):
         DirectServer(["small.h5", "other.h5"]).run()
+
+
+def test_columns_in_another_order_are_refused_also_from_a_site_that_comes_late():
+    for name, header in (
+        ("a", "cmd_left,cmd_right"),
+        ("b", "cmd_left,cmd_right"),
+        ("c", "cmd_right,cmd_left"),
+    ):
+        Path(f"{name}.csv").write_text(f"obs_0,{header},reward,terminated\n0.5,0,1,1,0\n1.5,1,0,2,1\n")
+
+    def run(names, **settings):
+        server = DirectServer([f"{name}.csv" for name in names], **settings)
+        server.sites = [
+            replace(s, arguments=s.arguments | {"read": {"action": "cmd_*"}}) for s in server.sites
+        ]
+        server.run()
+
+    with pytest.raises(UsageError, match=r"order of the columns.*a has.*c has"):
+        run("ac")
+    run("ab", rounds=1)
+    with pytest.raises(UsageError, match="order of the columns"):
+        run("c")
+
+
+def test_actions_outside_the_bounds_that_another_site_declares_are_refused():
+    declared = replace(SPEC, bounds_from="metadata")
+    narrow, wide = (replace(SPEC, bounds_from="data", action_high=[high]) for high in (0.5, 2.0))
+    pooled = pool_specs({"a": narrow, "b": declared})
+    assert (pooled.action_high, pooled.bounds_from) == ([1], "metadata")
+    with pytest.raises(UsageError, match=r"b has actions.*that a declares"):
+        pool_specs({"a": declared, "b": wide})
 
 
 def test_an_update_that_is_not_finite_is_left_out(sites):

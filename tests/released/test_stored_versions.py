@@ -85,4 +85,5 @@ def test_a_model_with_a_base_acts_and_resumes(kind, tmp_path):
     policy = Policy.load(path)
     actions = [float(value) for _ in range(3) for value in policy(answers["observation"])]
     assert actions == pytest.approx(answers[kind], abs=1e-5)
+    assert SAC.load_from_checkpoint(path).settings.base.noise == (None if kind == "saved" else 0)
     assert fit(SAC(), ReplayDataModule(logs()), tmp_path, steps=32, ckpt_path=path).global_step == 32

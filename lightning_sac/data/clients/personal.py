@@ -12,7 +12,7 @@ from lightning_sac.data.formats.parsing import listing
 from lightning_sac.errors import require
 
 NOBODY = -1
-"""For the public pool. Its one-hot vector is all zeros."""
+"""For the public pool, and for a client that is only held out. Its one-hot vector is all zeros."""
 
 
 def with_clients(spec: DataSpec, names: Sequence[str]) -> DataSpec:
@@ -24,10 +24,14 @@ def with_clients(spec: DataSpec, names: Sequence[str]) -> DataSpec:
 
 def with_client_numbers(recording: EpisodeTable, splits: Splits, names: Sequence[str]) -> EpisodeTable:
     places = {name: number for number, name in enumerate(names)}
-    strangers = [client for client in splits.clients if str(client) not in places]
+    strangers = [client for client in splits.rows["train"] if str(client) not in places]
     require(not strangers, f"personal has the clients {listing(names)}, and not {listing(strangers)}.")
     numbers = np.full(len(next(iter(recording.observations.values()))), NOBODY)
-    owned = [(places[str(client)], rows) for split in splits.rows.values() for client, rows in split.items()]
+    owned = [
+        (places.get(str(client), NOBODY), rows)
+        for split in splits.rows.values()
+        for client, rows in split.items()
+    ]
     for number, rows in owned:  # A next observation may be in no split.
         numbers[recording.successor[rows]] = number
     for number, rows in owned:

@@ -28,6 +28,9 @@ def pool_specs(specs: dict[str, DataSpec]) -> DataSpec:
             f"The clients differ in their action bounds: {one} has {a.action_low} to {a.action_high}, and "
             f"{other} has {b.action_low} to {b.action_high}. Give them the same action_low and action_high.",
         )
+    if declared:
+        name, first = next(iter(declared.items()))
+        _require_within(first, name, specs)
     rows = np.array([spec.logged_rows for spec in parts], float)
     weights = rows / rows.sum() if rows.any() else np.full(len(rows), 1 / len(rows))
     return replace(
@@ -41,6 +44,30 @@ def pool_specs(specs: dict[str, DataSpec]) -> DataSpec:
         logged_rows=int(rows.sum()),
         smooth=bool(weights @ [spec.smooth for spec in parts] > 0.5),
     )
+
+
+def require_same_order(columns: dict[str, dict[str, list[str]]]) -> None:
+    """`columns` has each client's `Metadata.joined`. A pattern takes columns in the order of each file."""
+    seen: dict[tuple[str, frozenset[str]], tuple[str, list[str]]] = {}
+    for client, keys in columns.items():
+        for key, names in keys.items():
+            plain = [name.casefold() for name in names]
+            other, theirs = seen.setdefault((key, frozenset(plain)), (client, plain))
+            require(
+                plain == theirs,
+                f"The clients differ in the order of the columns in `{key}`: {other} has {theirs}, and "
+                f"{client} has {plain}. Name each column, in place of a pattern.",
+            )
+
+
+def _require_within(bounded: DataSpec, name: str, specs: dict[str, DataSpec]) -> None:
+    for other, spec in specs.items():
+        excess = np.subtract([bounded.action_low, spec.action_high], [spec.action_low, bounded.action_high])
+        require(
+            excess.max() < 1e-5,
+            f"{other} has actions from {spec.action_low} to {spec.action_high}, outside the bounds that "
+            f"{name} declares. Give them the same action_low and action_high.",
+        )
 
 
 def _layout(spec: DataSpec) -> dict[str, object]:

@@ -16,7 +16,7 @@ from typing import Any, Self
 import psutil
 
 from lightning_sac.errors import TrainingError, require
-from lightning_sac.integrations.flower.settings import FINISHED, RunSettings
+from lightning_sac.integrations.flower.settings import CHECKPOINT, FINISHED, RunSettings
 
 HOST, START_SECONDS = "127.0.0.1", 120
 APP = '''"""Written by lightning-sac federate. For a subclass of your own, change the classes here."""
@@ -145,6 +145,7 @@ class LocalFederation(ExitStack):
                 running = all(self.processes[name].poll() is None for name in ("server", "superlink"))
                 for line in said.readlines():
                     show(line.rstrip())
+                self._require_all_sites()
         if not (self.folder / FINISHED).exists():
             raise TrainingError(
                 f"The federated run failed. Each process has its output in {self.folder / 'logs'}."
@@ -161,6 +162,14 @@ class LocalFederation(ExitStack):
 
     def log_of(self, name: str) -> Path:
         return self.folder / "logs" / f"{name}.log"
+
+    def _require_all_sites(self) -> None:
+        """Before the first round, the server would wait for a missing one for good."""
+        if (self.folder / CHECKPOINT).exists():
+            return
+        for name, process in self.processes.items():
+            if name.startswith("site-") and process.poll() is not None:
+                raise TrainingError(f"A SuperNode ended before the first round. See {self.log_of(name)}.")
 
     def _home(self, name: str) -> Path:
         (home := self.folder / ".flower" / name).mkdir(parents=True, exist_ok=True)

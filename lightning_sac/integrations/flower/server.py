@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from logging import INFO, WARNING
+from operator import or_
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from lightning_sac.core.batch import RewardSummary
 from lightning_sac.core.options import validated
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.clients.personal import with_clients
-from lightning_sac.data.clients.pooling import pool_specs
+from lightning_sac.data.clients.pooling import pool_specs, require_same_order
 from lightning_sac.data.formats.parsing import numeric_order
 from lightning_sac.data.statistics import combine
 from lightning_sac.errors import TrainingError, UsageError, require
@@ -34,6 +35,10 @@ from lightning_sac.utils.files import atomic_write
 KEY, VERSION = "flower", 1
 """The entry that the server adds to its checkpoint, and the version of that."""
 POLL_SECONDS = 0.5
+NO_BOUNDS = (
+    "The action bounds are the range of these sites' logs, so a site with larger actions cannot join later. "
+    "To allow that, start anew with action_low and action_high."
+)
 
 
 class Reply(NamedTuple):
@@ -69,6 +74,13 @@ class Server:
         spec = pool_specs(
             {name: DataSpec.from_plain(reply.values["spec"]) for name, reply in replies.items()}
         )
+        columns = {
+            name: validated(dict[str, list[str]], r.values["columns"], "columns")
+            for name, r in replies.items()
+        }
+        require_same_order(columns)
+        if spec.bounds_from == "data":
+            log(WARNING, NO_BOUNDS)
         if self.settings.personal:
             spec = with_clients(spec, sorted(replies, key=numeric_order))
         summaries = (validated(list[float], reply.values["rewards"], "rewards") for reply in replies.values())
@@ -80,7 +92,12 @@ class Server:
             f"A round has {self.settings.updates} updates, so federation.every must be that, or be left out.",
         )
         log(INFO, f"{', '.join(replies)} have agreed on the statistics of {spec.logged_rows:,} transitions.")
-        state = {"version": VERSION, "round": 0, "rewards": list(rewards)}
+        state = {
+            "version": VERSION,
+            "round": 0,
+            "rewards": list(rewards),
+            "columns": reduce(or_, columns.values()),
+        }
         return {"state_dict": model.state_dict(), KEY: state}
 
     def _resume(self) -> dict[str, Any]:
@@ -92,7 +109,10 @@ class Server:
         self.model().load_state_dict(shared["state_dict"])  # It raises if the networks differ.
         personal = bool(Header.of(shared["state_dict"]).spec.clients)
         require(personal == self.settings.personal, f"{path} has personal set to {personal}. Keep that.")
-        log(INFO, f"Resuming after round {shared[KEY]['round']}.")
+        if (done := shared[KEY]["round"]) >= self.settings.rounds:
+            log(WARNING, f"{path} has had {done} rounds, so nothing is trained. Change rounds or output.")
+            return shared
+        log(INFO, f"Resuming after round {done}.")
         self._wait_for(self.settings.sites, self.settings.patience)
         return shared
 
@@ -101,6 +121,7 @@ class Server:
         steps = shared.get("global_step", 0) + self.settings.updates
         sent = {name: value for name, value in shared.items() if name != KEY}
         order = {"steps": steps, "seed": self.settings.seed, "rewards": state["rewards"]}
+        order["columns"] = state["columns"]
         replies = self._ask(messages.TRAIN, order, sent)
         rows = {name: reply.values["rows"] for name, reply in replies.items()}
         mean = average([reply.checkpoint for reply in replies.values()], list(rows.values()))

@@ -14,6 +14,7 @@ from lightning_sac.core.batch import Batch, RewardSummary
 from lightning_sac.core.config_text import read_options, untyped
 from lightning_sac.core.options import merge
 from lightning_sac.core.outliers import TrimmedSummary
+from lightning_sac.data.clients.pooling import require_same_order
 from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import require
@@ -68,6 +69,7 @@ class Site:
         assert data._offline is not None
         return {
             "spec": data.spec,
+            "columns": data._offline.columns,
             "rewards": list(data._offline.reward_summary(self.model().settings.discount)),
         }
 
@@ -80,6 +82,8 @@ class Site:
             trainer.fit(model, datamodule=data, ckpt_path=path if "global_step" in shared else None)
             trainer.save_checkpoint(path, weights_only=False)
             update = shared_part(read_checkpoint(path))
+        assert data._offline is not None
+        require_same_order({"the fleet": order["columns"], "this site": data._offline.columns})
         losses = {name: float(value) for name, value in model.last_metrics.items() if name.endswith("_loss")}
         return {"rows": data.spec.logged_rows, "losses": losses}, update
 
@@ -103,9 +107,13 @@ class Site:
             for name, value in getattr(self.data, "keywords", {}).items()
             if name in self.arguments
         }
-        data = self.data(**merge(common, self.arguments) | agreed)
+        # A site need not have the simulator.
+        data = self.data(**merge(common, self.arguments) | agreed | {"eval_env": None})
         require(data.env is None, "Sites learn from their logs. Leave out env.")
-        data.eval_env = None  # A site need not have the simulator.
+        require(
+            not (data.personal and data.index_dir),
+            "With personal, a site is one client. Leave out index_dir.",
+        )
         return data
 
 

@@ -18,7 +18,7 @@ from lightning_sac.data.formats.tables import files
 from lightning_sac.data.formats.tables.cells import Cells
 from lightning_sac.data.formats.tables.order import in_order
 from lightning_sac.data.formats.tables.roles import Roles
-from lightning_sac.errors import UsageError, require
+from lightning_sac.errors import UsageError, import_extra, require
 
 
 def open_file(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
@@ -33,6 +33,8 @@ def open_frame(frame: Any, options: ReadOptions, stack: ExitStack) -> OpenDatase
 
 def has_actions(path: Path, options: ReadOptions) -> bool:
     """Whether a table may be a log at all."""
+    if path.suffix.lower() not in PARQUET_SUFFIXES:
+        import_extra("duckdb", "tables")  # Or its absence would pass for a table without actions.
     try:
         return bool(Roles.of(Cells.of(files.read_file(path, options), str(path), None), options).action)
     except UsageError:

@@ -87,6 +87,8 @@ class Roles:
         after |= {before[key]: name for key, name in later.items() if key in before}
         after = {stem: name for stem, name in after.items() if name not in wanted}
         observations = [name for name in before.values() if name not in after.values()]
+        if (keys or observations) and after.keys().isdisjoint(keys or observations):
+            after = {}  # Such as `next_waypoint`, if `waypoint` is no observation.
         return Roles(numeric, observations, after, action, reward, flags, episode, next(iter(steps), None))
 
     def require_complete(self, where: str, options: ReadOptions) -> None:
