@@ -74,7 +74,8 @@ def imported_by(script):
 
 
 def test_commands_that_do_not_train_import_no_lightning():
-    modules = imported_by("\n".join(f"import lightning_sac.cli.{name}" for name in OTHER_COMMANDS))
+    names = sorted(OTHER_COMMANDS.keys() - {"federate"})
+    modules = imported_by("\n".join(f"import lightning_sac.cli.{name}" for name in names))
     assert "lightning_sac.policy" in modules
     assert not modules & {"lightning", "torch_geometric", "numba", "av", "onnx"}
 

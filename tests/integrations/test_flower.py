@@ -26,7 +26,9 @@ from lightning_sac.integrations.flower.site import Site
 from tests.bases.support import SPEC
 from tests.toys import differing, fit, logs, tiny_settings, weights
 
-SETTINGS = tiny_settings(actor={"norm": "layer"}, critic={"norm": "layer"}, base={"width": 8})
+SETTINGS = tiny_settings(
+    actor={"norm": "layer"}, critic={"norm": "layer"}, base={"width": 8}, backend="eager"
+)
 MODEL = partial(SAC, **SETTINGS)
 STORED = Path(__file__).parents[1] / "released" / "version_3" / "flower"
 

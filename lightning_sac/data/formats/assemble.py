@@ -140,7 +140,9 @@ def _warn_of_common_length(source: OpenDataset) -> None:
     ends = np.flatnonzero(last_rows(source.episode))
     lengths = np.diff(ends, prepend=-1)
     values, counts = np.unique(lengths[source.terminated[ends]], return_counts=True)
-    piled = len(values) and values[-1] == lengths.max() and counts[-1] > counts[:-1].max(initial=1)
+    if not len(values) or lengths.max() == 1:  # Episodes of one step are a bandit's.
+        return
+    piled = values[-1] == lengths.max() and counts[-1] > counts[:-1].max(initial=1)
     if piled and not source.truncated.any() and source.terminated[ends[lengths == values[-1]]].all():
         warnings.warn(
             f"In {source.metadata.source}, {counts[-1]:,} of {len(ends):,} episodes are marked "

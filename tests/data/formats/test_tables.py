@@ -243,11 +243,18 @@ def test_inspect_suggests_options_that_work(capsys):
 
 
 def test_a_workbook_may_mix_whole_numbers_with_text_that_has_decimal_commas():
-    cells = {"obs_0": ["1,5", 2.0, "3,25"], "action": [0.1, 0.2, 0.3], "terminated": [0, 0, 1]}
+    cells = {"obs_0": ["1,5", 2.0, "3,25"], "action": [0.1, 0.2, 0.3], "terminated": [0, 0, 1], "episode": 0}
     pd.DataFrame(cells).to_excel("log.xlsx", index=False)
     assert formats.read("log.xlsx").observations["observation"][:3, 0].tolist() == [1.5, 2, 3.25]
 
 
 def test_a_next_column_of_something_else_does_not_replace_the_next_rows():
-    cells = {"obs_0": [1.0, 2, 3], "action": 0.5, "terminated": [0, 0, 1], "waypoint": 1, "next_waypoint": 2}
+    cells = {
+        "obs_0": [1.0, 2, 3],
+        "action": 0.5,
+        "terminated": [0, 0, 1],
+        "episode": 0,
+        "waypoint": 1,
+        "next_waypoint": 2,
+    }
     assert formats.read(pd.DataFrame(cells)).successor.tolist() == [1, 2, 2]
