@@ -19,21 +19,20 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace an export that is there")
     options = parser.parse_args(argv)
     policy = load_policy(options)
-    outputs = {options.output: policy}
+    outputs, format = {options.output: policy}, options.format
     if policy.spec.clients:
-        outputs = _of_each_client(policy, Path(options.output), options.format)
+        format = format or "safetensors"
+        outputs = _of_each_client(policy, Path(options.output), format)
     for path, own in outputs.items():
-        own.export(
-            path, options.format or ("safetensors" if policy.spec.clients else None), options.overwrite
-        )
+        own.export(path, format, options.overwrite)
         print(f"Wrote {own} to {path}")
 
 
-def _of_each_client(policy: Policy, folder: Path, format: str | None) -> dict[Path, Policy]:
+def _of_each_client(policy: Policy, folder: Path, format: str) -> dict[Path, Policy]:
     require(
         not folder.suffix, "The model has a policy for each client. Name a folder and --format, or --client."
     )
-    suffix, clients = "" if format in (None, "safetensors") else f".{format}", policy.spec.clients
+    suffix, clients = "" if format == "safetensors" else f".{format}", policy.spec.clients
     for client in clients:  # The names are from a stored file.
         require(
             client not in ("", "..") and Path(client).name == client,

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY, is_image, short_key
+from lightning_sac.data.clients.pooling import require_same_order
 from lightning_sac.data.clients.splits import Client
 from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, Metadata, last_rows
 from lightning_sac.data.formats import ReadOptions, cache
@@ -102,12 +102,7 @@ def agree(outlines: dict[Client, Outline], name: str, free_bounds: bool = False)
         lambda own: {name: _sides(shape) for name, shape in own.extras.items()},
         "Store them alike.",
     )
-    for key, names in {k: n for own in outlines.values() for k, n in own.metadata.joined.items()}.items():
-        common(
-            f"the order of the columns in `{key}`",
-            partial(_same_columns, key=key, names=names),
-            "Name each column, in place of a pattern.",
-        )
+    require_same_order({f"{c} ({own.metadata.source})": own.metadata.joined for c, own in outlines.items()})
     declared = {
         field: common(what, lambda own: getattr(own.metadata, field) or None, "Train on them apart.")  # noqa: B023
         for field, what in (
@@ -257,9 +252,3 @@ def _sides(shape: Shape) -> list[int]:
 def _bounds(outline: Outline) -> tuple[list[float], ...] | None:
     ends = outline.metadata.action_low, outline.metadata.action_high
     return None if None in ends else tuple(np.asarray(end, np.float32).tolist() for end in ends)
-
-
-def _same_columns(outline: Outline, key: str, names: list[str]) -> list[str] | None:
-    """The columns of a joined key, if they are those of `names` in any order."""
-    own = [name.casefold() for name in outline.metadata.joined.get(key, ())]
-    return own if sorted(own) == sorted(name.casefold() for name in names) else None
