@@ -12,9 +12,9 @@ import torch
 
 from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.class_paths import refuse_untrusted
-from lightning_sac.core.observations import Arrays, describe, example_batch, flatten, leading_shape
+from lightning_sac.core.observations import Arrays, example_batch, flatten, leading_shape
 from lightning_sac.core.options import NOT_STORED, as_group, merge
-from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.spec import DataSpec, describe
 from lightning_sac.core.stacks import ObservationStack
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export import graphs

@@ -10,9 +10,9 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning_sac.callbacks.graph_report import degree_statistics, picture
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.class_paths import note_classes
-from lightning_sac.core.observations import describe, name_of
+from lightning_sac.core.observations import name_of
 from lightning_sac.core.options import NOT_STORED, to_plain
-from lightning_sac.core.spec import Feature, mask_key
+from lightning_sac.core.spec import Feature, describe, mask_key
 from lightning_sac.data.map_style import as_batch
 from lightning_sac.errors import require
 from lightning_sac.networks.encoders.graph import GraphNetwork

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_sac.core.spec import BARE_KEY, Feature, height_axis, mask_key, short_key
+from lightning_sac.core.spec import BARE_KEY, Feature, describe, height_axis, mask_key, short_key
 from lightning_sac.errors import UsageError, require
 
 Arrays = dict[str, np.ndarray]
@@ -106,10 +106,6 @@ def example_batch(features: Mapping[str, Feature], size: int) -> Arrays:
         dtypes: dict[str, Any] = {"discrete": np.int64, "mask": bool}
         batch[key] = values.astype(np.uint8 if pixels else dtypes.get(feature.kind, np.float32))
     return batch
-
-
-def describe(features: Mapping[str, Feature]) -> str:
-    return ", ".join(f"{key} {feature.shape}" for key, feature in features.items())
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -1,6 +1,6 @@
 """All that the learner knows about the data, as plain values that are saved with it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 from pkgutil import resolve_name
@@ -245,6 +245,10 @@ def mask_key(key: str) -> str:
 def height_axis(shape: tuple[int, ...]) -> int:
     """Where an image's height is, counted from the end: -3 for `...HWC`, and -2 for `...HW`."""
     return -3 if len(shape) >= 3 and shape[-1] < min(shape[-3:-1]) else -2
+
+
+def describe(features: Mapping[str, Feature]) -> str:
+    return ", ".join(f"{key} {feature.shape}" for key, feature in features.items())
 
 
 def is_image(shape: tuple[int, ...], dtype: np.dtype) -> bool:

@@ -6,8 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_sac.core.observations import describe, match_keys, name_of, resize_images
-from lightning_sac.core.spec import GOAL_OFFSET, PREVIOUS_ACTIONS, DataSpec, Feature, height_axis, state_keys
+from lightning_sac.core.observations import match_keys, name_of, resize_images
+from lightning_sac.core.spec import (
+    GOAL_OFFSET,
+    PREVIOUS_ACTIONS,
+    DataSpec,
+    Feature,
+    describe,
+    height_axis,
+    state_keys,
+)
 from lightning_sac.data.action_spec import Actions, GivenActions, describe_actions
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.options import MAX_IMAGE_SIDE

@@ -15,12 +15,11 @@ import numpy as np
 from lightning_sac.core.observations import (
     Arrays,
     as_array,
-    describe,
     leaves,
     match_keys,
     pad_points,
 )
-from lightning_sac.core.spec import BARE_KEY, Feature, mask_key
+from lightning_sac.core.spec import BARE_KEY, Feature, describe, mask_key
 from lightning_sac.envs.spaces import describe_space
 from lightning_sac.errors import EnvironmentFailure, UsageError
 

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sac.core.observations import describe, match_keys
+from lightning_sac.core.observations import match_keys
 from lightning_sac.core.options import as_group, dotted, merge, nested, to_plain, validated
 from lightning_sac.core.parts import describe_part
-from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.spec import DataSpec, describe
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.runs import BEST, LAST, LOGS, newest_run
 from lightning_sac.settings import BASE_SIZES, RESOLVED, Settings

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sac.core.actions import slices
-from lightning_sac.core.observations import describe, example_batch
+from lightning_sac.core.observations import example_batch
+from lightning_sac.core.spec import describe
 from lightning_sac.errors import UsageError
 from lightning_sac.networks.agent import PolicyNetwork
 

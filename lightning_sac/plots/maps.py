@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sac.core.observations import describe
-from lightning_sac.core.spec import Feature
+from lightning_sac.core.spec import Feature, describe
 from lightning_sac.errors import require
 from lightning_sac.plots.figure import Plot, panels
 

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY, is_image, short_key
-from lightning_sac.data.clients.pooling import require_same_order
 from lightning_sac.data.clients.splits import Client
 from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, Metadata, last_rows
 from lightning_sac.data.formats import ReadOptions, cache
 from lightning_sac.data.formats.columns import gather, in_blocks
 from lightning_sac.data.formats.options import option
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import UsageError, require
 
 Shape = tuple[int, ...]
 OWN_OPTIONS = "A client can have read options of its own: dataset={NAME: {'path': PATH, 'keys': [...]}}."
@@ -58,6 +57,20 @@ class Outline:
             return {keys[0]: next(iter(self.observations))}
         ours = {short_key(key): key for key in self.observations}
         return {key: key if key in self.observations else ours.get(short_key(key), key) for key in keys}
+
+
+def require_same_order(columns: dict[str, dict[str, list[str]]]) -> None:
+    """`columns` has each client's `Metadata.joined`. A pattern takes columns in the order of each file."""
+    seen: dict[tuple[str, frozenset[str]], tuple[str, list[str]]] = {}
+    for client, keys in columns.items():
+        for key, names in keys.items():
+            plain = [name.casefold() for name in names]
+            other, theirs = seen.setdefault((key, frozenset(plain)), (client, plain))
+            require(
+                plain == theirs,
+                f"The clients differ in the order of the columns in `{key}`: {other} has {theirs}, and "
+                f"{client} has {plain}. Name each column, in place of a pattern.",
+            )
 
 
 def agree(outlines: dict[Client, Outline], name: str, free_bounds: bool = False) -> Metadata:

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_sac.core.observations import describe
-from lightning_sac.core.spec import DataSpec, Feature
+from lightning_sac.core.spec import DataSpec, Feature, describe
 from lightning_sac.data.statistics import LEAST_REACH, MARGIN
 from lightning_sac.errors import require
 
@@ -44,20 +43,6 @@ def pool_specs(specs: dict[str, DataSpec]) -> DataSpec:
         logged_rows=int(rows.sum()),
         smooth=bool(weights @ [spec.smooth for spec in parts] > 0.5),
     )
-
-
-def require_same_order(columns: dict[str, dict[str, list[str]]]) -> None:
-    """`columns` has each client's `Metadata.joined`. A pattern takes columns in the order of each file."""
-    seen: dict[tuple[str, frozenset[str]], tuple[str, list[str]]] = {}
-    for client, keys in columns.items():
-        for key, names in keys.items():
-            plain = [name.casefold() for name in names]
-            other, theirs = seen.setdefault((key, frozenset(plain)), (client, plain))
-            require(
-                plain == theirs,
-                f"The clients differ in the order of the columns in `{key}`: {other} has {theirs}, and "
-                f"{client} has {plain}. Name each column, in place of a pattern.",
-            )
 
 
 def _require_within(bounded: DataSpec, name: str, specs: dict[str, DataSpec]) -> None:

@@ -20,8 +20,9 @@ from flwr.serverapp import Grid
 from lightning_sac.core.batch import RewardSummary
 from lightning_sac.core.options import validated
 from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.clients.joining import require_same_order
 from lightning_sac.data.clients.personal import with_clients
-from lightning_sac.data.clients.pooling import pool_specs, require_same_order
+from lightning_sac.data.clients.pooling import pool_specs
 from lightning_sac.data.formats.parsing import numeric_order
 from lightning_sac.data.statistics import combine
 from lightning_sac.errors import TrainingError, UsageError, require

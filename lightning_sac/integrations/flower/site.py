@@ -9,12 +9,13 @@ from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import Callback, LambdaCallback
 
 from lightning_sac.core.batch import Batch, RewardSummary
 from lightning_sac.core.config_text import read_options, untyped
 from lightning_sac.core.options import merge
 from lightning_sac.core.outliers import TrimmedSummary
-from lightning_sac.data.clients.pooling import require_same_order
+from lightning_sac.data.clients.joining import require_same_order
 from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import require
@@ -76,14 +77,17 @@ class Site:
     def train(self, order: dict[str, Any], shared: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Go on from the `shared` checkpoint until it has had `order["steps"]` updates."""
         model, data = self._begin(order, shared)
-        trainer = _quiet_trainer(order["steps"])
+
+        def check_columns(*_: Any) -> None:
+            assert data._offline is not None
+            require_same_order({"the fleet": order["columns"], "this site": data._offline.columns})
+
+        trainer = _quiet_trainer(order["steps"], LambdaCallback(on_fit_start=check_columns))
         with tempfile.TemporaryDirectory() as folder:
             torch.save(shared, path := Path(folder, "round.ckpt"))
             trainer.fit(model, datamodule=data, ckpt_path=path if "global_step" in shared else None)
             trainer.save_checkpoint(path, weights_only=False)
             update = shared_part(read_checkpoint(path))
-        assert data._offline is not None
-        require_same_order({"the fleet": order["columns"], "this site": data._offline.columns})
         losses = {name: float(value) for name, value in model.last_metrics.items() if name.endswith("_loss")}
         return {"rows": data.spec.logged_rows, "losses": losses}, update
 
@@ -117,9 +121,11 @@ class Site:
         return data
 
 
-def _quiet_trainer(steps: int) -> lightning.Trainer:
+def _quiet_trainer(steps: int, callback: Callback) -> lightning.Trainer:
     """On one device. It shows and writes nothing."""
     off: dict[str, Any] = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
-    return lightning.Trainer(max_steps=steps, devices=1, limit_val_batches=0, num_sanity_val_steps=0, **off)
+    return lightning.Trainer(
+        max_steps=steps, devices=1, limit_val_batches=0, num_sanity_val_steps=0, callbacks=callback, **off
+    )

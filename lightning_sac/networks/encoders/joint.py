@@ -4,9 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sac.core.batch import Observation
-from lightning_sac.core.observations import describe
 from lightning_sac.core.parts import build_part
-from lightning_sac.core.spec import Feature, mask_key
+from lightning_sac.core.spec import Feature, describe, mask_key
 from lightning_sac.errors import require
 from lightning_sac.networks.encoders.backbone import TunedCamera
 from lightning_sac.networks.encoders.camera import CameraEncoder

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from lightning_sac.core.batch import Observation
 from lightning_sac.core.distributed import DistributedContext
-from lightning_sac.core.observations import describe
-from lightning_sac.core.spec import Feature
+from lightning_sac.core.spec import Feature, describe
 from lightning_sac.errors import require
 from lightning_sac.networks.normalizers import RunningNormalizer, usable_spread
 
