@@ -38,7 +38,8 @@ class Batch(NamedTuple):
         chunk: `[B, steps, ...]`, for a base that plays chunks: `action` and those after it. Past the end of
             an episode, the last one repeats.
         narrowness: `[B]`, under a base: each row's weight in the cloning loss.
-        above_average: `[B]` bool, under a fitted base: the logged rows of the better episodes.
+        above_average: `[B]`, under a fitted base. It is 0 but for logged rows of the better episodes. For those it
+            is how many times as long as the others these episodes are, and at least 1.
     """
 
     observation: Observation
@@ -105,7 +106,7 @@ def _with_above_average(batch: Batch) -> Batch:
     """Online rows have no such column."""
     if batch.above_average is not None:
         return batch
-    return batch._replace(above_average=torch.zeros_like(batch.terminated, dtype=torch.bool))
+    return batch._replace(above_average=torch.zeros_like(batch.terminated, dtype=torch.float32))
 
 
 def _move(column: Any, device: torch.device | str) -> Any:

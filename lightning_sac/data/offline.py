@@ -169,9 +169,15 @@ def every_row(
 
 
 def _above_average(episode: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-    """For each row, whether its episode's return is above the mean over all rows."""
+    """`Batch.above_average`. The average is that of the returns over all rows."""
     returns = np.bincount(episode, rewards)[episode]
-    return returns * len(returns) > returns.sum()
+    better = returns * len(returns) > returns.sum()
+    if not better.any() or better.all():
+        return better.astype(np.float32)
+    longer, shorter = (
+        rows.sum() / np.count_nonzero(np.bincount(episode[rows])) for rows in (better, ~better)
+    )
+    return better * np.float32(max(longer / shorter, 1))
 
 
 def _added(parts: list[Counts], order: list[Client]) -> Counts:

@@ -127,8 +127,18 @@ def test_the_weight_of_cloning_follows_the_room(room, logged_room, env_steps, we
 def test_a_better_episode_is_cloned_even_where_the_room_is_wide():
     room = torch.tensor([0.2, 0.2, 0.2, 1.0, 1.0]).reshape(5, 1, 1)
     better = torch.tensor([True, True, True, True, False])
-    assert Range(room, room, room).narrowness(None, better).tolist() == [1, 1, 1, 0.75, 0]
-    assert Range(room, room, room).narrowness(None, ~better).tolist() == [1, 1, 1, 0, 0]
+    assert Range(room, room, room).narrowness(None, 1.0 * better).tolist() == [1, 1, 1, 0.75, 0]
+    assert Range(room, room, room).narrowness(None, 4.0 * better).tolist() == [1, 1, 1, 3, 0]
+    assert Range(room, room, room).narrowness(None, 1.0 * ~better).tolist() == [1, 1, 1, 0, 0]
+
+
+def test_a_long_good_episode_counts_for_the_many_short_poor_ones():
+    buffer, seen = ReplayBuffer(12), Batches()
+    for row in range(12):
+        buffer.add([row, 0.0], [row / 20], 1, [row + 1, 0.0], row in (5, 7, 9, 11), False)
+    fit(tiny(), ReplayDataModule(buffer, batch_size=64), steps=2, callbacks=[seen])
+    rows = seen.column(lambda batch: batch.observation["observation"][:, 0])
+    assert seen.column(lambda batch: batch.above_average).equal(3.0 * (rows < 6))
 
 
 def test_only_training_rows_decide_which_episodes_are_the_better_ones(tmp_path):
@@ -138,7 +148,7 @@ def test_only_training_rows_decide_which_episodes_are_the_better_ones(tmp_path):
     splits = write_indices(tmp_path / "splits", train={0: range(6)}, val={0: range(6, 8)})
     fit(tiny(), ReplayDataModule(buffer, index_dir=splits, batch_size=64), steps=2, callbacks=[seen])
     rows = seen.column(lambda batch: batch.observation["observation"][:, 0])
-    assert rows[seen.column(lambda batch: batch.above_average)].unique().tolist() == [4, 5]
+    assert rows[seen.column(lambda batch: batch.above_average) == 1].unique().tolist() == [4, 5]
 
 
 @pytest.mark.parametrize("rewarded", [True, False])

@@ -70,11 +70,14 @@ class Range(NamedTuple):
 
         Rows of episodes that did `above_average` have at least the mean weight of such rows. Where a good and
         a poor policy both start, the room is wide, and too few rows tell the critics which way is better.
+        If the poor episodes are short, they far outnumber the good ones there, so that weight is multiplied.
         """
         weight = ((BROAD - self.room.mean((1, 2))) / (BROAD - NARROW)).clamp(0, 1).square()
         if above_average is not None:
-            typical = (weight * above_average).sum() / above_average.sum().clamp(min=1)
-            weight = weight.maximum(typical * above_average)
+            better = above_average > 0
+            typical = (weight * better).sum() / better.sum().clamp(min=1)
+            outnumbered = (above_average - 1).clamp(min=0)
+            weight = weight.maximum(typical * better) + typical * (1 - weight) * outnumbered
         if not env_steps:
             return weight
         logged_part = (self.logged_room / self.room.clamp(min=1e-12)).square().mean((1, 2))
