@@ -4,7 +4,7 @@ RUN ?= runs/demo
 # Empty, it is the lower bound. On Linux that is a CUDA build of several gigabytes.
 LOWEST_TORCH ?=
 
-.PHONY: install test test-lowest lint run bench-install check-lerobot
+.PHONY: install test test-gpu test-lowest lint run bench-install check-lerobot
 
 install: .venv/installed
 
@@ -18,6 +18,30 @@ bench-install: install
 
 test: install
 	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 tests/devices --device standin
+
+# All that needs an NVIDIA GPU. It uses the torch that $(GPU_PYTHON) has, and goes on after a failure.
+GPU_PYTHON ?= $(BIN)/python
+GPU_RESULTS ?= runs/gpu
+GPU_STEPS := gpu-doctor gpu-tests gpu-updates gpu-knn gpu-simulator
+.PHONY: $(GPU_STEPS)
+test-gpu:
+	rm -f $(GPU_RESULTS)/updates.csv $(GPU_RESULTS)/collection.csv $(GPU_RESULTS)/pendulum.csv
+	mkdir -p $(GPU_RESULTS)
+	$(MAKE) --keep-going $(GPU_STEPS)
+
+gpu-doctor:
+	$(GPU_PYTHON) -m lightning_sac doctor --seconds 100 --backends cuda_graph
+gpu-tests:
+	timeout 200 $(GPU_PYTHON) -m pytest -n 4 --device cuda tests/devices tests/knn tests/test_policy.py -k "devices or cuda"
+gpu-updates:
+	timeout 70 $(GPU_PYTHON) benchmarks/simulators.py updates --device cuda --output $(GPU_RESULTS)/updates.csv
+gpu-knn:
+	timeout 70 $(GPU_PYTHON) benchmarks/knn.py search --device cuda --rows 0 --output $(GPU_RESULTS)/knn.csv
+gpu-simulator:
+	timeout 50 $(GPU_PYTHON) benchmarks/simulators.py collection --device cuda --output $(GPU_RESULTS)/collection.csv
+	timeout 80 $(GPU_PYTHON) benchmarks/simulators.py pendulum --device cuda --counts 1024 --seeds 101 \
+		--output $(GPU_RESULTS)/pendulum.csv
 
 # The tests, with each dependency at its lower bound in pyproject.toml.
 test-lowest:

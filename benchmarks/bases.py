@@ -93,7 +93,7 @@ def residual(
     folder: Path,
     bases: Sequence[str] = (*TORQUES, "Walker2d-v5"),
     seeds: Sequence[int] = SEEDS,
-    base_seed: int = 100,
+    base_seed: int = 200,
     options: str = "{}",
 ) -> None:
     """Corrections to `swing_up` on Pendulum, and to a task's policy whose training was stopped halfway.

@@ -16,6 +16,8 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from lightning_sac.callbacks.checkpoints import use_our_checkpoints
 from lightning_sac.core.batch import Batch, Episodes
+from lightning_sac.core.class_paths import resolve_class
+from lightning_sac.core.devices import can_capture
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import as_group, merge, to_plain
 from lightning_sac.core.parts import build_part, describe_part
@@ -34,8 +36,12 @@ from lightning_sac.data.replay.samplers import ClientSampler, Sampler
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.data.settings import RECENCY, BufferSettings, GoalSettings, SamplingSettings
+from lightning_sac.envs.batched.collector import BatchedCollector
+from lightning_sac.envs.batched.pace import MANY_ENVIRONMENTS, SHORTEST_EPOCH, Pace, epoch_length
+from lightning_sac.envs.batched.simulator import Simulator
 from lightning_sac.envs.collector import Collector
 from lightning_sac.envs.goals import goal_task
+from lightning_sac.envs.opening import Opener
 from lightning_sac.envs.rollout import ObservationAdapter, play
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
@@ -45,8 +51,8 @@ from lightning_sac.training import compat
 from lightning_sac.training.evaluation import scoring_policy
 from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, mixed_share, no_episodes
 from lightning_sac.training.logs import Logs
-from lightning_sac.training.online import OnlineData
-from lightning_sac.training.protocols import DataSource, Learner
+from lightning_sac.training.online import OnlineData, default_random_steps
+from lightning_sac.training.protocols import DataSource, Learner, overrides
 from lightning_sac.training.provenance import LoadedData, Provenance
 from lightning_sac.training.stored_data import stored_data, without_code
 from lightning_sac.training.trainers import ranks_of
@@ -66,13 +72,14 @@ class ReplayDataModule(LightningDataModule, DataSource):
         clients: The clients to use. By default, all that have a file.
         personal: Learn a policy for each client, with shared weights and a small part of its own. A list
             names all clients of the model, if the data set has only some.
-        batch_size: Transitions in one update, on each rank.
+        batch_size: Transitions in one update, on each rank. None is 128, or more for a large simulator.
         num_envs: Training environments on each rank.
         random_steps: Steps of random actions before the first update, over all ranks. By default 1,000 for
             each dimension of the action, and at most 5,000. A task with goals gets 10,000.
         max_env_steps: Stop after so many environment steps, over all ranks.
         eval_episodes: Episodes in one evaluation.
-        updates_per_epoch: The length of an epoch. By default Lightning validates after each.
+        updates_per_epoch: The length of an epoch. By default Lightning validates after each. None is
+            1,000, or with a batched simulator at least the updates of one episode.
         frame_stack: How many of the latest frames of each camera make an observation.
         image_size: Resize every camera to this side, or to [height, width]. The policy will do so too.
         action_low: Lower action bounds, one or one a dimension. They override the environment's.
@@ -100,12 +107,12 @@ class ReplayDataModule(LightningDataModule, DataSource):
         index_dir: str | Path | None = None,
         clients: list[int | str] | None = None,
         personal: bool | list[int | str] = False,
-        batch_size: int = 128,
+        batch_size: int | None = None,
         num_envs: int = 1,
         random_steps: int | None = None,
         max_env_steps: int | None = None,
         eval_episodes: int = 10,
-        updates_per_epoch: int = 1000,
+        updates_per_epoch: int | None = None,
         frame_stack: int = 1,
         image_size: int | list[int] | None = None,
         action_low: float | list[float] | None = None,
@@ -125,8 +132,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         for name in ("num_envs", "eval_episodes", "updates_per_epoch", "frame_stack", "history"):
-            require(arguments[name] >= 1, f"{name} must be at least 1, not {arguments[name]}.")
-        require(batch_size >= 2, f"batch_size must be at least 2, not {batch_size}.")
+            given = arguments[name]
+            require(given is None or given >= 1, f"{name} must be at least 1, not {given}.")
+        require(batch_size is None or batch_size >= 2, f"batch_size must be at least 2, not {batch_size}.")
         require((random_steps or 0) >= 0, f"random_steps cannot be negative: {random_steps}.")
         require(
             dataset is not None or index_dir is None, "index_dir names rows of a data set: give dataset too."
@@ -145,11 +153,15 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.dataset, self.env, self.eval_env = dataset, env, env if eval_env is None else eval_env
         self.index_dir = None if index_dir is None else Path(index_dir).expanduser().resolve()
         self.clients, self.action_bounds = clients, (action_low, action_high)
-        self.batch_size, self.num_envs, self.frame_stack = batch_size, num_envs, frame_stack
+        self.batch_size, self.num_envs, self.frame_stack = (
+            batch_size or Pace().batch_size,
+            num_envs,
+            frame_stack,
+        )
         self.image_size, self.history, self.discrete_actions = image_size, history, discrete_actions
         self.goals = as_group(GoalSettings, goals, "goals")
         self.random_steps, self.max_env_steps = random_steps, max_env_steps
-        self.eval_episodes, self.updates_per_epoch = eval_episodes, updates_per_epoch
+        self.eval_episodes, self.updates_per_epoch = eval_episodes, updates_per_epoch or SHORTEST_EPOCH
         self.read = as_group(ReadOptions, read, "read")
         self.sampling = as_group(SamplingSettings, sampling, "sampling")
         require(
@@ -187,6 +199,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self._growth = GrowthWatch(None)
         self._envs: Environments | None = None
         self._eval_envs: Environments | None = None
+        self._opener, self._pace = Opener(), Pace()
         self._rng: np.random.Generator | None = None
         self._saved: list[dict[str, Any]] = []
         self._filled_by: Callable[[], Any] = lambda: None
@@ -223,6 +236,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
     @property
     def episode_length(self) -> int | None:
         return self._envs.time_limit if self._envs else None
+
+    @property
+    def updates_per_step(self) -> float:
+        return self._pace.updates
 
     @property
     def trainer(self) -> Trainer | None:
@@ -269,8 +286,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     def teardown(self, stage: str | None = None) -> None:
         for envs in (self._envs, self._eval_envs):
-            if envs is not None:
-                envs.close()
+            self._opener.release(envs)
         self._envs = self._eval_envs = self._all_rows = None
         if stage == "fit":
             self._growth.check()
@@ -285,7 +301,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
         settings = learner.settings
         extractors = learner.agent.extractors(self.spec)
         window = self._window(learner)._replace(
-            n_step=settings.n_step or 1, discount=settings.discount, extractors=extractors
+            n_step=settings.n_step or 1,
+            discount=settings.discount,
+            extractors=extractors,
+            captured=settings.allows_graphs and can_capture(trainer.strategy.root_device),
         )
         if self._filled_by() is not learner or self._saved:
             self._online = None  # The same model may go on with its buffer, but another starts afresh.
@@ -377,7 +396,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def __getstate__(self) -> dict[str, Any]:
         """What a spawned process gets: the settings, without environments or buffers."""
         live = ("_offline", "_online", "_all_rows", "_envs", "_eval_envs", "_rng", "_stream")
-        return vars(self) | dict.fromkeys(live) | {"_filled_by": type(None)}
+        return vars(self) | dict.fromkeys(live) | {"_filled_by": type(None), "_opener": Opener()}
 
     def _attached(self) -> tuple[Trainer, Learner]:
         require(
@@ -393,13 +412,23 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     def _open_environments(self, stage: str) -> Spaces | None:
         self.teardown()
+        named = describe_part(self.collector)["class_path"]
+        batched = self.collector is Collector or issubclass(resolve_class(named, Collector), BatchedCollector)
+        arrays = overrides(getattr(self.trainer, "lightning_module", None), "explore")
+        open_envs = partial(
+            self._opener.open, settings=self.gym, extras=self.extras, batched=batched, arrays=arrays
+        )
         if stage == "fit" and self.env is not None:
-            self._envs = Environments(self.env, self.num_envs, self.gym, training=True, extras=self.extras)
+            self._envs = open_envs(self.env, self.num_envs, training=True)
+        if isinstance(self._envs, Simulator):
+            self._pace = Pace.of(self._envs.count)
+            if self.hparams.get("batch_size") is None and self.batch_size == Pace().batch_size:
+                self.batch_size = self._pace.batch_size
         unused = self._envs is not None and self.trainer is not None and self.trainer.limit_val_batches == 0
         if self.eval_env is not None and not unused:
             copies = min(self.gym.eval_copies, math.ceil(self.eval_episodes / self.ranks.count))
-            self._eval_envs = Environments(self.eval_env, copies, self.gym, training=False)
-        if self._envs is not None and self._eval_envs is not None:
+            self._eval_envs = open_envs(self.eval_env, copies, training=False)
+        if self._envs is not None and self._eval_envs is not None and self._envs is not self._eval_envs:
             require(
                 self._envs.original.unwrapped is not self._eval_envs.original.unwrapped,
                 "Evaluation would reset the training environment, which is the same object. Make a new one "
@@ -421,10 +450,18 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def _start_online(self, envs: Environments, rng: np.random.Generator) -> None:
         trainer, learner = self._attached()
         if self._online is None:
+            ours = self.collector is Collector and isinstance(envs, Simulator)
+            collector, steps = BatchedCollector if ours else self.collector, self.random_steps
+            if steps is None:
+                steps = default_random_steps(
+                    self.spec, self.max_env_steps, self._pace.random_steps * self.ranks.count
+                )
             self._online = OnlineData(
-                self.spec, self.buffer, self.ranks, self.random_steps, self.max_env_steps, self.collector
+                self.spec, self.buffer, self.ranks, steps, self.max_env_steps, collector
             )
             self._online.recency = self._recency()
+        if isinstance(envs, Simulator):
+            self._fit_epochs_to(envs, learner.settings.updates_per_step or 1)
         self._online.limit, warm_up = self.max_env_steps, self._online.warm_up_steps
         limits = [(self.max_env_steps or math.inf) / self.ranks.count]
         for updates in (trainer.max_steps, (trainer.max_epochs or -1) * self.updates_per_epoch):
@@ -440,6 +477,18 @@ class ReplayDataModule(LightningDataModule, DataSource):
             saved=[state["online"] for state in self._saved if "online" in state],
             near=remote.join(os.path.dirname(remote.absolute(trainer.ckpt_path or ".")), segments.FOLDER),
         )
+
+    def _fit_epochs_to(self, simulator: Simulator, ratio: float) -> None:
+        updates = ratio * simulator.count
+        if ratio == 1 and simulator.count > MANY_ENVIRONMENTS:
+            warnings.warn(
+                f"With updates_per_step 1, each step of the simulator waits for {updates:,.0f} updates. "
+                f"A new model would take {self._pace.updates:.3g}.",
+                stacklevel=2,
+            )
+        chosen = self.hparams.get("updates_per_epoch") is not None or self.updates_per_epoch != SHORTEST_EPOCH
+        if simulator is self._eval_envs and not chosen:
+            self.updates_per_epoch = epoch_length(simulator.time_limit, updates)
 
     def _recency(self) -> float:
         if self.sampling.recency is not None:

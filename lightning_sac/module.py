@@ -75,7 +75,7 @@ class SAC(LightningModule, HubMixin):
         discount: The weight of a reward one step later. None takes it from the episodes' time limit.
         n_step: Rewards summed before the target bootstraps. None is 3 online, and 1 with a data set.
         updates_per_step: Critic updates for each transition that a rank collects. It may be a fraction.
-            None is 1, or less for a base that plays chunks.
+            None is 1, or less for a batched simulator or a base that plays chunks.
         backend: How the update is run. `auto` takes `cpu_kernels` or `cuda_graph` where they apply.
         fast: False is the same as the backend `eager`.
         privileged: Observation keys that only the critics see. The policy does not ask for them.
@@ -243,7 +243,7 @@ class SAC(LightningModule, HubMixin):
         """Actions in the environment's units, for raw observations and standard normal noise."""
         if self._run is not None and self._run.backends is not None and self.agent.base is None:
             return self._run.backends.explore(observation, noise)
-        return self.agent.act(observation, torch.from_numpy(noise))
+        return self.agent.act(observation, torch.as_tensor(noise))
 
     def to_policy(self, device: torch.device | str = "cpu") -> Policy:
         """A copy of the actor as it is now."""
@@ -258,9 +258,11 @@ class SAC(LightningModule, HubMixin):
     def setup(self, stage: str) -> None:
         trainers.refuse_unsupported(self.trainer)
         legacy.warn_of_old_hooks(self)
-        self.data_source = trainers.find_data_source(self.trainer, self._builder.chosen.get("n_step"))
+        self.data_source = source = trainers.find_data_source(
+            self.trainer, self._builder.chosen.get("n_step")
+        )
         self.ranks, self._evaluation = self.data_source.ranks, Evaluation()
-        self._builder.build_for(self.data_source.spec, self.data_source.episode_length)
+        self._builder.build_for(source.spec, source.episode_length, source.updates_per_step)
         trainers.install(self.trainer, self._evaluation)
         if stage == "fit":
             self._run = TrainingRun(self)

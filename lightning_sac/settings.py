@@ -462,6 +462,10 @@ class Settings:
             f"updates_per_step must be positive, not {self.updates_per_step}.",
         )
 
+    @property
+    def allows_graphs(self) -> bool:
+        return self.fast and self.backend in ("auto", "cuda_graph")
+
     def resolved(self, spec: DataSpec, own_algorithm: bool = False) -> "Settings":
         """With the choices made that depend on the data. `own_algorithm` is true for a subclass with one."""
         offline, encoder, actor, critic = self.offline, self.encoder, self.actor, self.critic
@@ -509,8 +513,13 @@ RESOLVED = {
 """With this value, a setting is decided as a run starts. On loading, it means the stored one."""
 
 
-def discount_for(episode_length: int) -> float:
-    """The discount whose horizon, `1 / (1 - discount)`, is a fifth of an episode, and 20 to 100 steps."""
+def discount_for(episode_length: int, corrects: bool = False) -> float:
+    """The discount whose horizon, `1 / (1 - discount)`, is a fifth of an episode, and 20 to 100 steps.
+
+    If the model `corrects` a policy, it is a third of a long episode, so that it risks no late fall.
+    """
+    if corrects and episode_length > 300:
+        return round(1 - 3 / min(episode_length, 1000), 6)
     return round(1 - 1 / min(max(episode_length / 5, 20), 100), 6)
 
 

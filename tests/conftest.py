@@ -26,3 +26,11 @@ def _isolated(monkeypatch, tmp_path, tmp_path_factory):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run tests/devices on this accelerator: standin, cuda or mps")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path == Path(__file__).with_name("devices") and not config.option.device) or None

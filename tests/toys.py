@@ -9,6 +9,7 @@ import lightning
 import numpy as np
 import torch
 from gymnasium import spaces
+from torch.utils._pytree import tree_leaves
 
 from lightning_sac import SAC, ReplayBuffer, ReplayDataModule
 from lightning_sac.export.checkpoint import read_checkpoint
@@ -135,7 +136,13 @@ class Sampled(gym.Env):
 
     def step(self, action):
         self.t += 1
-        return self.observation_space.sample(), np.float64(np.sum(action)), False, self.t == 4, {}
+        return (
+            self.observation_space.sample(),
+            np.float64(np.sum(tree_leaves(action)[0])),
+            False,
+            self.t == 4,
+            {},
+        )
 
 
 class OwnEncoder(torch.nn.Module):

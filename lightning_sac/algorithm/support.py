@@ -21,9 +21,11 @@ def clip_wild_rewards(agent: Agent, settings: Settings, batch: Batch) -> Batch:
         return batch
     limit = GAP * max(-seen.lowest, seen.highest)
     wild = (reward.abs() > max(limit, _largest_sum(seen))) & reward.isfinite()
-    if not 0 < wild.sum() <= max(len(reward) // 4, 1):
+    wild &= wild.sum() <= max(len(reward) // 4, 1)
+    if reward.is_cpu and not wild.any():
         return batch
-    if not seen.outliers and not agent.reward_scale.warned:  # An estimate sees only some of the batches.
+    # An estimate sees only some of the batches. A GPU leaves the warning to it, or it would have to wait.
+    if reward.is_cpu and not seen.outliers and not agent.reward_scale.warned:
         agent.reward_scale.warned = True
         warn_of_wild(float(reward[wild][0]), seen)
     return batch._replace(reward=torch.where(wild, reward.clamp(-limit, limit), reward))

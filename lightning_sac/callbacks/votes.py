@@ -4,13 +4,18 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_sac.training.trainers import ranks_of
+from lightning_sac.training.waiting import updates_between_waits
 
-VOTE_INTERVAL = 16
-"""Updates between two votes of several ranks."""
+VOTE_INTERVAL, LONGEST_INTERVAL = 16, 200
+"""Updates between two votes of several ranks on CPUs. On accelerators they vote as they log."""
 
 
 def is_time_to_vote(trainer: Trainer) -> bool:
-    return trainer.world_size == 1 or trainer.global_step % VOTE_INTERVAL == 0
+    if trainer.world_size == 1:
+        return True
+    between = updates_between_waits(trainer)
+    # Rare logging must not leave a signal unanswered.
+    return trainer.global_step % (VOTE_INTERVAL if between == 1 else min(between, LONGEST_INTERVAL)) == 0
 
 
 def agree(trainer: Trainer, *votes: int) -> list[int]:

@@ -28,6 +28,7 @@ OTHER_COMMANDS = {
     "export": "Write a policy as ONNX, as a torch.export program or as a safetensors folder.",
     "profile": "Measure a policy's size, latency and throughput.",
     "plot": "Draw the learning curves of runs.",
+    "doctor": "Check this machine's devices and backends against the CPU's answers, and time them.",
 }
 FILE_ERRORS = (
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG),

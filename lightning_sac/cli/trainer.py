@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from jsonargparse import set_parsing_settings
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -120,6 +121,7 @@ class Command(LightningCLI):
         config.ckpt_path = str(stored.path) if stored and (stored.resumes or self._name != "fit") else None
         if self._name == "fit":
             self._fill_in_defaults(config)
+        _place_ranks(config.trainer)
 
     def instantiate_classes(self) -> None:
         config = self.config
@@ -242,6 +244,14 @@ class Command(LightningCLI):
             config.trainer.max_steps = DEFAULT_STEPS
         elif config.trainer.max_epochs is None:
             config.trainer.max_epochs = -1
+
+
+def _place_ranks(trainer: Any) -> None:
+    """`auto` would take Apple's GPU or a single CUDA one, and then find too few of them."""
+    ranks, gpus = int(trainer.devices) if str(trainer.devices).isdigit() else 1, torch.cuda.device_count()
+    if trainer.accelerator == "auto" and ranks > max(gpus, 1) and (gpus or torch.backends.mps.is_available()):
+        trainer.accelerator = "cpu"
+        say(f"There are fewer GPUs than the {ranks} ranks, so those run on the CPU.")
 
 
 def main(arguments: list[str]) -> None:

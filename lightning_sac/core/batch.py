@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_sac.core.devices import to_device
+
 Observation = dict[str, Tensor]
 
 
@@ -38,8 +40,8 @@ class Batch(NamedTuple):
         chunk: `[B, steps, ...]`, for a base that plays chunks: `action` and those after it. Past the end of
             an episode, the last one repeats.
         narrowness: `[B]`, under a base: each row's weight in the cloning loss.
-        above_average: `[B]`, under a fitted base. It is 0 but for logged rows of the better episodes. For those it
-            is how many times as long as the others these episodes are, and at least 1.
+        above_average: `[B]`, under a fitted base. It is 0 but for logged rows of the better episodes.
+            For those it is how many times as long as the others these episodes are, and at least 1.
     """
 
     observation: Observation
@@ -112,6 +114,4 @@ def _with_above_average(batch: Batch) -> Batch:
 def _move(column: Any, device: torch.device | str) -> Any:
     if isinstance(column, dict):
         return {key: _move(value, device) for key, value in column.items()}
-    if isinstance(column, Tensor):
-        return column.to(device, non_blocking=torch.device(device).type == "cuda")
-    return column
+    return to_device(column, device) if isinstance(column, Tensor) else column

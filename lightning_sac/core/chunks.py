@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from lightning_sac.core.arrays import beside, copy_of, where_rows
 from lightning_sac.core.observations import Arrays
 
 
@@ -21,13 +22,14 @@ class ChunkPlayer:
         count = len(next(iter(observation.values())))
         if self._chunks is None or len(self._chunks) != count:
             actions = act(observation)
-            if np.size(actions) <= count * self._size:
+            if prod(np.shape(actions)) <= count * self._size:
                 return actions
             self._chunks, self._next = self._as_chunks(actions, count), np.zeros(count, np.int64)
         if (played := self._next >= self._chunks.shape[1]).any():
-            self._chunks[played], self._next[played] = self._as_chunks(act(observation), count)[played], 0
+            self._chunks = where_rows(played, self._as_chunks(act(observation), count), self._chunks)
+            self._next[played] = 0
         self._next += 1
-        return self._chunks[np.arange(count), self._next - 1]
+        return self._chunks[beside(self._chunks, np.arange(count)), beside(self._chunks, self._next - 1)]
 
     def drop(self, envs: np.ndarray | list[int]) -> None:
         """These environments get a new chunk on their next step."""
@@ -35,4 +37,4 @@ class ChunkPlayer:
             self._next[envs] = self._chunks.shape[1]
 
     def _as_chunks(self, actions: np.ndarray, count: int) -> np.ndarray:
-        return np.array(actions).reshape(count, -1, *self._shape)
+        return copy_of(actions).reshape(count, -1, *self._shape)

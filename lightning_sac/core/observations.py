@@ -25,7 +25,7 @@ def flatten(observation: Any, features: Mapping[str, Feature]) -> Arrays:
     return flat
 
 
-def resize_images(images: np.ndarray, feature: Feature) -> np.ndarray:
+def resize_images(images: Any, feature: Feature) -> Any:
     """Images at the feature's size if it is `resized`, in their dtype and layout. Else they are unchanged."""
     if not feature.resized:
         return images
@@ -35,12 +35,22 @@ def resize_images(images: np.ndarray, feature: Feature) -> np.ndarray:
     if images.ndim < -axis or given == size or min(given) <= 4:
         return images
     pictures = images.reshape(-1, *given, images.shape[-1] if axis == -3 else 1)
+    shape = (*images.shape[:axis], *size, *images.shape[axis:][2:])
+    if isinstance(pictures, torch.Tensor):  # A GPU resizes only floats.
+        scaled = _resized(
+            pictures if pictures.is_cpu and pictures.dtype == torch.uint8 else pictures.float(), size
+        )
+        return (scaled if images.is_floating_point() else scaled.round()).reshape(shape).to(images.dtype)
     tensor = torch.from_numpy(
         np.require(pictures, np.uint8 if images.dtype == np.uint8 else np.float32, ["C", "W"])
     )
-    scaled = torch.nn.functional.interpolate(tensor.movedim(3, 1), size, mode="bilinear", antialias=True)
-    shape = (*images.shape[:axis], *size, *images.shape[axis:][2:])
-    return scaled.movedim(1, 3).numpy().reshape(shape).astype(images.dtype)
+    return _resized(tensor, size).numpy().reshape(shape).astype(images.dtype)
+
+
+def _resized(pictures: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
+    """`[N, H, W, C]`."""
+    options: dict[str, Any] = {"mode": "bilinear", "antialias": True}
+    return torch.nn.functional.interpolate(pictures.movedim(3, 1), size, **options).movedim(1, 3)
 
 
 def leaves(value: Any, features: Mapping[str, Feature], path: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,7 +3,9 @@
 from collections.abc import Collection
 
 import numpy as np
+from torch import Tensor
 
+from lightning_sac.core.arrays import beside, library_of, torch_dtype, where_rows
 from lightning_sac.core.observations import Arrays
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.errors import require
@@ -20,13 +22,13 @@ class FrameStack:
         """Add `[B, ...]` frames and return `[B, size, ...]`. `first` marks episodes that have just begun."""
         for key in self.keys:
             new = observation[key][:, None]
-            old = self._frames.get(key)
+            old, join = self._frames.get(key), library_of(new).concatenate
             if old is None:
-                old = new.repeat(self.size, axis=1)
+                old = join([new] * self.size, axis=1)
             require(len(old) == len(new), "The batch size changed within an episode. Call reset() first.")
-            self._frames[key] = np.concatenate([old[:, 1:], new], axis=1)
-            if first is not None:
-                self._frames[key][first] = new[first]
+            self._frames[key] = join([old[:, 1:], new], axis=1)
+            if first is not None and first.any():
+                self._frames[key] = where_rows(first, new, self._frames[key])
         return observation | self._frames
 
 
@@ -43,16 +45,17 @@ class ObservationStack:
     def record(self, actions: np.ndarray) -> None:
         """Note the `[B, ...]` actions that lead to the next observation."""
         if self._blank is not None:
-            self._taken = actions.reshape(len(actions), -1).astype(self._blank.dtype)
+            flat, dtype = actions.reshape(len(actions), -1), self._blank.dtype
+            self._taken = flat.to(torch_dtype(dtype)) if isinstance(flat, Tensor) else flat.astype(dtype)
 
     def push(self, observation: Arrays, first: np.ndarray | None = None) -> Arrays:
         """Add a batch of observations and return their stacks. `first` marks episodes that have begun."""
         if self._blank is not None:
-            count = len(next(iter(observation.values())))
-            taken = np.tile(self._blank, (count, 1)) if self._taken is None else self._taken
-            require(len(taken) == count, "The batch size changed within an episode. Call reset() first.")
+            like = next(iter(observation.values()))
+            taken = beside(like, np.tile(self._blank, (len(like), 1))) if self._taken is None else self._taken
+            require(len(taken) == len(like), "The batch size changed within an episode. Call reset() first.")
             if first is not None:
-                taken = np.where(first[:, None], self._blank, taken)
+                taken = where_rows(first, beside(like, self._blank), taken)
             observation = self._actions.push(observation | {PREVIOUS_ACTIONS: taken}, first)
         for stack in self._stacks:
             observation = stack.push(observation, first)

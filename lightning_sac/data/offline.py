@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from lightning_sac.core.batch import Batch, RewardSummary, Rows
+from lightning_sac.core.devices import to_device
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.data.clients.splits import (
     EVERYONE,
@@ -121,7 +122,7 @@ class OfflineData:
         if not window.rated:
             return batch
         return batch._replace(
-            above_average=torch.from_numpy(self._above_average[chosen]).to(batch.action.device)
+            above_average=to_device(torch.from_numpy(self._above_average[chosen]), batch.action.device)
         )
 
     def pool(self, window: SampleWindow) -> RowPool:

@@ -27,7 +27,7 @@ class Tier:
 
     Attributes:
         decade: The rewards are smaller than `10 ** (decade + 1)`. It is -inf if all are 0.
-        running: The sum in each environment.
+        running: The sum in each environment, as a list or an array.
         count: The steps, with the `mean`, the summed `squares` of deviations and the `peak` of that sum.
         nonzero: How many of the rewards are not 0.
         endings: How many of them terminated an episode.
@@ -35,7 +35,7 @@ class Tier:
     """
 
     decade: float
-    running: list[float]
+    running: Any
     count: int = 0
     mean: float = 0.0
     squares: float = 0.0
@@ -68,6 +68,32 @@ class Tier:
         self.squares += shift * (value - self.mean)
         self.peak = max(self.peak, abs(value))
 
+    def add_all(
+        self,
+        envs: np.ndarray,
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        discount: float,
+        included: np.ndarray,
+    ) -> None:
+        """`add` for one step of each of `envs`."""
+        if len(own := reward[included]):
+            ends = terminated[included]
+            self.lowest, self.highest = (
+                min(self.lowest, float(own.min())),
+                max(self.highest, float(own.max())),
+            )
+            self.nonzero += int(np.count_nonzero(own))
+            self.endings += int(np.count_nonzero(ends))
+            self.successes += int(np.count_nonzero(own[ends] > 0))
+        self.running = np.asarray(self.running)
+        values = discount * self.running[envs] + reward * included
+        self.running[envs] = values * ~terminated
+        mean, part = float(values.mean()), len(envs) / (self.count + len(envs))
+        self.squares += float(np.square(values - mean).sum()) + (mean - self.mean) ** 2 * self.count * part
+        self.mean += (mean - self.mean) * part
+        self.count, self.peak = self.count + len(envs), max(self.peak, float(np.abs(values).max()))
+
     def summary(self) -> RewardSummary:
         if not self.count:
             return RewardSummary()
@@ -87,14 +113,36 @@ class RewardTracker:
 
     def add(self, env: int, reward: float, terminated: bool, discount: float) -> None:
         decade, tiers = _decade(reward), self.tiers
-        if decade > tiers[0].decade and decade not in [tier.decade for tier in tiers]:
-            place = sum(tier.decade < decade for tier in tiers)
-            below = tiers[place - 1]
-            tiers.insert(place, replace(below, decade=decade, running=list(below.running)))
+        if decade > tiers[0].decade:
+            self._add_tier(decade)
         for tier in tiers:
             tier.add(env, reward, terminated, discount, included=decade <= tier.decade)
-        if tiers[-1].nonzero - tiers[0].nonzero > few_of(tiers[0].count):
+        if self._leaves_out_many():
             del tiers[0]
+
+    def add_all(self, envs: np.ndarray, rewards: np.ndarray, terminated: np.ndarray, discount: float) -> None:
+        """`add` for one step of each of `envs`. The other arrays have a value for every environment."""
+        if not len(envs):
+            return
+        rewards, terminated = rewards[envs], terminated[envs]
+        with np.errstate(divide="ignore"):
+            decades = np.floor(np.log10(np.abs(rewards)))
+        for decade in np.unique(decades[decades > self.tiers[0].decade]).tolist():
+            self._add_tier(decade)
+        for tier in self.tiers:
+            tier.add_all(envs, rewards, terminated, discount, decades <= tier.decade)
+        while self._leaves_out_many():
+            del self.tiers[0]
+
+    def _add_tier(self, decade: float) -> None:
+        if decade not in [tier.decade for tier in self.tiers]:
+            place = sum(tier.decade < decade for tier in self.tiers)
+            below = self.tiers[place - 1]
+            self.tiers.insert(place, replace(below, decade=decade, running=below.running.copy()))
+
+    def _leaves_out_many(self) -> bool:
+        """Whether the lowest tier does."""
+        return self.tiers[-1].nonzero - self.tiers[0].nonzero > few_of(self.tiers[0].count)
 
     def summary(self) -> RewardSummary:
         """It warns as it begins to leave rewards out, and again if they turn out to recur."""
@@ -112,7 +160,8 @@ class RewardTracker:
             tier.running = [0.0] * environments
 
     def state(self) -> dict[str, Any]:
-        return asdict(self.tiers[-1]) | {"lower": [asdict(tier) for tier in self.tiers[:-1]]}
+        *lower, top = (asdict(tier) | {"running": np.asarray(tier.running).tolist()} for tier in self.tiers)
+        return top | {"lower": lower}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "RewardTracker":

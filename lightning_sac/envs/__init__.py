@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING
 from lightning_sac.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from lightning_sac.envs.batched.collector import BatchedCollector
+    from lightning_sac.envs.batched.pendulum import BatchedPendulum
     from lightning_sac.envs.collector import Collector
 
-__all__ = ["Collector"]
-__getattr__, __dir__ = lazy_exports(__name__, {"Collector": ".collector"})
+__all__ = ["BatchedCollector", "BatchedPendulum", "Collector"]
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "BatchedCollector": ".batched.collector",
+        "BatchedPendulum": ".batched.pendulum",
+        "Collector": ".collector",
+    },
+)

@@ -121,7 +121,7 @@ class ObservationCheck:
 
     def __call__(self, raw: Any, name: str, batch: tuple[int, ...] = ()) -> Arrays:
         """`name` says which observation it is, and `batch` is `(N,)` for that of a vector environment."""
-        given = {BARE_KEY: raw} if self._bare and type(raw) is np.ndarray else self._by_key(raw, name)
+        given = {BARE_KEY: raw} if self._bare and type(raw) is np.ndarray else self.by_key(raw, name)
         arrays = {}
         for key, value in given.items():
             feature, named = self.features[key], name if key == BARE_KEY else f"the key {key} of {name}"
@@ -134,7 +134,7 @@ class ObservationCheck:
             arrays[key] = array
         return arrays
 
-    def _by_key(self, raw: Any, name: str) -> dict[str, Any]:
+    def by_key(self, raw: Any, name: str) -> dict[str, Any]:
         given = dict(leaves(raw, self.features))
         wanted = {key: feature for key, feature in self.features.items() if feature.kind != "mask"}
         if given.keys() == wanted.keys():

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from lightning_sac.core.chunks import ChunkPlayer
-from lightning_sac.core.observations import Arrays
+from lightning_sac.core.observations import Arrays, as_array
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.returns import RewardTracker
 from lightning_sac.envs.interventions import Interventions
-from lightning_sac.envs.rollout import Act, ObservationAdapter, with_array_bounds
+from lightning_sac.envs.rollout import Act, ActionClip, ObservationAdapter
 from lightning_sac.envs.vector import Environments, EnvStep
 from lightning_sac.errors import require
 from lightning_sac.networks.masks import ActionMask
@@ -59,7 +59,7 @@ class Collector:
             ring.capacity >= envs.count, f"The buffer's capacity must be at least num_envs ({envs.count})."
         )
         self.envs, self.spec, self.ring, self.rng, self.discount = envs, spec, ring, rng, discount
-        self._clip, self._mask = with_array_bounds(spec).clip, ActionMask(spec)
+        self._clip, self._mask = ActionClip(spec), ActionMask(spec)
         self.view, self._player = ObservationAdapter(envs, spec), ChunkPlayer(spec.action_shape)
         envs.watch_resolution(list(self.view.names.values()), np.result_type(ring.layout.reward, np.float32))
         self.interventions: Interventions | None = None
@@ -94,7 +94,9 @@ class Collector:
         if spec.discrete_actions:
             scores = 1 + self.rng.random((count, sum(spec.choices)))
             if self._mask:
-                scores *= self._mask({key: torch.tensor(observation[key]) for key in spec.mask_keys}).numpy()
+                scores *= self._mask(
+                    {key: torch.tensor(as_array(observation[key])) for key in spec.mask_keys}
+                ).numpy()
             for place, own in zip(
                 spec.discrete_actions, np.split(scores, np.cumsum(spec.choices)[:-1], 1), strict=True
             ):

@@ -17,6 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from lightning_sac.core.class_paths import path_of
 from lightning_sac.core.parts import build_part
 from lightning_sac.envs import tasks  # noqa: F401  (registers the built-in ids)
+from lightning_sac.envs.batched.adapters import as_vector
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import describe_actions
 from lightning_sac.envs.wrappers import ActionRepeat, Checked, Pixels, render_offscreen
@@ -98,12 +99,12 @@ def _bare(source: EnvSource, settings: GymSettings) -> Any:
         try:
             if source.startswith(ROBOTICS) and source not in gym.registry and find_spec("gymnasium_robotics"):
                 import_module("gymnasium_robotics")
-            return gym.make(source, max_episode_steps=limit, **settings.kwargs)
+            return as_vector(gym.make(source, max_episode_steps=limit, **settings.kwargs))
         except (gym.error.Error, ImportError, TypeError) as error:
             raise UsageError(f"Cannot make the environment {source}: {error}") from None
     maker: Any = factory if isinstance(source, str) else source
     require(callable(maker), f"An environment is an id or a callable that makes one, not {source!r}.")
-    env = maker(**settings.kwargs)
+    env = as_vector(maker(**settings.kwargs))
     require(isinstance(env, gym.Env | VectorEnv), f"{source} must make a Gymnasium environment, not {env!r}.")
     return gym.wrappers.TimeLimit(env, limit) if limit and isinstance(env, gym.Env) else env
 

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_sac.core.arrays import on_device, torch_dtype
 from lightning_sac.core.batch import Episodes
 from lightning_sac.core.chunks import ChunkPlayer
+from lightning_sac.core.devices import dtype_on
 from lightning_sac.core.observations import Arrays, match_keys, resize_images
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.core.stacks import ObservationStack
@@ -36,23 +38,35 @@ class ObservationAdapter:
         }
 
 
-def with_array_bounds(spec: DataSpec) -> DataSpec:
-    """For `clip` on every step, which would else convert the lists each time."""
-    bounds: dict[str, Any] = {
-        "action_low": np.array(spec.action_low),
-        "action_high": np.array(spec.action_high),
-    }
-    return replace(spec, **bounds)
+class ActionClip:
+    """`DataSpec.clip` for arrays and for tensors, without converting the bounds on every step."""
+
+    def __init__(self, spec: DataSpec) -> None:
+        bounds: Any = {"action_low": np.array(spec.action_low), "action_high": np.array(spec.action_high)}
+        self._spec, self._bounds = replace(spec, **bounds), list[torch.Tensor]()
+
+    def __call__(self, actions: Any) -> Any:
+        spec = self._spec
+        if not isinstance(actions, torch.Tensor):
+            return spec.clip(actions)
+        dtype = dtype_on(actions.device, torch_dtype(spec.action_dtype))
+        if not self._bounds:
+            self._bounds = [
+                on_device(actions.device, end).to(dtype) for end in (spec.action_low, spec.action_high)
+            ]
+        flat = actions.reshape(len(actions), -1)
+        flat = flat.round() if flat.is_floating_point() and not dtype.is_floating_point else flat
+        return flat.to(dtype).clamp(*self._bounds).reshape(-1, *spec.action_shape)
 
 
 def play(envs: Environments, spec: DataSpec, act: Act, seeds: range) -> Episodes:
     """One episode for each seed, all at once. There can be as many seeds as environments."""
-    view, clip = ObservationAdapter(envs, spec), with_array_bounds(spec).clip
+    view, clip = ObservationAdapter(envs, spec), ActionClip(spec)
     observation, player = envs.reset(seeds.start), ChunkPlayer(spec.action_shape)
     returns, lengths, success = np.zeros(envs.count), np.zeros(envs.count), np.full(envs.count, np.nan)
     playing, success_once = np.arange(envs.count) < len(seeds), success
     while playing.any():
-        actions = clip(player(act, view.stack.push(view.renamed(observation))))
+        actions = clip(envs.own(player(act, view.stack.push(view.renamed(observation)))))
         view.stack.record(actions)
         step = envs.step(actions)
         observation = step.observation

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 from gymnasium import Env
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from lightning_sac.core.actions import unpack
+from lightning_sac.core.arrays import copy_of
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.describe import Spaces
 from lightning_sac.envs.checks import (
@@ -63,11 +64,18 @@ class Environments:
     """
 
     def __init__(
-        self, source: EnvSource, count: int, settings: GymSettings, training: bool, extras: Sequence[str] = ()
+        self,
+        source: EnvSource,
+        count: int,
+        settings: GymSettings,
+        training: bool,
+        extras: Sequence[str] = (),
+        made: tuple[VectorEnv[Any, Any, Any], Any] | None = None,
     ) -> None:
+        """`made` is the result of `make_vector`, if that has been called."""
         self.extras = extras
         self.name = source if isinstance(source, str) else getattr(source, "__name__", "from the callable")
-        self.env, self.original = make_vector(source, count, settings, training, extras)
+        self.env, self.original = made or make_vector(source, count, settings, training, extras)
         self.count = self.env.num_envs
         self._ours = self.env is not self.original
         space = self.original.observation_space if self._ours else self.env.single_observation_space
@@ -107,10 +115,14 @@ class Environments:
         except Exception as error:
             self._fail(error)
 
+    def own(self, actions: Any) -> Any:
+        """As the same kind of array as its observations."""
+        return actions
+
     def step(self, actions: np.ndarray) -> EnvStep:
         self._steps += 1
         try:
-            wide, reward, terminated, truncated, info = self._step(actions.copy())
+            wide, reward, terminated, truncated, info = self._step(copy_of(actions))
             if self._only is not None and not info and not self.extras:  # The episode just goes on.
                 seen = self._narrowed(wide)
                 step = EnvStep(seen, reward, terminated, truncated, YES, UNKNOWN, seen, NO, {}, {})
@@ -130,19 +142,25 @@ class Environments:
 
     def _reset(self, **options: Any) -> Arrays:
         raw, _ = checked_result(self.env.reset(**options), "reset")
-        name = "the observation from reset()"
-        return self._narrowed(raw if self._ours else self._check(raw, name, (self.count,)))
+        return self._narrowed(raw if self._ours else self._checked(raw, "the observation from reset()"))
+
+    def _as_given(self, actions: np.ndarray) -> Any:
+        """As the environment takes them."""
+        return unpack(actions, self._parts) if self._parts else actions
+
+    def _checked(self, raw: Any, name: str) -> Arrays:
+        return self._check(raw, name, (self.count,))
 
     def _step(self, actions: np.ndarray) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Any]:
         if self._only is not None:
             return _step_alone(self._only, unpack(actions[0], self._parts) if self._parts else actions[0])
-        result = self.env.step(unpack(actions, self._parts) if self._parts else actions)
+        result = self.env.step(self._as_given(actions))
         if self._ours:  # Each member has been checked.
             return result
         raw, reward, terminated, truncated, info = checked_result(result, "step")
         batch = (self.count,)
         return (
-            self._check(raw, "the observation", batch),
+            self._checked(raw, "the observation"),
             checked_array(reward, "the reward", batch, FLOAT64),
             checked_array(terminated, "terminated", batch, BOOL),
             checked_array(truncated, "truncated", batch, BOOL),

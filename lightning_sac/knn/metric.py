@@ -9,10 +9,12 @@ import math
 import torch
 from torch import Tensor
 
+from lightning_sac.core.devices import dtype_on
+
 
 def exact_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which distances are ranked. Apple's GPUs have no float64."""
-    return torch.float32 if x.device.type == "mps" else torch.float64
+    return dtype_on(x.device, torch.float64)
 
 
 def distance_dtype(x: Tensor) -> torch.dtype:

@@ -4,6 +4,8 @@
 """
 
 import importlib.util
+import math
+import warnings
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -28,8 +30,24 @@ def backend(device_type: str) -> ModuleType:
     if device_type == "cpu":
         return importlib.import_module("lightning_sac.knn.cpu")
     if device_type == "cuda" and importlib.util.find_spec("triton"):
-        return importlib.import_module("lightning_sac.knn.gpu")
+        return _if_it_runs("lightning_sac.knn.gpu", device_type)
     return plain
+
+
+def _if_it_runs(name: str, device_type: str) -> ModuleType:
+    """Triton builds its launcher at the first call. That needs a C compiler and Python's headers."""
+    try:
+        module = importlib.import_module(name)
+        module.search(torch.eye(2, device=device_type), 1, None, False, math.inf)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"The kNN search uses plain torch, which is slower, since Triton failed: {cause} It needs a C "
+            "compiler and Python's headers.",
+            stacklevel=2,
+        )
+        return plain
+    return module
 
 
 def _backend_for(x: Tensor) -> ModuleType:

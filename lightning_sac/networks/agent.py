@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -141,8 +140,8 @@ class PolicyNetwork(nn.Module):
         leading = leading_shape(arrays, shapes)
         return {key: self.tensor(array.reshape(-1, *shapes[key])) for key, array in arrays.items()}, leading
 
-    def tensor(self, array: Any) -> Tensor:
-        """A NumPy array on the networks' device, floats in their dtype."""
+    def tensor(self, array: Any) -> Any:
+        """An array, or a dict of them, on the networks' device, floats in their dtype."""
         like = self.action_scaler.low
         return to_tensor(array, like.device, like.dtype)
 
@@ -170,12 +169,11 @@ class PolicyNetwork(nn.Module):
         return self.action_scaler.to_environment(output).reshape(-1, self.played, *self.spec.action_shape)
 
     @torch.no_grad()
-    def act(self, observation: Arrays, noise: Tensor | None = None) -> np.ndarray:
-        """`forward` on NumPy arrays, as at inference whatever the current mode."""
-        tensors = {key: self.tensor(array) for key, array in observation.items()}
+    def act(self, observation: Arrays | Observation, noise: Tensor | None = None) -> Any:
+        """`forward` as at inference, whatever the current mode. It gives a tensor if it gets tensors."""
         with evaluating(self.encoder, self.actor):
-            action = self(tensors, None if noise is None else noise.to(self.action_scaler.low))
-        return action.cpu().numpy()
+            action = self(self.tensor(observation), None if noise is None else self.tensor(noise))
+        return action if isinstance(next(iter(observation.values())), Tensor) else action.cpu().numpy()
 
 
 class Agent(PolicyNetwork):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_sac.core.batch import Observation, RewardSummary
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import suggestion
-from lightning_sac.core.outliers import GAP, wild_values
+from lightning_sac.core.outliers import FEW, GAP, SPARSE_GAP, few_of
 from lightning_sac.core.spec import DataSpec, Feature
 from lightning_sac.errors import require
 from lightning_sac.settings import Normalization, NormalizationSettings
@@ -71,6 +71,7 @@ class RunningNormalizer(Affine):
         super().__init__(torch.zeros(shape), torch.ones(shape))
         self.register_buffer("variance", torch.zeros(shape))
         self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
+        self._overflowed: Tensor | bool = False
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x).clamp(-self.limit, self.limit)
@@ -80,19 +81,25 @@ class RunningNormalizer(Affine):
         x = _without_wild(x, self.center, self.variance.sqrt())
         mean = ranks.mean(x.mean(0))
         variance = ranks.mean((x - mean).square().mean(0))
-        if not variance.isfinite().all():
-            if len(x) and x.isfinite().all() and variance.isinf().any():
-                warnings.warn(
-                    f"An observation is too large to be normalised, as its square is beyond {x.dtype}. "
-                    "Scale it down at its source.",
-                    stacklevel=2,
-                )
-            return  # The loss will report NaN.
-        self.batches += 1
-        weight, shift = 1 / int(self.batches), mean - self.center
-        self.variance.lerp_(variance + (1 - weight) * shift.square(), weight)
-        self.center.add_(shift, alpha=weight)
+        usable = variance.isfinite().all()  # If not, the moments stay, and the loss will report a NaN.
+        self._overflowed = x.isfinite().all() & variance.isinf().any()
+        self.batches += usable
+        weight, shift = 1 / self.batches.to(x.dtype), mean - self.center
+        variance = self.variance.lerp(variance + (1 - weight) * shift.square(), weight)
+        self.variance.copy_(variance.where(usable, self.variance))
+        self.center.add_((weight * shift).where(usable, 0))
         self.spread.copy_(usable_spread(self.variance.sqrt(), self.center))
+        if x.is_cpu:
+            self.warn_of_overflow()
+
+    def warn_of_overflow(self) -> None:
+        """About the latest batch. On an accelerator, call it when waiting for the device does no harm."""
+        if self._overflowed:
+            warnings.warn(
+                f"An observation is too large to be normalised, as its square is beyond {self.center.dtype}. "
+                "Scale it down at its source.",
+                stacklevel=2,
+            )
 
 
 class OneHot(nn.Module):
@@ -248,15 +255,14 @@ class RewardScale(nn.Module):
 
     def update(self, seen: RewardSummary, q: Tensor, ranks: DistributedContext) -> None:
         """`q` holds the values of a recent batch, in the units of the rewards."""
-        scale = float(self.value)
-        edge = 0.9 * self.support * scale
-        ends = ((float(q.max()), seen.highest), (-float(q.min()), -seen.lowest))
-        pressed = any(value > edge and reward * self.horizon > edge for value, reward in ends)
-        floor = 1.01 * scale if pressed else float(self.floor)
-        wanted = max(seen.return_std, seen.return_peak / self.support, floor)
-        wanted, floor = ranks.max_(self.value.new_tensor([wanted, floor])).tolist()
-        self.value.fill_(wanted if wanted > 0 else 1)
-        self.floor.fill_(floor)
+        largest, edge = torch.finfo(self.value.dtype).max, 0.9 * self.support * self.value
+        high, low = (min(max(reward, 0) * self.horizon, largest) for reward in (seen.highest, -seen.lowest))
+        pressed = (q.max().clamp(max=high) > edge) | ((-q.min()).clamp(max=low) > edge)
+        floor = (1.01 * self.value).where(pressed, self.floor)
+        wanted = floor.clamp(min=min(max(seen.return_std, seen.return_peak / self.support), largest))
+        wanted, floor = ranks.max_(torch.stack([wanted, floor]))
+        self.value.copy_(wanted.where(wanted > 0, 1))
+        self.floor.copy_(floor)
 
 
 def usable_spread(spread: Tensor, center: Tensor) -> Tensor:
@@ -270,13 +276,23 @@ def _without_wild(x: Tensor, center: Tensor, deviation: Tensor) -> Tensor:
     if not len(x):
         return x
     far = (x - center).abs().amax(0) > 3 * GAP * deviation  # Nothing nearer is wild.
-    if not far.any():
+    if x.is_cpu and not far.any():
         return x
-    values, deviations = x.detach().reshape(len(x), -1).cpu().numpy().copy(), deviation.flatten().tolist()
-    for element in far.flatten().nonzero().flatten().tolist():
-        column = values[:, element]
-        column[wild_values(column, deviations[element])] = np.median(column)
-    return torch.from_numpy(values).to(x.device).reshape(x.shape)
+    # The rule of `wild_values`, for all elements at once and without a wait for the device.
+    median = _median(x.sort(0).values)
+    distance = (x - median).abs()
+    ordered = distance.sort(0).values
+    place = (ordered != torch.cat([ordered[:1], ordered[:-1]])).cumsum(0)  # Equal ones share theirs.
+    distinct = place[-1] + 1
+    few = (distinct // 4).clamp(1, few_of(len(x))).minimum(distinct - 1)
+    ordinary = ordered.where(place < distinct - few, 0).amax(0).maximum(3 * deviation)
+    dense = (distinct > FEW) & (_median(ordered) > 0)
+    wild = distance > (GAP * ordinary).where(dense, SPARSE_GAP * ordinary)
+    return median.where(wild & far & (ordinary > 0) & (4 * wild.sum(0) <= len(x)), x)
+
+
+def _median(ordered: Tensor) -> Tensor:
+    return ordered[(len(ordered) - 1) // 2] / 2 + ordered[len(ordered) // 2] / 2
 
 
 def _method(key: str, feature: Feature, spec: DataSpec, settings: NormalizationSettings) -> str:

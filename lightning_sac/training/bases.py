@@ -17,7 +17,9 @@ from lightning_sac.networks.bases.base import full_precision
 from lightning_sac.networks.encoders.backbone import backbones
 from lightning_sac.settings import Settings, idle_base_settings
 from lightning_sac.training import compat
+from lightning_sac.training.backends import coverage
 from lightning_sac.training.optimization import copy_from_flat, flat_copy
+from lightning_sac.utils.cuda_graphs import Graphed, cloned
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,14 @@ class BaseTraining:
             self.base.least_room.fill_(model.settings.base.scale)
         else:
             self.base.widen(model.settings.base, model.metadata.get("env_steps", 0))
+        self._failed = torch.zeros_like(self.agent.halted)
+        self._tensors = [*self.agent.parameters(), *self.agent.buffers()]
+        self._graphs: dict[str, Graphed] = {}
+        if self._optimizer is not None and coverage.can_capture_base(model, ranks):
+            self._graphs = {
+                "corrections": Graphed(self.agent.as_corrections, model.device, "The base"),
+                "step": Graphed(self._step, model.device, "The base's update", [self._optimizer]),
+            }
 
     def corrections(self, batch: Batch, step: int) -> Batch:
         if not self._checked and isinstance(self.base, ControllerBase):
@@ -51,7 +61,10 @@ class BaseTraining:
             # A stream of the user's own may not count its steps.
             batch = batch._replace(env_steps=batch.env_steps or step + 1)
             self.base.widen(self.model.settings.base, batch.env_steps)
-        return self.agent.as_corrections(batch)
+        if not self._graphs:
+            return self.agent.as_corrections(batch)
+        corrected = self._graphs["corrections"](batch._replace(rewards_seen=None), reads=self._tensors)
+        return cloned(corrected)._replace(rewards_seen=batch.rewards_seen)
 
     def clone(
         self, batch: Batch, step: int, refresh: bool, augment: Callable[[Batch], Batch]
@@ -64,17 +77,28 @@ class BaseTraining:
             self._optimizer.param_groups, (settings.base.lr, settings.camera.lr), strict=True
         ):
             group["lr"] = rate
-        with full_precision(self.base.least_room):
-            with torch.no_grad():
-                inputs = agent.inputs(augment(batch).observation)
-                if refresh:
-                    self.base.normalizer.update(inputs, self.ranks)
-            loss = self._descend(self.base.normalizer(inputs), agent.chunk_of(batch), step)
+        with full_precision(self.base.least_room), torch.no_grad():
+            inputs = agent.inputs(augment(batch).observation)
+            if refresh:
+                self.base.normalizer.update(inputs, self.ranks)
+        rate = self.base.least_room.new_full((), max(1 / (1 + AVERAGED_PART * step), LEAST_RATE))
+        arguments = inputs, agent.chunk_of(batch), rate
+        loss = (
+            self._graphs["step"](*arguments, reads=self._tensors) if self._graphs else self._step(*arguments)
+        )
         if self.ranks.count < self.model.ranks.count and (step + 1) % settings.federation.every == 0:
             self._share_step_sizes()
-        rate = max(1 / (1 + AVERAGED_PART * step), LEAST_RATE)
-        polyak_update(agent.imitator, self.base.model, loss.new_tensor(rate))
         return {"base_loss": loss}
+
+    def check(self, update: int) -> None:
+        if self._failed:
+            raise TrainingError(
+                f"The base's gradient was not finite by update {update}. It changed no weight and no "
+                "checkpoint. Check the observations and actions for NaN, or lower base.lr."
+            )
+
+    def close(self) -> None:
+        self._graphs = {}
 
     def state(self) -> dict[str, Any]:
         return {} if self._optimizer is None else self._optimizer.state_dict()
@@ -89,7 +113,14 @@ class BaseTraining:
         squares = [state["exp_avg_sq"] for state in self._optimizer.state.values()]
         copy_from_flat(self.model.ranks.mean(flat_copy(squares)), squares)
 
-    def _descend(self, normalized: dict[str, Tensor], actions: Tensor, step: int) -> Tensor:
+    def _step(self, inputs: dict[str, Tensor], actions: Tensor, rate: Tensor) -> Tensor:
+        """Once a loss has not been finite, it changes no weight."""
+        with full_precision(rate):
+            loss = self._descend(self.base.normalizer(inputs), actions)
+        polyak_update(self.agent.imitator, self.base.model, rate * ~self.agent.halted)
+        return loss
+
+    def _descend(self, normalized: dict[str, Tensor], actions: Tensor) -> Tensor:
         assert self._optimizer is not None
         weights, imitator = self._weights, self.agent.imitator
         for weight in weights:  # Only for this step, so that Lightning's optimizers leave them alone.
@@ -104,16 +135,16 @@ class BaseTraining:
         if statistics and self.ranks.count > 1:
             copy_from_flat(self.ranks.mean(flat_copy(statistics)), statistics)
         flat = self.ranks.mean(flat_copy(gradients))
-        if not (norm := torch.linalg.vector_norm(flat)).isfinite():
-            self.agent.halted.fill_(True)
-            raise TrainingError(
-                f"The base's gradient was not finite at update {step + 1}. It changed no weight and no "
-                "checkpoint. Check the observations and actions for NaN, or lower base.lr."
-            )
+        norm, halted = torch.linalg.vector_norm(flat), self.agent.halted
+        self._failed |= ~(norm.isfinite() | halted)
+        halted |= self._failed
         flat *= (GRADIENT_CLIP / (norm + 1e-6)).clamp(max=1)
         for weight, part in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
             weight.grad = part.view_as(weight)
-        if not compat.step_fused_adam(self._optimizer):
+        if halted.device.type not in ("cpu", "mps"):
+            compat.skip_step_if(self._optimizer, halted)
+            self._optimizer.step()
+        elif not halted and not compat.step_fused_adam(self._optimizer):
             self._optimizer.step()
         for weight in weights:
             weight.grad = None

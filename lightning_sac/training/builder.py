@@ -144,7 +144,9 @@ class ModelBuilder:
         own = type(self.model).__module__ != "lightning_sac.module"
         return Header(self.model.agent.spec, to_plain(self.model.settings), subclass if own else None)
 
-    def build_for(self, spec: DataSpec, episode_length: int | None = None) -> None:
+    def build_for(
+        self, spec: DataSpec, episode_length: int | None = None, updates_per_step: float = 1.0
+    ) -> None:
         """Make the model fit for data of this spec, as a run begins."""
         model = self.model
         given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
@@ -155,7 +157,11 @@ class ModelBuilder:
             not model.trained and "discount" not in self.chosen and settings.discount == Settings.discount
         )
         if undecided and episode_length:
-            settings = replace(settings, discount=discount_for(episode_length))
+            settings = replace(settings, discount=discount_for(episode_length, bool(settings.base.policy)))
+        if not model.trained and self.chosen.get("updates_per_step") is None:
+            settings = replace(
+                settings, updates_per_step=min(settings.updates_per_step or 1, updates_per_step)
+            )
         self._apply(to_plain(settings))
         if self.built:
             model.agent.reward_scale.discount = settings.discount

@@ -133,6 +133,16 @@ def syncs_batch_norm(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_layer_sync", None) is not None
 
 
+def before_transfer(trainer: Trainer, convert: Callable[[Any], Any]) -> None:
+    """The model's own hook would make Lightning warn whenever there is a data module."""
+    plugin: Any = trainer.precision_plugin
+    plugin.convert_input = partial(_convert_input, plugin, convert)
+
+
+def _convert_input(plugin: Any, convert: Callable[[Any], Any], batch: Any) -> Any:
+    return convert(type(plugin).convert_input(plugin, batch))
+
+
 def train_loader_of(trainer: Trainer) -> Any:
     """What `fit` was given, which the Trainer shows only once training has begun."""
     return trainer.fit_loop._data_source.instance

@@ -165,6 +165,8 @@ class CheckedPolicy:
     def __call__(self, observation: Arrays) -> np.ndarray:
         if self.act is not None:
             return self.act(observation)
+        if isinstance(next(iter(observation.values())), Tensor):
+            return self._agent.act(observation)
         quick, actions = NumpyPolicy(self._agent), self._agent.act(observation)
         scaler = self._agent.action_scaler
         tolerance = SCORING_TOLERANCE * (scaler.high - scaler.low).numpy()

@@ -25,7 +25,7 @@ class NonFiniteGuard:
     def record(self, phase: Phase, bad: Tensor) -> None:
         """`bad` is this rank's flag, or one for each rank."""
         self.culprits[PHASES.index(phase), slice(None) if bad.ndim else self.rank] |= bad & ~self.tripped
-        self.tripped.copy_(self.culprits.any())
+        self.tripped |= self.culprits.any()
 
     def check(self, update: int, batch: Batch | None = None) -> None:
         if not self.tripped:

@@ -6,7 +6,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from lightning_sac.core.arrays import beside
 from lightning_sac.core.batch import Batch, Episodes, concatenate
+from lightning_sac.core.devices import to_device
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.offline import OfflineData
@@ -138,7 +140,11 @@ class TrainingStream:
             raise UsageError(f"{type(self.sampler).__name__} must return {count} rows in {pool.rows}.")
         self._drawn.append((pool, rows))
         batch = self._relabelled(pool, self.window).read(rows)
-        return batch if weights is None else batch._replace(weight=torch.as_tensor(weights).to(batch.reward))
+        if weights is None:
+            return batch
+        return batch._replace(
+            weight=to_device(torch.as_tensor(weights), batch.reward.device, batch.reward.dtype)
+        )
 
     def _relabelled(self, pool: RowPool, window: SampleWindow) -> RowPool:
         return pool if self.hindsight is None else self.hindsight.relabelled(pool, window)
@@ -155,7 +161,7 @@ class TrainingStream:
         return int(self.rng.binomial(demonstrated, held / (held + self.offline.size)))
 
     def _explore(self, observation: Arrays) -> np.ndarray:
-        return self.learner.explore(observation, self.noise.draw())
+        return self.learner.explore(observation, beside(next(iter(observation.values())), self.noise.draw()))
 
 
 def _joined(parts: list[Batch], device: torch.device) -> Batch:

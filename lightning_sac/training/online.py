@@ -15,6 +15,7 @@ from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.replay.segments import SegmentLog, reshard
 from lightning_sac.data.returns import RewardTracker
 from lightning_sac.data.settings import BufferSettings
+from lightning_sac.envs.batched.simulator import Simulator
 from lightning_sac.envs.collector import Collector, layout_of
 from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act
@@ -28,11 +29,11 @@ RANDOM_STEPS_WITH_GOALS = 10_000
 """Hindsight needs some episodes in which the object moved, and a random arm seldom touches it."""
 
 
-def default_random_steps(spec: DataSpec, limit: int | None) -> int:
+def default_random_steps(spec: DataSpec, limit: int | None, wanted: int = 0) -> int:
+    """It gives the `wanted` steps, and those that goals need, as far as half of the `limit` allows."""
     steps = min(RANDOM_STEPS_PER_DIMENSION * len(spec.action_low), MOST_RANDOM_STEPS)
-    if not spec.goals:
-        return steps
-    return max(steps, RANDOM_STEPS_WITH_GOALS if limit is None else min(RANDOM_STEPS_WITH_GOALS, limit // 2))
+    wanted = max(wanted, RANDOM_STEPS_WITH_GOALS if spec.goals else 0)
+    return max(steps, wanted if limit is None else min(wanted, limit // 2))
 
 
 class OnlineData:
@@ -55,12 +56,10 @@ class OnlineData:
         spec: DataSpec,
         settings: BufferSettings,
         ranks: DistributedContext,
-        random_steps: int | None,
+        random_steps: int,
         limit: int | None,
         collector: Any = Collector,
     ) -> None:
-        if random_steps is None:
-            random_steps = default_random_steps(spec, limit)
         require(
             limit is None or limit > random_steps,
             f"max_env_steps is {limit}, so the run would end within its {random_steps} steps of random "
@@ -113,15 +112,14 @@ class OnlineData:
             held = sum(part.num_rows for part in reshard(segments, oldest, near, self.ranks) if part)
         capacity = math.ceil((self.settings.capacity or DEFAULT_CAPACITY) / self.ranks.count)
         if self.settings.capacity is None:
-            capacity = int(min(capacity, held + horizon + envs.count))
+            capacity = int(min(capacity, held + horizon + envs.count * (1 + isinstance(envs, Simulator))))
         if len(saved) != self.ranks.count:
             capacity = max(capacity, held)  # Episodes do not share out evenly, and none may be lost.
 
         layout = layout_of(envs, self.spec, double)
         directory = Path(self.settings.directory).expanduser() if self.settings.directory else None
-        device = (
-            CPU if directory else choose_device(layout.bytes_for(capacity), device, self.settings.on_device)
-        )
+        needed = layout.bytes_for(capacity, device)
+        device = CPU if directory else choose_device(needed, device, self.settings.on_device)
         ring = RingBuffer(capacity, layout, device, directory)
         first_episode, rewards = 0, None
         if saved:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_sac.algorithm.update import Losses, Phase
+from lightning_sac.core.devices import to_device
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.networks import MLP
 from lightning_sac.networks.encoders.backbone import backbones
@@ -45,6 +46,7 @@ class OptimizerStep:
         statistics: The buffers that a forward pass may change.
         unit_norm: The weights whose rows are kept at length 1.
         reads_guard: Whether a step may branch on the guard's flag. If not, it does the same work either way.
+        repeats: Whether every update is known to reach the same parameters as the one before it.
     """
 
     def __init__(
@@ -62,7 +64,9 @@ class OptimizerStep:
         buffers = (buffer for name, buffer in model.named_buffers() if name in saved)
         self.statistics = [b for b in buffers if b.is_floating_point() and b not in left_out]
         self.reads_guard = guard.tripped.device.type == "cpu"
-        self._calls_hooks = True
+        self.repeats, self._calls_hooks = False, True
+        self._flags: dict[tuple[bool, ...], Tensor] = {}
+        self._anywhere: dict[tuple[Any, ...], list[bool]] = {}
         self._layout: list[int] = []
         self._plans: dict[Phase, Plan] = {}
 
@@ -151,10 +155,14 @@ class OptimizerStep:
         if ranks.count > 1:
             flags = flat.new_zeros(ranks.count)
             flags[ranks.rank] = bad
-            parts = [flat * ranks.share, change * ranks.share, flags, flat.new_tensor(reached)]
+            if (own := tuple(reached)) not in self._flags:
+                self._flags[own] = to_device(torch.tensor(reached), flat.device, flat.dtype)
+            parts = [flat * ranks.share, change * ranks.share, flags, self._flags[own]]
             flat, change, flags, anywhere = ranks.sum_(torch.cat(parts)).split([len(p) for p in parts])
             statistics, bad = before + change, flags > 0
-            reached = reached if all(reached) else (anywhere > 0).tolist()
+            if not (self.repeats and (phase, own) in self._anywhere):
+                self._anywhere[phase, own] = reached if all(reached) else (anywhere > 0).tolist()
+            reached = self._anywhere[phase, own]
         self.guard.record(phase, bad)
         self._good_statistics = before.where(self.guard.tripped, statistics)
         self._restore_statistics()
@@ -169,7 +177,7 @@ class OptimizerStep:
             for parameter in held:
                 parameter.grad = gradients.get(id(parameter))  # So it leaves those of the other phase alone.
             fused = all(group.get("fused") for group in optimizer.param_groups)
-            if not sound and fused and tripped.device.type in ("cpu", "cuda"):
+            if not sound and fused and tripped.device.type != "mps":
                 compat.skip_step_if(optimizer, tripped)
                 self._step(optimizer)
                 compat.skip_step_if(optimizer, None)

@@ -51,6 +51,11 @@ class DataSource:
         return None
 
     @property
+    def updates_per_step(self) -> float:
+        """The most that suit it, for a model that has not been told how many to make."""
+        return 1.0
+
+    @property
     def wants_td_errors(self) -> bool:
         return False
 

@@ -1,5 +1,6 @@
 """`TrainingRun`: all that `fit` keeps beside the model, and what happens around each update."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -32,6 +33,7 @@ from lightning_sac.training.rates import LearningRates
 from lightning_sac.training.reach import PATIENCE, ReachCheck
 from lightning_sac.training.stored_data import DATA_KEY
 from lightning_sac.training.trainers import limits_of
+from lightning_sac.training.waiting import updates_between_waits
 
 STATISTICS_INTERVAL = 16
 """Updates between two refreshes of the running normalisers and the reward scale."""
@@ -50,6 +52,7 @@ class TrainingRun(Callback):
         self._unfinished_round: dict[str, Any] | None = None
         self._saved_ranks: list[dict[str, Any]] = []
         self._rewards, self._history = RewardSummary(), History()
+        self._warn: Callable[[], None] | None = None
 
     def train_on(self, item: Any) -> None:
         """One update, with all that comes before and after it."""
@@ -61,6 +64,8 @@ class TrainingRun(Callback):
             self._update(batch if self.base is None else self.base.corrections(batch, step), step, refresh)
         if self.base is not None:
             model.last_metrics.update(self.base.clone(batch, step, refresh, self._transformed))
+        if (step + 1) % self._wait_interval == 0:
+            self._check(step + 1, batch)
         self._count()
         if self.federation is not None:
             self.federation.after_update(step + 1)
@@ -69,17 +74,24 @@ class TrainingRun(Callback):
         model = self.model
         assert self.backends is not None
         if refresh:
-            refresh_statistics(model.agent, model.settings, batch, self.step.ranks)
+            self._warn = refresh_statistics(model.agent, model.settings, batch, self.step.ranks)
         for term in model.loss_terms:
             term.before_update(batch, step)
         batch = self._transformed(batch)
         model.last_metrics.update(self.backends.update(batch, self.draw(batch.action.shape[0], step)))
         td_errors = model.last_metrics.pop("td_error", None)
-        # Reading the guard makes the host wait for a GPU, which the refresh does anyway.
-        if self.guard.tripped.is_cpu or step % STATISTICS_INTERVAL == 0:
-            self.guard.check(step + 1, batch)
         if self.source.wants_td_errors:
+            self.guard.check(step + 1, batch)
             self.source.report_td_errors(td_errors)
+
+    def _check(self, update: int, batch: Batch | None = None) -> None:
+        """Read what the device has noted since the last call."""
+        if self._warn is not None:
+            warn, self._warn = self._warn, None
+            warn()
+        if self.base is not None:
+            self.base.check(update)
+        self.guard.check(update, batch)
 
     def _transformed(self, batch: Batch) -> Batch:
         for transform in self._transforms:
@@ -116,7 +128,10 @@ class TrainingRun(Callback):
         compat.agree_on_timed_validation(trainer)
         shorten_loop(trainer)
         self._count, self._first_step = compat.take_over_global_step(trainer), trainer.global_step
-        self._updates = compat.global_step_reader(trainer)
+        self._updates, self._wait_interval = (
+            compat.global_step_reader(trainer),
+            updates_between_waits(trainer),
+        )
         ranks = DistributedContext() if federated else model.ranks
         for module in model.modules():
             if isinstance(module, EnsembleBatchNorm):
@@ -151,30 +166,29 @@ class TrainingRun(Callback):
             self._unfinished_round = self.federation.state()  # The last checkpoint goes on from there.
             self.federation.synchronize()
         self.federation = None
-        self.guard.check(trainer.global_step)
+        self._check(trainer.global_step)
         self.rates.warn_of_idle_schedulers()
         self._reach.warn_of_untrained()
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         # A backend holds tensors that the model may have left behind on its way to the CPU.
-        self.backends, self._unfinished_round, self.active = None, None, False
-        restore_loop(trainer)
+        self._leave(trainer)
+        self.backends, self._unfinished_round = None, None
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        self.active = False
-        restore_loop(trainer)
+        self._leave(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if not hasattr(self, "generator") or pl_module is not self.model or RUN_KEY in checkpoint:
             return
-        self.guard.check(trainer.global_step)
+        self._check(trainer.global_step)
         device = self.generator.device  # After the run, the model is back on the CPU.
         own: dict[str, Any] = {"device": device.type, "rewards": list(self._rewards)}
         own["outliers"] = [list(row) for row in getattr(self._rewards, "outliers", ())]
         own["compiled"] = asdict(self._history)
         own |= {"noise": self.generator.get_state(), "torch": torch.get_rng_state()}
-        if device.type == "cuda":
-            own["cuda"] = torch.cuda.get_rng_state(device)
+        if device.type != "cpu":
+            own[device.type] = torch.get_device_module(device).get_rng_state(device)
         if self.base is not None:
             own["base"] = self.base.state()
         if self._unfinished_round is not None:
@@ -206,10 +220,20 @@ class TrainingRun(Callback):
             ]
             self.source.load_state_dict(states[0] if states else {"ranks": []})
 
+    def _leave(self, trainer: Trainer) -> None:
+        self.active = False
+        restore_loop(trainer)
+        if self.backends is not None:
+            self.backends.current.close()
+        if self.base is not None:
+            self.base.close()
+
     def _complete(self, batch: Batch, step: int) -> Batch:
         """With the summary of the rewards, and all environment steps that the model has learned from."""
         if batch.rewards_seen is None:
-            if step % STATISTICS_INTERVAL == 0 or not self._rewards.return_peak:
+            on_host = batch.reward.is_cpu  # The estimate waits for the device.
+            due = step % STATISTICS_INTERVAL == 0 if on_host else (step + 1) % self._wait_interval == 0
+            if due or not self._rewards.return_peak:
                 self._rewards = estimate_rewards(batch, self.model.settings.discount, self._rewards)
             batch = batch._replace(rewards_seen=self._rewards)
         if batch.env_steps is not None:
@@ -235,8 +259,8 @@ class TrainingRun(Callback):
             self._history = History(**own.get("compiled", {}))
             self.generator.set_state(own["noise"].cpu())
             torch.set_rng_state(own["torch"].cpu())
-            if device.type == "cuda":
-                torch.cuda.set_rng_state(own["cuda"].cpu(), device)
+            if device.type in own:
+                torch.get_device_module(device).set_rng_state(own[device.type].cpu(), device)
             if self.federation is not None and "federation" in own:
                 self.federation.restore(own["federation"])
         elif saved:

@@ -1,8 +1,10 @@
 """What the learner asks of a Trainer, and what it keeps of one."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import (
     BatchSizeFinder,
@@ -15,6 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import IterableDataset
 
+from lightning_sac.core.devices import dtype_on, has_float64
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import UsageError, require
@@ -57,6 +60,8 @@ def find_data_source(trainer: Trainer, n_step: int | None) -> DataSource:
     streams = isinstance(getattr(compat.train_loader_of(trainer), "dataset", None), IterableDataset)
     source.spec = replace(spec, mode="online" if streams else "offline", rewarded=True) if fitting else spec
     source.ranks = ranks_of(trainer)
+    if (device := trainer.strategy.root_device).type != "cpu":
+        compat.before_transfer(trainer, partial(_suited_to, device))
     return source
 
 
@@ -64,6 +69,11 @@ def ranks_of(trainer: Trainer | None) -> DistributedContext:
     if trainer is None:
         return DistributedContext()
     return DistributedContext(trainer.global_rank, trainer.world_size, 1 / trainer.world_size)
+
+
+def _suited_to(device: torch.device, batch: Any) -> Any:
+    """With dtypes that the device can work with."""
+    return compat.tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype_on(device, tensor.dtype)), batch)
 
 
 def install(trainer: Trainer, callback: Callback) -> None:
@@ -88,6 +98,10 @@ def refuse_unsupported(trainer: Trainer) -> None:
         raise UsageError(
             f"The precision {trainer.precision} is not supported: {reason}. Use 32, 64 or bf16-mixed."
         )
+    require(
+        trainer.precision != "64-true" or has_float64(trainer.strategy.root_device),
+        f"The device {trainer.strategy.root_device} has no float64. Use the precision 32, or the CPU.",
+    )
     name = type(trainer.strategy).__name__
     require(
         isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)

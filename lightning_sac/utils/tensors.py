@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_sac.core.devices import to_device
 from lightning_sac.errors import UsageError
 
 
@@ -34,7 +35,8 @@ def to_tensor(
     Args:
         value: What to convert.
         device: Where to put it. None leaves tensors where they are and the rest on the CPU.
-        dtype: For floating-point values; None keeps theirs. Integers and bools always keep their dtype.
+        dtype: For floating-point values; None keeps theirs. Integers and bools keep their dtype,
+            unless the device cannot work with it.
     """
     if isinstance(value, Mapping):
         return {key: to_tensor(item, device, dtype) for key, item in value.items()}
@@ -42,7 +44,8 @@ def to_tensor(
         items = [to_tensor(item, device, dtype) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     tensor = _as_tensor(value)
-    return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+    dtype = dtype if tensor.is_floating_point() else None
+    return tensor.to(dtype=dtype) if device is None else to_device(tensor, device, dtype)
 
 
 def _as_tensor(value: Any) -> Tensor:

@@ -28,6 +28,18 @@ def test_compiles(architecture, dtype, k, tmp_path, monkeypatch):
         assert "fma.rn.f64" not in compiled.asm["ptx"]
 
 
+def test_the_kernel_is_taken_only_if_it_launches(monkeypatch):
+    def without_a_compiler(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(gpu, "search", plain.search)
+    assert ops._if_it_runs(gpu.__name__, "cpu") is gpu
+    monkeypatch.setattr(gpu, "search", without_a_compiler)
+    with pytest.warns(UserWarning, match="since Triton failed: Failed to find C compiler"):
+        assert ops._if_it_runs(gpu.__name__, "cpu") is plain
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_tensors_get_the_kernel():
     assert ops.backend("cuda") is gpu
 

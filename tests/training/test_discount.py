@@ -91,3 +91,10 @@ def test_a_stored_model_keeps_its_own(given, stored, tmp_path):
         data = pendulum(max_episode_steps=50)
         assert trained(model, data, steps=3, **options).settings.discount == stored
         assert data._stream.window.discount == data._online.collector.discount == stored
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(200, 0.975), (600, 0.995), (1000, 0.997), (5000, 0.997)])
+def test_a_correction_looks_further_ahead_in_long_episodes(limit, expected):
+    model = tiny(base={"policy": lambda observation: [0.0]})
+    fit(model, online(gym={"max_episode_steps": limit}), steps=1, limit_val_batches=0)
+    assert model.settings.discount == expected

@@ -11,6 +11,7 @@ import torch
 from numpy import ndarray
 
 from lightning_sac.core.batch import Batch, RewardSummary
+from lightning_sac.core.devices import to_device
 from lightning_sac.data.replay.samplers import ClientSampler, RowPool
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.settings import RELABEL, GoalSettings
@@ -102,7 +103,9 @@ class Hindsight:
         changes = [(batch.reward, rewards.sum(0)), (batch.terminated, (ends & inside).any(0))]
         changes += [(batch.observation[task.desired], goals), (batch.next_observation[task.desired], goals)]
         for column, values in changes:
-            column[torch.from_numpy(chosen)] = torch.from_numpy(values).to(column)
+            column[torch.from_numpy(chosen)] = to_device(
+                torch.from_numpy(values), column.device, column.dtype
+            )
         return batch
 
     def _noisy(self, goals: ndarray, offsets: ndarray) -> ndarray:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_sac.core.arrays import torch_dtype
+from lightning_sac.core.devices import dtype_on, free_memory
 from lightning_sac.data.formats.cache import available_memory
 from lightning_sac.errors import UsageError
 
@@ -16,9 +18,7 @@ CPU = torch.device("cpu")
 
 def choose_device(nbytes: int, training_device: torch.device, on_device: bool | None) -> torch.device:
     if on_device is None:
-        on_device = (
-            training_device.type == "cuda" and nbytes < torch.cuda.mem_get_info(training_device)[0] / 2
-        )
+        on_device = nbytes < (free_memory(training_device) or 0) / 2
     return training_device if on_device else CPU
 
 
@@ -27,8 +27,8 @@ def require_room(nbytes: int, device: torch.device, directory: Path | None) -> N
     if directory is not None:
         directory.mkdir(parents=True, exist_ok=True)
         free, where = float(shutil.disk_usage(directory).free), f"on the disk of {directory}"
-    elif device.type == "cuda":
-        free, where = torch.cuda.mem_get_info(device)[0], f"on {device}"
+    elif (own := free_memory(device)) is not None:
+        free, where = own, f"on {device}"
     else:
         free, where = available_memory(), "in memory"
     if nbytes > free:
@@ -44,6 +44,6 @@ def allocate(
 ) -> Tensor:
     """An uninitialised tensor. With a directory it maps a nameless file, which goes when the tensor does."""
     if directory is None:
-        return torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=device)
+        return torch.empty(shape, dtype=dtype_on(device, torch_dtype(dtype)), device=device)
     with tempfile.TemporaryFile(dir=directory) as file:
         return torch.from_numpy(np.memmap(file, dtype, "w+", shape=shape))

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_sac.core.arrays import on_device, torch_dtype
 from lightning_sac.core.batch import Batch
+from lightning_sac.core.devices import dtype_on
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.episodes import EpisodeTable, Metadata
 from lightning_sac.data.replay.host import HostColumns
@@ -38,8 +40,9 @@ class Layout:
         columns = {key: (array.shape[1:], array.dtype) for key, array in observation.items()}
         return Layout(columns, (action.shape[1:], action.dtype), reward)
 
-    def bytes_for(self, rows: int) -> int:
-        frame = sum(prod(shape) * dtype.itemsize for shape, dtype in self.observations.values())
+    def bytes_for(self, rows: int, device: torch.device = CPU) -> int:
+        columns = self.observations.values()
+        frame = sum(prod(shape) * dtype_on(device, torch_dtype(dtype)).itemsize for shape, dtype in columns)
         rest = prod(self.action[0]) * self.action[1].itemsize + self.reward.itemsize + 34  # flags and links
         return (rows + _spare_slots(rows)) * frame + rows * rest
 
@@ -59,7 +62,7 @@ class RingBuffer:
     def __init__(
         self, capacity: int, layout: Layout, device: torch.device = CPU, directory: Path | None = None
     ) -> None:
-        require_room(layout.bytes_for(capacity), device, directory)
+        require_room(layout.bytes_for(capacity, device), device, directory)
         self.capacity, self.layout, self.device, self.directory = capacity, layout, device, directory
         self.count = self.size = 0
         self.metadata = Metadata()
@@ -111,6 +114,32 @@ class RingBuffer:
         self._park(rows, next_observation)
         self._leave_open(rows, episode, terminated | truncated)
 
+    def append_after(
+        self,
+        before: np.ndarray,
+        episode: np.ndarray,
+        observation: Arrays,
+        action: Any,
+        reward: np.ndarray,
+        next_observation: Arrays,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        extras: Arrays,
+    ) -> np.ndarray:
+        """`append` for a caller that knows each episode's last row, or -1. Returns the new rows.
+
+        Observations and actions may be tensors. A row in `before` must not be among the oldest.
+        """
+        rows = self._claim(episode, observation, extras, action, reward, terminated, truncated)
+        joins, slots = before >= 0, self._successor[before]
+        slots[~joins] = self._take_slots(len(rows) - int(joins.sum()))
+        self._link(before[joins], rows[joins])
+        self._park(rows, next_observation, slots)
+        return rows
+
+    def truncate(self, rows: np.ndarray) -> None:
+        _write(self.storage.truncated, rows, True)
+
     def extend(self, recording: EpisodeTable) -> None:
         """Add a recording's transitions in the order of its `index`. Open episodes of its numbers go on."""
         assert recording.rewards is not None
@@ -134,7 +163,7 @@ class RingBuffer:
 
     def end_episodes(self) -> None:
         """Mark the unfinished episodes truncated: their environments are gone."""
-        _write(self.storage.truncated, np.array(list(self._open.values()), np.int64), True)
+        self.truncate(np.array(list(self._open.values()), np.int64))
         self._open.clear()
 
     def recording(self, start: int = 0, stop: int | None = None) -> EpisodeTable:
@@ -147,9 +176,12 @@ class RingBuffer:
         frames = np.concatenate([rows, self._successor[rows[extra]]])
         storage = self.storage
         return EpisodeTable(
-            observations={key: _read(array, frames) for key, array in storage.observations.items()},
-            actions=_read(storage.actions, rows),
-            rewards=_read(storage.rewards, rows),
+            observations={
+                key: _read(storage.observations[key], frames).astype(dtype, copy=False)
+                for key, (_, dtype) in self.layout.observations.items()
+            },
+            actions=_read(storage.actions, rows).astype(self.layout.action[1], copy=False),
+            rewards=_read(storage.rewards, rows).astype(self.layout.reward, copy=False),
             terminated=_read(storage.terminated, rows),
             truncated=_read(storage.truncated, rows),
             successor=successor,
@@ -260,6 +292,9 @@ class RingBuffer:
         successors = self._successor[rows]
         spare = successors >= self.capacity
         _write(self.storage.previous, successors[~spare], successors[~spare])
+        if not self._open:
+            self._free += successors[spare].tolist()
+            return
         for row in rows[spare].tolist():
             self._release_slot(row)
 
@@ -282,10 +317,16 @@ class RingBuffer:
         _write(self.storage.continuation, before, after)
         _write(self.storage.previous, after, before)
 
-    def _park(self, rows: np.ndarray, next_observation: Arrays) -> None:
-        while len(self._free) < len(rows):
+    def _take_slots(self, count: int) -> np.ndarray:
+        while len(self._free) < count:
             self._grow()
-        slots = np.array([self._free.pop() for _ in range(len(rows))], np.int64)
+        taken = slice(len(self._free) - count, None)
+        slots = np.array(self._free[taken][::-1], np.int64)
+        del self._free[taken]
+        return slots
+
+    def _park(self, rows: np.ndarray, next_observation: Arrays, slots: np.ndarray | None = None) -> None:
+        slots = self._take_slots(len(rows)) if slots is None else slots
         for key, array in self.storage.observations.items():
             _write(array, slots, next_observation[key])
         self.storage.forget(slots)
@@ -319,12 +360,10 @@ def _spare_slots(capacity: int) -> int:
 
 
 def _write(target: Tensor, rows: np.ndarray, values: Any) -> None:
-    if target.is_cpu:
+    if target.is_cpu and not isinstance(values, Tensor):
         target.numpy()[rows] = values  # Several times as fast as torch for a few rows.
-    else:
-        parts = torch.from_numpy(rows), torch.tensor(values, dtype=target.dtype)
-        index, source = (part.to(target.device, non_blocking=target.is_cuda) for part in parts)
-        target[index] = source
+        return
+    target[on_device(target.device, rows)] = on_device(target.device, values).to(target.dtype)
 
 
 def _read(source: Tensor, rows: np.ndarray) -> np.ndarray:

@@ -2,8 +2,10 @@
 
 import copy
 import warnings
+import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +14,12 @@ import torch
 from torch import Tensor
 
 from lightning_sac.core.batch import Batch, Observation
+from lightning_sac.core.devices import dtype_on, to_device
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.replay.features import Extractor, FeatureCache
 from lightning_sac.data.replay.host import HostColumns
+from lightning_sac.utils.cuda_graphs import Graphed, cloned
 
 
 class SampleWindow(NamedTuple):
@@ -24,6 +28,7 @@ class SampleWindow(NamedTuple):
     Keys with `extractors` come as the features that those make of each frame. With a `history`, the
     `states` reach so many steps back, and come with the actions between them, or with `blank_action`.
     A `chunk` above 1 asks for so many actions from each row on, and `rated` for `Batch.above_average`.
+    With `captured`, a storage on a GPU gathers through a CUDA graph.
     """
 
     n_step: int = 1
@@ -36,6 +41,7 @@ class SampleWindow(NamedTuple):
     blank_action: np.ndarray | None = None
     chunk: int = 1
     rated: bool = False
+    captured: bool = False
 
     @staticmethod
     def of(spec: DataSpec) -> "SampleWindow":
@@ -76,15 +82,17 @@ class Storage:
     directory: Path | None = field(default=None, init=False)
     _caches: dict[str, FeatureCache] = field(default_factory=dict, init=False)
     _host: HostColumns | None = field(default=None, init=False)
+    _graph: tuple[SampleWindow, Graphed] | None = field(default=None, init=False)
+    _blank: Tensor | None = field(default=None, init=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in HostColumns._fields:
-            self._host = None
+        if name in (*HostColumns._fields, "extras"):
+            self._host = self._graph = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Sending tensors to another process moves them to shared memory, from under their views."""
-        self._host = None
+        self._host = self._graph = None
         return vars(self)
 
     @property
@@ -128,31 +136,42 @@ class Storage:
         self, rows: np.ndarray, window: SampleWindow = SINGLE_STEP, reach: np.ndarray | None = None
     ) -> Batch:
         """`reach` is the most steps that the window of each row may span."""
-        batch = self._transitions(rows, window, reach)
-        return batch if window.chunk == 1 else batch._replace(chunk=self._chunks(rows, window.chunk, reach))
+        host = None if window.looks_back or window.extractors or self.extras else self.host
+        if host is not None and host.suits_numpy():
+            batch = host.gather(rows, window.n_step, window.discount, reach)
+            if window.chunk == 1:
+                return batch
+            return batch._replace(chunk=self._chunks(*self._indices(rows, reach), window.chunk))
+        if not window.captured or window.extractors or self.actions.is_cpu:
+            return self._gather(window, *self._indices(rows, reach))
+        if self._graph is None or self._graph[0] is not window:
+            # A strong reference would keep the memory of the storage until the next garbage collection.
+            gather = partial(Storage._gather, weakref.proxy(self), window)
+            self._graph = window, Graphed(gather, self.actions.device, "Sampling")
+        return cloned(self._graph[1](*self._indices(rows, reach)))
 
-    def _chunks(self, rows: np.ndarray, length: int, reach: np.ndarray | None) -> Tensor:
-        ahead = [self._index(rows)]
+    def _gather(self, window: SampleWindow, rows: Tensor, reach: Tensor | None) -> Batch:
+        batch = self._transitions(rows, window, reach)
+        return batch if window.chunk == 1 else batch._replace(chunk=self._chunks(rows, reach, window.chunk))
+
+    def _chunks(self, rows: Tensor, reach: Tensor | None, length: int) -> Tensor:
+        ahead = [rows]
         for _ in range(1, length):
             ahead.append(self.continuation.index_select(0, ahead[-1]))
         index = torch.stack(ahead, dim=1)
         if reach is not None:
-            index = index.gather(1, self._index(np.minimum(np.arange(length), reach[:, None] - 1)))
+            index = index.gather(1, torch.arange(length, device=rows.device).minimum(reach[:, None] - 1))
         return self.actions[index]
 
-    def _transitions(self, rows: np.ndarray, window: SampleWindow, reach: np.ndarray | None) -> Batch:
-        host = None if window.looks_back or window.extractors or self.extras else self.host
-        if host is not None and host.suits_numpy():
-            return host.gather(rows, window.n_step, window.discount, reach)
-        first = last = self._index(rows)
-        reward, steps = self.rewards.index_select(0, first), None
+    def _transitions(self, first: Tensor, window: SampleWindow, reach: Tensor | None) -> Batch:
+        last, reward, steps = first, self.rewards.index_select(0, first), None
         summed = extras = {name: column.index_select(0, first) for name, column in self.extras.items()}
         if window.n_step > 1:
-            steps, limit = torch.ones_like(first), None if reach is None else self._index(reach)
+            steps = torch.ones_like(first)
             for step in range(1, window.n_step):
                 continuation = self.continuation.index_select(0, last)
-                if limit is not None:
-                    continuation = continuation.where(limit > step, last)
+                if reach is not None:
+                    continuation = continuation.where(reach > step, last)
                 moved, last = continuation != last, continuation
                 reward += self.rewards.index_select(0, last) * moved * window.discount**step
                 steps += moved
@@ -192,7 +211,10 @@ class Storage:
         return cache.select(slots)
 
     def _index(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(rows).to(self.actions.device, non_blocking=self.actions.is_cuda)
+        return to_device(torch.from_numpy(rows), self.actions.device)
+
+    def _indices(self, rows: np.ndarray, reach: np.ndarray | None) -> tuple[Tensor, Tensor | None]:
+        return self._index(rows), None if reach is None else self._index(reach)
 
     def _frames(self, newest: Tensor, window: SampleWindow, before: Tensor | None = None) -> Observation:
         """The observations at `newest`. A next observation may have no row, so it brings the one `before`."""
@@ -209,8 +231,9 @@ class Storage:
         if window.history > 1:
             earlier, later = stack[:, -window.history : -1], stack[:, 1 - window.history :]
             actions = self.actions[earlier].reshape(*earlier.shape, -1)
-            blank = actions.new_tensor(window.blank_action)
-            observation[PREVIOUS_ACTIONS] = actions.where((earlier != later)[..., None], blank)
+            if self._blank is None:
+                self._blank = to_device(torch.tensor(window.blank_action), actions.device, actions.dtype)
+            observation[PREVIOUS_ACTIONS] = actions.where((earlier != later)[..., None], self._blank)
         return observation
 
 
@@ -221,9 +244,7 @@ def _scaled(column: Tensor, factors: Tensor) -> Tensor:
 def _share(array: np.ndarray, device: torch.device | str) -> Tensor:
     if array.ndim == 1 and array.dtype.kind == "u" and array.itemsize > 1:
         array = array.astype(np.float64)  # torch cannot select from such a vector.
-    if array.dtype == np.float64 and torch.device(device).type == "mps":
-        array = array.astype(np.float32)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # It is only read.
         tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.to(device)
+    return tensor.to(dtype_on(torch.device(device), tensor.dtype)).to(device)

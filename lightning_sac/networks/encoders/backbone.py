@@ -42,7 +42,7 @@ class Backbone(nn.Module):
                 "A backbone must give a feature map, as ResNets do, or a token for each patch, as ViTs do.",
             )
             x = x[:, -rows * columns :].mT.unflatten(2, (rows, columns))
-        return nn.functional.adaptive_avg_pool2d(x, GRID).flatten(1)
+        return pool_to_grid(x, GRID).flatten(1)
 
     def on_frames(self, frames: Tensor, shape: tuple[int, ...]) -> Tensor:
         """`[..., features]` for frames that end in `shape`. Each picture in them passes alone."""
@@ -53,6 +53,15 @@ class Backbone(nn.Module):
         if frames.shape[-3] not in (1, 3):
             raise UsageError(f"A backbone takes grey or RGB images, not ones of the shape {shape}.")
         return self(frames.flatten(0, -4)).unflatten(0, frames.shape[:-3])
+
+
+def pool_to_grid(x: Tensor, side: int) -> Tensor:
+    """`adaptive_avg_pool2d`, which MPS has for some sizes only, and CUDA cannot differentiate repeatably."""
+    for axis in (-2, -1):
+        length = x.shape[axis]
+        cells = [(cell * length // side, -(-(cell + 1) * length // side)) for cell in range(side)]
+        x = torch.stack([x.narrow(axis, start, stop - start).mean(axis) for start, stop in cells], axis)
+    return x
 
 
 class TunedCamera(nn.Module):

@@ -12,16 +12,22 @@ import torch
 from lightning_sac.algorithm.support import clip_wild_rewards
 from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import Batch
+from lightning_sac.core.devices import can_capture
 from lightning_sac.core.observations import Arrays
 from lightning_sac.training import compat
 from lightning_sac.training.backends import coverage
 from lightning_sac.training.backends.compiled import WORTH_COMPILING, Compiled, History
-from lightning_sac.training.backends.cuda_graph import CudaGraph
+from lightning_sac.training.backends.cuda_graph import WORTH_TRACING, CudaGraph, TracedGraph
 from lightning_sac.training.backends.eager import Descend, Eager, Metrics
 from lightning_sac.training.optimization import OptimizerStep
 
 log = logging.getLogger("lightning_sac.fast")
-FASTEST = {"cpu": "cpu_kernels", "cuda": "cuda_graph"}
+BYPASSING = ("cpu_kernels", "cuda_graph")
+"""The backends that must be told of a change to the model."""
+
+
+def fastest_on(device: torch.device) -> str:
+    return "cpu_kernels" if device.type == "cpu" else "cuda_graph" if can_capture(device) else "eager"
 
 
 class Backends:
@@ -34,19 +40,19 @@ class Backends:
     def update(self, batch: Batch, draws: Draws) -> Metrics:
         if not self._chosen:
             self._choose(batch)
-        elif self.current.name in FASTEST.values() and self._fingerprint(batch) != self._seen:
+        elif self.current.name in BYPASSING and self._fingerprint(batch) != self._seen:
             name = self.current.name
             self._use(name, coverage.reason_to_decline(name, self.step, batch), batch)
         return self.current.update(clip_wild_rewards(self.model.agent, self.model.settings, batch), draws)
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
+        if isinstance(noise, torch.Tensor) and not isinstance(self.current, CudaGraph):
+            return self.model.agent.act(observation, noise)  # The other backends' own take NumPy arrays.
         return self.current.explore(observation, noise)
 
     def _choose(self, batch: Batch) -> None:
         settings = self.model.settings
-        name = (
-            FASTEST.get(self.model.device.type, "eager") if settings.backend == "auto" else settings.backend
-        )
+        name = fastest_on(self.model.device) if settings.backend == "auto" else settings.backend
         reason = "fast is off" if not settings.fast else coverage.reason_to_decline(name, self.step, batch)
         if reason is None and name == "cpu_kernels":
             from lightning_sac.training.backends.cpu_kernels import probe  # Importing numba takes a while.
@@ -56,6 +62,7 @@ class Backends:
         self._use(name, next(filter(None, self.model.ranks.gather(reason)), None), batch)
 
     def _use(self, name: str, reason: str | None, batch: Batch) -> None:
+        self.current.close()
         self.current = Eager(self.step, self._descend)
         if reason is None and name == "cpu_kernels":
             from lightning_sac.training.backends.cpu_kernels.update import CpuKernels
@@ -65,8 +72,9 @@ class Backends:
             self.current = CudaGraph(self.step)
         elif reason is None and name == "compiled":
             self.current = Compiled(self.step, self._descend, self._history)
-        elif reason is not None and self._compiles_later(batch):
-            self.current = Compiled(self.step, self._descend, self._history, first=WORTH_COMPILING)
+        elif reason is not None and self._compiles_later(name, batch):
+            later = (Compiled, WORTH_COMPILING) if name == "cpu_kernels" else (TracedGraph, WORTH_TRACING)
+            self.current = later[0](self.step, self._descend, self._history, first=later[1])
         if self.model.ranks.rank == 0 and (reason or not self._chosen):
             self._announce(name, reason)
         self._chosen = True
@@ -80,15 +88,22 @@ class Backends:
             log.info(f"Backend: {name}, with bfloat16 products." if bfloat16 else f"Backend: {name}.")
             return
         level = logging.INFO if self.model.settings.backend == "auto" else logging.WARNING
+        if isinstance(self.current, TracedGraph):
+            log.info(f"Backend: eager, and a traced cuda_graph from update {WORTH_TRACING} ({reason}).")
+            return
         later = isinstance(self.current, Compiled)
         taken = f"eager, and compiled from update {WORTH_COMPILING}" if later else "eager"
         log.log(level, f"Backend: {taken} ({name} declined: {reason}).")
 
-    def _compiles_later(self, batch: Batch) -> bool:
-        """Whether `auto` falls back on `compiled`."""
+    def _compiles_later(self, declined: str, batch: Batch) -> bool:
+        """Whether `auto` falls back on tracing the model's code."""
         settings = self.model.settings
-        wanted = settings.backend == "auto" and settings.fast and coverage.gains_by_compiling(self.model)
-        return wanted and coverage.reason_to_decline("compiled", self.step, batch) is None
+        if not (settings.backend == "auto" and settings.fast and coverage.gains_by_compiling(self.model)):
+            return False
+        if declined == "cuda_graph":
+            mixed = torch.is_autocast_enabled(self.model.device.type)
+            return not mixed and coverage.reason_to_decline(declined, self.step, batch, traced=True) is None
+        return declined == "cpu_kernels" and coverage.reason_to_decline("compiled", self.step, batch) is None
 
     def _fingerprint(self, batch: Batch) -> list[Any]:
         """Cheap enough for every update. It changes with all that a callback may do to the model."""

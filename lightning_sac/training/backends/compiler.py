@@ -49,19 +49,25 @@ class Compiler:
         # The graphs of an earlier run in this process would count towards the limit, and shape the new ones.
         torch.compiler.reset()
 
-    def whole(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """One graph, or an error. It does not notice hooks that are added later."""
-        compiled = torch.compile(function, backend=self._stage, fullgraph=True)
+    def whole(
+        self, function: Callable[..., Any], run: Callable[[fx.GraphModule], Any] | None = None
+    ) -> Callable[..., Any]:
+        """One graph, or an error. It does not notice hooks that are added later.
+
+        `run` makes a function of the traced graph. By default, its stages are compiled.
+        """
+
+        def backend(graph: fx.GraphModule, inputs: list[Any]) -> Any:
+            self.graphs += 1
+            return StagedGraph(graph, self.step, self._generate_stage) if run is None else run(graph)
+
+        compiled = torch.compile(function, backend=backend, fullgraph=True)
         return compat.with_tracing_options(compiled, TRACING)
 
     def in_pieces(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """What does not trace runs eagerly between two graphs."""
         compiled = torch.compile(function, backend=self._generate_piece)
         return compat.with_tracing_options(compiled, TRACING | {"skip_nnmodule_hook_guards": False})
-
-    def _stage(self, graph: fx.GraphModule, inputs: list[Any]) -> Any:
-        self.graphs += 1
-        return StagedGraph(graph, self.step, self._generate_stage)
 
     def _generate_stage(self, graph: fx.GraphModule, inputs: list[Tensor]) -> Any:
         with compat.outside_the_tracer():

@@ -11,7 +11,9 @@ from lightning_sac.algorithm.choices import ChoiceEntropy
 from lightning_sac.algorithm.privileged import PrivilegedPrediction
 from lightning_sac.algorithm.regularizers import BehaviorCloning, ConservativeQ, Proximal
 from lightning_sac.core.batch import Batch
-from lightning_sac.networks import ensemble, mlp, normalizers
+from lightning_sac.core.devices import can_capture
+from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.networks import bases, ensemble, mlp, normalizers
 from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.encoders.camera import CameraEncoder
 from lightning_sac.networks.encoders.joint import Concatenate, JointEncoder
@@ -44,8 +46,8 @@ STEP_HOOKS = (
 ADAM_VARIANTS = ("weight_decay", "amsgrad", "maximize")
 
 
-def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch) -> str | None:
-    """What in this run `backend` would bypass, or None."""
+def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch, traced: bool = False) -> str | None:
+    """What in this run `backend` would bypass, or None. The user's own code is no reason if `traced`."""
     if backend == "eager":
         return None
     if backend == "compiled":
@@ -54,7 +56,7 @@ def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch) -> str | 
     outside = set(nn.ModuleList([model.agent.base, model.agent.imitator]).modules())  # They run before it.
     modules = [module for module in list(model.modules())[1:] if module not in outside]
     # A replay runs no Python. Only the user knows whether their own code does the same on every update.
-    vouched = model.settings.backend == "cuda_graph"
+    vouched = traced or model.settings.backend == "cuda_graph"
     known = DERIVED if backend == "cpu_kernels" else STATIC
     unknown = sorted({type(module).__name__ for module in modules if type(module) not in known})
     overridden = [name for name in (*ALGORITHM, *legacy.DEPRECATED) if overrides(model, name)]
@@ -69,14 +71,24 @@ def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch) -> str | 
     return _first(reasons)
 
 
+def can_capture_base(model: Any, ranks: DistributedContext) -> bool:
+    """Whether a fitted base, its update and its corrections can be replayed as CUDA graphs."""
+    agent = model.agent
+    modules = [*agent.base.modules(), *agent.imitator.modules(), *filter(None, [agent.cameras])]
+    ours = all(type(m) in STATIC or type(m).__module__.startswith(bases.__name__) for m in modules)
+    plain = ours and type(agent) is networks.Agent and not any(map(compat.has_hooks, modules))
+    possible = can_capture(model.device) and not _talks_through_host(model, ranks)
+    return model.settings.allows_graphs and possible and plain and not torch.is_anomaly_enabled()
+
+
 def gains_by_compiling(model: Any) -> bool:
-    """On a CPU, and not with a backbone or point sets, whose time goes into a few large operators.
+    """Not with a backbone or point sets, whose time goes into a few large operators.
 
     A model that the user has compiled stays as it is.
     """
     features = model.agent.spec.observations.values()
     large = model.settings.camera.backbone or any(feature.kind == "points" for feature in features)
-    return model.device.type == "cpu" and not large and not any(map(compat.is_compiled, model.modules()))
+    return not large and not any(map(compat.is_compiled, model.modules()))
 
 
 def watches_steps(step: OptimizerStep) -> bool:
@@ -135,10 +147,14 @@ def _for_kernels(step: OptimizerStep, batch: Batch, modules: list[nn.Module]) ->
 def _for_graph(step: OptimizerStep) -> dict[str, Any]:
     groups = [group for optimizer in step.optimizers for group in optimizer.param_groups]
     return {
-        "the device is not CUDA": step.model.device.type != "cuda",
-        "DDP wraps the model": step.model.trainer.strategy.model is not step.model,
+        "the device is not CUDA": not can_capture(step.model.device),
+        "the ranks do not talk over NCCL": _talks_through_host(step.model, step.ranks),
         "an optimizer is not a fused Adam": not all(g.get("fused") and "capturable" in g for g in groups),
     }
+
+
+def _talks_through_host(model: Any, ranks: DistributedContext) -> bool:
+    return ranks.count > 1 and model.device.type == "cuda" and "nccl" not in torch.distributed.get_backend()
 
 
 def _first(reasons: dict[str, Any]) -> str | None:

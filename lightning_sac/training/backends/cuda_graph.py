@@ -1,101 +1,123 @@
-"""The eager update as a CUDA graph: one launch in place of some hundred."""
+"""The eager update as a CUDA graph."""
 
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from torch import Tensor, fx
 
 from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import Batch
+from lightning_sac.core.devices import to_device
+from lightning_sac.core.observations import Arrays
+from lightning_sac.networks import Agent
 from lightning_sac.training import compat
-from lightning_sac.training.backends.eager import Eager, Metrics
+from lightning_sac.training.backends.compiled import Compiled, Form, History
+from lightning_sac.training.backends.eager import Descend, Eager, Metrics
 from lightning_sac.training.optimization import OptimizerStep
+from lightning_sac.utils.cuda_graphs import Graphed, cloned
 
-Replay = Callable[[], Any]
-WARM_UP = 3
-"""Eager updates of each kind before it is captured. They make Adam's state and the libraries' workspaces."""
-
-
-def cuda_graph(work: Callable[[], Metrics]) -> tuple[Replay, Metrics]:
-    """Record `work` without doing it. Returns what replays it, and the tensors that each replay fills."""
-    graph = torch.cuda.CUDAGraph()
-    # A stream on this device, not the one that torch keeps. The outer context survives a failed capture.
-    options: dict[str, Any] = {"stream": torch.cuda.Stream(), "capture_error_mode": "thread_local"}
-    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, **options):
-        metrics = work()
-    return graph.replay, metrics
+WORTH_TRACING = 1000
+"""The update at which `auto` traces the user's own code."""
 
 
 class CudaGraph(Eager):
-    """Keeps a graph for the updates with the actor and one for those without.
-
-    A replay reads fixed memory, so each batch, its noise and the learning rates are copied there.
-    """
+    """For code that is known to do the same on every update. It replays without running any of it."""
 
     name = "cuda_graph"
 
     def __init__(self, step: OptimizerStep) -> None:
-        super().__init__(OptimizerStep(step.model, step.optimizers, step.ranks, step.guard))
-        self.step.reads_guard = False  # A replay cannot branch.
+        super().__init__(_replayable(step))
         self._tensors = [*self.model.parameters(), *self.model.buffers()]
-        self.graphs: dict[bool, tuple[Replay, Metrics]] = {}
-        self._runs: Counter[bool] = Counter()
-        self._layout: Any = None
-        self._failed = False
+        self._update = Graphed(super().update, self.model.device, "The update", step.optimizers)
+        self._act = Graphed(self.model.agent.act, self.model.device, "Exploration")
 
     def update(self, batch: Batch, draws: Draws) -> Metrics:
-        given, kind = (batch._replace(rewards_seen=None, env_steps=None), draws), draws.trains_actor
-        sources, options = _tensors(given), [(group["betas"], group["eps"]) for group in self._groups()]
-        layout = [(t.shape, t.dtype) for t in sources], self.addresses(self._tensors), options
-        if layout != self._layout:
-            self._layout, self._inputs = layout, compat.tree_map_only(Tensor, torch.clone, given)
-            self._rates = [torch.zeros((), dtype=torch.float32, device=draws.noise.device) for _ in options]
-            self.graphs, self._runs = {}, Counter()
-        for fixed, source in zip(_tensors(self._inputs), sources, strict=True):
-            fixed.copy_(source)
-        for rate, group in zip(self._rates, self._groups(), strict=True):
-            rate.fill_(group["lr"])
-        self._runs[kind] += 1
-        if kind not in self.graphs and self._runs[kind] > WARM_UP and not self._failed:
-            self._record(kind)
-        if kind not in self.graphs:
-            return super().update(*given)
-        replay, metrics = self.graphs[kind]
-        replay()
-        return metrics
+        return self._update(batch._replace(rewards_seen=None, env_steps=None), draws, reads=self._tensors)
 
-    def _record(self, trains_actor: bool) -> None:
-        batch, draws = self._inputs
-        work = partial(super().update, batch, draws._replace(trains_actor=trains_actor))
-        try:
-            with self._capturable():
-                self.graphs[trains_actor] = cuda_graph(work)
-        except RuntimeError as error:
-            self._failed = True
-            reason = str(error).splitlines()[0]
-            warnings.warn(f"The update runs eagerly, as it could not be captured: {reason}", stacklevel=2)
+    def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
+        agent = self.model.agent
+        if getattr(agent.act, "__func__", None) is not Agent.act:
+            return super().explore(observation, noise)
+        actions = self._act(agent.tensor(observation), agent.tensor(noise), reads=self._tensors)
+        return actions.clone() if isinstance(noise, Tensor) else actions.cpu().numpy()
 
-    @contextmanager
-    def _capturable(self) -> Iterator[None]:
-        """Only for the capture, so that checkpoints do not depend on the path."""
-        groups = self._groups()
-        before = [{key: group[key] for key in ("lr", "capturable")} for group in groups]
-        for group, rate in zip(groups, self._rates, strict=True):
-            group.update(lr=rate, capturable=True)
-        try:
-            yield
-        finally:
-            for group, values in zip(groups, before, strict=True):
-                group.update(values)
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.step.optimizers for group in optimizer.param_groups]
+    def close(self) -> None:
+        self._update.clear()
+        self._act.clear()
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in compat.tree_leaves(tree) if isinstance(leaf, Tensor)]
+class TracedGraph(Compiled):
+    """For the user's own code. torch's tracer checks before each replay that it would still do the same.
+
+    A number that changes, such as a schedule's, becomes an input of the graph.
+    """
+
+    def __init__(self, step: OptimizerStep, descend: Descend, history: History, first: int) -> None:
+        super().__init__(step, descend, history, first)
+        self._graphs: list[Graphed] = []
+        self._fixed: Any = None
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "cuda_graph" if self.form == "whole" else "eager"
+
+    def close(self) -> None:
+        for graph in self._graphs:
+            graph.clear()
+
+    def _begin(self, rows: int) -> None:
+        self.history.rows, self._listened = rows, False
+        self._take("whole")
+
+    def _prepare(self, form: Form) -> None:
+        from lightning_sac.training.backends import compiler, stages  # A short run never imports them.
+
+        if form != "whole":
+            raise NotImplementedError("it does not trace as one graph, or something listens to its steps")
+        self._plain_step = _replayable(self.step)
+        self.form, self._compiler = form, compiler.Compiler(self._plain_step)
+        whole = self._compiler.whole(self._compute_whole, self._staged)
+        self._compute = partial(whole, stages.mark_step)
+
+    def _staged(self, graph: fx.GraphModule) -> Callable[..., Any]:
+        from lightning_sac.training.backends.stages import StagedGraph
+
+        step, device = self._plain_step, self.model.device
+        staged = StagedGraph(graph, step, lambda stage, _: stage)
+        if staged.reads_host_tensors():
+            raise NotImplementedError("it reads a tensor on the CPU. Register that as a buffer")
+        given: dict[fx.Node, Any] = {}
+
+        def compute(inputs: dict[fx.Node, Tensor], addresses: tuple[int, ...]) -> dict[fx.Node, Tensor]:
+            step.begin_update()
+            return staged.run(given | inputs)
+
+        replay = Graphed(compute, device, "The update", step.optimizers)
+        self._graphs.append(replay)
+
+        def call(*arguments: Any) -> Any:
+            """The batch and the numbers are copied to the graph. Weights and all else stay where they are."""
+            given.update(values := staged.bind(arguments))
+            inputs = {node: to_device(number, device) for node, number in staged.numbers(values).items()}
+            inputs |= {node: value for node, value in values.items() if id(value) in self._fixed}
+            others = [value for node, value in values.items() if node not in inputs and _on_device(value)]
+            return staged.results(values | cloned(replay(inputs, tuple(map(Tensor.data_ptr, others)))))
+
+        return call
+
+    def _update_in_any_form(self, batch: Batch, draws: Draws) -> Metrics:
+        self._fixed = {id(leaf) for leaf in compat.tree_leaves((batch, draws)) if isinstance(leaf, Tensor)}
+        return super()._update_in_any_form(batch, draws)
+
+
+def _replayable(step: OptimizerStep) -> OptimizerStep:
+    """One that calls no hooks, and does the same work on every update."""
+    plain = OptimizerStep(step.model, step.optimizers, step.ranks, step.guard)
+    plain.reads_guard, plain.repeats = False, True
+    return plain
+
+
+def _on_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu

@@ -52,7 +52,10 @@ class Eager:
         return metrics
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
-        return self.model.agent.act(observation, torch.from_numpy(noise))
+        return self.model.agent.act(observation, torch.as_tensor(noise))
+
+    def close(self) -> None:
+        """Let go of CUDA graphs. NCCL cannot shut down while one holds its collectives."""
 
     def addresses(self, tensors: Iterable[Tensor]) -> list[int]:
         """They change if a callback gives a weight new memory, or loads or clears an optimizer's state."""

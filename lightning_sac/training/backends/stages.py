@@ -52,13 +52,40 @@ class StagedGraph:
                 body.append(node)
         if body:
             self._stages.append(Stage(traced, body, None, step, generate))
+        self._computed = [node for node in output.all_input_nodes if node not in outside]
+        read = [node for stage in self._stages for node in stage.inputs]
+        self._numbers = [node for node in dict.fromkeys(read) if isinstance(_example(node), NUMBERS)]
 
     def __call__(self, *arguments: Any) -> Any:
+        values = self.bind(arguments)
+        return self.results(values | self.run(values | self.numbers(values)))
+
+    def reads_host_tensors(self) -> bool:
+        examples = (_example(node) for stage in self._stages for node in stage.inputs)
+        return any(isinstance(example, Tensor) and example.device.type == "cpu" for example in examples)
+
+    def bind(self, arguments: Sequence[Any]) -> dict[fx.Node, Any]:
+        """The graph's inputs, and the Python numbers that follow from them."""
         values = dict(zip(self._inputs, arguments, strict=True))
         for node in self._arithmetic:
             values[node] = _evaluate(node, values)
+        return values
+
+    def numbers(self, values: dict[fx.Node, Any]) -> dict[fx.Node, Tensor]:
+        """Those that the stages read, which take them as tensors."""
+        dtype = self.step.model.dtype
+        return {
+            node: torch.tensor(values[node], dtype=dtype if isinstance(values[node], float) else None)
+            for node in self._numbers
+        }
+
+    def run(self, values: dict[fx.Node, Any]) -> dict[fx.Node, Tensor]:
+        """Returns the tensors that the stages add to the results."""
         for stage in self._stages:
             stage(values)
+        return {node: values[node] for node in self._computed}
+
+    def results(self, values: dict[fx.Node, Any]) -> Any:
         return fx.map_arg(self._results, values.__getitem__)
 
 
@@ -76,7 +103,7 @@ class Stage:
         self.step, self._marker, self._generate = step, marker, generate
         inside, loss = set(body), marker.all_input_nodes if marker else []
         read = [*(earlier for node in body for earlier in node.all_input_nodes), *loss]
-        self._inputs = list(dict.fromkeys(node for node in read if node not in inside))
+        self.inputs = list(dict.fromkeys(node for node in read if node not in inside))
         self._outputs = [node for node in body if node.users.keys() - inside - {marker}]
         for node in body:
             _check_static(node)
@@ -85,20 +112,16 @@ class Stage:
 
         # Plain names, so that equal stages of two graphs have one entry in the cache.
         graph = fx.Graph()
-        copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(self._inputs)}
+        copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(self.inputs)}
         for node in body:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[node] for node in (*self._outputs, *loss)])
         self._forward = fx.GraphModule(traced, graph)
-        self._numbers = [i for i, node in enumerate(self._inputs) if isinstance(_example(node), NUMBERS)]
         self._compiled: dict[tuple[int | None, ...], tuple[Callable[..., Any], list[bool]]] = {}
 
     def __call__(self, values: dict[fx.Node, Any]) -> None:
         """Read the inputs from `values`, and add the outputs."""
-        inputs = [values[node] for node in self._inputs]
-        for i in self._numbers:
-            dtype = self.step.model.dtype if isinstance(inputs[i], float) else None
-            inputs[i] = torch.tensor(inputs[i], dtype=dtype)
+        inputs = [values[node] for node in self.inputs]
         phase: Any = self._marker.args[0] if self._marker else None
         parameters = self.step.parameters(phase) if phase else []
         place = {id(tensor): i for i, tensor in enumerate(inputs)}

@@ -83,7 +83,7 @@ def traces(model, data, steps=6, callbacks=(), eps=EPS, **options):
     torch.manual_seed(0)
     trace, options = Trace(eps), {"log_every_n_steps": 2, "limit_val_batches": 0} | options
     fit(model(), data(), steps=steps, callbacks=[trace, *callbacks], **options)
-    if "devices" not in options:
+    if options.get("devices", 1) == 1:
         return [(trace.steps, trace.fast)]
     return [torch.load(f"trace{rank}.pt") for rank in range(options["devices"])]
 

@@ -1,0 +1,166 @@
+"""Each simulator's own interface as that of a Gymnasium `VectorEnv`. None of their packages is needed."""
+
+import math
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from torch import Tensor
+
+from lightning_sac.core.actions import members
+from lightning_sac.core.arrays import on_device
+from lightning_sac.errors import require
+
+
+def as_vector(env: Any) -> Any:
+    """A `VectorEnv` for a simulator that is none. Anything else comes back as it is."""
+    inner = getattr(env, "unwrapped", env)
+    if _comes_from(inner, "envpool"):
+        return EnvPool(env)
+    if isinstance(env, VectorEnv) or not hasattr(inner, "num_envs"):
+        return env
+    if _comes_from(inner, "mani_skill") and inner.num_envs > 1:  # Without this wrapper it never resets.
+        return import_module("mani_skill.vector.wrappers.gymnasium").ManiSkillVectorEnv(env)
+    if getattr(inner, "is_vector_env", False):
+        return ManagerBased(env)
+    return RslRl(env) if hasattr(env, "num_actions") and not isinstance(env, gym.Env) else env
+
+
+def is_simulator(env: Any) -> bool:
+    """Gymnasium's own vector environments hold single ones, so they count only if they give tensors."""
+    if not isinstance(env, VectorEnv):
+        return False
+    if not isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        return True
+    return any(type(layer).__name__.endswith("ToTorch") for layer in _layers(env))
+
+
+def known_time_limit(env: Any) -> int | None:
+    """Isaac Lab, mjlab and Playground call it `max_episode_length`. ManiSkill keeps it in a wrapper."""
+    limits = (vars(layer).get("_max_episode_steps") for layer in _layers(env))
+    limit = next(filter(None, limits), None) or getattr(env.unwrapped, "max_episode_length", None)
+    return int(limit) if limit else None
+
+
+def device_of(observation: Any) -> torch.device | None:
+    """None unless it holds tensors."""
+    return next((leaf.device for _, leaf in members(observation) if isinstance(leaf, Tensor)), None)
+
+
+def as_tensors(actions: Any, device: torch.device) -> Any:
+    if isinstance(actions, dict):
+        return {key: as_tensors(value, device) for key, value in actions.items()}
+    if isinstance(actions, tuple):
+        return tuple(as_tensors(value, device) for value in actions)
+    return on_device(device, actions)
+
+
+class Adapter(VectorEnv[Any, Any, Any]):
+    """Attributes that it lacks are the simulator's."""
+
+    def __init__(self, env: Any, observations: Any, actions: Any, mode: AutoresetMode) -> None:
+        self._env, self.num_envs = env, int(getattr(env, "unwrapped", env).num_envs)
+        self.single_observation_space, self.single_action_space = observations, actions
+        self.metadata = {**getattr(env, "metadata", {}), "autoreset_mode": mode}
+        self.autoreset_mode = mode
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(getattr(self._env, "unwrapped", self._env), name)
+
+    def step(self, actions: Any) -> Any:
+        return self._env.step(actions)
+
+    def close_extras(self, **options: Any) -> None:
+        if hasattr(self._env, "close"):
+            self._env.close()
+
+
+class EnvPool(Adapter):
+    """It resets on the next step. Its seeds are fixed when it is made."""
+
+    def __init__(self, env: Any) -> None:
+        config = getattr(env, "unwrapped", env).config
+        require(
+            config["batch_size"] in (0, config["num_envs"]),
+            "EnvPool must step all of its environments at once. Leave out its batch_size.",
+        )
+        require(hasattr(env, "single_action_space"), "Make the EnvPool with envpool.make_gymnasium.")
+        super().__init__(env, env.single_observation_space, env.single_action_space, AutoresetMode.NEXT_STEP)
+        limit = config["max_episode_steps"]
+        self.max_episode_length = limit if limit < np.iinfo(np.int32).max else None
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        return self._env.reset()
+
+
+class ManagerBased(Adapter):
+    """Isaac Lab's and mjlab's. They reset in the same step, unless mjlab's `auto_reset` is off."""
+
+    def __init__(self, env: Any) -> None:
+        inner = getattr(env, "unwrapped", env)
+        resets = getattr(getattr(inner, "cfg", None), "auto_reset", True)
+        mode = AutoresetMode.SAME_STEP if resets else AutoresetMode.DISABLED
+        super().__init__(
+            env, _as_space(inner.single_observation_space), _as_space(inner.single_action_space), mode
+        )
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if options is None:
+            return self._env.reset(seed=seed)
+        return self._env.reset(env_ids=on_device(self.device, np.flatnonzero(options["reset_mask"])))
+
+
+class RslRl(Adapter):
+    """RSL-RL's `VecEnv`, as in MuJoCo Playground. It has no spaces, no seed and one flag for both ends."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        example = self.reset()[0]
+        observations: Any = {
+            key: spaces.Box(-np.inf, np.inf, tuple(x.shape[1:])) for key, x in example.items()
+        }
+        reach = 1 if _comes_from(env, "mujoco_playground") else math.inf  # It clips there.
+        actions = spaces.Box(-reach, reach, (env.num_actions,))
+        super().__init__(env, spaces.Dict(observations), actions, AutoresetMode.SAME_STEP)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        result = self._env.reset()
+        return _as_dict(result[0] if isinstance(result, tuple) else result), {}
+
+    def step(self, actions: Any) -> Any:
+        observation, reward, done, info = self._env.step(actions)
+        truncated = info["time_outs"].bool() if "time_outs" in info else torch.zeros_like(done).bool()
+        return _as_dict(observation), reward, done.bool() & ~truncated, truncated, info
+
+
+def _as_dict(observation: Any) -> dict[str, Tensor]:
+    """A TensorDict iterates over its rows, and not over its keys."""
+    return {"state": observation} if isinstance(observation, Tensor) else dict(observation.items())
+
+
+def _as_space(space: Any) -> gym.Space[Any]:
+    """mjlab has classes of its own."""
+    if isinstance(space, gym.Space):
+        return space
+    if isinstance(inner := getattr(space, "spaces", space), Mapping):
+        return spaces.Dict({key: _as_space(member) for key, member in inner.items()})
+    low, high = (
+        np.broadcast_to(np.asarray(end, space.dtype), space.shape) for end in (space.low, space.high)
+    )
+    return spaces.Box(low, high, dtype=space.dtype)
+
+
+def _layers(env: Any) -> list[Any]:
+    inner = vars(env).get("env") or vars(env).get("_env")
+    return [env] if inner is None or not hasattr(inner, "__dict__") else [env, *_layers(inner)]
+
+
+def _comes_from(env: Any, package: str) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(env).__mro__)

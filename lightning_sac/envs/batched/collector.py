@@ -1,0 +1,110 @@
+"""Storing the steps of a batched simulator."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lightning_sac.core.arrays import beside
+from lightning_sac.core.chunks import ChunkPlayer
+from lightning_sac.core.stacks import ObservationStack
+from lightning_sac.envs.batched.simulator import Simulator
+from lightning_sac.envs.collector import Collector
+from lightning_sac.envs.rollout import Act
+from lightning_sac.envs.vector import EnvStep
+from lightning_sac.errors import require
+
+NO_ROW = -1
+
+
+class BatchedCollector(Collector):
+    """The `Collector` of a batched simulator, whose observations and actions may be tensors on its device.
+
+    If an evaluation has used the simulator, the unfinished episodes end as truncated and new ones begin.
+    """
+
+    envs: Simulator
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        count = self.envs.count
+        require(
+            self.ring.capacity >= 2 * count,
+            f"The buffer's capacity must be at least twice the simulator's {count} environments.",
+        )
+        self._resets, self._last_rows = self.envs.resets, np.full(count, NO_ROW)
+        self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
+
+    @property
+    def longest_open(self) -> int:
+        return int(self._lengths.max())
+
+    def step(self, act: Act | None) -> int:
+        if self.envs.resets != self._resets:
+            self._start_over()
+        chosen = self.choose_actions(self._stacked, act and partial(self._player, act))
+        actions = self._clip(self.envs.own(chosen))
+        step = self.envs.step(actions)
+        self._player.drop(step.first)
+        for env, taken in step.overrides.items():
+            actions[env] = self._clip(self.envs.own(taken[None]))[0]
+            self._player.drop([env])
+        self.view.stack.record(actions)
+        outcome = self.view.renamed(step.next_observation)
+        self._store(step, actions, outcome)
+        if self.interventions is not None:
+            self._keep_overridden(self.interventions, step, actions, outcome)
+        self._count_all(step)
+        same = step.observation is step.next_observation
+        self._observation = outcome if same else self.view.renamed(step.observation)
+        self._stacked = self.view.stack.push(self._observation, step.first)
+        return int(step.valid.sum())
+
+    def _store(self, step: EnvStep, actions: Any, outcome: Any) -> None:
+        ends = step.terminated, step.truncated
+        columns: Any = self._last_rows, self._episode, self._observation, actions, step.reward, outcome, *ends
+        columns, kept = (*columns, step.extras), np.flatnonzero(step.valid)
+        if len(kept) < self.envs.count:
+            self._truncate(~step.valid)
+            columns = [_rows_of(column, kept) for column in columns]
+        self._last_rows[kept] = self.ring.append_after(*columns)
+
+    def _count_all(self, step: EnvStep) -> None:
+        """A time limit's last step counts towards its episode's return, even if it was not stored."""
+        done = step.terminated | step.truncated
+        stepped = step.valid | (done & step.first & (self._lengths > 0))
+        self.rewards.add_all(np.flatnonzero(stepped), step.reward, step.terminated, self.discount)
+        self._returns += step.reward * stepped
+        self._lengths += stepped
+        if (ended := done & stepped).any():
+            self.finished.extend(
+                zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True)
+            )
+            self._begin_episodes(ended)
+
+    def _truncate(self, envs: np.ndarray) -> None:
+        """End the episodes of these environments at the rows that are stored."""
+        self.ring.truncate(self._last_rows[envs & (self._last_rows != NO_ROW)])
+        self._last_rows[envs] = NO_ROW
+
+    def _begin_episodes(self, envs: np.ndarray) -> None:
+        first, self.next_episode = self.next_episode, self.next_episode + int(envs.sum())
+        self._episode[envs] = np.arange(first, self.next_episode)
+        self._last_rows[envs], self._returns[envs], self._lengths[envs] = NO_ROW, 0, 0
+
+    def _start_over(self) -> None:
+        everyone = np.ones(self.envs.count, bool)
+        self._truncate(everyone)
+        self._begin_episodes(everyone)
+        self.rewards.restart(self.envs.count)
+        if self.interventions is not None:
+            self.interventions.end_runs([])
+        self.view.stack, self._player = ObservationStack(self.spec), ChunkPlayer(self.spec.action_shape)
+        self._observation = self.view.renamed(self.envs.reset(int(self.rng.integers(2**31))))
+        self._stacked, self._resets = self.view.stack.push(self._observation), self.envs.resets
+
+
+def _rows_of(column: Any, rows: np.ndarray) -> Any:
+    if isinstance(column, dict):
+        return {key: _rows_of(array, rows) for key, array in column.items()}
+    return column[beside(column, rows)]

@@ -1,0 +1,155 @@
+"""Stepping a batched simulator. Nothing here loops over its environments."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+from torch import Tensor
+
+from lightning_sac.core.arrays import on_device, torch_dtype, where_rows
+from lightning_sac.core.devices import to_device
+from lightning_sac.core.observations import Arrays, as_array
+from lightning_sac.envs.batched.adapters import as_tensors, device_of, known_time_limit
+from lightning_sac.envs.checks import FLOAT32_MAX, BadValue, checked_result, numbers
+from lightning_sac.envs.infos import SUCCESS_KEYS, InfoReader
+from lightning_sac.envs.interventions import FLAG
+from lightning_sac.envs.make import EnvSource
+from lightning_sac.envs.settings import GymSettings
+from lightning_sac.envs.vector import Environments, EnvStep
+
+FINAL_KEYS = ("final_obs", "final_observation")
+"""Gymnasium's name, and ManiSkill's."""
+
+
+class Simulator(Environments):
+    """Observations and actions are tensors on its device if it works with tensors, and else arrays.
+
+    Rewards and flags always come to the host, which keeps the episodes apart. Where a time limit's last
+    observation is lost, that step is not `valid`.
+
+    Attributes:
+        device: That of its tensors, or None.
+        keeps_tensors: Whether they are passed on as tensors. If not, they are converted both ways.
+        resets: How often all of its environments have been reset.
+    """
+
+    def __init__(
+        self, source: EnvSource, env: VectorEnv, settings: GymSettings, extras: Sequence[str], arrays: bool
+    ) -> None:
+        super().__init__(source, env.num_envs, settings, True, extras, made=(env, env))
+        self.time_limit = known_time_limit(env) or self.time_limit
+        self._read_info = BatchedInfo(self.count, self.spaces.actions, extras, sealed=False, training=True)
+        self.resets, self._warned, self._final_is_lost = 0, False, False
+        try:
+            self.device = device_of(checked_result(env.reset(), "reset")[0])
+        except Exception as error:
+            self._fail(error)
+        self.keeps_tensors = self.device is not None and not (arrays or self._parts)
+
+    def reset(self, seed: int) -> Arrays:
+        self.resets += 1
+        return super().reset(seed)
+
+    def watch_resolution(self, keys: Sequence[str], precision: np.dtype) -> None:
+        if not self.keeps_tensors:
+            super().watch_resolution(keys, precision)
+
+    def own(self, actions: Any) -> Any:
+        return on_device(self.device, actions) if self.keeps_tensors and self.device else actions
+
+    def _as_given(self, actions: Any) -> Any:
+        actions = super()._as_given(actions)
+        return actions if self.device is None else as_tensors(actions, self.device)
+
+    def _checked(self, raw: Any, name: str) -> Any:
+        if not self.keeps_tensors:
+            return super()._checked(raw, name)
+        given = self._check.by_key(raw, name)
+        shapes = {key: (self.count, *self.features[key].shape) for key in given}
+        if all(isinstance(x, Tensor) and x.shape == shapes[key] for key, x in given.items()):
+            return given
+        # The plain check names what is wrong, or mends what can mean only one thing.
+        return {key: self.own(array) for key, array in super()._checked(raw, name).items()}
+
+    def _narrowed(self, observation: Any) -> Any:
+        if not self.keeps_tensors:
+            return super()._narrowed(observation)
+        largest = [x.abs().amax().float() for x in observation.values() if x.is_floating_point()]
+        if largest and not torch.stack(largest).amax() <= FLOAT32_MAX:
+            super()._narrowed({key: as_array(x.cpu().double()) for key, x in observation.items()})
+        return {
+            key: to_device(x.detach(), x.device, torch_dtype(self.dtypes[key])).clone()
+            for key, x in observation.items()
+        }
+
+    def _read_step(
+        self, wide: Arrays, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, info: Any
+    ) -> EnvStep:
+        self._final_is_lost = False
+        step = super()._read_step(wide, reward, terminated, truncated, info)
+        if not self._final_is_lost:
+            return step
+        if (cut := truncated & ~terminated).any() and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The environment {self.name} gives no final observation, so the last step before a time "
+                "limit is not stored. That matters only if a reward comes on just that step.",
+                stacklevel=2,
+            )
+        return step._replace(valid=step.valid & ~cut)
+
+    def _with_final(self, observation: Any, info: Mapping[str, Any], done: np.ndarray) -> Any:
+        final = next((info[key] for key in FINAL_KEYS if info.get(key) is not None), None)
+        if final is None:
+            # Nothing follows a terminal state, so any finite observation can stand for it.
+            self._final_is_lost = True
+            return observation
+        if isinstance(final, list | tuple) or getattr(final, "dtype", None) == np.dtype(object):
+            arrays = {key: as_array(array) for key, array in observation.items()}
+            outcome = super()._with_final(arrays, {"final_obs": final}, done)
+            return {key: self.own(array) for key, array in outcome.items()}
+        finals = self._checked(final, "the final observation")
+        return {key: where_rows(done, finals[key], array) for key, array in observation.items()}
+
+
+class BatchedInfo(InfoReader):
+    """Reads whole columns. Interventions and anything irregular go to the plain reader."""
+
+    def __call__(
+        self, info: Mapping[str, Any], valid: np.ndarray, done: np.ndarray
+    ) -> tuple[np.ndarray, dict[int, np.ndarray], Arrays]:
+        final = info.get("final_info", {})
+        if isinstance(final, Mapping) and FLAG not in info and FLAG not in final:
+            ended = as_array(info.get("_final_info", done)) & bool(final)
+            with suppress(BadValue, ValueError):
+                columns = (self._column(info, final, ended, key) for key in SUCCESS_KEYS)
+                success = next((c for c in columns if c is not None), np.full(self._count, np.nan))
+                extras: Any = {name: self._column(info, final, ended, name) for name in self._extras}
+                success = success.reshape(self._count)
+                if not (np.abs(success[done] - 0.5) > 0.5).any() and self._are_whole(extras, valid):
+                    return success, {}, {name: np.nan_to_num(column) for name, column in extras.items()}
+        return super().__call__(info, valid, done)
+
+    def _are_whole(self, extras: dict[str, Any], valid: np.ndarray) -> bool:
+        return all(
+            column is not None
+            and np.isfinite(column[valid]).all()
+            and self._shapes.setdefault(name, column.shape[1:]) == column.shape[1:]
+            for name, column in extras.items()
+        )
+
+    def _column(self, info: Mapping[str, Any], final: Mapping[str, Any], ended: np.ndarray, key: str) -> Any:
+        """`[N, ...]`, with NaN for the environments that do not report it. None if none does."""
+        column = None
+        for source, rows in ((info, ~ended), (final, ended)):
+            if key in source:
+                values = numbers(source[key], key).astype(float)
+                if values.shape[:1] != (self._count,):
+                    raise BadValue(key)
+                column = np.full_like(values, np.nan) if column is None else column
+                column = where_rows(rows & as_array(source.get(f"_{key}", True)), values, column)
+        return column

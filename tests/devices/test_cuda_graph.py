@@ -1,0 +1,132 @@
+"""The update and the sampling as CUDA graphs, beside the eager ones."""
+
+from functools import partial
+
+import lightning
+import pytest
+import torch
+import yaml
+
+from lightning_sac import SAC, ReplayDataModule, TrainingError
+from lightning_sac.core.configs import PRESETS
+from lightning_sac.training import backends
+from tests.toys import Spot, differing, fit, online, weights
+from tests.training.backends.pairs import assert_alike, learner, offline, traces
+from tests.training.backends.test_cpu_kernels import Meddler, new_memory
+
+pytestmark = [pytest.mark.usefixtures("with_graphs"), pytest.mark.filterwarnings("error:.* runs eagerly")]
+SCHEDULED = {"schedule": {"updates": 14}}
+
+
+def preset(name):
+    settings = yaml.safe_load((PRESETS / f"{name}.yaml").read_text())["model"]
+    return settings | {part: settings.get(part, {}) | {"hidden": [8, 8]} for part in ("actor", "critic")}
+
+
+def cameras():
+    return ReplayDataModule(env=Spot, random_steps=8, batch_size=4)
+
+
+CASES = {
+    "default": (SCHEDULED | {"n_step": 2, "critic": {"gradient_clip": 0.1}}, offline),
+    "camera": ({"encoder": {"channels": 2, "latent": 4}, "camera": {"shift": 1}}, cameras),
+    "online": ({}, partial(online, history=3)),
+    "cql": ({"offline": {"cql": 1.0, "cloning": 0.5}}, offline),
+    **{name: (preset(name), offline) for name in ("redq", "droq", "flashsac")},
+}
+
+
+def assert_replays_equal_eager(model, data, on, steps=14, **options):
+    """Returns whether each update was replayed."""
+    replayed = traces(model, data, steps, **on() | options)
+    eager = traces(partial(model, fast=False), data, steps, **on() | options)
+    for (ours, _), (theirs, _) in zip(replayed, eager, strict=True):
+        assert_alike(ours, theirs)
+    return replayed[0][1]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_replayed_updates_equal_eager_ones(case, on):
+    settings, data = CASES[case]
+    assert assert_replays_equal_eager(partial(learner, **settings), data, on) == {True}
+
+
+@pytest.mark.parametrize("federation", [{}, {"every": 5, "proximal": 0.1}], ids=["ddp", "federated"])
+def test_ranks_replay_their_collectives(federation, on_two):
+    assert assert_replays_equal_eager(partial(learner, federation=federation), offline, on_two) == {True}
+
+
+def test_new_memory_is_captured_anew(on):
+    assert_replays_equal_eager(learner, offline, on, steps=24, callbacks=[Meddler(new_memory, at=12)])
+
+
+def test_the_guard_works_inside_the_graph(on):
+    model, meddler = learner(), Meddler(lambda _, __, batch: batch.reward.fill_(torch.nan), at=12)
+    with pytest.raises(TrainingError, match="The critic loss"):
+        fit(model, offline(), steps=16, callbacks=[meddler], **on())
+    on_host = (
+        {name: value.cpu() for name, value in own.items()}
+        for own in (meddler.before["weights"], weights(model))
+    )
+    assert not differing(*on_host)
+
+
+def test_a_capture_that_fails_falls_back_and_says_so(on):
+    class Waits(SAC):
+        def actor_losses(self, batch, update):
+            update.log("largest", update.policy_q.max().item())
+            return super().actor_losses(batch, update)
+
+    with pytest.warns(UserWarning, match="The update runs eagerly") as caught:
+        ((vouched, _),) = traces(partial(learner, Waits, backend="cuda_graph"), offline, 14, **on())
+    assert sum("runs eagerly" in str(warning.message) for warning in caught) == 1
+    assert_alike(vouched, traces(partial(learner, Waits, fast=False), offline, 14, **on())[0][0])
+
+
+def test_a_hook_that_wants_the_gradients_gets_the_eager_update(on, caplog):
+    class Reader(lightning.Callback):
+        calls = 0
+
+        def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+            self.calls += 1
+
+    with caplog.at_level("INFO", "lightning_sac.fast"):
+        fit(learner(actor={"delay": 1}), offline(), steps=8, callbacks=[reader := Reader()], **on())
+    assert "cuda_graph declined: there is a hook on_before_optimizer_step" in caplog.text
+    assert reader.calls == 16
+
+
+class Scheduled(SAC):
+    """Its weight follows the step, and it counts in Python. A bare replay would miss both."""
+
+    calls = 0
+
+    def actor_losses(self, batch, update):
+        self.calls += 1
+        size = update.policy_action.square().mean()
+        return super().actor_losses(batch, update) | {"size": size * self.global_step / 10}
+
+
+def test_a_subclass_is_replayed_and_its_python_still_counts(on, monkeypatch, graphs_made):
+    monkeypatch.setattr(backends, "WORTH_TRACING", 2)
+    models = []
+
+    def model(**options):
+        models.append(learner(Scheduled, actor={"delay": 1}, **options))
+        return models[-1]
+
+    assert assert_replays_equal_eager(model, offline, on) == {False, True}
+    assert [own.calls for own in models] == [14, 14]
+    assert graphs_made.count("The update") == 1
+
+
+def test_a_subclass_that_vouches_for_its_code_is_replayed_at_once(on, graphs_made):
+    class Smooth(SAC):
+        def actor_losses(self, batch, update):
+            return super().actor_losses(batch, update) | {"size": update.policy_action.square().mean()}
+
+    ((eager, _),) = traces(partial(learner, Smooth), offline, 14, **on())
+    assert "The update" not in graphs_made
+    ((replayed, _),) = traces(partial(learner, Smooth, backend="cuda_graph"), offline, 14, **on())
+    assert graphs_made.count("The update") == 2
+    assert_alike(replayed, eager)
