@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_sac.knn import ops
+from lightning_sac.knn import ops, plain
 from tests.knn.reference import brute_force, make_points
 
 triton = pytest.importorskip("triton")

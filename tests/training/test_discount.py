@@ -8,7 +8,7 @@ import pytest
 from lightning_sac import SAC, DataSpec, ReplayDataModule, presets
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
-from tests.toys import Batches, Counter, fit, last, logs, tiny
+from tests.toys import Batches, Counter, fit, last, logs, online, tiny
 
 
 def pendulum(**gym):
