@@ -53,9 +53,7 @@ def time_collection(count: int, device: str) -> dict[str, float]:
         for _ in range(5):
             with Timer(device) as timer:
                 for _ in range(400):
-                    action = model.agent.act(
-                        {"observation": observation}, torch.randn(count, 1, device=device)
-                    )
+                    action = model.explore({"observation": observation}, torch.randn(count, 1, device=device))
                     observation = bare.step(action)[0]
             times["alone"].append(timer.elapsed)
             with Timer(device) as timer:

@@ -20,7 +20,7 @@ def beside(array: Any, values: Any) -> Any:
 
 
 def on_device(device: torch.device, values: Any) -> Tensor:
-    return to_device(values if isinstance(values, Tensor) else torch.tensor(np.asarray(values)), device)
+    return to_device(values if isinstance(values, Tensor) else torch.from_numpy(np.array(values)), device)
 
 
 def copy_of(array: Any) -> Any:

@@ -70,7 +70,7 @@ class Tier:
 
     def add_all(
         self,
-        envs: np.ndarray,
+        envs: np.ndarray | slice,
         reward: np.ndarray,
         terminated: np.ndarray,
         discount: float,
@@ -89,10 +89,10 @@ class Tier:
         self.running = np.asarray(self.running)
         values = discount * self.running[envs] + reward * included
         self.running[envs] = values * ~terminated
-        mean, part = float(values.mean()), len(envs) / (self.count + len(envs))
+        mean, part = float(values.mean()), len(values) / (self.count + len(values))
         self.squares += float(np.square(values - mean).sum()) + (mean - self.mean) ** 2 * self.count * part
         self.mean += (mean - self.mean) * part
-        self.count, self.peak = self.count + len(envs), max(self.peak, float(np.abs(values).max()))
+        self.count, self.peak = self.count + len(values), max(self.peak, float(np.abs(values).max()))
 
     def summary(self) -> RewardSummary:
         if not self.count:
@@ -120,14 +120,18 @@ class RewardTracker:
         if self._leaves_out_many():
             del tiers[0]
 
-    def add_all(self, envs: np.ndarray, rewards: np.ndarray, terminated: np.ndarray, discount: float) -> None:
-        """`add` for one step of each of `envs`. The other arrays have a value for every environment."""
-        if not len(envs):
+    def add_all(
+        self, stepped: np.ndarray, rewards: np.ndarray, terminated: np.ndarray, discount: float
+    ) -> None:
+        """`add` for each environment that has `stepped`. All three arrays have a value for every one."""
+        if not stepped.any():
             return
+        envs = slice(None) if stepped.all() else stepped
         rewards, terminated = rewards[envs], terminated[envs]
         with np.errstate(divide="ignore"):
             decades = np.floor(np.log10(np.abs(rewards)))
-        for decade in np.unique(decades[decades > self.tiers[0].decade]).tolist():
+        higher = decades[decades > self.tiers[0].decade]
+        for decade in np.unique(higher).tolist() if len(higher) else ():
             self._add_tier(decade)
         for tier in self.tiers:
             tier.add_all(envs, rewards, terminated, discount, decades <= tier.decade)

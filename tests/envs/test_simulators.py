@@ -177,12 +177,14 @@ def test_unbounded_actions_need_bounds():
     fit(tiny(), ReplayDataModule(env=simulators.Playground, random_steps=8), steps=1, limit_val_batches=0)
 
 
-@pytest.mark.parametrize(("count", "batch", "updates"), [(4, 128, 4), (1024, 256, 8), (16_384, 2048, 8)])
-def test_the_batch_and_the_updates_follow_from_the_number_of_environments(count, batch, updates):
+@pytest.mark.parametrize(
+    ("count", "batch", "updates", "warm_up"), [(4, 128, 4, 250), (1024, 128, 8, 50), (25_000, 2048, 8, 10)]
+)
+def test_the_batch_and_the_updates_follow_from_the_number_of_environments(count, batch, updates, warm_up):
     data, seen = ReplayDataModule(env=partial(BatchedPendulum, count)), Batches()
     fit(tiny(), data, steps=3 * updates, callbacks=[seen], limit_val_batches=0)
     assert len(seen.seen[0].action) == batch
-    assert len(data.replay) == max(10 * count, 1000) + 3 * count
+    assert len(data.replay) == (warm_up + 3) * count
 
 
 def test_what_the_user_sets_stays():
@@ -256,7 +258,7 @@ def test_envpool(task):
 def test_rewards_count_the_same_at_once_as_one_by_one(steps):
     together, apart = RewardTracker([0.0] * 3), RewardTracker([0.0] * 3)
     for rewards in np.array(steps, float):
-        together.add_all(np.arange(3), rewards, rewards == 40, 0.9)
+        together.add_all(np.ones(3, bool), rewards, rewards == 40, 0.9)
         for env, reward in enumerate(rewards.tolist()):
             apart.add(env, reward, reward == 40, 0.9)
     assert together.summary() == pytest.approx(apart.summary())

@@ -257,22 +257,26 @@ class RingBuffer:
         self, episode: np.ndarray, observation: Arrays, extras: Arrays, *columns: np.ndarray
     ) -> np.ndarray:
         """Write new rows over the oldest ones, each as an episode of its own so far."""
-        rows = np.arange(self.count, self.count + len(episode)) % self.capacity
+        start = self.count % self.capacity
+        rows = np.arange(start, start + len(episode))
+        place: Any = slice(start, start + len(rows))  # Several times as fast as an index.
+        if place.stop > self.capacity:
+            place = rows = rows % self.capacity
         if extras or self.storage.extras:
             self._write_extras(rows, extras)
         if self.size + len(rows) > self.capacity:
             self._evict(rows[self.capacity - self.size :])
         self.count, self.size = self.count + len(rows), min(self.size + len(rows), self.capacity)
-        self._episode[rows] = episode
+        self._episode[place] = episode
         storage = self.storage
         for key, array in storage.observations.items():
-            _write(array, rows, observation[key])
+            _write(array, place, observation[key])
         storage.forget(rows)
         targets = (storage.actions, storage.rewards, storage.terminated, storage.truncated)
         for target, values in zip(
             (*targets, storage.continuation, storage.previous), (*columns, rows, rows), strict=True
         ):
-            _write(target, rows, values)
+            _write(target, place, values)
         return rows
 
     def _write_extras(self, rows: np.ndarray, extras: Arrays) -> None:
@@ -359,11 +363,15 @@ def _spare_slots(capacity: int) -> int:
     return capacity // 20 + 1
 
 
-def _write(target: Tensor, rows: np.ndarray, values: Any) -> None:
+def _write(target: Tensor, rows: np.ndarray | slice, values: Any) -> None:
     if target.is_cpu and not isinstance(values, Tensor):
         target.numpy()[rows] = values  # Several times as fast as torch for a few rows.
         return
-    target[on_device(target.device, rows)] = on_device(target.device, values).to(target.dtype)
+    source = on_device(target.device, values).to(target.dtype)
+    if isinstance(rows, slice):
+        target[rows] = source
+    else:
+        target.index_put_((on_device(target.device, rows),), source)
 
 
 def _read(source: Tensor, rows: np.ndarray) -> np.ndarray:

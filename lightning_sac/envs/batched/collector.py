@@ -73,7 +73,7 @@ class BatchedCollector(Collector):
         """A time limit's last step counts towards its episode's return, even if it was not stored."""
         done = step.terminated | step.truncated
         stepped = step.valid | (done & step.first & (self._lengths > 0))
-        self.rewards.add_all(np.flatnonzero(stepped), step.reward, step.terminated, self.discount)
+        self.rewards.add_all(stepped, step.reward, step.terminated, self.discount)
         self._returns += step.reward * stepped
         self._lengths += stepped
         if (ended := done & stepped).any():

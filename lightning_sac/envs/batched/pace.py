@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 UPDATES_PER_STEP, SMALLEST_BATCH, LARGEST_BATCH, SHORTEST_EPOCH = 8, 128, 2048, 1000
-RANDOM_STEPS, MANY_ENVIRONMENTS = 10, 64
+RANDOM_STEPS, MOST_RANDOM_STEPS, MANY_ENVIRONMENTS = 50, 250_000, 64
 
 
 class Pace(NamedTuple):
@@ -15,8 +15,9 @@ class Pace(NamedTuple):
 
     @staticmethod
     def of(environments: int) -> "Pace":
-        batch_size = min(max(environments // 4, SMALLEST_BATCH), LARGEST_BATCH)
-        return Pace(batch_size, min(UPDATES_PER_STEP / environments, 1.0), RANDOM_STEPS * environments)
+        batch_size = min(max(environments // 8, SMALLEST_BATCH), LARGEST_BATCH)
+        random_steps = min(RANDOM_STEPS * environments, MOST_RANDOM_STEPS)
+        return Pace(batch_size, min(UPDATES_PER_STEP / environments, 1.0), random_steps)
 
 
 def epoch_length(time_limit: int | None, updates_per_step: float) -> int:

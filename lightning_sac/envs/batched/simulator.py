@@ -123,7 +123,7 @@ class BatchedInfo(InfoReader):
         self, info: Mapping[str, Any], valid: np.ndarray, done: np.ndarray
     ) -> tuple[np.ndarray, dict[int, np.ndarray], Arrays]:
         final = info.get("final_info", {})
-        if isinstance(final, Mapping) and FLAG not in info and FLAG not in final:
+        if info and isinstance(final, Mapping) and FLAG not in info and FLAG not in final:
             ended = as_array(info.get("_final_info", done)) & bool(final)
             with suppress(BadValue, ValueError):
                 columns = (self._column(info, final, ended, key) for key in SUCCESS_KEYS)

@@ -45,10 +45,13 @@ class Backends:
             self._use(name, coverage.reason_to_decline(name, self.step, batch), batch)
         return self.current.update(clip_wild_rewards(self.model.agent, self.model.settings, batch), draws)
 
-    def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
-        if isinstance(noise, torch.Tensor) and not isinstance(self.current, CudaGraph):
-            return self.model.agent.act(observation, noise)  # The other backends' own take NumPy arrays.
-        return self.current.explore(observation, noise)
+    def explore(self, observation: Arrays, noise: Any) -> Any:
+        if not isinstance(noise, torch.Tensor) or isinstance(self.current, CudaGraph):
+            return self.current.explore(observation, noise)
+        if self.current.name == "cpu_kernels" and noise.is_cpu:  # They work on the tensors' own memory.
+            views = {key: np.asarray(tensor) for key, tensor in observation.items()}
+            return torch.from_numpy(self.current.explore(views, noise.numpy()))
+        return self.model.agent.act(observation, noise)
 
     def _choose(self, batch: Batch) -> None:
         settings = self.model.settings
