@@ -51,7 +51,7 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
         rewards=_rewards(source, columns, chosen.reward, rows, options),
         terminated=terminated,
         truncated=truncated,
-        successor=np.full(len(rows), NO_SUCCESSOR),
+        successor=np.broadcast_to(NO_SUCCESSOR, len(rows)),
         episode=source.episode[rows],
         index=index,
         task=None if source.task is None else source.task[rows],
@@ -64,8 +64,8 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
 
 
 def _successors(link: np.ndarray, terminated: np.ndarray) -> np.ndarray:
-    own = np.arange(len(link))
-    successor = np.where(link == Link.NEXT_ROW, own + 1, np.where(terminated, own, NO_SUCCESSOR))
+    successor, ends = np.arange(1, len(link) + 1), np.flatnonzero(link != Link.NEXT_ROW)
+    successor[ends] = np.where(terminated[ends], ends, NO_SUCCESSOR)
     stored = link == Link.STORED
     successor[stored] = len(link) + np.arange(stored.sum())
     return successor
@@ -102,7 +102,8 @@ def _chosen_rows(source: OpenDataset, options: ReadOptions) -> np.ndarray:
     for episode, fault in source.faults.items():
         if episode in chosen:
             raise UsageError(f"{fault} {SKIP_REMEDY}")
-    keep = np.isin(source.episode, list(chosen))
+    everything = wanted is None and not options.skip_episodes
+    keep = np.ones(len(source.episode), bool) if everything else np.isin(source.episode, list(chosen))
     rows = np.flatnonzero(keep if source.present is None else keep & source.present)
     if not len(rows):
         cause = f"Check {option('episodes')}." if len(stored) else "Record some first."

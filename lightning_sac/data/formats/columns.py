@@ -12,6 +12,8 @@ import numpy as np
 from lightning_sac.data.formats.parsing import check_size, reading
 
 BLOCK_BYTES, NARROW_BYTES = 2**24, 128
+MOST_BLOCK_ROWS = 2**15
+"""So the blocks of narrow columns stay in the cache, and their memory is used again."""
 NUMERIC_KINDS = "biuf"
 
 
@@ -124,7 +126,7 @@ def reopened(find: Callable[[Path, ExitStack], dict[str, Column]], path: Path) -
 
 
 def block_rows(shape: tuple[int, ...], dtype: np.dtype) -> int:
-    return max(1, BLOCK_BYTES // max(8, math.prod(shape) * dtype.itemsize))
+    return min(max(1, BLOCK_BYTES // max(8, math.prod(shape) * dtype.itemsize)), MOST_BLOCK_ROWS)
 
 
 def in_blocks(array: np.ndarray, rows: np.ndarray | None = None, step: int = 0) -> Iterator[np.ndarray]:
