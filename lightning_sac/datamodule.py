@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -47,6 +48,7 @@ from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import read_checkpoint
+from lightning_sac.realtime.settings import RealtimeSettings
 from lightning_sac.training import compat
 from lightning_sac.training.evaluation import scoring_policy
 from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, mixed_share, no_episodes
@@ -96,6 +98,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         sampler: A `Sampler`: an object, a class, or a dict of `class_path` and `init_args`.
         transforms: `BatchTransform`s for each training batch, given in the same ways.
         collector: A subclass of `Collector`, or its `class_path` and `init_args`.
+        realtime: Step `env` in a process of its own at a fixed rate, or listen for actors elsewhere.
     """
 
     def __init__(
@@ -128,6 +131,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         sampler: dict[str, Any] | str | type | Sampler | None = None,
         transforms: list[dict[str, Any] | str | type | BatchTransform] | None = None,
         collector: dict[str, Any] | str | type | None = None,
+        realtime: RealtimeSettings = RealtimeSettings(),
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
@@ -143,9 +147,11 @@ class ReplayDataModule(LightningDataModule, DataSource):
             index_dir is not None or clients is None or may_be_several(dataset),
             "clients are read from an index folder: give index_dir too.",
         )
-        require(env is not None or max_env_steps is None, "max_env_steps needs env. Offline, use max_steps.")
+        self.realtime = as_group(RealtimeSettings, realtime, "realtime")
+        online = env is not None or self.realtime.wanted
+        require(online or max_env_steps is None, "max_env_steps needs env. Offline, use max_steps.")
         require(
-            not personal or (env is None and eval_env is None),
+            not personal or (not online and eval_env is None),
             "A personal model learns from logs, and no one environment fits its clients. Leave out env and "
             "eval_env. To try a client's policy, use collect --client, or Policy.for_client.",
         )
@@ -164,14 +170,12 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.eval_episodes, self.updates_per_epoch = eval_episodes, updates_per_epoch or SHORTEST_EPOCH
         self.read = as_group(ReadOptions, read, "read")
         self.sampling = as_group(SamplingSettings, sampling, "sampling")
-        require(
-            env is not None or not self.sampling.recency, "sampling.recency is for online rows: give env."
-        )
+        require(online or not self.sampling.recency, "sampling.recency is for online rows: give env.")
         self.buffer = as_group(BufferSettings, buffer, "buffer")
         self.gym = as_group(GymSettings, gym, "gym")
         self.dataset = None if dataset is None else with_paths(dataset, anchored)
         arguments["dataset"] = stored_form(self.dataset)
-        groups = ("index_dir", "goals", "read", "sampling", "buffer", "gym")
+        groups = ("index_dir", "goals", "read", "sampling", "buffer", "gym", "realtime")
         resolved = {name: getattr(self, name) for name in groups}
         self.extras = [extras] if isinstance(extras, str) else list(extras or self.read.extras or ())
         require(env is not None or collector is None, "A collector steps environments: give env too.")
@@ -188,7 +192,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         resolved |= {"transforms": [describe_part(part) for part in transforms or ()], "extras": self.extras}
         self.hparams.update(to_plain(arguments | resolved))
         remember("environment", self.env, self.eval_env)
-        remember("folder", self.buffer.directory, self.read.cache_dir)
+        remember("folder", self.buffer.directory, self.read.cache_dir, self.realtime.folder)
+        if self.realtime.wanted:
+            _realtime().check_arguments(self)
 
         self.ranks = DistributedContext()
         self._stream: TrainingStream | None = None
@@ -226,6 +232,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return ReplayBuffer._around(cast(OnlineData, self._online).ring)
 
     @property
+    def is_online(self) -> bool:
+        return self.env is not None or self.realtime.wanted
+
+    @property
     def client_ids(self) -> list[int | str]:
         return self._offline.clients if self._offline else []
 
@@ -261,17 +271,17 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.ranks = ranks_of(self.trainer)
         needs = {"fit": ("dataset", "env"), "predict": ("dataset",)}.get(stage, ("dataset", "eval_env"))
         stage = getattr(stage, "value", stage)
-        require(
-            any(getattr(self, name) is not None for name in needs), f"{stage} needs {' or '.join(needs)}."
-        )
+        has_actors = self.realtime.wanted and stage != "predict"
+        given = has_actors or any(getattr(self, name) is not None for name in needs)
+        require(given, f"{stage} needs {' or '.join(needs)}.")
         spaces = None if stage == "predict" else self._open_environments(stage)
         self._offline = self._loaded = logs = None
         if self.dataset is not None and (stage in ("fit", "predict") or self.index_dir or spaces is None):
             logs, self._growth = Logs(self, stage), GrowthWatch(self.dataset)
         recording, rows = (logs.recording, logs.rows) if logs else (None, NO_ROWS)
-        given = GivenActions(*self.action_bounds, self.discrete_actions)
-        spec = make_spec(spaces, recording, rows, given, self.frame_stack, self.image_size, self.history)
-        mode: Any = "offline" if self.env is None else "online" if self.dataset is None else "mixed"
+        actions = GivenActions(*self.action_bounds, self.discrete_actions)
+        spec = make_spec(spaces, recording, rows, actions, self.frame_stack, self.image_size, self.history)
+        mode: Any = "offline" if not self.is_online else "online" if self.dataset is None else "mixed"
         goals = spec.goals and self.goals.relabel != 0
         spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat, goals=goals)
         self.spec = logs.described(spec) if logs else spec
@@ -281,13 +291,13 @@ class ReplayDataModule(LightningDataModule, DataSource):
             self._all_rows = logs.conformed(self.spec)
         elif logs is not None:
             if spaces is None and self.ranks.rank == 0:
-                announce_bounds(self.spec, logs.recording, given)
+                announce_bounds(self.spec, logs.recording, actions)
             self._keep(logs)
 
     def teardown(self, stage: str | None = None) -> None:
-        for envs in (self._envs, self._eval_envs):
+        opened, self._envs, self._eval_envs, self._all_rows = {self._envs, self._eval_envs}, None, None, None
+        for envs in opened:
             self._opener.release(envs)
-        self._envs = self._eval_envs = self._all_rows = None
         if stage == "fit":
             self._growth.check()
 
@@ -385,7 +395,14 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     def prune_replay(self) -> None:
         if self._online is not None:
-            self._online.log.prune()
+            self._online.prune()
+
+    def finish_collecting(self) -> None:
+        if self._online is not None:
+            self._online.finish()
+
+    def metrics(self) -> dict[str, float]:
+        return {} if self._online is None else self._online.metrics()
 
     def take_progress(self) -> tuple[int, list[tuple[float, int]]] | None:
         if self._online is None:
@@ -418,17 +435,29 @@ class ReplayDataModule(LightningDataModule, DataSource):
         open_envs = partial(
             self._opener.open, settings=self.gym, extras=self.extras, batched=batched, arrays=arrays
         )
-        if stage == "fit" and self.env is not None:
+        robot_evaluates = self.realtime.wanted and self.eval_env == self.env
+        if self.realtime.wanted and (stage == "fit" or robot_evaluates):
+            robots = _realtime().open_robots(self, self.trainer)
+            self._envs, self._eval_envs = (
+                robots if stage == "fit" else None,
+                robots if robot_evaluates else None,
+            )
+        elif stage == "fit" and self.env is not None:
             self._envs = open_envs(self.env, self.num_envs, training=True)
         if isinstance(self._envs, Simulator):
             self._pace = Pace.of(self._envs.count)
             if self.hparams.get("batch_size") is None and self.batch_size == Pace().batch_size:
                 self.batch_size = self._pace.batch_size
         unused = self._envs is not None and self.trainer is not None and self.trainer.limit_val_batches == 0
-        if self.eval_env is not None and not unused:
+        if self.eval_env is not None and not unused and not robot_evaluates:
             copies = min(self.gym.eval_copies, math.ceil(self.eval_episodes / self.ranks.count))
             self._eval_envs = open_envs(self.eval_env, copies, training=False)
-        if self._envs is not None and self._eval_envs is not None and self._envs is not self._eval_envs:
+        if (
+            self._envs is not None
+            and self._eval_envs is not None
+            and self._envs is not self._eval_envs
+            and not self.realtime.wanted
+        ):
             require(
                 self._envs.original.unwrapped is not self._eval_envs.original.unwrapped,
                 "Evaluation would reset the training environment, which is the same object. Make a new one "
@@ -456,12 +485,16 @@ class ReplayDataModule(LightningDataModule, DataSource):
                 steps = default_random_steps(
                     self.spec, self.max_env_steps, self._pace.random_steps * self.ranks.count
                 )
-            self._online = OnlineData(
-                self.spec, self.buffer, self.ranks, steps, self.max_env_steps, collector
-            )
+            kind: Any = OnlineData
+            if self.realtime.wanted:
+                kind, collector = _realtime().RealtimeData, _realtime().RealtimeCollector
+            self._online = kind(self.spec, self.buffer, self.ranks, steps, self.max_env_steps, collector)
             self._online.recency = self._recency()
         if isinstance(envs, Simulator):
             self._fit_epochs_to(envs, learner.settings.updates_per_step or 1)
+        if self.realtime.wanted:
+            cast(Any, envs).serve(learner, self.spec)
+            cast(Any, self._online).checkpoints = bool(trainer.checkpoint_callbacks)
         self._online.limit, warm_up = self.max_env_steps, self._online.warm_up_steps
         limits = [(self.max_env_steps or math.inf) / self.ranks.count]
         for updates in (trainer.max_steps, (trainer.max_epochs or -1) * self.updates_per_epoch):
@@ -501,7 +534,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def _hindsight(self, discount: float, rng: np.random.Generator) -> Hindsight | None:
         if self.goals == GoalSettings() and self._saved and not self._saved[0].get("relabels"):
             return None  # A run resumes as it was.
-        task = goal_task(self._envs or self._eval_envs, self.spec, self.goals)
+        envs = (self._eval_envs if self.realtime.wanted else None) or self._envs or self._eval_envs
+        task = goal_task(envs, self.spec, self.goals)
         return None if task is None else Hindsight(task, self.goals, discount, rng)
 
     def _evaluation_loader(self, split: str) -> Loader:
@@ -513,12 +547,22 @@ class ReplayDataModule(LightningDataModule, DataSource):
         )
         if self._loaded is not None and trainer.state.fn != "fit":
             self._loaded.report_changes(learner, [split])
-        waves = episode_waves(split, self.eval_episodes, envs.count, self.ranks) if envs else []
+        on_robot = self.realtime.wanted and self.eval_env == self.env
+        copies = self.eval_episodes if on_robot or not envs else envs.count
+        waves = episode_waves(split, self.eval_episodes, copies, self.ranks) if envs else []
 
         def episodes(seeds: range) -> Episodes:
             assert envs is not None
-            act = scoring_policy(learner.agent, envs.count)
-            return play(envs, self.spec, act, range(0) if trainer.sanity_checking else seeds)
+            seeds = range(0) if trainer.sanity_checking else seeds
+            if not on_robot:
+                return play(envs, self.spec, scoring_policy(learner.agent, envs.count), seeds)
+            cast(Any, envs).serve(learner, self.spec)
+            return cast(Any, envs).evaluate(seeds)
 
         rows = offline.held_out(split, self.batch_size, self._window(learner)) if offline else []
         return Loader([partial(episodes, seeds) for seeds in waves] + rows or [no_episodes])
+
+
+def _realtime() -> Any:
+    """Only a run with actors waits for Arrow Flight to be imported."""
+    return import_module("lightning_sac.training.realtime")

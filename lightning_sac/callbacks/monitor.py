@@ -65,7 +65,7 @@ class Monitor(Callback):
             if not self._warned and step >= SETTLING and trainer.is_global_zero and seen:
                 self._warned = _warn_of_values(metrics, seen, cast(Learner, pl_module), step)
             named = {f"train/{name}": value for name, value in metrics.items()}
-            tensors = {name: torch.tensor(value) for name, value in named.items()}
+            tensors = {name: torch.tensor(float(value)) for name, value in named.items()}
             trainer.callback_metrics.update(tensors)
             trainer.logged_metrics.update(tensors)
             if "return" in metrics:
@@ -94,7 +94,7 @@ class Monitor(Callback):
                 metrics["env_steps_per_second"] = collected / seconds
                 metrics["updates_per_env_step"] = updates * learner.ranks.count / collected
         self._mark = now, step, steps
-        return metrics
+        return metrics | source.metrics()
 
 
 def _log(logger: Logger, metrics: dict[str, float], step: int) -> None:

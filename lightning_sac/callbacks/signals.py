@@ -27,8 +27,8 @@ GRACE_ALONE, GRACE_WITH_OTHERS = 3.0, 20.0
 since they can save only together."""
 DEADLINE = 30.0
 """Seconds without an update or a save, after SIGTERM, until the process ends wherever it is."""
-ENVIRONMENTS = "lightning_sac.envs.vector"
-"""While this module has called an environment, neither a weight nor the buffer is half written."""
+WAITING = {"lightning_sac.envs.vector", "lightning_sac.realtime.server"}
+"""While these modules wait for an environment, neither a weight nor the buffer is half written."""
 
 
 class Signals(Callback):
@@ -150,7 +150,7 @@ def _is_between_updates(trainer: Trainer, frame: FrameType | None) -> bool:
     if any(callback.saving for callback in _checkpoints(trainer)):
         return False
     callers = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
-    return trainer.validating or trainer.sanity_checking or ENVIRONMENTS in callers
+    return trainer.validating or trainer.sanity_checking or not WAITING.isdisjoint(callers)
 
 
 def _checkpoints(trainer: Trainer) -> list[Checkpoints]:

@@ -20,10 +20,12 @@ TRAINER_COMMANDS = {
 }
 OTHER_COMMANDS = {
     "collect": "Roll out a checkpoint, or random actions, into a data set.",
+    "act": "Step a robot at a fixed rate for a learner on another machine.",
     "partition": "Split a data set among clients and write the index pickles.",
     "inspect": "Describe a data set.",
     "convert": "Write a data set in another format.",
     "federate": "Train on several sites' logs with Flower, without moving the logs.",
+    "classifier": "Train a classifier of success on a data set's frames, as a robot's reward.",
     "rank": "Order checkpoints by logs alone, without a simulator.",
     "export": "Write a policy as ONNX, as a torch.export program or as a safetensors folder.",
     "profile": "Measure a policy's size, latency and throughput.",

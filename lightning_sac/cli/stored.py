@@ -133,9 +133,9 @@ class StoredRun:
             return data
         data |= dict.fromkeys(PARTS)  # Only training uses them.
         if self.command == "predict" or given.get("eval_env"):
-            data |= {"env": None, "eval_env": None, "max_env_steps": None}
+            data |= {"env": None, "eval_env": None, "max_env_steps": None, "realtime": {}}
         elif data.get("eval_env"):
-            data |= {"env": None, "max_env_steps": None}
+            data |= {"env": None, "max_env_steps": None, "realtime": {}}
         dataset = str(data.get("dataset"))
         gone = _is_gone(data.get("dataset"))
         envs = [values.get(name) for values in (data, given) for name in ("env", "eval_env")]

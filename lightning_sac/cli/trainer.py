@@ -235,6 +235,7 @@ class Command(LightningCLI):
         if (
             "env" in data
             and data.env is None
+            and data.get("realtime.listen") is None
             and data.get("dataset", "fixed") is None
             and not config.ckpt_path
         ):

@@ -15,6 +15,7 @@ OWN_CLASSES = {
     "lightning_sac.networks.encoders.joint": "Concatenate",
     "lightning_sac.networks.encoders.points": "PooledPoints",
     "lightning_sac.algorithm": "BehaviorCloning ConservativeQ",
+    "lightning_sac.envs": "BatchedCollector SuccessReward",
     "lightning_sac.data": "Sampler ClientSampler PrioritizedSampler RandomShift",
 }
 """What any stored file may name, with the optimizers and graph layers that these two modules export."""

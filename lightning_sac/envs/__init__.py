@@ -8,13 +8,16 @@ if TYPE_CHECKING:
     from lightning_sac.envs.batched.collector import BatchedCollector
     from lightning_sac.envs.batched.pendulum import BatchedPendulum
     from lightning_sac.envs.collector import Collector
+    from lightning_sac.envs.success import SuccessClassifier, SuccessReward
 
-__all__ = ["BatchedCollector", "BatchedPendulum", "Collector"]
+__all__ = ["BatchedCollector", "BatchedPendulum", "Collector", "SuccessClassifier", "SuccessReward"]
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "BatchedCollector": ".batched.collector",
         "BatchedPendulum": ".batched.pendulum",
         "Collector": ".collector",
+        "SuccessClassifier": ".success",
+        "SuccessReward": ".success",
     },
 )

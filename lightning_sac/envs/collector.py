@@ -35,6 +35,39 @@ def layout_of(envs: Environments, spec: DataSpec, double: bool, stacked: bool = 
     return Layout(columns, (spec.action_shape, action_dtype), stored(np.dtype(np.float64)))
 
 
+def metadata_of(spec: DataSpec, fps: float | None, env_id: str | None) -> Metadata:
+    return Metadata(
+        action_low=spec.action_low,
+        action_high=spec.action_high,
+        fps=float(fps) if fps else None,
+        env_id=env_id,
+        discrete_actions=spec.discrete_actions,
+        action_parts=spec.action_parts,
+    )
+
+
+class RandomActions:
+    """Uniform ones, among the choices that an observation's mask allows."""
+
+    def __init__(self, spec: DataSpec, rng: np.random.Generator) -> None:
+        self.spec, self.rng, self._mask = spec, rng, ActionMask(spec)
+
+    def __call__(self, observation: Arrays, count: int) -> np.ndarray:
+        spec = self.spec
+        actions = self.rng.uniform(spec.action_low, spec.action_high, (count, len(spec.action_low)))
+        if spec.discrete_actions:
+            scores = 1 + self.rng.random((count, sum(spec.choices)))
+            if self._mask:
+                scores *= self._mask(
+                    {key: torch.tensor(as_array(observation[key])) for key in spec.mask_keys}
+                ).numpy()
+            for place, own in zip(
+                spec.discrete_actions, np.split(scores, np.cumsum(spec.choices)[:-1], 1), strict=True
+            ):
+                actions[:, place] = spec.action_low[place] + own.argmax(1)
+        return actions
+
+
 class Collector:
     """Begins new episodes in `envs` and stores their steps.
 
@@ -59,7 +92,7 @@ class Collector:
             ring.capacity >= envs.count, f"The buffer's capacity must be at least num_envs ({envs.count})."
         )
         self.envs, self.spec, self.ring, self.rng, self.discount = envs, spec, ring, rng, discount
-        self._clip, self._mask = ActionClip(spec), ActionMask(spec)
+        self._clip, self._random = ActionClip(spec), RandomActions(spec, rng)
         self.view, self._player = ObservationAdapter(envs, spec), ChunkPlayer(spec.action_shape)
         envs.watch_resolution(list(self.view.names.values()), np.result_type(ring.layout.reward, np.float32))
         self.interventions: Interventions | None = None
@@ -71,14 +104,7 @@ class Collector:
         self._observation = self.view.renamed(envs.reset(int(rng.integers(2**31))))
         self._stacked = self.view.stack.push(self._observation)
         fps = envs.env.metadata.get("render_fps")
-        ring.metadata = Metadata(
-            action_low=spec.action_low,
-            action_high=spec.action_high,
-            fps=float(fps) if fps else None,
-            env_id=getattr(envs.original.spec, "id", None),
-            discrete_actions=spec.discrete_actions,
-            action_parts=spec.action_parts,
-        )
+        ring.metadata = metadata_of(spec, fps, getattr(envs.original.spec, "id", None))
 
     @property
     def longest_open(self) -> int:
@@ -87,21 +113,7 @@ class Collector:
 
     def choose_actions(self, observation: Arrays, act: Act | None) -> np.ndarray:
         """`[environments, ...]` as they are stored. `act` is the exploring policy, or None in the warm-up."""
-        if act is not None:
-            return act(observation)
-        spec, count = self.spec, self.envs.count
-        actions = self.rng.uniform(spec.action_low, spec.action_high, (count, len(spec.action_low)))
-        if spec.discrete_actions:
-            scores = 1 + self.rng.random((count, sum(spec.choices)))
-            if self._mask:
-                scores *= self._mask(
-                    {key: torch.tensor(as_array(observation[key])) for key in spec.mask_keys}
-                ).numpy()
-            for place, own in zip(
-                spec.discrete_actions, np.split(scores, np.cumsum(spec.choices)[:-1], 1), strict=True
-            ):
-                actions[:, place] = spec.action_low[place] + own.argmax(1)
-        return actions
+        return self._random(observation, self.envs.count) if act is None else act(observation)
 
     def step(self, act: Act | None) -> int:
         """Step every environment once, at random without `act`. Returns the number of transitions stored."""

@@ -31,7 +31,11 @@ def goal_task(envs: Environments | None, spec: DataSpec, settings: GoalSettings)
             "achieved_goal and desired_goal in one shape.",
         )
         return None
-    env = envs.original
+    if (env := envs.original) is None:
+        give_up(
+            settings, "The environment is in an actor's process. Give an eval_env that has compute_reward."
+        )
+        return None
     if isinstance(env, SyncVectorEnv):
         env = env.envs[0]
     achieved, desired = spec.goal_keys

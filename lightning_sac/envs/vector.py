@@ -25,6 +25,7 @@ from lightning_sac.envs.make import EnvSource, make_vector, time_limit
 from lightning_sac.envs.resolution import ResolutionCheck
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import describe_actions
+from lightning_sac.envs.wrappers import Checked
 from lightning_sac.errors import EnvironmentFailure, UsageError, require
 
 YES, NO, UNKNOWN = (np.broadcast_to(value, 1) for value in (True, False, np.nan))
@@ -61,7 +62,10 @@ class Environments:
 
     Attributes:
         time_limit: The steps after which its episodes are truncated, if that is known.
+        resets_itself: If not, the caller resets a single environment after each episode.
     """
+
+    resets_itself = True
 
     def __init__(
         self,
@@ -99,6 +103,16 @@ class Environments:
         alone = self._ours and self.count == 1 and isinstance(self.env, SyncVectorEnv)
         self._only = cast(SyncVectorEnv, self.env).envs[0] if alone else None
 
+    @property
+    def is_single(self) -> bool:
+        return self._only is not None
+
+    def ask_for(self, extras: Sequence[str]) -> None:
+        """For a single environment that was made before its `extras` were known."""
+        self.extras = extras
+        cast(Checked, self._only).keep(extras)
+        self._read_info = InfoReader(1, self.spaces.actions, extras, sealed=True, training=False)
+
     def watch_resolution(self, keys: Sequence[str], precision: np.dtype) -> None:
         """Warn if the next steps show that a learner of this precision cannot resolve one of these keys."""
         dtypes = {key: self.dtypes[key] for key in keys if self.features[key].kind == "vector"}
@@ -107,7 +121,7 @@ class Environments:
         }
         self._resolution = ResolutionCheck(self.name, narrowest)
 
-    def reset(self, seed: int) -> Arrays:
+    def reset(self, seed: int | None) -> Arrays:
         """Environment i gets the seed `seed + i`."""
         self._resetting = np.zeros(self.count, bool)
         try:
@@ -153,7 +167,8 @@ class Environments:
 
     def _step(self, actions: np.ndarray) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Any]:
         if self._only is not None:
-            return _step_alone(self._only, unpack(actions[0], self._parts) if self._parts else actions[0])
+            action = unpack(actions[0], self._parts) if self._parts else actions[0]
+            return _step_alone(self._only, action, self.resets_itself)
         result = self.env.step(self._as_given(actions))
         if self._ours:  # Each member has been checked.
             return result
@@ -222,12 +237,14 @@ class Environments:
         ) from error
 
 
-def _step_alone(env: Env[Any, Any], action: Any) -> tuple[Arrays, Any, Any, Any, dict[str, Any]]:
+def _step_alone(
+    env: Env[Any, Any], action: Any, resets: bool
+) -> tuple[Arrays, Any, Any, Any, dict[str, Any]]:
     """What a same-step vector environment gives for this one checked member, at a fraction of its cost."""
     observation, reward, terminated, truncated, info = env.step(action)
     info = {key: [value] for key, value in info.items()}
     if terminated or truncated:
         info = {"final_obs": [observation], "final_info": info}
-        observation, _ = env.reset()
+        observation = env.reset()[0] if resets else observation
     batched = {key: array[None] for key, array in observation.items()}
     return batched, np.array([reward]), YES if terminated else NO, YES if truncated else NO, info

@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_sac.core.observations import Arrays
 from lightning_sac.envs.checks import ObservationCheck, checked_flag, checked_result, checked_reward
-from lightning_sac.envs.infos import is_overridden, seal, used_keys
+from lightning_sac.envs.infos import SUCCESS_KEYS, is_overridden, seal, used_keys
 from lightning_sac.envs.interventions import ACTION_KEYS, FLAG
 from lightning_sac.errors import UsageError, require
 
@@ -32,6 +32,9 @@ class Checked(gym.Wrapper):
             for key, feature in self._check.features.items()
         }
         self.observation_space = gym.spaces.Dict(boxes)
+
+    def keep(self, extras: Sequence[str]) -> None:
+        self._keys = used_keys(extras)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Arrays, dict[str, Any]]:
         observation, _ = checked_result(self.env.reset(seed=seed, options=options), "reset")
@@ -110,7 +113,16 @@ def render_offscreen() -> None:
 def _checked_step(env: gym.Env[Any, Any], action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
     observation, reward, terminated, truncated, info = checked_result(env.step(action), "step")
     flags = checked_flag(terminated, "terminated"), checked_flag(truncated, "truncated")
+    if "rerecord_episode" in info and any(flags):
+        flags, info = _ending_in_gym_hil(flags[1], info)
     return observation, checked_reward(reward), *flags, info
+
+
+def _ending_in_gym_hil(timed_out: bool, info: dict[str, Any]) -> tuple[tuple[bool, bool], dict[str, Any]]:
+    """Its gamepad wrapper calls every ending terminal. A time limit is not, nor a request to record again."""
+    success = bool(info.get("next.success")) or any(info.get(key) for key in SUCCESS_KEYS)
+    cut = not success and (timed_out or bool(info["rerecord_episode"]))
+    return (not cut, cut), {**info, SUCCESS_KEYS[0]: success}
 
 
 def _any_value(shape: tuple[int, ...], dtype: Any) -> gym.spaces.Box:

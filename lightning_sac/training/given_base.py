@@ -38,6 +38,10 @@ class GivenBase:
         elif isinstance(given, str | Mapping):
             self.chosen = {**values, "policy": BaseSettings(policy=given).policy}  # type: ignore[arg-type]
 
+    @property
+    def is_controller(self) -> bool:
+        return self.policy is not None and not isinstance(self.policy, Policy)
+
     def description(self, settings: BaseSettings, spec: DataSpec) -> dict[str, Any]:
         """`base.saved` for a new model: what it takes to build the saved policy, if the base is one."""
         if not isinstance(settings.policy, str) or settings.policy == NOT_STORED:

@@ -10,6 +10,7 @@ import torch
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.parts import build_part
 from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.formats.cache import available_memory
 from lightning_sac.data.replay.memory import CPU, choose_device
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.replay.segments import SegmentLog, reshard
@@ -89,7 +90,7 @@ class OnlineData:
         envs: Environments,
         rng: np.random.Generator,
         discount: float,
-        horizon: float,
+        horizon: float | None,
         device: torch.device,
         double: bool,
         saved: list[dict[str, Any]],
@@ -98,7 +99,8 @@ class OnlineData:
         """Make the ring and begin episodes.
 
         Args:
-            horizon: The most transitions that this rank can still collect in this run.
+            horizon: The most transitions that this rank can still collect in this run. None if no update
+                waits for them, so that only the memory limits them.
             saved: Each former rank's `state`, to resume from.
             near: Where the side files are if the checkpoint was moved.
         """
@@ -111,12 +113,16 @@ class OnlineData:
         elif saved:
             held = sum(part.num_rows for part in reshard(segments, oldest, near, self.ranks) if part)
         capacity = math.ceil((self.settings.capacity or DEFAULT_CAPACITY) / self.ranks.count)
+        layout = layout_of(envs, self.spec, double)
+        if horizon is None:
+            horizon = (
+                math.inf if self.settings.directory else available_memory() * 500 / layout.bytes_for(1000)
+            )
         if self.settings.capacity is None:
             capacity = int(min(capacity, held + horizon + envs.count * (1 + isinstance(envs, Simulator))))
         if len(saved) != self.ranks.count:
             capacity = max(capacity, held)  # Episodes do not share out evenly, and none may be lost.
 
-        layout = layout_of(envs, self.spec, double)
         directory = Path(self.settings.directory).expanduser() if self.settings.directory else None
         needed = layout.bytes_for(capacity, device)
         device = CPU if directory else choose_device(needed, device, self.settings.on_device)
@@ -181,6 +187,16 @@ class OnlineData:
             "recency": self.recency,
             "rewards": self.collector.rewards.state(),
         }
+
+    def prune(self) -> None:
+        """The latest `state` is on disk."""
+        self.log.prune()
+
+    def finish(self) -> None:
+        """Training has ended, and the last checkpoint is yet to be written."""
+
+    def metrics(self) -> dict[str, float]:
+        return {}
 
     def _start_interventions(self, layout: Layout, saved: list[dict[str, Any]], near: str) -> None:
         segments = [state.get("interventions", []) for state in saved]

@@ -75,6 +75,13 @@ class DataSource:
         """Until the data's own limit ends the run, if it has one."""
         return None
 
+    def finish_collecting(self) -> None:
+        """Training has ended, and the last checkpoint is yet to be written."""
+
+    def metrics(self) -> dict[str, float]:
+        """Its own, to be logged under `train/`."""
+        return {}
+
     def prune_replay(self) -> None:
         """Delete the side files that the latest checkpoint does without."""
 

@@ -162,6 +162,7 @@ class TrainingRun(Callback):
             self._reach.warn_of_untrained()
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.source.finish_collecting()
         if self.federation is not None:
             self._unfinished_round = self.federation.state()  # The last checkpoint goes on from there.
             self.federation.synchronize()

@@ -15,6 +15,7 @@ from lightning_sac.data.formats.options import names_function
 from lightning_sac.data.settings import BufferSettings, GoalSettings, SamplingSettings
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
+from lightning_sac.realtime.settings import RealtimeSettings
 from lightning_sac.utils.remembered import remembered
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,12 @@ PARTS = ("sampler", "transforms", "collector")
 TYPES: dict[str, Any] = {
     **dict.fromkeys(["env", "eval_env", "index_dir"], str | None),
     **dict.fromkeys(["num_envs", "eval_episodes", "frame_stack"], int),
-    **{"history": int, "discrete_actions": list[int] | None, "goals": GoalSettings},
+    **{
+        "history": int,
+        "discrete_actions": list[int] | None,
+        "goals": GoalSettings,
+        "realtime": RealtimeSettings,
+    },
     **dict.fromkeys(["batch_size", "updates_per_epoch", "random_steps", "max_env_steps"], int | None),
     **dict.fromkeys(["action_low", "action_high"], float | list[float] | list[list[float]] | None),
     **dict.fromkeys(["sampler", "collector"], dict[str, Any] | None),
@@ -36,7 +42,7 @@ TYPES: dict[str, Any] = {
     "extras": list[str] | None,
     "transforms": list[dict[str, Any]] | None,
 }
-OUTPUT_FOLDERS = (("buffer", "directory"), ("read", "cache_dir"))
+OUTPUT_FOLDERS = (("buffer", "directory"), ("read", "cache_dir"), ("realtime", "folder"))
 
 
 def stored_data(checkpoint: Mapping[str, Any], cls: type | None = None) -> dict[str, Any]:

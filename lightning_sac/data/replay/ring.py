@@ -161,10 +161,10 @@ class RingBuffer:
         for piece in earlier.pieces():
             self.extend(piece)
 
-    def end_episodes(self) -> None:
-        """Mark the unfinished episodes truncated: their environments are gone."""
-        self.truncate(np.array(list(self._open.values()), np.int64))
-        self._open.clear()
+    def end_episodes(self, numbers: list[int] | None = None) -> None:
+        """Mark these or all unfinished episodes truncated: their environments are gone."""
+        ending = [number for number in (self._open if numbers is None else numbers) if number in self._open]
+        self.truncate(np.array([self._open.pop(number) for number in ending], np.int64))
 
     def recording(self, start: int = 0, stop: int | None = None) -> EpisodeTable:
         """A copy of the held transitions with numbers from `start` to `stop`, episode by episode."""

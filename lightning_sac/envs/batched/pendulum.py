@@ -32,7 +32,7 @@ class BatchedPendulum(VectorEnv[Any, Any, Any]):
         self.angle, self.speed, self._steps = math.pi * start[0], start[1], 0
         return self._observe(), {}
 
-    def step(self, actions: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def step(self, actions: Tensor) -> tuple[Any, ...]:
         torque = actions[:, 0].clamp(-TOP_TORQUE, TOP_TORQUE)
         tilt = (self.angle + math.pi) % (2 * math.pi) - math.pi
         reward = -(tilt.square() + 0.1 * self.speed.square() + 0.001 * torque.square())

@@ -50,7 +50,7 @@ class Simulator(Environments):
             self._fail(error)
         self.keeps_tensors = self.device is not None and not (arrays or self._parts)
 
-    def reset(self, seed: int) -> Arrays:
+    def reset(self, seed: int | None) -> Arrays:
         self.resets += 1
         return super().reset(seed)
 

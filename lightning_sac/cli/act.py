@@ -1,0 +1,66 @@
+"""Step a robot at a fixed rate for a learner that was started with --data.realtime.listen."""
+
+import math
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from lightning_sac.cli.parser import CommandParser
+from lightning_sac.core.class_paths import resolve_class
+from lightning_sac.core.config_text import read_options, untyped
+from lightning_sac.core.options import as_group
+from lightning_sac.envs.settings import GymSettings
+from lightning_sac.errors import require
+from lightning_sac.realtime.actor import act
+from lightning_sac.realtime.link import Address
+from lightning_sac.realtime.messages import NAME
+from lightning_sac.realtime.settings import split_address, token_for
+
+
+def main(argv: list[str]) -> None:
+    parser = CommandParser("act", __doc__)
+    parser.add_argument("--learner", required=True, help="its HOST:PORT")
+    parser.add_argument("--env", required=True, help='a Gymnasium id, "module:Class" or "module:function"')
+    parser.add_argument("--rate", required=True, type=float, help="steps a second")
+    parser.add_argument("--gym", default="{}", help="as --data.gym, such as '{max_episode_steps: 100}'")
+    parser.add_argument(
+        "--name", default=socket.gethostname()[:64], help="in the metrics (default: the host's)"
+    )
+    parser.add_argument(
+        "--folder", type=Path, help="where steps wait for the learner (default: realtime/NAME)"
+    )
+    parser.add_argument(
+        "--tls", type=Path, metavar="PEM", help="use TLS, and trust the certificates in this file"
+    )
+    parser.add_argument("--patience", type=float, default=math.inf, help="stop after so many seconds alone")
+    parser.add_argument("--base", help="module:function, the controller that the learner's model corrects")
+    parser.add_argument(
+        "--trust", action="store_true", help="import the classes that the learner's model names"
+    )
+    parser.add_argument("--seed", type=int, help="default: another one each time")
+    options = parser.parse_args(argv)
+    require(0 < options.rate < math.inf, f"--rate must be positive, not {options.rate}.")
+    require(NAME.fullmatch(options.name), f"--name takes letters, digits, . and -, and not {options.name!r}.")
+    require(options.tls is None or options.tls.is_file(), f"There is no file {options.tls}.")
+    host, port = split_address(options.learner)
+    authority = options.tls and options.tls.read_bytes()
+    require(authority != b"", f"{options.tls} is empty.")
+    address, folder = (
+        Address(host, port, token_for(host), authority),
+        options.folder or Path("realtime", options.name),
+    )
+    gym = as_group(GymSettings, untyped(read_options(options.gym, "--gym")), "--gym")
+    named = {name: getattr(options, name) for name in ("rate", "name", "patience", "seed", "trust")}
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        base = options.base and resolve_class(options.base)
+        act(options.env, lambda: address, folder=folder, gym=gym, base=base, **named)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+        if kept := len(list(folder.glob("*.arrow"))):
+            print(
+                f"{kept:,} pieces are in no checkpoint yet. They stay in {folder}, for the next actor there."
+            )

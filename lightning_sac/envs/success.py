@@ -1,0 +1,200 @@
+"""Rewards for a robot that has no way to measure success: a classifier of observations (Luo et al., 2024)."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_sac.core.batch import Observation
+from lightning_sac.core.observations import flatten, leading_shape
+from lightning_sac.core.options import to_plain, validated
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.action_spec import GivenActions
+from lightning_sac.data.describe import conform, make_spec
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.replay.buffer import ReplayBuffer
+from lightning_sac.data.replay.transforms import shifted
+from lightning_sac.errors import UsageError, require
+from lightning_sac.networks.encoders.joint import build_encoder, output_size, prepared
+from lightning_sac.networks.normalizers import ObservationNormalizer
+from lightning_sac.settings import CameraSettings, EncoderSettings, NormalizationSettings
+from lightning_sac.utils.files import atomic_write
+from lightning_sac.utils.tensors import to_tensor
+
+FORMAT, VERSION = "lightning_sac.success", 1
+CHANNELS, LATENT, WIDTH = 16, 64, 128
+HALF_BATCH, RATE, SHIFT, HELD_OUT = 32, 1e-3, 3, 5
+
+
+class SuccessClassifier(nn.Module):
+    """From an observation to the probability that the task is done. Make one with `fit` or `load`.
+
+    Attributes:
+        scores: Its `precision` and `recall` on the frames of every fifth episode, which it never saw.
+    """
+
+    def __init__(self, spec: DataSpec) -> None:
+        super().__init__()
+        self.spec, self.normalizer = spec, ObservationNormalizer(spec, NormalizationSettings())
+        features = self.normalizer.features
+        self.encoder = build_encoder(
+            features, EncoderSettings(channels=CHANNELS, latent=LATENT), CameraSettings()
+        )
+        self.head = nn.Sequential(
+            nn.Linear(output_size(self.encoder, features), WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1)
+        )
+        self.scores: dict[str, float] = {}
+
+    @classmethod
+    def fit(
+        cls, dataset: Any, label: str | None = None, *, updates: int = 1000, seed: int = 0, **read: Any
+    ) -> Self:
+        """Learn from the observation after each step of a data set.
+
+        Args:
+            dataset: A `ReplayBuffer`, or what `ReplayBuffer.load` takes.
+            label: The column that is above 0 where a step ended in success. By default, the reward.
+            updates: Each has as many frames of success as others.
+            seed: For the first weights and the batches.
+            read: Options of `ReplayBuffer.load`, such as `keys` and `image_size`.
+        """
+        require(updates >= 1, f"updates must be at least 1, not {updates}.")
+        require(
+            not (read and isinstance(dataset, ReplayBuffer)),
+            f"{', '.join(read)} must be given as it is loaded.",
+        )
+        if not isinstance(dataset, ReplayBuffer):
+            dataset = ReplayBuffer.load(dataset, **read | ({"extras": [label]} if label else {}))
+        rows, succeeds = _labels(table := dataset.recording(), label)
+        held_out = np.unique(table.episode[rows], return_inverse=True)[1] % HELD_OUT == HELD_OUT - 1
+        classes = [rows[~held_out & (succeeds == own)] for own in (False, True)]
+        require(
+            all(map(len, classes)),
+            "The classifier needs frames of success and others, and one kind is missing.",
+        )
+        spec = make_spec(None, table, rows[~held_out], GivenActions(), image_size=read.get("image_size"))
+        table, rng = conform(table, spec := replace(spec, mode="offline")), np.random.default_rng(seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            classifier = cls(spec)
+            classifier._train(
+                table,
+                [np.concatenate([rng.choice(own, HALF_BATCH) for own in classes]) for _ in range(updates)],
+            )
+        if held_out.any():
+            parts = np.array_split(rows[held_out], -(-held_out.sum() // 256))
+            found = np.concatenate([classifier.probability(_after(table, part)) for part in parts]) > 0.5
+            hits, wanted = int((found & succeeds[held_out]).sum()), int(succeeds[held_out].sum())
+            counts = {"precision": int(found.sum()), "recall": wanted}
+            classifier.scores = {name: hits / count for name, count in counts.items() if count}
+        return classifier
+
+    def forward(self, observation: Observation) -> Tensor:
+        """Logits `[B]`."""
+        return self.head(self.encoder(prepared(self.encoder, self.normalizer(observation))))[:, 0]
+
+    @torch.no_grad()
+    def probability(self, observation: Any) -> np.ndarray:
+        """For a raw observation, single or batched. It takes the keys that it knows."""
+        arrays = flatten(observation, features := self.spec.observations)
+        shapes = {key: feature.shape for key, feature in features.items()}
+        batch = {key: to_tensor(array.reshape(-1, *shapes[key])) for key, array in arrays.items()}
+        return self.eval()(batch).sigmoid().numpy().reshape(leading_shape(arrays, shapes))
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """As one safetensors file."""
+        described = {"version": VERSION, "spec": to_plain(self.spec), "scores": self.scores}
+        weights = {name: value.contiguous() for name, value in self.state_dict().items()}
+        with atomic_write(Path(path).expanduser(), overwrite) as partial:
+            partial.write_bytes(safetensors.torch.save(weights, {FORMAT: json.dumps(described)}))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+                described = json.loads((file.metadata() or {})[FORMAT])
+                require(
+                    described["version"] <= VERSION, f"{path} is from a later release. Upgrade lightning-sac."
+                )
+                with torch.random.fork_rng(devices=[]):
+                    classifier = cls(DataSpec.from_plain(described["spec"]))
+                classifier.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+                classifier.scores = validated(dict[str, float], described["scores"], "scores")
+        except UsageError:
+            raise
+        except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+            raise UsageError(f"{path} is no success classifier, or is damaged: {error}") from None
+        return classifier.eval()
+
+    def _train(self, table: EpisodeTable, batches: list[np.ndarray]) -> None:
+        optimizer = torch.optim.AdamW(self.parameters(), RATE)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+        labels = (torch.arange(2 * HALF_BATCH) >= HALF_BATCH).float()
+        for rows in batches:
+            frames = to_tensor(_after(table, rows))
+            for key in self.spec.image_keys:
+                frames[key] = shifted(frames[key], torch.randint(2 * SHIFT + 1, (2, len(rows))), SHIFT)
+            optimizer.zero_grad()
+            F.binary_cross_entropy_with_logits(self(frames), labels).backward()
+            optimizer.step()
+            schedule.step()
+
+
+class SuccessReward(gym.Wrapper):
+    """Replaces the reward: 1 and the end of the episode once a classifier sees success, and else 0.
+
+    The success button of gym-hil counts too.
+
+    Args:
+        env: The environment.
+        classifier: A `SuccessClassifier`, or its file.
+        threshold: The probability above which a frame counts. A policy will find what fools a low one.
+        frames: How many must count in a row.
+    """
+
+    def __init__(
+        self, env: gym.Env[Any, Any], classifier: Any, threshold: float = 0.9, frames: int = 1
+    ) -> None:
+        super().__init__(env)
+        require(
+            0 < threshold < 1 and frames >= 1, "threshold must be between 0 and 1, and frames at least 1."
+        )
+        loaded = isinstance(classifier, SuccessClassifier)
+        self.classifier = classifier if loaded else SuccessClassifier.load(classifier)
+        self.threshold, self.frames, self._streak = threshold, frames, 0
+
+    def reset(self, **options: Any) -> Any:
+        self._streak = 0
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, _, terminated, truncated, info = self.env.step(action)
+        probability = float(self.classifier.probability(observation))
+        self._streak = self._streak + 1 if probability > self.threshold else 0
+        success = self._streak >= self.frames or bool(info.get("next.success"))
+        info = {**info, "is_success": success, "success_probability": probability}
+        return observation, float(success), terminated or success, truncated, info
+
+
+def _labels(table: EpisodeTable, label: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whose outcome is known, and whether each is a success."""
+    values = table.rewards if label is None else table.extras.get(label)
+    if values is None:
+        raise UsageError(
+            f"The data set has no {label or 'rewards'}. Name the column of its successes as label."
+        )
+    require(values[0].size == 1, f"{label} must be one number a row, and has the shape {values.shape[1:]}.")
+    rows = np.flatnonzero(table.usable)
+    return rows, values[rows].reshape(-1) > 0
+
+
+def _after(table: EpisodeTable, rows: np.ndarray) -> dict[str, np.ndarray]:
+    return {key: np.asarray(frames[table.successor[rows]]) for key, frames in table.observations.items()}

@@ -1,0 +1,268 @@
+"""Stepping one environment at a fixed rate, whatever the learner does."""
+
+import gc
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import Timeout
+
+from lightning_sac.core.chunks import ChunkPlayer
+from lightning_sac.core.observations import Arrays
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.replay.ring import Layout
+from lightning_sac.envs.collector import RandomActions, layout_of
+from lightning_sac.envs.make import EnvSource
+from lightning_sac.envs.noise import HeldNoise
+from lightning_sac.envs.rollout import ActionClip, ObservationAdapter, refuse_endless
+from lightning_sac.envs.settings import GymSettings
+from lightning_sac.envs.vector import Environments
+from lightning_sac.errors import TrainingError, UsageError, require
+from lightning_sac.policy import load_network
+from lightning_sac.realtime.link import Address, Link, Weights
+from lightning_sac.realtime.messages import Evaluation, Hello, Scores
+from lightning_sac.realtime.pieces import EXTRA, OBSERVATION, make_piece, to_arrow
+from lightning_sac.realtime.spool import Spool, lock_of
+
+PIECE_SECONDS, LARGEST_PIECE = 0.2, 2**23
+"""A step reaches the disk within about so many seconds. A piece also ends at so many bytes."""
+FAREWELL_SECONDS, IDLE_SECONDS = 5.0, 0.02
+
+
+class FolderInUse(UsageError):
+    """Another actor is running there."""
+
+
+def act(
+    env: EnvSource,
+    find: Callable[[], Address],
+    rate: float,
+    name: str,
+    folder: Path,
+    gym: GymSettings,
+    patience: float = math.inf,
+    seed: int | None = None,
+    **loading: Any,
+) -> None:
+    """Run until the learner says stop. However it ends, the environment is closed and the steps are on disk.
+
+    Args:
+        find: Gives the learner's address, for each new connection.
+        folder: That of the spool.
+        patience: The seconds for which it goes on without an answer.
+        loading: `trust` and `base`, as for `Policy.load`.
+    """
+    torch.set_num_threads(1)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock_of(folder))
+        except Timeout:
+            raise FolderInUse(f"Another actor is using {folder}. Give each its own name or folder.") from None
+        with ExitStack() as robot:  # It closes before the last pieces are sent.
+            robot.callback((envs := Environments(env, 1, gym, training=False)).close)
+            require(envs.is_single, "An actor steps one environment, and this is a vector environment.")
+            hello, spool, trust = (
+                Hello.of(name, rate, envs, gym.action_repeat),
+                Spool(folder),
+                loading.pop("trust", False),
+            )
+            (
+                link := Link(find, hello, spool, lambda model: load_network(model, trust, **loading).eval())
+            ).start()
+            stack.callback(link.close, FAREWELL_SECONDS)
+            recorder = stack.enter_context(recording(spool, link))
+            Actor(envs, link, recorder, rate, patience, np.random.default_rng(seed)).run()
+
+
+class Recorder:
+    """Gathers steps into pieces. A thread writes them, so a slow disk does not hold up the beat."""
+
+    def __init__(self) -> None:
+        self.pieces: queue.Queue[tuple[list[dict[str, Any]], Arrays, Layout] | None] = queue.Queue()
+        self._open: tuple[list[dict[str, Any]], Arrays, Layout] | None = None
+        self._began = 0.0
+
+    def add(self, step: dict[str, Any], following: Arrays, layout: Layout) -> None:
+        if self._open is None:
+            self._began = time.monotonic()
+        self._open = (steps := [*(self._open[0] if self._open else ()), step]), following, layout
+        full = len(steps) * sum(array.nbytes for array in following.values()) >= LARGEST_PIECE
+        if step["terminated"] or step["truncated"] or full or time.monotonic() - self._began >= PIECE_SECONDS:
+            self._cut()
+
+    def end_episode(self) -> None:
+        """If its last step has gone already, the learner marks it truncated."""
+        if self._open is not None:
+            self._open[0][-1]["truncated"] = not self._open[0][-1]["terminated"]
+            self._cut()
+
+    def _cut(self) -> None:
+        piece, self._open = self._open, None
+        self.pieces.put(piece)
+
+
+@contextmanager
+def recording(spool: Spool, link: Link) -> Iterator[Recorder]:
+    recorder = Recorder()
+
+    def write() -> None:
+        try:
+            while (piece := recorder.pieces.get()) is not None:
+                spool.add(to_arrow(make_piece(*piece)))
+                recorder.pieces.task_done()
+                link.wake()
+        except Exception as error:
+            link.failure = TrainingError(f"The actor stops, as it cannot write to {spool.folder}: {error}")
+
+    (writer := threading.Thread(target=write, daemon=True)).start()
+    try:
+        yield recorder
+    finally:
+        recorder.end_episode()
+        recorder.pieces.put(None)
+        writer.join()
+        link.resting = True
+
+
+class Beat:
+    """After a late step, the next one has its full time. No burst makes up for it."""
+
+    def __init__(self, rate: float) -> None:
+        self._period, self._due, self._last = 1 / rate, 0.0, 0.0
+
+    def wait(self) -> float:
+        """Until the next step is due. Returns the seconds since the last one began."""
+        time.sleep(max(self._due - time.monotonic(), 0))
+        before, self._last = self._last, time.monotonic()
+        late = self._last - self._due > self._period / 10
+        self._due = (self._last if late else self._due) + self._period
+        return self._last - before
+
+
+class Actor:
+    """Plays episodes as the link's orders say. It reads them, and new weights, between two steps."""
+
+    def __init__(
+        self,
+        envs: Environments,
+        link: Link,
+        recorder: Recorder,
+        rate: float,
+        patience: float,
+        rng: np.random.Generator,
+    ) -> None:
+        self.envs, self.link, self.recorder, self.patience, self.rng = envs, link, recorder, patience, rng
+        self.beat, self._evaluated = Beat(rate), ("", 0)
+        self._weights: Weights | None = None
+        self._seed: int | None = int(rng.integers(2**31))
+        envs.resets_itself = False  # The last step of an episode must not wait for someone to tidy the scene.
+
+    def run(self) -> None:
+        while self._goes_on() and self.link.setup is None:
+            time.sleep(IDLE_SECONDS)
+        if self.link.setup is not None:
+            self._set_up()
+        while self._goes_on():
+            if (wanted := self._evaluation()) is not None:
+                self._evaluate(wanted)
+            elif self.link.orders.mode in ("random", "policy"):
+                seed, self._seed = self._seed, None
+                self._play(seed, evaluating=False)
+            else:
+                self.link.resting = not self.recorder.pieces.unfinished_tasks
+                time.sleep(IDLE_SECONDS)
+
+    def _set_up(self) -> None:
+        setup = self.link.setup
+        assert setup is not None
+        self.spec = spec = DataSpec.from_plain(setup.spec)
+        self.envs.ask_for(setup.extras)
+        self.layout, self.clip = layout_of(self.envs, spec, double=False), ActionClip(spec)
+        self._random, self._noise = (
+            RandomActions(spec, self.rng),
+            HeldNoise(1, spec.action_size, setup.noise_hold, self.rng),
+        )
+        gc.collect()
+        gc.freeze()  # A full collection among torch's objects takes longer than a step.
+
+    def _goes_on(self) -> bool:
+        if self.link.failure is not None:
+            raise self.link.failure
+        if time.monotonic() - self.link.heard > self.patience:
+            raise TrainingError(
+                f"The learner has not answered for {self.patience:g} seconds. The steps are on disk."
+            )
+        return self.link.orders.mode != "stop"
+
+    def _evaluation(self) -> Evaluation | None:
+        orders = self.link.orders
+        is_new = orders.evaluation and (orders.session, orders.evaluation.number) != self._evaluated
+        return orders.evaluation if is_new else None
+
+    def _evaluate(self, wanted: Evaluation) -> None:
+        self._evaluated = self.link.orders.session, wanted.number
+        episodes = [self._play(seed, evaluating=True) for seed in wanted.seeds if self._goes_on()]
+        if self._goes_on() and self._evaluated[0] == self.link.orders.session:
+            self.link.scores = Scores(wanted.number, episodes)
+            self.link.wake()
+        self._seed = int(
+            self.rng.integers(2**31)
+        )  # Or training would repeat the starts that follow those seeds.
+
+    def _play(self, seed: int | None, evaluating: bool) -> tuple[float, float, float, float]:
+        """One episode. Returns its return, its length, its success, and its success at any step."""
+        self.link.resting = False
+        view, player = ObservationAdapter(self.envs, self.spec), ChunkPlayer(self.spec.action_shape)
+        observation = view.renamed(self.envs.reset(seed))
+        total, length, success, once, done = 0.0, 0, math.nan, math.nan, False
+        while not done and self._goes_on() and (evaluating or self._may_explore()):
+            stacked, weights = view.stack.push(observation), self._newest_weights()
+            if self.link.orders.mode == "random" and not evaluating:
+                action = self.clip(self._random(stacked, 1))
+            else:
+                noise = None if evaluating else torch.from_numpy(self._noise.draw())
+                action = self.clip(player(lambda seen: weights.network.act(seen, noise), stacked))  # noqa: B023
+            require(
+                np.isfinite(action).all(), "The policy gave NaN, so the actor stops before the robot moves."
+            )
+            interval = self.beat.wait()
+            step = self.envs.step(action)
+            if step.overrides:
+                action = self.clip(step.overrides[0][None])
+                player.drop([0])
+            view.stack.record(action)
+            before, observation = observation, view.renamed(step.next_observation)
+            if self.link.orders.collecting:
+                row = {OBSERVATION + key: array[0] for key, array in before.items()}
+                row |= {EXTRA + name: array[0] for name, array in step.extras.items()}
+                row |= {"action": action[0], "reward": step.reward[0], "overridden": bool(step.overrides)}
+                row |= {"terminated": step.terminated[0], "truncated": step.truncated[0], "first": not length}
+                row |= {"interval": interval if length else 0, "age": time.monotonic() - weights.published}
+                following = {key: array[0] for key, array in observation.items()}
+                self.recorder.add(row | {"evaluation": evaluating}, following, self.layout)
+            total, length, success = total + float(step.reward[0]), length + 1, float(step.success[0])
+            once, done = float(np.fmax(once, success)), step.terminated[0] or step.truncated[0]
+            if evaluating:
+                refuse_endless(self.envs, length, "max_episode_steps")
+        self.recorder.end_episode()
+        return total, length, success, once
+
+    def _may_explore(self) -> bool:
+        """An evaluation waits for the episode to end, unless it may never do so."""
+        waiting = self._evaluation() is not None and not self.envs.time_limit
+        return self.link.orders.mode in ("random", "policy") and not waiting
+
+    def _newest_weights(self) -> Weights:
+        weights = self.link.weights
+        assert weights is not None
+        if weights is not self._weights:
+            weights.network.load_state_dict(weights.tensors, strict=False)
+            self._weights = weights
+        return weights

@@ -1,0 +1,111 @@
+"""The actor on the learner's own machine. It outlives a killed learner, and the resumed one takes it over."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from filelock import Timeout
+
+from lightning_sac.core.class_paths import given_classes
+from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError
+from lightning_sac.realtime.actor import FolderInUse, act
+from lightning_sac.realtime.link import Address
+from lightning_sac.realtime.spool import lock_of
+from lightning_sac.utils.files import atomic_write
+
+NAME, ADDRESS, FAILURE = "local", "learner.json", "failure.txt"
+CLOSING_SECONDS = 15.0
+
+
+class LocalActor:
+    """Starts the process, unless one still runs in `folder`. `options` are those of `act`."""
+
+    def __init__(self, folder: Path, address: Address, **options: Any) -> None:
+        self.folder, self._process = folder, None
+        lock_of(folder)
+        (folder / FAILURE).unlink(missing_ok=True)
+        with atomic_write(folder / ADDRESS, overwrite=True) as path:
+            path.touch(0o600)  # It holds the token.
+            path.write_text(json.dumps([*address[:3], address.authority is not None]))
+        if self._is_running():
+            return
+        try:
+            # Only our own child reads it. This is how a class from a script or a notebook gets there.
+            job = cloudpickle.dumps((options | {"folder": folder}, given_classes))
+        except Exception as error:
+            raise UsageError(
+                f"The environment or a part of the policy cannot be sent to the actor's process: {error}. "
+                "Give env as a class or a function that opens the robot, and not one that holds it open."
+            ) from None
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        # In a session of its own, Ctrl-C does not reach it before the learner has saved.
+        command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, env=variables, start_new_session=True)
+        assert self._process.stdin is not None
+        with self._process.stdin:
+            self._process.stdin.write(job)
+
+    def failure(self) -> Exception | None:
+        """Why it has ended, if it has."""
+        if self._is_running():
+            return None
+        if (path := self.folder / FAILURE).exists():
+            kind, _, message = path.read_text(encoding="utf-8").partition("\n")
+            return (UsageError if kind == UsageError.__name__ else EnvironmentFailure)(message)
+        status = "" if self._process is None else f" with status {self._process.returncode}"
+        return EnvironmentFailure(
+            f"The actor's process has ended{status}. Its steps are kept in {self.folder}."
+        )
+
+    def wait_for_end(self, told: bool) -> None:
+        """`told` says whether it has had the order to stop."""
+        for seconds, insist in ((CLOSING_SECONDS * told, "terminate"), (CLOSING_SECONDS, "kill")):
+            deadline = time.monotonic() + seconds
+            while self._is_running() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            if self._process is not None and self._is_running():
+                getattr(self._process, insist)()
+        if self._process is not None:
+            self._process.wait()
+        (self.folder / ADDRESS).unlink(missing_ok=True)
+
+    def _is_running(self) -> bool:
+        if self._process is not None and self._process.poll() is None:
+            return True
+        try:
+            with lock_of(self.folder):
+                return False
+        except Timeout:
+            return True
+
+
+def _address_in(folder: Path) -> Address:
+    host, port, token, tls = json.loads((folder / ADDRESS).read_bytes())
+    return Address(host, port, token, b"" if tls else None)
+
+
+def main() -> None:
+    options, classes = cloudpickle.load(sys.stdin.buffer)
+    given_classes.update(classes)
+    logging.basicConfig(format="actor: %(message)s")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        act(find=partial(_address_in, options["folder"]), name=NAME, trust=True, **options)
+    except FolderInUse:  # The actor of a killed learner was still starting, and now serves this one.
+        pass
+    except Exception as error:
+        (options["folder"] / FAILURE).write_text(f"{type(error).__name__}\n{error}", encoding="utf-8")
+        if not isinstance(error, UsageError | TrainingError):
+            raise
+
+
+if __name__ == "__main__":
+    main()

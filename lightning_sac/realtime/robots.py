@@ -1,0 +1,166 @@
+"""The actors as the learner sees them: the source of the spaces, and the players of its evaluations."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save
+
+from lightning_sac.core.batch import Episodes
+from lightning_sac.core.options import to_plain
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.envs.settings import GymSettings
+from lightning_sac.errors import require
+from lightning_sac.realtime import local
+from lightning_sac.realtime.link import Address
+from lightning_sac.realtime.messages import Evaluation, Setup, encode
+from lightning_sac.realtime.server import SILENCE, Server
+from lightning_sac.realtime.settings import RealtimeSettings, split_address, token_for
+
+log = logging.getLogger(__name__)
+
+PUBLISH_SECONDS, WAIT_SECONDS, PATIENT_SECONDS = 0.2, 0.1, 20.0
+FROZEN = ("cameras.", "base.model.", "base.network.")
+"""The weights that no online update changes. An actor gets them once."""
+
+
+class Robots:
+    """It stands where `Environments` would, and returns once the first actor has said what its spaces are."""
+
+    count, original = 1, None
+
+    def __init__(
+        self,
+        settings: RealtimeSettings,
+        folder: Path,
+        env: Any,
+        gym: GymSettings,
+        extras: Sequence[str],
+        **options: Any,
+    ) -> None:
+        """`options` go to the actor on this machine, if `env` asks for one."""
+        self.extras, self.finished, self._local = extras, False, None
+        self._listens, self._evaluations = settings.listen is not None, 0
+        self._learner: Any = None
+        host, port = split_address(settings.listen or 0)
+        token = token_for(host) if self._listens else secrets.token_hex(16)
+        tls = [settings.certificate, settings.key] if settings.certificate and settings.key else []
+        self.server = Server(host, port, token, tls, gym.action_repeat)
+        try:
+            if self._listens:
+                log.info(f"Listening for actors on {host}:{self.server.port}.")
+            if env is not None:
+                here = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
+                address = Address(here, self.server.port, token, b"" if tls else None)
+                options |= {
+                    "env": env,
+                    "gym": gym,
+                    "rate": settings.rate,
+                    "patience": max(settings.patience, SILENCE),
+                }
+                self._local = local.LocalActor(folder, address, **options)
+            self.wait_until(lambda: self.server.first)
+        except BaseException:
+            self.close()
+            raise
+        first = self.server.first
+        assert first is not None
+        self.spaces, self.features, self.time_limit, self.rate = (
+            first.spaces,
+            first.features,
+            first.time_limit,
+            first.rate,
+        )
+        self.dtypes = {key: np.dtype(name) for key, name in first.dtypes.items()}
+
+    def serve(self, learner: Any, spec: DataSpec) -> None:
+        """Let the actors fetch this learner's policy. They rest until they are told what to do with it."""
+        if learner is self._learner:
+            return
+        policy = learner.to_policy()
+        require(
+            not policy.metadata.get("own_policy"),
+            "An actor cannot repeat build_agent's change to the policy. Give it by actor.class_path.",
+        )
+        saved = policy._to_saved()
+        self._learner, self._step, self._whole = learner, None, saved.state_dict()
+        names = (name.removeprefix("agent.") for name in saved.weights)
+        self._changing = [name for name in names if not name.startswith(FROZEN)]
+        hold = learner.settings.actor.noise_hold or 1
+        self.server.blobs["setup"] = partial(encode, Setup(to_plain(spec), list(self.extras), hold))
+        self.publish(now=True)
+
+    def publish(self, now: bool = False) -> None:
+        """The learner's weights, if they have changed and the last ones are not too recent."""
+        server, step = self.server, self._learner.global_step
+        if not now and (step == self._step or time.monotonic() - server.published < PUBLISH_SECONDS):
+            return
+        state = self._learner.agent.state_dict()
+        weights = {name: state[name].cpu().contiguous().clone() for name in self._changing}
+        whole = self._whole | {f"agent.{name}": tensor for name, tensor in weights.items()}
+        with server.changed:
+            server.blobs |= {"weights": partial(save, weights), "model": partial(save, whole)}
+            server.version, server.published, self._step = server.version + 1, time.monotonic(), step
+
+    def evaluate(self, seeds: range) -> Episodes:
+        """One actor plays an episode for each seed, once its own has ended."""
+        server = self.server
+        if len(seeds):
+            self.publish(now=True)
+            with server.changed:
+                self._evaluations += 1
+                server.evaluation, server.scores = Evaluation(self._evaluations, list(seeds)), None
+                server.mode = "pause" if server.mode == "wait" else server.mode
+            self.wait_until(lambda: server.scores)
+            server.evaluation = None
+            self.finished |= server.check is None  # Nothing follows in `validate` and `test`.
+        episodes = server.scores.episodes if len(seeds) and server.scores else []
+        return Episodes(*torch.tensor(episodes, dtype=torch.float32).reshape(-1, 4).T)
+
+    def wait_until(self, condition: Callable[[], Any], meanwhile: Callable[[], None] | None = None) -> None:
+        """It raises if the only actor that could bring that about has ended."""
+        since, told = time.monotonic(), False
+        while not self.server.wait(condition, WAIT_SECONDS):
+            if meanwhile is not None:
+                meanwhile()
+            if self._local is not None and (failure := self._local.failure()) is not None and not condition():
+                if not (self._listens and self.server.first):
+                    raise failure
+                log.warning(f"The run goes on with its other actors. {failure}")
+                self._local = None
+            if not told and time.monotonic() - since > PATIENT_SECONDS and not self.server.present():
+                told = True
+                log.info("Waiting for an actor.")
+
+    def rest(self) -> None:
+        """Stop the actors' steps, and wait a little for their last pieces."""
+        self.server.mode, self.finished = "pause", True
+        since = time.monotonic()
+
+        def all_rest() -> bool:
+            return all(own.resting and own.seen > since for own in self.server.present().values())
+
+        self.server.wait(all_rest, SILENCE)
+
+    def close(self) -> None:
+        """Actors elsewhere stop only if the run has `finished`. Else they go on until it is resumed."""
+        server = self.server
+        with server.changed:
+            server.stopping = {local.NAME, *(server.actors if self.finished else ())}
+
+        def all_told() -> bool:
+            return all(
+                own.told == "stop" for name, own in server.present().items() if name in server.stopping
+            )
+
+        server.wait(all_told, SILENCE)
+        if self._local is not None:
+            self._local.wait_for_end(told=local.NAME in server.present())
+            self._local = None
+        server.shutdown()

@@ -1,0 +1,94 @@
+"""The actor's pieces on its disk, until the learner has them in a checkpoint."""
+
+import logging
+import re
+import threading
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+import pyarrow as pa
+from filelock import FileLock
+
+from lightning_sac.utils.files import PARTIAL_SUFFIX, atomic_write
+
+log = logging.getLogger(__name__)
+
+FILE, REFUSED = re.compile(r"([\da-f]{32})-(\d+)\.arrow"), "refused"
+
+
+def lock_of(folder: Path) -> FileLock:
+    """The actor that uses the folder holds it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / "lock", timeout=0, thread_local=False)
+
+
+class Spool:
+    """One thread writes, and another reads and deletes. It takes over what earlier actors have left.
+
+    Attributes:
+        stream: The name of this process's pieces.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.stream, self._next = folder, uuid.uuid4().hex, 0
+        self._numbers: dict[str, list[int]] = {}
+        self._lock = threading.Lock()
+        for left_by_a_kill in folder.glob(f".*{PARTIAL_SUFFIX}"):
+            left_by_a_kill.unlink()
+        for path in sorted(folder.iterdir()):
+            if found := FILE.fullmatch(path.name):
+                self._numbers.setdefault(found[1], []).append(int(found[2]))
+
+    @property
+    def streams(self) -> list[str]:
+        """Those that it holds pieces of, the oldest first."""
+        with self._lock:
+            return [stream for stream, numbers in self._numbers.items() if numbers]
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        with (
+            atomic_write(self._path(self.stream, self._next)) as path,
+            pa.ipc.new_file(path, batch.schema) as file,
+        ):
+            file.write_batch(batch)
+        with self._lock:
+            self._numbers.setdefault(self.stream, []).append(self._next)
+        self._next += 1
+
+    def unsent(self, received: Mapping[str, int]) -> tuple[str, list[int]]:
+        """The oldest stream that has pieces from `received` on, and their numbers."""
+        with self._lock:
+            for stream, numbers in self._numbers.items():
+                if numbers and numbers[-1] >= (start := received.get(stream, 0)):
+                    return stream, [number for number in numbers if number >= start]
+        return "", []
+
+    def read(self, stream: str, number: int) -> pa.RecordBatch | None:
+        """None if it is damaged."""
+        try:
+            return pa.ipc.open_file(self._path(stream, number).read_bytes()).get_batch(0)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            self.set_aside(stream, number, f"It cannot be read: {error}")
+            return None
+
+    def release(self, saved: Mapping[str, int]) -> None:
+        """Delete the pieces before these numbers."""
+        for stream, stop in saved.items():
+            with self._lock:
+                numbers = self._numbers.get(stream, [])
+                gone, numbers[:] = [n for n in numbers if n < stop], [n for n in numbers if n >= stop]
+            for number in gone:
+                self._path(stream, number).unlink(missing_ok=True)
+
+    def set_aside(self, stream: str, number: int, reason: str) -> None:
+        """Keep a piece that cannot be delivered, out of the way of the others."""
+        with self._lock:
+            self._numbers[stream].remove(number)
+        (aside := self.folder / REFUSED).mkdir(exist_ok=True)
+        if (path := self._path(stream, number)).exists():
+            path.replace(aside / path.name)
+        log.warning(f"{path.name} was not delivered, and is kept in {aside}. {reason}")
+
+    def _path(self, stream: str, number: int) -> Path:
+        return self.folder / f"{stream}-{number:010d}.arrow"
