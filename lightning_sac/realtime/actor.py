@@ -97,10 +97,9 @@ class Recorder:
         if step["terminated"] or step["truncated"] or full or time.monotonic() - self._began >= PIECE_SECONDS:
             self._cut()
 
-    def end_episode(self) -> None:
-        """If its last step has gone already, the learner marks it truncated."""
+    def flush(self) -> None:
+        """The learner marks an episode truncated if no step ends it."""
         if self._open is not None:
-            self._open[0][-1]["truncated"] = not self._open[0][-1]["terminated"]
             self._cut()
 
     def _cut(self) -> None:
@@ -125,7 +124,7 @@ def recording(spool: Spool, link: Link) -> Iterator[Recorder]:
     try:
         yield recorder
     finally:
-        recorder.end_episode()
+        recorder.flush()
         recorder.pieces.put(None)
         writer.join()
         link.resting = True
@@ -251,7 +250,7 @@ class Actor:
             once, done = float(np.fmax(once, success)), step.terminated[0] or step.truncated[0]
             if evaluating:
                 refuse_endless(self.envs, length, "max_episode_steps")
-        self.recorder.end_episode()
+        self.recorder.flush()
         return total, length, success, once
 
     def _may_explore(self) -> bool:

@@ -74,7 +74,7 @@ class RealtimeCollector(Collector):
         self.robots: Robots = envs
         self.envs, self.spec, self.ring, self.discount = envs, spec, ring, discount
         self.interventions, self.rewards, self.finished = None, RewardTracker([0.0]), deque(maxlen=10_000)
-        self.next_episode, self.resting = first_episode, False
+        self.next_episode, self.resting, self._begun = first_episode, False, False
         self.stored: dict[str, int] = {}
         self.clients: dict[str, Client] = {}
         self._open: dict[str, OpenEpisode] = {}
@@ -116,8 +116,9 @@ class RealtimeCollector(Collector):
 
     def _look_after(self, act: Act | None) -> None:
         server = self.robots.server
+        self.robots.publish(now=not self._begun)  # The start of a run changes a base's room.
+        self._begun = True
         server.mode = "pause" if self.resting else "random" if act is None else "policy"
-        self.robots.publish()
         if not server.has_mail:
             self.end_episodes([own for own in self._open if time.monotonic() - server.heard[own] > SILENCE])
 

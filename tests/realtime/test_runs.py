@@ -68,10 +68,10 @@ def test_the_actor_keeps_its_beat_and_takes_new_weights_while_the_learner_is_bus
         before = len(steps_in())
         wait_for(lambda: len(steps_in()) > before + 50)
         model.agent.base.least_room.fill_(0)
+        model.agent.base.widen = lambda *_: None
 
     base = {"policy": lambda observation: [0.5], "scale": 0.2}
     model, data = tiny(base=base), on_robot()
-    model.on_train_start = lambda: setattr(model.agent.base, "widen", lambda *_: None)
     fit(model, data, steps=250, callbacks=[At(3, stall)], limit_val_batches=0)
     actions = [float(words[-1]) for _, _, *words in read_diary() if words[0] == "step"]
     assert actions[:50] == pytest.approx([0.5] * 50, abs=0.051)
