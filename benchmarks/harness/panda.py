@@ -6,22 +6,14 @@ import gymnasium as gym
 import numpy as np
 
 from harness.logs import record_episode
+from harness.robots import script
 from lightning_sac import ReplayBuffer
 from lightning_sac.envs.wrappers import render_offscreen
 
 ENV = "gym_hil:gym_hil/PandaPickCube-v0"
 OPTIONS = {"random_block_position": True, "reward_type": "sparse", "reset_delay_seconds": 0}
-STEP, NOISE = 0.025, 0.1
-"""The metres that a full action moves the hand's target, and the deviation of the script's noise."""
-
-
-def script(robot: Any) -> np.ndarray:
-    """Go above the cube, go down, close the gripper and lift. A gripper command of 1 keeps it as it is."""
-    cube, hand = (robot._data.sensor(name).data for name in ("block_pos", "2f85/pinch_pos"))
-    closed = robot._data.joint("right_driver_joint").qpos[0] > 0.3
-    grips = closed or np.linalg.norm(cube - hand) < 0.015
-    height = 0.05 if closed else min(3 * np.linalg.norm((cube - hand)[:2]), 0.1)
-    return np.append(0.3 * (cube + np.array([0, 0, height]) - hand) / STEP, 2 if grips else 0)
+NOISE = 0.1
+"""The deviation of the script's noise."""
 
 
 def demonstrate(episodes: int, seed: int, cameras: bool) -> ReplayBuffer:

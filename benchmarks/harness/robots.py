@@ -1,0 +1,77 @@
+"""Environments for the actor's benchmarks. Nothing here imports Lightning."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+STEP = 0.025
+"""The metres that a full action moves the target of the Panda's hand."""
+
+
+class Filmed(gym.Env):
+    """Two cameras of 96x96 that show noise. As it closes, it writes the time of each step to `path`."""
+
+    camera = spaces.Box(0, 255, (96, 96, 3), np.uint8)
+    observation_space = spaces.Dict(front=camera, wrist=camera, joints=spaces.Box(-1, 1, (7,)))
+    action_space = spaces.Box(-1, 1, (4,))
+
+    def __init__(self, path: str) -> None:
+        self.path, self.times = path, []
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action: np.ndarray) -> Any:
+        self.times.append(time.monotonic())
+        return self.observation_space.sample(), float(action[0]), False, False, {}
+
+    def close(self) -> None:
+        np.save(self.path, self.times)
+
+
+class Counting(gym.Env):
+    """Observes its process and the number of its steps, and keeps that number in the file `steps-PROCESS`."""
+
+    observation_space, action_space = spaces.Box(0, np.inf, (2,)), spaces.Box(-1, 1, (1,))
+    steps = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return np.float32([os.getpid(), self.steps]), {}
+
+    def step(self, action: np.ndarray) -> Any:
+        self.steps += 1
+        with Path(f"steps-{os.getpid()}").open("ab") as file:
+            file.write(b".")
+        return self.reset()[0], float(action[0]), self.steps % 23 == 0, False, {}
+
+
+def script(robot: Any) -> np.ndarray:
+    """Go above the cube, go down, close the gripper and lift. A gripper command of 1 keeps it as it is."""
+    cube, hand = (robot._data.sensor(name).data for name in ("block_pos", "2f85/pinch_pos"))
+    closed = robot._data.joint("right_driver_joint").qpos[0] > 0.3
+    grips = closed or np.linalg.norm(cube - hand) < 0.015
+    height = 0.05 if closed else min(3 * np.linalg.norm((cube - hand)[:2]), 0.1)
+    return np.append(0.3 * (cube + np.array([0, 0, height]) - hand) / STEP, 2 if grips else 0)
+
+
+class Helped(gym.Wrapper):
+    """A scripted person for the Panda. In every second episode, it takes over after 30 steps."""
+
+    episodes = 0
+
+    def reset(self, **options: Any) -> Any:
+        self.episodes, self.steps = self.episodes + 1, 0
+        return self.env.reset(**options)
+
+    def step(self, action: np.ndarray) -> Any:
+        self.steps += 1
+        if helps := self.steps > 30 and self.episodes % 2 == 0:
+            action = script(self.unwrapped).clip(self.action_space.low, self.action_space.high)
+        *result, info = self.env.step(action)
+        return *result, info | {"is_intervention": helps, "teleop_action": action}

@@ -1,0 +1,15 @@
+# A robot with a sparse reward, a few demonstrations and a person who steps in, after HIL-SERL (arXiv:2410.21845).
+# Give --data.dataset, --data.env and --data.realtime.rate. Steps are dear, so each is learned from several times,
+# and few of them are random or go to validation.
+model:
+  critic:
+    entropy_backup: false
+  temperature:
+    initial: 0.01
+  discount: 0.97
+  n_step: 3
+  updates_per_step: 4
+data:
+  random_steps: 100
+  eval_episodes: 5
+  updates_per_epoch: 10000
