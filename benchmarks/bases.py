@@ -93,7 +93,7 @@ def residual(
     folder: Path,
     bases: Sequence[str] = (*TORQUES, "Walker2d-v5"),
     seeds: Sequence[int] = SEEDS,
-    base_seed: int = 200,
+    base_seeds: Sequence[int] = (100, 200),
     options: str = "{}",
 ) -> None:
     """Corrections to `swing_up` on Pendulum, and to a task's policy whose training was stopped halfway.
@@ -101,10 +101,12 @@ def residual(
     A curve's first return is the base's. Every validation plays the same episodes.
     """
     for seed, base in product(seeds, bases):
-        if base not in TORQUES and not (folder / f"{base}.ckpt").exists():
-            bench.call(train_good_policy, {"env": base, "seed": base_seed, "folder": folder})
-        labels = {"base": base, "options": options, "seed": seed}
-        bench.run(labels, correct, labels | {"folder": folder})
+        for base_seed in [""] if base in TORQUES else base_seeds:
+            (own := folder / str(base_seed)).mkdir(parents=True, exist_ok=True)
+            if base not in TORQUES and not (own / f"{base}.ckpt").exists():
+                bench.call(train_good_policy, {"env": base, "seed": base_seed, "folder": own})
+            labels = {"base": base, "base_seed": base_seed, "options": options, "seed": seed}
+            bench.run(labels, correct, {"base": base, "options": options, "seed": seed, "folder": own})
 
 
 def correct(base: str, options: str, seed: int, folder: str) -> list[dict[str, Any]]:
