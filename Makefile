@@ -17,8 +17,8 @@ bench-install: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,bench]"
 
 test: install
-	$(BIN)/python -m pytest -n 2
-	$(BIN)/python -m pytest -n 2 tests/devices --device standin
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/devices --device standin
 
 # All that needs an NVIDIA GPU. It uses the torch that $(GPU_PYTHON) has, and goes on after a failure.
 GPU_PYTHON ?= $(BIN)/python

@@ -190,7 +190,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
             name: describe_part(arguments[name]) for name in ("sampler", "collector") if arguments[name]
         }
         resolved |= {"transforms": [describe_part(part) for part in transforms or ()], "extras": self.extras}
-        self.hparams.update(to_plain(arguments | resolved))
+        sizes = {name: getattr(self, name) for name in ("batch_size", "updates_per_epoch")}
+        self._default_sizes = {name: size for name, size in sizes.items() if arguments[name] is None}
+        self.hparams.update(to_plain(arguments | resolved | sizes))
         remember("environment", self.env, self.eval_env)
         remember("folder", self.buffer.directory, self.read.cache_dir, self.realtime.folder)
         if self.realtime.wanted:
@@ -232,7 +234,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return ReplayBuffer._around(cast(OnlineData, self._online).ring)
 
     @property
-    def is_online(self) -> bool:
+    def collects_steps(self) -> bool:
         return self.env is not None or self.realtime.wanted
 
     @property
@@ -248,7 +250,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return self._envs.time_limit if self._envs else None
 
     @property
-    def updates_per_step(self) -> float:
+    def suited_update_ratio(self) -> float:
         return self._pace.updates
 
     @property
@@ -281,7 +283,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         recording, rows = (logs.recording, logs.rows) if logs else (None, NO_ROWS)
         actions = GivenActions(*self.action_bounds, self.discrete_actions)
         spec = make_spec(spaces, recording, rows, actions, self.frame_stack, self.image_size, self.history)
-        mode: Any = "offline" if not self.is_online else "online" if self.dataset is None else "mixed"
+        mode: Any = "offline" if not self.collects_steps else "online" if self.dataset is None else "mixed"
         goals = spec.goals and self.goals.relabel != 0
         spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat, goals=goals)
         self.spec = logs.described(spec) if logs else spec
@@ -401,7 +403,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if self._online is not None:
             self._online.finish()
 
-    def metrics(self) -> dict[str, float]:
+    def collection_metrics(self) -> dict[str, float]:
         return {} if self._online is None else self._online.metrics()
 
     def take_progress(self) -> tuple[int, list[tuple[float, int]]] | None:
@@ -446,8 +448,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             self._envs = open_envs(self.env, self.num_envs, training=True)
         if isinstance(self._envs, Simulator):
             self._pace = Pace.of(self._envs.count)
-            if self.hparams.get("batch_size") is None and self.batch_size == Pace().batch_size:
-                self.batch_size = self._pace.batch_size
+            self._suggest("batch_size", self._pace.batch_size)
         unused = self._envs is not None and self.trainer is not None and self.trainer.limit_val_batches == 0
         if self.eval_env is not None and not unused and not robot_evaluates:
             copies = min(self.gym.eval_copies, math.ceil(self.eval_episodes / self.ranks.count))
@@ -519,9 +520,14 @@ class ReplayDataModule(LightningDataModule, DataSource):
                 f"A new model would take {self._pace.updates:.3g}.",
                 stacklevel=2,
             )
-        chosen = self.hparams.get("updates_per_epoch") is not None or self.updates_per_epoch != SHORTEST_EPOCH
-        if simulator is self._eval_envs and not chosen:
-            self.updates_per_epoch = epoch_length(simulator.time_limit, updates)
+        if simulator is self._eval_envs:
+            self._suggest("updates_per_epoch", epoch_length(simulator.time_limit, updates))
+
+    def _suggest(self, name: str, size: int) -> None:
+        """It replaces only a default."""
+        if self._default_sizes.get(name) == getattr(self, name):
+            setattr(self, name, size)
+            self.hparams[name] = size
 
     def _recency(self) -> float:
         if self.sampling.recency is not None:

@@ -72,10 +72,13 @@ def two_ranks(device: str) -> Finding:
     kind = torch.device(device).type
     strategy = "ddp_fork" if kind == "cpu" and sys.platform == "linux" else "ddp_spawn"
     with tempfile.TemporaryDirectory() as folder:
-        _fit("eager", _Watch(0, Path(folder)), {"accelerator": kind, "devices": 2, "strategy": strategy})
+        backend = "cuda_graph" if kind == "cuda" else "eager"
+        _fit(backend, _Watch(0, Path(folder)), {"accelerator": kind, "devices": 2, "strategy": strategy})
         first, second = (np.load(Path(folder, f"{rank}.npz")) for rank in (0, 1))
         if not np.array_equal(first["answer"], second["answer"]):
             raise RuntimeError("the two ranks ended with different weights")
+        if not first["replayed"] and kind == "cuda":
+            raise RuntimeError("the update with its all-reduce could not be captured")
         return Finding(first["answer"], f"{first['rate']:,.0f} updates a second")
 
 
@@ -111,7 +114,14 @@ class _Watch(lightning.Callback):
 
     def on_train_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         if self.folder is not None:
-            np.savez(self.folder / f"{trainer.global_rank}.npz", answer=self.answer, rate=self.rate)
+            graphs = getattr(pl_module._run.backends.current, "_update", None)
+            replayed = bool(graphs and graphs.recordings)
+            np.savez(
+                self.folder / f"{trainer.global_rank}.npz",
+                answer=self.answer,
+                rate=self.rate,
+                replayed=replayed,
+            )
 
 
 def _fit(backend: Any, watch: _Watch, options: dict[str, Any]) -> SAC:

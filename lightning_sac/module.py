@@ -262,7 +262,7 @@ class SAC(LightningModule, HubMixin):
             self.trainer, self._builder.chosen.get("n_step")
         )
         self.ranks, self._evaluation = self.data_source.ranks, Evaluation()
-        self._builder.build_for(source.spec, source.episode_length, source.updates_per_step)
+        self._builder.build_for(source.spec, source.episode_length, source.suited_update_ratio)
         trainers.install(self.trainer, self._evaluation)
         if stage == "fit":
             self._run = TrainingRun(self)

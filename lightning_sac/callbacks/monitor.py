@@ -94,7 +94,7 @@ class Monitor(Callback):
                 metrics["env_steps_per_second"] = collected / seconds
                 metrics["updates_per_env_step"] = updates * learner.ranks.count / collected
         self._mark = now, step, steps
-        return metrics | source.metrics()
+        return metrics | source.collection_metrics()
 
 
 def _log(logger: Logger, metrics: dict[str, float], step: int) -> None:

@@ -52,14 +52,18 @@ def main(argv: list[str]) -> None:
     )
     gym = as_group(GymSettings, untyped(read_options(options.gym, "--gym")), "--gym")
     named = {name: getattr(options, name) for name in ("rate", "name", "patience", "seed", "trust")}
-    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # A closed terminal must not leave the robot open. Under nohup, that signal stays ignored.
+    stops = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    stops = [number for number in stops if signal.getsignal(number) != signal.SIG_IGN]
+    earlier = {number: signal.signal(number, lambda own, _: sys.exit(128 + own)) for number in stops}
     try:
         base = options.base and resolve_class(options.base)
         act(options.env, lambda: address, folder=folder, gym=gym, base=base, **named)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
         if kept := len(list(folder.glob("*.arrow"))):
             print(
                 f"{kept:,} pieces are in no checkpoint yet. They stay in {folder}, for the next actor there."

@@ -52,7 +52,10 @@ def main(argv: list[str]) -> None:
     print("\n| Device | Check | Result | Speed |\n|---|---|---|---|", flush=True)
     # Compiling takes as long as all the rest, so it goes on meanwhile.
     with ThreadPoolExecutor(1) as slow, ThreadPoolExecutor(1) as quick:
-        running = {c: (slow if c.backend == "compiled" else quick).submit(run, c, deadline) for c in checks}
+        running = {
+            c: (slow if c.backend == "compiled" else quick).submit(run, c, deadline, options.seconds / 2)
+            for c in checks
+        }
         verdicts = []
         for check, outcome in running.items():
             verdicts.append(verdict(check, outcome.result(), running[check.on_cpu()].result()))
@@ -116,7 +119,7 @@ def verdict(check: Check, outcome: Any, on_cpu: Any) -> str:
     )
 
 
-def run(check: Check, deadline: float) -> Any:
+def run(check: Check, deadline: float, limit: float) -> Any:
     """In a process of its own, so that a crash or a hang leaves the other checks to go on."""
     if time.monotonic() > deadline:
         return None
@@ -125,7 +128,11 @@ def run(check: Check, deadline: float) -> Any:
     (process := context.Process(target=_work, args=(check, writer))).start()
     writer.close()
     try:
-        return reader.recv() if reader.poll(deadline - time.monotonic()) else None
+        left = deadline - time.monotonic()
+        hangs = limit < left and check.backend != "compiled"  # A slow compiler is no fault.
+        if reader.poll(limit if hangs else left):
+            return reader.recv()
+        return f"no answer in {limit:.0f} seconds" if hangs else None
     except EOFError:
         process.join(1)
         return f"the process ended with status {process.exitcode}"

@@ -4,7 +4,8 @@ import inspect
 import math
 import multiprocessing
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -33,7 +34,13 @@ def make_vector(
     source: EnvSource, count: int, settings: GymSettings, training: bool, extras: Sequence[str] = ()
 ) -> tuple[VectorEnv, Any]:
     """A vector environment, and its first member (or itself) as `source` made it."""
-    first = make_one(source, settings)
+    with closed_on_failure(first := make_one(source, settings)):
+        return _vectorized(first, source, count, settings, training, extras)
+
+
+def _vectorized(
+    first: Any, source: EnvSource, count: int, settings: GymSettings, training: bool, extras: Sequence[str]
+) -> tuple[VectorEnv, Any]:
     if isinstance(first, VectorEnv):
         require(
             settings.max_episode_steps is None, "max_episode_steps cannot be applied to a vector environment."
@@ -56,7 +63,22 @@ def make_one(source: EnvSource, settings: GymSettings) -> Any:
     settings = rendering(source, settings) if settings.pixels else settings
     if settings.kwargs.get("render_mode") == "rgb_array":
         render_offscreen()
-    env = _bare(source, settings)
+    with closed_on_failure(env := _bare(source, settings)):
+        return _dressed(env, settings)
+
+
+@contextmanager
+def closed_on_failure(env: Any) -> Iterator[None]:
+    """It may be a robot, which nobody else could close."""
+    try:
+        yield
+    except BaseException:
+        with suppress(Exception):
+            env.close()
+        raise
+
+
+def _dressed(env: Any, settings: GymSettings) -> Any:
     for wrapper in cast(list[dict[str, Any]], settings.wrappers):
         env = _wrapped(env, wrapper)
     require(

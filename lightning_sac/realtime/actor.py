@@ -208,8 +208,8 @@ class Actor:
     def _evaluate(self, wanted: Evaluation) -> None:
         self._evaluated = self.link.orders.session, wanted.number
         episodes = [self._play(seed, evaluating=True) for seed in wanted.seeds if self._goes_on()]
-        if self._goes_on() and self._evaluated[0] == self.link.orders.session:
-            self.link.scores = Scores(wanted.number, episodes)
+        if self._goes_on():
+            self.link.scores = Scores(self._evaluated[0], wanted.number, episodes)
             self.link.wake()
         self._seed = int(
             self.rng.integers(2**31)

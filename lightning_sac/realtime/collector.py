@@ -124,6 +124,8 @@ class RealtimeCollector(Collector):
 
     def _store(self, delivery: Delivery) -> int:
         name, stream, number, piece = delivery
+        if number < self.stored.get(stream, 0):  # It was in the inbox when `begin` asked for it again.
+            return 0
         client = self.clients.setdefault(name, Client(len(self.clients)))
         if len(self.rewards.tiers[0].running) < len(self.clients):
             self.rewards.restart(len(self.clients))

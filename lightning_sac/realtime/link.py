@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -154,11 +155,13 @@ class Link(threading.Thread):
             answer = reader.read()
         self._latest = orders = decode(Orders, answer)
         arrived = time.monotonic()
+        if orders.mode in ("pause", "stop"):  # These must not wait for the weights.
+            self.orders = replace(self.orders, mode=orders.mode)
         if orders.refused is not None:
             self._spool.set_aside(stream, *orders.refused)
         self._spool.release(orders.saved)
         if orders.mode != "wait":
-            if orders.version and (orders.session, orders.version) != self._loaded:
+            if orders.mode != "stop" and orders.version and (orders.session, orders.version) != self._loaded:
                 self._fetch(orders, arrived - orders.age)
             self.orders = orders
         return bool(numbers)
@@ -197,7 +200,7 @@ class Link(threading.Thread):
                 same, "The learner now wants other observations, actions or extras. Start the actor again."
             )
             model = SavedModel.of(safetensors.torch.load(self._ask("model")), {})
-            self.scores, self.setup, self.weights = None, setup, Weights(self._build(model), {}, published)
+            self.setup, self.weights = setup, Weights(self._build(model), {}, published)
         self._loaded = orders.session, orders.version
 
     def _ask(self, kind: str, body: bytes = b"") -> bytes:

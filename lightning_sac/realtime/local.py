@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -15,13 +16,15 @@ import cloudpickle
 from filelock import Timeout
 
 from lightning_sac.core.class_paths import given_classes
-from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError
+from lightning_sac.core.options import to_plain
+from lightning_sac.envs.settings import GymSettings
+from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError, require
 from lightning_sac.realtime.actor import FolderInUse, act
 from lightning_sac.realtime.link import Address
 from lightning_sac.realtime.spool import lock_of
 from lightning_sac.utils.files import atomic_write
 
-NAME, ADDRESS, FAILURE = "local", "learner.json", "failure.txt"
+NAME, ADDRESS, TASK, FAILURE = "local", "learner.json", "actor.json", "failure.txt"
 CLOSING_SECONDS = 15.0
 
 
@@ -30,12 +33,33 @@ class LocalActor:
 
     def __init__(self, folder: Path, address: Address, **options: Any) -> None:
         self.folder, self._process = folder, None
-        lock_of(folder)
+        self._claim = lock_of(folder, "learner")
+        try:
+            self._claim.acquire()
+        except Timeout:
+            raise UsageError(
+                f"Another run's actor is using {folder}. End it, or set realtime.folder."
+            ) from None
+        try:
+            self._start(address, options)
+        except BaseException:
+            self._claim.release()
+            raise
+
+    def _start(self, address: Address, options: dict[str, Any]) -> None:
+        folder, task = self.folder, _task_of(options)
+        if running := self._is_running():
+            process, earlier = json.loads((folder / TASK).read_bytes())
+            require(
+                earlier == task,
+                f"The actor of a killed run still steps the robot, with other settings: {earlier}. Give "
+                f"those, or first end its process {process} with SIGTERM.",
+            )
         (folder / FAILURE).unlink(missing_ok=True)
         with atomic_write(folder / ADDRESS, overwrite=True) as path:
             path.touch(0o600)  # It holds the token.
             path.write_text(json.dumps([*address[:3], address.authority is not None]))
-        if self._is_running():
+        if running:
             return
         try:
             # Only our own child reads it. This is how a class from a script or a notebook gets there.
@@ -45,13 +69,13 @@ class LocalActor:
                 f"The environment or a part of the policy cannot be sent to the actor's process: {error}. "
                 "Give env as a class or a function that opens the robot, and not one that holds it open."
             ) from None
+        with tempfile.NamedTemporaryFile(delete=False) as file:  # The robot may need stdin.
+            file.write(job)
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
         # In a session of its own, Ctrl-C does not reach it before the learner has saved.
-        command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, env=variables, start_new_session=True)
-        assert self._process.stdin is not None
-        with self._process.stdin:
-            self._process.stdin.write(job)
+        command = [sys.executable, "-m", __name__, file.name]
+        self._process = subprocess.Popen(command, env=variables, start_new_session=True)
+        (folder / TASK).write_text(json.dumps([self._process.pid, task]), encoding="utf-8")
 
     def failure(self) -> Exception | None:
         """Why it has ended, if it has."""
@@ -76,6 +100,7 @@ class LocalActor:
         if self._process is not None:
             self._process.wait()
         (self.folder / ADDRESS).unlink(missing_ok=True)
+        self._claim.release()
 
     def _is_running(self) -> bool:
         if self._process is not None and self._process.poll() is None:
@@ -87,13 +112,31 @@ class LocalActor:
             return True
 
 
+def _task_of(options: dict[str, Any]) -> str:
+    """What an actor cannot change once it runs, as text."""
+
+    def named(value: Any) -> Any:
+        if isinstance(value, partial):
+            return [named(value.func), to_plain(value.args), to_plain(value.keywords)]
+        if value is None or isinstance(value, str):
+            return value
+        own = value if hasattr(value, "__qualname__") else type(value)
+        return f"{own.__module__}:{own.__qualname__}"
+
+    task = {"env": named(options["env"]), "rate": float(options["rate"]), "base": named(options["base"])}
+    gym, usual = to_plain(options["gym"]), to_plain(GymSettings())
+    return json.dumps(task | {f"gym.{name}": value for name, value in gym.items() if value != usual[name]})
+
+
 def _address_in(folder: Path) -> Address:
     host, port, token, tls = json.loads((folder / ADDRESS).read_bytes())
     return Address(host, port, token, b"" if tls else None)
 
 
 def main() -> None:
-    options, classes = cloudpickle.load(sys.stdin.buffer)
+    job = (path := Path(sys.argv[1])).read_bytes()
+    path.unlink()
+    options, classes = cloudpickle.loads(job)
     given_classes.update(classes)
     logging.basicConfig(format="actor: %(message)s")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

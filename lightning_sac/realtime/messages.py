@@ -115,6 +115,7 @@ class Evaluation:
 class Scores:
     """The answer to an `Evaluation`: each episode's return, length, success and success at any step."""
 
+    session: str
     number: int
     episodes: list[tuple[float, float, float, float]]
 

@@ -25,7 +25,7 @@ from lightning_sac.realtime.settings import RealtimeSettings, split_address, tok
 
 log = logging.getLogger(__name__)
 
-PUBLISH_SECONDS, WAIT_SECONDS, PATIENT_SECONDS = 0.2, 0.1, 20.0
+PUBLISH_SECONDS, WAIT_SECONDS, PATIENT_SECONDS, FAREWELL_SECONDS = 0.2, 0.1, 20.0, 15.0
 FROZEN = ("cameras.", "base.model.", "base.network.")
 """The weights that no online update changes. An actor gets them once."""
 
@@ -133,6 +133,7 @@ class Robots:
                 if not (self._listens and self.server.first):
                     raise failure
                 log.warning(f"The run goes on with its other actors. {failure}")
+                self._local.wait_for_end(told=False)
                 self._local = None
             if not told and time.monotonic() - since > PATIENT_SECONDS and not self.server.present():
                 told = True
@@ -154,12 +155,21 @@ class Robots:
         with server.changed:
             server.stopping = {local.NAME, *(server.actors if self.finished else ())}
 
-        def all_told() -> bool:
-            return all(
-                own.told == "stop" for name, own in server.present().items() if name in server.stopping
-            )
+        def untold() -> list[str]:
+            """One that has been silent for a short while may only be in a long call."""
+            recent = (n for n, own in server.actors.items() if time.monotonic() - own.seen < FAREWELL_SECONDS)
+            running = self._local is not None and self._local.failure() is None
+            names = (name for name in recent if name in server.stopping and (running or name != local.NAME))
+            return [name for name in names if server.actors[name].told != "stop"]
 
-        server.wait(all_told, SILENCE)
+        deadline = time.monotonic() + FAREWELL_SECONDS
+        while not server.wait(lambda: not untold(), WAIT_SECONDS) and time.monotonic() < deadline:
+            pass
+        for name, own in server.actors.items():
+            if name in server.stopping - {local.NAME} and own.told != "stop":
+                log.warning(
+                    f"The actor {name} could not be told that the run has ended. If it runs, stop it."
+                )
         if self._local is not None:
             self._local.wait_for_end(told=local.NAME in server.present())
             self._local = None

@@ -176,8 +176,9 @@ class Server(flight.FlightServerBase):
                 log.info(f"The actor {report.name} is here.")
             self.actors[report.name] = Presence(report.stream, now, report.resting, mode)
             self.heard[report.stream] = now
-            if report.session == self.session and report.scores and self.evaluation:
-                self.scores = report.scores if report.scores.number == self.evaluation.number else self.scores
+            scores, asked = report.scores, self.evaluation
+            if scores and asked and (scores.session, scores.number) == (self.session, asked.number):
+                self.scores = scores
             if self._evaluator not in self.present():
                 self._evaluator = report.name
             self.changed.notify_all()

@@ -17,10 +17,10 @@ log = logging.getLogger(__name__)
 FILE, REFUSED = re.compile(r"([\da-f]{32})-(\d+)\.arrow"), "refused"
 
 
-def lock_of(folder: Path) -> FileLock:
-    """The actor that uses the folder holds it."""
+def lock_of(folder: Path, holder: str = "actor") -> FileLock:
+    """One actor, and one learner, may use a folder at a time."""
     folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder / "lock", timeout=0, thread_local=False)
+    return FileLock(folder / f"{holder}.lock", timeout=0, thread_local=False)
 
 
 class Spool:

@@ -134,7 +134,7 @@ class Logs:
         if recording.rewards is not None:
             formats.require_rewards(recording)
         elif self.stage == "fit" and self.data.trainer is not None and self.ranks.rank == 0:
-            formats.announce_no_rewards(recording, online=self.data.is_online)
+            formats.announce_no_rewards(recording, online=self.data.collects_steps)
         if self.stage == "fit":
             where = f" on rank {self.ranks.rank}. Use fewer ranks" if self.holders.count > 1 else ""
             require(

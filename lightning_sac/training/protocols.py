@@ -51,7 +51,7 @@ class DataSource:
         return None
 
     @property
-    def updates_per_step(self) -> float:
+    def suited_update_ratio(self) -> float:
         """The most that suit it, for a model that has not been told how many to make."""
         return 1.0
 
@@ -78,7 +78,7 @@ class DataSource:
     def finish_collecting(self) -> None:
         """Training has ended, and the last checkpoint is yet to be written."""
 
-    def metrics(self) -> dict[str, float]:
+    def collection_metrics(self) -> dict[str, float]:
         """Its own, to be logged under `train/`."""
         return {}
 

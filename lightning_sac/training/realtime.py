@@ -1,5 +1,6 @@
 """Online data from actors that keep their own pace."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -75,9 +76,8 @@ class RealtimeData(OnlineData):
 
     def _collect(self, steps: float, act: Act | None) -> None:
         collector = self.collector
-        collector.resting = (
-            self.limit is not None and self.collected >= self.limit and collector.ring.size > 0
-        )
+        enough = max(math.inf if self.limit is None else self.limit, self.scheduled + steps)
+        collector.resting = self.collected >= enough and collector.ring.size > 0
         self.collected += collector.poll(act)
         super()._collect(steps, act)
         if not self.checkpoints:

@@ -77,7 +77,12 @@ class Graphed:
         _kind_of(fixed, inputs)
         try:
             # The outer stream's context survives a failed capture. Other threads, as NCCL's, may go on.
-            with self._rates.on_device(), module.device(self.device), module.stream(module.current_stream()):
+            with (
+                _on_one_stream(),
+                self._rates.on_device(),
+                module.device(self.device),
+                module.stream(module.current_stream()),
+            ):
                 graph = module.CUDAGraph()
                 with module.graph(graph, stream=module.Stream(), capture_error_mode="thread_local"):
                     result = self.function(*fixed)
@@ -124,6 +129,17 @@ class _Rates:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+
+@contextmanager
+def _on_one_stream() -> Iterator[None]:
+    """DDP keeps each weight's gradient on the stream that it was built on. torch 2.13 can override that."""
+    override = getattr(torch.autograd.graph, "set_override_stale_capture_stream", lambda enabled: None)
+    override(True)
+    try:
+        yield
+    finally:
+        override(False)
 
 
 def cloned(tree: Any) -> Any:

@@ -37,9 +37,7 @@ def test_an_answer_is_held_to_that_of_the_cpu(outcome, expected):
 
 
 def test_a_failure_shows_in_the_exit_status(monkeypatch, capsys):
-    monkeypatch.setattr(
-        doctor, "run", lambda check, deadline: "broken" if check.backend == "compiled" else RIGHT
-    )
+    monkeypatch.setattr(doctor, "run", lambda check, *_: "broken" if check.backend == "compiled" else RIGHT)
     with pytest.raises(SystemExit, match="1"):
         cli.main(["doctor"])
     assert "| cpu | update, compiled | FAILED: broken |" in capsys.readouterr().out
@@ -47,7 +45,8 @@ def test_a_failure_shows_in_the_exit_status(monkeypatch, capsys):
 
 def test_a_check_that_hangs_is_ended():
     start = time.monotonic()
-    assert doctor.run(Check("update", "cpu", "compiled"), start + 0.5) is None
+    assert doctor.run(Check("update", "cpu", "compiled"), start + 0.5, 0.1) is None
+    assert doctor.run(Check("update", "cpu", "eager"), start + 99, 0.1).startswith("no answer")
     assert time.monotonic() - start < 30
 
 

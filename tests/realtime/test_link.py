@@ -19,7 +19,7 @@ from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.realtime import server as servers
 from lightning_sac.realtime.link import Address, Link
-from lightning_sac.realtime.messages import Hello, Orders, Report, decode, encode
+from lightning_sac.realtime.messages import Evaluation, Hello, Orders, Report, Scores, decode, encode
 from lightning_sac.realtime.pieces import FLAGS, check_piece, from_arrow, make_piece, to_arrow
 from lightning_sac.realtime.server import Server
 from lightning_sac.realtime.spool import Spool
@@ -110,6 +110,18 @@ def test_a_bad_piece_is_refused_and_the_next_is_taken(batch, message, server):
     orders = put(server, [batch])
     assert (orders.refused[0], message in orders.refused[1], server.take()) == (0, True, [])
     assert put(server, [to_arrow(piece())], [1]).received == {STREAM: 2}
+
+
+def test_scores_for_an_earlier_learner_are_not_taken(server, tmp_path):
+    link, _ = linked(Address("127.0.0.1", server.port, TOKEN), tmp_path)
+    server.evaluation, link.scores = Evaluation(1, [0]), Scores("earlier", 1, [(-7, 1, 0, 0)])
+    wait_for(lambda: link.orders.evaluation)
+    heard = link.heard
+    wait_for(lambda: link.heard > heard + 0.2)
+    assert server.scores is None
+    link.scores = Scores(server.session, 1, [(3, 1, 0, 0)])
+    link.close(30)
+    assert server.scores.episodes == [(3, 1, 0, 0)]
 
 
 def test_an_oversized_call_is_refused(server, monkeypatch):

@@ -8,16 +8,24 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import lightning
 import numpy as np
 import pytest
 
 from lightning_sac import SAC, ReplayDataModule, UsageError
+from lightning_sac.envs import SuccessReward
+from lightning_sac.envs.settings import GymSettings
+from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import EnvironmentFailure
 from tests.realtime.robots import Robot, read_diary, steps_in, wait_for
 from tests.toys import At, fit, last, logged, tiny
 
 FAST = {"rate": 100}
+
+
+class Texting(gym.Wrapper):
+    observation_space = gym.spaces.Text(5)
 
 
 def on_robot(env=Robot, **options):
@@ -40,6 +48,10 @@ def events():
 
 
 def test_one_robot_trains_and_is_evaluated_and_every_step_is_stored(tmp_path):
+    def second_run():
+        with pytest.raises(UsageError, match="Another run's actor"):
+            on_robot(realtime=FAST | {"folder": tmp_path / "realtime"}).setup("fit")
+
     class Pace(lightning.Callback):
         def on_train_batch_end(self, trainer, *_):
             assert trainer.global_step <= (len(trainer.datamodule.replay) - 10) / 2
@@ -47,7 +59,14 @@ def test_one_robot_trains_and_is_evaluated_and_every_step_is_stored(tmp_path):
     data = on_robot(
         partial(Robot, person=True), updates_per_epoch=10, eval_episodes=2, extras=["cost"], history=2
     )
-    run = fit(model := tiny(updates_per_step=0.5), data, tmp_path, steps=30, callbacks=[Pace()])
+    run = fit(
+        model := tiny(updates_per_step=0.5),
+        data,
+        tmp_path,
+        steps=30,
+        callbacks=[Pace(), At(1, second_run)],
+        reload_dataloaders_every_n_epochs=1,
+    )
     assert events() == [["open"], ["close", "False"]]
     assert stored(data) == steps_in()
     assert not list((tmp_path / "realtime").glob("*.arrow"))
@@ -83,7 +102,14 @@ def test_a_robot_that_fails_is_closed_and_the_run_resumes_without_loss(tmp_path)
     with pytest.raises(EnvironmentFailure, match="the arm is gone"):
         fit(model := tiny(), on_robot(partial(Robot, fail_at=34)), tmp_path, steps=999, limit_val_batches=0)
     assert (events(), len(steps_in())) == ([["open"], ["close", "False"]], 33)
-    fit(tiny(), data := on_robot(max_env_steps=60), tmp_path, -1, last(model.trainer), limit_val_batches=0)
+    fit(
+        tiny(updates_per_step=0.04),
+        data := on_robot(max_env_steps=60),
+        tmp_path,
+        -1,
+        last(model.trainer),
+        limit_val_batches=0,
+    )
     assert stored(data) == sorted(steps_in())
 
 
@@ -107,7 +133,10 @@ def test_the_actor_outlives_a_killed_learner_and_the_next_one_takes_it_over():
     at_the_kill = len(steps_in())
     wait_for(lambda: len(steps_in()) > at_the_kill + 10)
     (checkpoint,) = Path().glob("**/last.ckpt")
-    data = on_robot(realtime={"rate": 20, "folder": next(Path().glob("**/realtime"))})
+    env, folder = "tests.realtime.robots:Robot", next(Path().glob("**/realtime"))
+    with pytest.raises(UsageError, match="still steps the robot, with other settings"):
+        fit(SAC(), on_robot(env, realtime={"rate": 30, "folder": folder}))
+    data = on_robot(env, realtime={"rate": 20, "folder": folder})
     fit(SAC(), data, Path("again"), 3, checkpoint, limit_val_batches=0)
     assert events() == [["open"], ["close", "False"]]
     assert stored(data) == steps_in()
@@ -164,3 +193,12 @@ def test_any_address_but_the_loopback_needs_a_token():
 def test_an_environment_that_cannot_be_made_is_named():
     with pytest.raises(UsageError, match="Cannot make the environment Missing-v0"):
         fit(tiny(), on_robot("Missing-v0"))
+
+
+@pytest.mark.parametrize(
+    "wrapper", [{"class_path": SuccessReward, "init_args": {"classifier": "missing"}}, Texting]
+)
+def test_a_robot_is_closed_if_its_setup_fails(wrapper):
+    with pytest.raises(UsageError, match=r"missing|not supported"):
+        Environments(Robot, 1, GymSettings(wrappers=[wrapper]), training=False)
+    assert [words[0] for words in events()] == ["open", "close"]

@@ -113,7 +113,7 @@ class Site:
         }
         # A site need not have the simulator.
         data = self.data(**merge(common, self.arguments) | agreed | {"eval_env": None})
-        require(not data.is_online, "Sites learn from their logs. Leave out env.")
+        require(not data.collects_steps, "Sites learn from their logs. Leave out env.")
         require(
             not (data.personal and data.index_dir),
             "With personal, a site is one client. Leave out index_dir.",
