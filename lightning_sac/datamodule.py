@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -17,7 +16,6 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from lightning_sac.callbacks.checkpoints import use_our_checkpoints
 from lightning_sac.core.batch import Batch, Episodes
-from lightning_sac.core.class_paths import resolve_class
 from lightning_sac.core.devices import can_capture
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import as_group, merge, to_plain
@@ -26,7 +24,7 @@ from lightning_sac.data.action_spec import GivenActions, announce_bounds
 from lightning_sac.data.clients.fleet import with_paths
 from lightning_sac.data.clients.splits import NO_ROWS
 from lightning_sac.data.datasets import GrowthWatch, anchored, may_be_several, stored_form
-from lightning_sac.data.describe import Spaces, make_spec
+from lightning_sac.data.describe import make_spec
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.offline import OfflineData, every_row
@@ -37,24 +35,19 @@ from lightning_sac.data.replay.samplers import ClientSampler, Sampler
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.data.settings import RECENCY, BufferSettings, GoalSettings, SamplingSettings
-from lightning_sac.envs.batched.collector import BatchedCollector
-from lightning_sac.envs.batched.pace import MANY_ENVIRONMENTS, SHORTEST_EPOCH, Pace, epoch_length
-from lightning_sac.envs.batched.simulator import Simulator
+from lightning_sac.envs.batched.pace import SHORTEST_EPOCH, Pace
 from lightning_sac.envs.collector import Collector
 from lightning_sac.envs.goals import goal_task
-from lightning_sac.envs.opening import Opener
-from lightning_sac.envs.rollout import ObservationAdapter, play
+from lightning_sac.envs.rollout import ObservationAdapter
 from lightning_sac.envs.settings import GymSettings
-from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import read_checkpoint
 from lightning_sac.realtime.settings import RealtimeSettings
-from lightning_sac.training import compat
-from lightning_sac.training.evaluation import scoring_policy
-from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, mixed_share, no_episodes
+from lightning_sac.training import compat, environments
+from lightning_sac.training.loaders import Loader, TrainingStream, mixed_share, no_episodes
 from lightning_sac.training.logs import Logs
-from lightning_sac.training.online import OnlineData, default_random_steps
-from lightning_sac.training.protocols import DataSource, Learner, overrides
+from lightning_sac.training.online import OnlineData
+from lightning_sac.training.protocols import DataSource, Learner
 from lightning_sac.training.provenance import LoadedData, Provenance
 from lightning_sac.training.stored_data import stored_data, without_code
 from lightning_sac.training.trainers import ranks_of
@@ -196,7 +189,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         remember("environment", self.env, self.eval_env)
         remember("folder", self.buffer.directory, self.read.cache_dir, self.realtime.folder)
         if self.realtime.wanted:
-            _realtime().check_arguments(self)
+            environments.realtime().check_arguments(self)
 
         self.ranks = DistributedContext()
         self._stream: TrainingStream | None = None
@@ -205,9 +198,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self._all_rows: EpisodeTable | None = None
         self._loaded: LoadedData | None = None
         self._growth = GrowthWatch(None)
-        self._envs: Environments | None = None
-        self._eval_envs: Environments | None = None
-        self._opener, self._pace = Opener(), Pace()
+        self._envs = environments.StageEnvironments()
         self._rng: np.random.Generator | None = None
         self._saved: list[dict[str, Any]] = []
         self._filled_by: Callable[[], Any] = lambda: None
@@ -247,11 +238,11 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     @property
     def episode_length(self) -> int | None:
-        return self._envs.time_limit if self._envs else None
+        return self._envs.training.time_limit if self._envs.training else None
 
     @property
     def suited_update_ratio(self) -> float:
-        return self._pace.updates
+        return self._envs.pace.updates
 
     @property
     def trainer(self) -> Trainer | None:
@@ -276,7 +267,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         has_actors = self.realtime.wanted and stage != "predict"
         given = has_actors or any(getattr(self, name) is not None for name in needs)
         require(given, f"{stage} needs {' or '.join(needs)}.")
-        spaces = None if stage == "predict" else self._open_environments(stage)
+        self.teardown()
+        spaces = None if stage == "predict" else self._envs.open(self, stage)
+        self._suggest("batch_size", self._envs.pace.batch_size)
         self._offline = self._loaded = logs = None
         if self.dataset is not None and (stage in ("fit", "predict") or self.index_dir or spaces is None):
             logs, self._growth = Logs(self, stage), GrowthWatch(self.dataset)
@@ -287,8 +280,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         goals = spec.goals and self.goals.relabel != 0
         spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat, goals=goals)
         self.spec = logs.described(spec) if logs else spec
-        if self._eval_envs is not None:
-            ObservationAdapter(self._eval_envs, self.spec)  # Raises now if the two environments differ.
+        if self._envs.evaluation is not None:  # This raises now if the two environments differ.
+            ObservationAdapter(self._envs.evaluation, self.spec)
         if logs is not None and stage == "predict":
             self._all_rows = logs.conformed(self.spec)
         elif logs is not None:
@@ -297,9 +290,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
             self._keep(logs)
 
     def teardown(self, stage: str | None = None) -> None:
-        opened, self._envs, self._eval_envs, self._all_rows = {self._envs, self._eval_envs}, None, None, None
-        for envs in opened:
-            self._opener.release(envs)
+        self._all_rows = None
+        self._envs.close()
         if stage == "fit":
             self._growth.check()
 
@@ -337,10 +329,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
                 warnings.warn("On another number of ranks, the sampler starts afresh.", stacklevel=2)
             self._rng = np.random.default_rng([self.ranks.new_seed(), trainer.global_step])
         hindsight = self._hindsight(settings.discount, self._rng)
-        if self._envs is not None:
-            self._start_online(self._envs, self._rng)
+        if self._envs.training is not None:
+            self._start_online(self._rng)
         self._saved = []
-        offline = self._offline if self.spec.rewarded or self._envs is None else None
+        offline = self._offline if self.spec.rewarded or self._envs.training is None else None
         self._stream = TrainingStream(self, offline, self._online, window, self._rng, hindsight)
         return Loader([self._stream.next_batch] * self.updates_per_epoch, on_start=self._growth.check)
 
@@ -414,8 +406,12 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     def __getstate__(self) -> dict[str, Any]:
         """What a spawned process gets: the settings, without environments or buffers."""
-        live = ("_offline", "_online", "_all_rows", "_envs", "_eval_envs", "_rng", "_stream")
-        return vars(self) | dict.fromkeys(live) | {"_filled_by": type(None), "_opener": Opener()}
+        live = ("_offline", "_online", "_all_rows", "_rng", "_stream")
+        return (
+            vars(self)
+            | dict.fromkeys(live)
+            | {"_filled_by": type(None), "_envs": environments.StageEnvironments()}
+        )
 
     def _attached(self) -> tuple[Trainer, Learner]:
         require(
@@ -429,80 +425,30 @@ class ReplayDataModule(LightningDataModule, DataSource):
         base, window = learner.agent.base, SampleWindow.of(self.spec)
         return window if base is None else window._replace(chunk=base.chunk, rated=base.follows_logs)
 
-    def _open_environments(self, stage: str) -> Spaces | None:
-        self.teardown()
-        named = describe_part(self.collector)["class_path"]
-        batched = self.collector is Collector or issubclass(resolve_class(named, Collector), BatchedCollector)
-        arrays = overrides(getattr(self.trainer, "lightning_module", None), "explore")
-        open_envs = partial(
-            self._opener.open, settings=self.gym, extras=self.extras, batched=batched, arrays=arrays
-        )
-        robot_evaluates = self.realtime.wanted and self.eval_env == self.env
-        if self.realtime.wanted and (stage == "fit" or robot_evaluates):
-            robots = _realtime().open_robots(self, self.trainer)
-            self._envs, self._eval_envs = (
-                robots if stage == "fit" else None,
-                robots if robot_evaluates else None,
-            )
-        elif stage == "fit" and self.env is not None:
-            self._envs = open_envs(self.env, self.num_envs, training=True)
-        if isinstance(self._envs, Simulator):
-            self._pace = Pace.of(self._envs.count)
-            self._suggest("batch_size", self._pace.batch_size)
-        unused = self._envs is not None and self.trainer is not None and self.trainer.limit_val_batches == 0
-        if self.eval_env is not None and not unused and not robot_evaluates:
-            copies = min(self.gym.eval_copies, math.ceil(self.eval_episodes / self.ranks.count))
-            self._eval_envs = open_envs(self.eval_env, copies, training=False)
-        if (
-            self._envs is not None
-            and self._eval_envs is not None
-            and self._envs is not self._eval_envs
-            and not self.realtime.wanted
-        ):
-            require(
-                self._envs.original.unwrapped is not self._eval_envs.original.unwrapped,
-                "Evaluation would reset the training environment, which is the same object. Make a new one "
-                "on each call, or turn validation off with limit_val_batches=0.",
-            )
-        envs = self._envs or self._eval_envs
-        return None if envs is None else envs.spaces
-
     def _keep(self, logs: Logs) -> None:
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         self._offline, self._loaded = logs.to_sample(self.spec, device), logs.loaded
         share = self._offline.share
-        if self._envs is not None and not self.spec.rewarded:
+        if self._envs.training is not None and not self.spec.rewarded:
             share = self.ranks.share
-        elif self._envs is not None and self.ranks.count > 1:
+        elif self._envs.training is not None and self.ranks.count > 1:
             share = mixed_share(share, self.ranks.count, self.batch_size, self.sampling.dataset_share)
         self.ranks = replace(self.ranks, share=share)
 
-    def _start_online(self, envs: Environments, rng: np.random.Generator) -> None:
+    def _start_online(self, rng: np.random.Generator) -> None:
         trainer, learner = self._attached()
         if self._online is None:
-            ours = self.collector is Collector and isinstance(envs, Simulator)
-            collector, steps = BatchedCollector if ours else self.collector, self.random_steps
-            if steps is None:
-                steps = default_random_steps(
-                    self.spec, self.max_env_steps, self._pace.random_steps * self.ranks.count
-                )
-            kind: Any = OnlineData
-            if self.realtime.wanted:
-                kind, collector = _realtime().RealtimeData, _realtime().RealtimeCollector
-            self._online = kind(self.spec, self.buffer, self.ranks, steps, self.max_env_steps, collector)
+            self._online = self._envs.online_data(self)
             self._online.recency = self._recency()
-        if isinstance(envs, Simulator):
-            self._fit_epochs_to(envs, learner.settings.updates_per_step or 1)
-        if self.realtime.wanted:
-            cast(Any, envs).serve(learner, self.spec)
-            cast(Any, self._online).checkpoints = bool(trainer.checkpoint_callbacks)
+        if (length := self._envs.begin_training(self, learner, self._online)) is not None:
+            self._suggest("updates_per_epoch", length)
         self._online.limit, warm_up = self.max_env_steps, self._online.warm_up_steps
         limits = [(self.max_env_steps or math.inf) / self.ranks.count]
         for updates in (trainer.max_steps, (trainer.max_epochs or -1) * self.updates_per_epoch):
             if updates >= 0:
                 limits.append(warm_up + (updates + 1) / (learner.settings.updates_per_step or 1))
         self._online.start(
-            envs,
+            self._envs.training,
             rng,
             learner.settings.discount,
             horizon=min(limits),
@@ -511,17 +457,6 @@ class ReplayDataModule(LightningDataModule, DataSource):
             saved=[state["online"] for state in self._saved if "online" in state],
             near=remote.join(os.path.dirname(remote.absolute(trainer.ckpt_path or ".")), segments.FOLDER),
         )
-
-    def _fit_epochs_to(self, simulator: Simulator, ratio: float) -> None:
-        updates = ratio * simulator.count
-        if ratio == 1 and simulator.count > MANY_ENVIRONMENTS:
-            warnings.warn(
-                f"With updates_per_step 1, each step of the simulator waits for {updates:,.0f} updates. "
-                f"A new model would take {self._pace.updates:.3g}.",
-                stacklevel=2,
-            )
-        if simulator is self._eval_envs:
-            self._suggest("updates_per_epoch", epoch_length(simulator.time_limit, updates))
 
     def _suggest(self, name: str, size: int) -> None:
         """It replaces only a default."""
@@ -540,35 +475,22 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def _hindsight(self, discount: float, rng: np.random.Generator) -> Hindsight | None:
         if self.goals == GoalSettings() and self._saved and not self._saved[0].get("relabels"):
             return None  # A run resumes as it was.
-        envs = (self._eval_envs if self.realtime.wanted else None) or self._envs or self._eval_envs
-        task = goal_task(envs, self.spec, self.goals)
+        task = goal_task(self._envs.with_task, self.spec, self.goals)
         return None if task is None else Hindsight(task, self.goals, discount, rng)
 
     def _evaluation_loader(self, split: str) -> Loader:
         trainer, learner = self._attached()
-        envs, offline = self._eval_envs, self._offline
+        envs, offline = self._envs.evaluation, self._offline
         require(
             envs or (offline and offline.counts[split]) or trainer.state.fn == "fit",
             f"There is nothing to evaluate: no eval_env and no {split} indices.",
         )
         if self._loaded is not None and trainer.state.fn != "fit":
             self._loaded.report_changes(learner, [split])
-        on_robot = self.realtime.wanted and self.eval_env == self.env
-        copies = self.eval_episodes if on_robot or not envs else envs.count
-        waves = episode_waves(split, self.eval_episodes, copies, self.ranks) if envs else []
+        waves = self._envs.waves(self, split)
 
         def episodes(seeds: range) -> Episodes:
-            assert envs is not None
-            seeds = range(0) if trainer.sanity_checking else seeds
-            if not on_robot:
-                return play(envs, self.spec, scoring_policy(learner.agent, envs.count), seeds)
-            cast(Any, envs).serve(learner, self.spec)
-            return cast(Any, envs).evaluate(seeds)
+            return self._envs.play(learner, self.spec, range(0) if trainer.sanity_checking else seeds)
 
         rows = offline.held_out(split, self.batch_size, self._window(learner)) if offline else []
         return Loader([partial(episodes, seeds) for seeds in waves] + rows or [no_episodes])
-
-
-def _realtime() -> Any:
-    """Only a run with actors waits for Arrow Flight to be imported."""
-    return import_module("lightning_sac.training.realtime")

@@ -72,7 +72,8 @@ class SuccessClassifier(nn.Module):
             f"{', '.join(read)} must be given as it is loaded.",
         )
         if not isinstance(dataset, ReplayBuffer):
-            dataset = ReplayBuffer.load(dataset, **read | ({"extras": [label]} if label else {}))
+            read |= {"extras": [label]} if label else {}
+            dataset = ReplayBuffer.load(dataset, **read)
         rows, succeeds = _labels(table := dataset.recording(), label)
         held_out = np.unique(table.episode[rows], return_inverse=True)[1] % HELD_OUT == HELD_OUT - 1
         classes = [rows[~held_out & (succeeds == own)] for own in (False, True)]

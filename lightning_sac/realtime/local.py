@@ -32,7 +32,8 @@ class LocalActor:
     """Starts the process, unless one still runs in `folder`. `options` are those of `act`."""
 
     def __init__(self, folder: Path, address: Address, **options: Any) -> None:
-        self.folder, self._process = folder, None
+        self.folder = folder
+        self._process: subprocess.Popen[bytes] | None = None
         self._claim = lock_of(folder, "learner")
         try:
             self._claim.acquire()
