@@ -46,7 +46,7 @@ COMMAND = [sys.executable, "-m", "lightning_sac"]
 NEW_NETWORK = 0x40000000
 
 
-def beat(bench: Bench, seconds: int = 120) -> None:
+def beat(bench: Bench, seconds: int = 100) -> None:
     """The times between the steps of a robot with two cameras at 20 Hz, as the robot itself measures them.
 
     The learner trains, validates after every 100 updates and saves every 5 seconds, on the same cores.

@@ -105,7 +105,7 @@ def pendulum(
     bench: Bench,
     counts: Sequence[int] = (1024, 1),
     seeds: Sequence[int] = SEEDS,
-    seconds: float = 12,
+    seconds: float = 9,
     device: str = "cpu",
     options: str = "{}",
 ) -> None:

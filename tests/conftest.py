@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -34,3 +35,10 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     return (collection_path == Path(__file__).with_name("devices") and not config.option.device) or None
+
+
+def pytest_collection_finish(session):
+    """The libraries' million objects would be searched for cycles again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)

@@ -131,7 +131,9 @@ def run(check: Check, deadline: float, limit: float) -> Any:
         left = deadline - time.monotonic()
         hangs = limit < left and check.backend != "compiled"  # A slow compiler is no fault.
         if reader.poll(limit if hangs else left):
-            return reader.recv()
+            outcome = reader.recv()
+            process.join(3)  # It cleans up after itself, if it can.
+            return outcome
         return f"no answer in {limit:.0f} seconds" if hangs else None
     except EOFError:
         process.join(1)

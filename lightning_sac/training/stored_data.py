@@ -24,14 +24,14 @@ DATA_KEY = "datamodule_hyper_parameters"
 PARTS = ("sampler", "transforms", "collector")
 TYPES: dict[str, Any] = {
     **dict.fromkeys(["env", "eval_env", "index_dir"], str | None),
-    **dict.fromkeys(["batch_size", "num_envs", "eval_episodes", "updates_per_epoch", "frame_stack"], int),
+    **dict.fromkeys(["num_envs", "eval_episodes", "frame_stack"], int),
     **{
         "history": int,
         "discrete_actions": list[int] | None,
         "goals": GoalSettings,
         "realtime": RealtimeSettings,
     },
-    **dict.fromkeys(["random_steps", "max_env_steps"], int | None),
+    **dict.fromkeys(["batch_size", "updates_per_epoch", "random_steps", "max_env_steps"], int | None),
     **dict.fromkeys(["action_low", "action_high"], float | list[float] | list[list[float]] | None),
     **dict.fromkeys(["sampler", "collector"], dict[str, Any] | None),
     **{"read": ReadOptions, "sampling": SamplingSettings, "buffer": BufferSettings, "gym": GymSettings},

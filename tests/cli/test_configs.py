@@ -140,7 +140,7 @@ def test_values_reach_objects_and_the_checkpoint_as_plain_python_and_resume_unch
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("data:\n  batch_size:\n", "data.batch_size is empty.*128"),
+        ("data:\n  eval_episodes:\n", "data.eval_episodes is empty.*10"),
         ("model: {critic: {lr: ~}}", "model.critic.lr is empty"),
         ("model: {fast: ''}", r"(?s)model\.fast.*empty"),
         (

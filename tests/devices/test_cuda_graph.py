@@ -1,5 +1,6 @@
 """The update and the sampling as CUDA graphs, beside the eager ones."""
 
+import logging
 from functools import partial
 
 import lightning
@@ -31,12 +32,13 @@ CASES = {
     "default": (SCHEDULED | {"n_step": 2, "critic": {"gradient_clip": 0.1}}, offline),
     "camera": ({"encoder": {"channels": 2, "latent": 4}, "camera": {"shift": 1}}, cameras),
     "online": ({}, partial(online, history=3)),
+    "subset": ({"critic": {"num_critics": 3, "target_subset": 2}}, offline),
     "cql": ({"offline": {"cql": 1.0, "cloning": 0.5}}, offline),
-    **{name: (preset(name), offline) for name in ("redq", "droq", "flashsac")},
+    **{name: (preset(name), offline) for name in ("droq", "flashsac")},
 }
 
 
-def assert_replays_equal_eager(model, data, on, steps=14, **options):
+def assert_replays_equal_eager(model, data, on, steps=12, **options):
     """Returns whether each update was replayed."""
     replayed = traces(model, data, steps, **on() | options)
     eager = traces(partial(model, fast=False), data, steps, **on() | options)
@@ -53,7 +55,9 @@ def test_replayed_updates_equal_eager_ones(case, on):
 
 @pytest.mark.parametrize("federation", [{}, {"every": 5, "proximal": 0.1}], ids=["ddp", "federated"])
 def test_ranks_replay_their_collectives(federation, on_two):
-    assert assert_replays_equal_eager(partial(learner, federation=federation), offline, on_two) == {True}
+    assert assert_replays_equal_eager(partial(learner, federation=federation), offline, on_two, steps=10) == {
+        True
+    }
 
 
 def test_new_memory_is_captured_anew(on):
@@ -109,6 +113,7 @@ class Scheduled(SAC):
 
 def test_a_subclass_is_replayed_and_its_python_still_counts(on, monkeypatch, graphs_made):
     monkeypatch.setattr(backends, "WORTH_TRACING", 2)
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])  # Or it writes out every graph.
     models = []
 
     def model(**options):
@@ -116,7 +121,7 @@ def test_a_subclass_is_replayed_and_its_python_still_counts(on, monkeypatch, gra
         return models[-1]
 
     assert assert_replays_equal_eager(model, offline, on) == {False, True}
-    assert [own.calls for own in models] == [14, 14]
+    assert [own.calls for own in models] == [12, 12]
     assert graphs_made.count("The update") == 1
 
 

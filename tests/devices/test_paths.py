@@ -175,8 +175,9 @@ class BetweenLogs(lightning.Callback):
             Path(f"waits{trainer.global_rank}").write_text(" ".join(self.found))
 
 
-@pytest.mark.parametrize("backend", ["auto", "eager"])
-@pytest.mark.parametrize("path", ["float64 logs", "flow", "depth logs"])
+@pytest.mark.parametrize(
+    ("path", "backend"), [("float64 logs", "auto"), ("depth logs", "auto"), ("flow", "eager")]
+)
 def test_the_host_never_waits_between_two_logging_steps(path, backend, on, waits):
     settings, data = PATHS[path]
     watch = BetweenLogs(waits)

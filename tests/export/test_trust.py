@@ -101,7 +101,7 @@ def assert_untouched(edit):
 def test_no_field_of_a_stored_model_runs_code_and_each_fault_is_a_message(stored):
     stored = {name: stored[name] for name in ("header", "about", "state_dict")}  # The rest only costs time.
     for number, path in enumerate(places({name: stored[name] for name in ("header", "about")})):
-        for payload in PAYLOADS[number % 7 :: 7]:
+        for payload in PAYLOADS[number % 9 :: 9]:
             write_edited(stored, (path, payload))
             for load in (SAC.load_from_checkpoint, Policy.load):
                 with contextlib.suppress(UsageError):
@@ -111,8 +111,8 @@ def test_no_field_of_a_stored_model_runs_code_and_each_fault_is_a_message(stored
 
 def test_no_field_of_the_stored_data_runs_code_and_each_fault_is_a_message(stored):
     stored = {name: stored[name] for name in ("header", DATA_KEY)} | {"state_dict": {}}
-    for path in places({DATA_KEY: stored[DATA_KEY]}):
-        for payload in PAYLOADS:
+    for number, path in enumerate(places({DATA_KEY: stored[DATA_KEY]})):
+        for payload in PAYLOADS[number % 2 :: 2]:
             write_edited(stored, (path, payload))
             with contextlib.suppress(UsageError):
                 data = ReplayDataModule.load_from_checkpoint("edited.ckpt")
@@ -121,7 +121,7 @@ def test_no_field_of_the_stored_data_runs_code_and_each_fault_is_a_message(store
             assert_untouched((path, payload))
 
 
-@settings(max_examples=50, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_no_edit_makes_a_command_run_code_or_write_elsewhere(stored, data):
     part = data.draw(

@@ -1,5 +1,6 @@
 """Choices, a mask, goals, a history and privileged keys in one task, through each way to train."""
 
+import logging
 from functools import partial
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ from gymnasium import spaces
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError, cli
 from lightning_sac.core.class_paths import path_of, resolve_class
+from lightning_sac.training import compat
 from tests.toys import At, Counter, differing, fit, last, tiny, unit_box, weights, write_indices
 
 
@@ -79,7 +81,11 @@ def test_an_online_run_resumes_with_its_replay(tmp_path):
     assert kept > {tuple(action) for action in first.replay.recording().actions}
 
 
-def test_the_compiled_update_is_whole_and_equals_the_eager_one(fleet):
+def test_the_compiled_update_is_whole_and_equals_the_eager_one(fleet, monkeypatch):
+    # Generating the code takes a minute or more, so test_generated_code.py does that for a small model.
+    monkeypatch.setattr(compat, "inductor", lambda: lambda graph, inputs, **options: graph.forward)
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+
     def trained(backend):
         torch.manual_seed(0)
         learner, used = model(backend=backend), []
