@@ -138,7 +138,7 @@ def envpool(
     bench: Bench,
     task: str = "HalfCheetah-v5",
     counts: Sequence[int] = (64,),
-    seeds: Sequence[int] = SEEDS,
+    seeds: Sequence[int] = (104, 105, 106, 107),
     seconds: float = 90,
     options: str = "{}",
 ) -> None:

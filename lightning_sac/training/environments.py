@@ -67,7 +67,7 @@ class StageEnvironments:
         if stage == "fit" and data.collects_steps:
             self.training = self._robots or make(data.env, data.num_envs, training=True)
         if isinstance(self.training, Simulator):
-            self.pace = Pace.of(self.training.count)
+            self.pace = Pace.of(self.training.count, self.training.time_limit)
         unused = self.training is not None and trainer is not None and trainer.limit_val_batches == 0
         if robot_evaluates:
             self.evaluation = self._robots

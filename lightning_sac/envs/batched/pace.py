@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-UPDATES_PER_STEP, SMALLEST_BATCH, LARGEST_BATCH, SHORTEST_EPOCH = 8, 128, 2048, 1000
+SMALLEST_BATCH, LARGEST_BATCH, SHORTEST_EPOCH = 128, 2048, 1000
+UPDATES_PER_EPISODE, FEWEST_UPDATES, MOST_UPDATES = 1600, 2, 8
+"""All environments begin together. Many updates within one episode would perfect its early mistakes."""
 RANDOM_STEPS, MOST_RANDOM_STEPS, MANY_ENVIRONMENTS = 50, 250_000, 64
 
 
@@ -14,10 +16,11 @@ class Pace(NamedTuple):
     random_steps: int = 0
 
     @staticmethod
-    def of(environments: int) -> "Pace":
+    def of(environments: int, time_limit: int | None) -> "Pace":
         batch_size = min(max(environments // 8, SMALLEST_BATCH), LARGEST_BATCH)
         random_steps = min(RANDOM_STEPS * environments, MOST_RANDOM_STEPS)
-        return Pace(batch_size, min(UPDATES_PER_STEP / environments, 1.0), random_steps)
+        updates = min(max(round(UPDATES_PER_EPISODE / (time_limit or 1)), FEWEST_UPDATES), MOST_UPDATES)
+        return Pace(batch_size, min(updates / environments, 1.0), random_steps)
 
 
 def epoch_length(time_limit: int | None, updates_per_step: float) -> int:
