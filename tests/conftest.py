@@ -11,6 +11,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
 )
 
+# A forked rank would hang if it collected an earlier test's ONNX session, whose threads it lacks.
+os.register_at_fork(after_in_child=gc.freeze)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -35,10 +38,3 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     return (collection_path == Path(__file__).with_name("devices") and not config.option.device) or None
-
-
-def pytest_collection_finish(session):
-    """The libraries' million objects would be searched for cycles again and again."""
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(50_000)
