@@ -50,7 +50,7 @@ from lightning_sac.training.online import OnlineData
 from lightning_sac.training.protocols import DataSource, Learner
 from lightning_sac.training.provenance import LoadedData, Provenance
 from lightning_sac.training.stored_data import stored_data, without_code
-from lightning_sac.training.trainers import ranks_of
+from lightning_sac.training.trainers import ranks_of, suited_to
 from lightning_sac.utils import remote
 from lightning_sac.utils.remembered import remember
 
@@ -352,7 +352,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         if isinstance(batch, Batch):
             return batch.to(device)
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        return super().transfer_batch_to_device(suited_to(device, batch), device, dataloader_idx)
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's random stream and replay. All ranks must call it: it writes their side files."""

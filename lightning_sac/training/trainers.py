@@ -61,7 +61,7 @@ def find_data_source(trainer: Trainer, n_step: int | None) -> DataSource:
     source.spec = replace(spec, mode="online" if streams else "offline", rewarded=True) if fitting else spec
     source.ranks = ranks_of(trainer)
     if (device := trainer.strategy.root_device).type != "cpu":
-        compat.before_transfer(trainer, partial(_suited_to, device))
+        compat.before_transfer(trainer, partial(suited_to, device))
     return source
 
 
@@ -71,8 +71,10 @@ def ranks_of(trainer: Trainer | None) -> DistributedContext:
     return DistributedContext(trainer.global_rank, trainer.world_size, 1 / trainer.world_size)
 
 
-def _suited_to(device: torch.device, batch: Any) -> Any:
+def suited_to(device: torch.device, batch: Any) -> Any:
     """With dtypes that the device can work with."""
+    if device.type == "cpu":
+        return batch
     return compat.tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype_on(device, tensor.dtype)), batch)
 
 

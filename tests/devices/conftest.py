@@ -3,6 +3,7 @@
 import os
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,10 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from tests.devices import standin
+
+SPAWNED = "LIGHTNING_SAC_TEST_STANDIN"
+if SPAWNED in os.environ:  # A spawned rank imports this module before it meets the device.
+    standin.register()
 
 
 class StandInAccelerator(CPUAccelerator):
@@ -59,7 +64,8 @@ def on(device):
 @pytest.fixture
 def on_two(device):
     if device.type == standin.NAME:
-        ranks = {"start_method": "fork", "process_group_backend": "gloo"}
+        os.environ[SPAWNED] = "1"
+        ranks = {"start_method": "spawn", "process_group_backend": "gloo"}
         return lambda: {"accelerator": StandInAccelerator(), "devices": 2, "strategy": StandInDDP(**ranks)}
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -111,19 +117,19 @@ def waits(device):
     """A context that lists where the host waited for the device within it."""
     if device.type == "mps":
         pytest.skip("MPS does not report its waits")
+    return partial(listing_waits, device)
 
-    @contextmanager
-    def listing():
-        found, before = [], len(standin.state.waits)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda mode: None
-            set_mode("warn")
-            try:
-                yield found
-            finally:
-                set_mode("default")
-        found += [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
-        found += standin.state.waits[before:]
 
-    return listing
+@contextmanager
+def listing_waits(device):
+    found, before = [], len(standin.state.waits)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda mode: None
+        set_mode("warn")
+        try:
+            yield found
+        finally:
+            set_mode("default")
+    found += [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+    found += standin.state.waits[before:]

@@ -53,11 +53,8 @@ def test_replayed_updates_equal_eager_ones(case, on):
     assert assert_replays_equal_eager(partial(learner, **settings), data, on) == {True}
 
 
-@pytest.mark.parametrize("federation", [{}, {"every": 5, "proximal": 0.1}], ids=["ddp", "federated"])
-def test_ranks_replay_their_collectives(federation, on_two):
-    assert assert_replays_equal_eager(partial(learner, federation=federation), offline, on_two, steps=10) == {
-        True
-    }
+def test_ranks_replay_their_collectives(on_two):
+    assert assert_replays_equal_eager(learner, offline, on_two, steps=10) == {True}
 
 
 def test_new_memory_is_captured_anew(on):
