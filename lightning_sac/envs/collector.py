@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_sac.core.arrays import beside
 from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.observations import Arrays, as_array
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
@@ -117,28 +118,33 @@ class Collector:
 
     def step(self, act: Act | None) -> int:
         """Step every environment once, at random without `act`. Returns the number of transitions stored."""
-        actions = self._clip(self.choose_actions(self._stacked, act and partial(self._player, act)))
+        chosen = self.choose_actions(self._stacked, act and partial(self._player, act))
+        actions = self._clip(self.envs.own(chosen))
         step = self.envs.step(actions)
         self._player.drop(step.first)
         for env, taken in step.overrides.items():
-            actions[env] = self._clip(taken[None])[0]
+            actions[env] = self._clip(self.envs.own(taken[None]))[0]
             self._player.drop([env])
         self.view.stack.record(actions)
         outcome = self.view.renamed(step.next_observation)
+        stored = self._store_step(step, actions, outcome)
+        if self.interventions is not None:
+            self._keep_overridden(self.interventions, step, actions, outcome)
+        same = step.observation is step.next_observation
+        self._observation = outcome if same else self.view.renamed(step.observation)
+        self._stacked = self.view.stack.push(self._observation, step.first)
+        return stored
+
+    def _store_step(self, step: EnvStep, actions: Any, outcome: Arrays) -> int:
         valid = [env for env, stepped in enumerate(step.valid.tolist()) if stepped]
         ends = step.terminated, step.truncated
         columns: Any = self._episode, self._observation, actions, step.reward, outcome, *ends, step.extras
         if len(valid) == self.envs.count:
             self.ring.append(*columns)
         elif valid:
-            self.ring.append(*(_rows_of(column, valid) for column in columns))
+            self.ring.append(*(rows_of(column, valid) for column in columns))
         for env in valid:
             self._count(env, step.reward.item(env), step.terminated.item(env), step.truncated.item(env))
-        if self.interventions is not None:
-            self._keep_overridden(self.interventions, step, actions, outcome)
-        same = step.observation is step.next_observation
-        self._observation = outcome if same else self.view.renamed(step.observation)
-        self._stacked = self.view.stack.push(self._observation, step.first)
         return len(valid)
 
     def _keep_overridden(
@@ -147,7 +153,7 @@ class Collector:
         overridden = [env for env in step.overrides if step.valid[env]]
         stacked = copy.deepcopy(self.view.stack).push(outcome) if overridden else {}
         for env in overridden:
-            before, after = (_rows_of(observation, [env]) for observation in (self._stacked, stacked))
+            before, after = (rows_of(observation, [env]) for observation in (self._stacked, stacked))
             extras = {name: array[[env]] for name, array in step.extras.items()}
             ends = step.terminated[[env]], step.truncated[[env]]
             kept.add(env, before, actions[[env]], step.reward[[env]], after, *ends, extras)
@@ -164,5 +170,8 @@ class Collector:
             self.next_episode += 1
 
 
-def _rows_of(column: Arrays | np.ndarray, rows: list[int]) -> Any:
-    return {key: array[rows] for key, array in column.items()} if isinstance(column, dict) else column[rows]
+def rows_of(column: Any, rows: np.ndarray | list[int]) -> Any:
+    """Of an array, a tensor or a dict of them."""
+    if isinstance(column, dict):
+        return {key: rows_of(array, rows) for key, array in column.items()}
+    return column[beside(column, rows)]

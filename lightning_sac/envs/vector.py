@@ -167,8 +167,7 @@ class Environments:
 
     def _step(self, actions: np.ndarray) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Any]:
         if self._only is not None:
-            action = unpack(actions[0], self._parts) if self._parts else actions[0]
-            return _step_alone(self._only, action, self.resets_itself)
+            return _step_alone(self._only, self._as_given(actions[0]), self.resets_itself)
         result = self.env.step(self._as_given(actions))
         if self._ours:  # Each member has been checked.
             return result

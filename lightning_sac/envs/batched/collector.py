@@ -1,15 +1,13 @@
 """Storing the steps of a batched simulator."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from lightning_sac.core.arrays import beside
 from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.stacks import ObservationStack
 from lightning_sac.envs.batched.simulator import Simulator
-from lightning_sac.envs.collector import Collector
+from lightning_sac.envs.collector import Collector, rows_of
 from lightning_sac.envs.rollout import Act
 from lightning_sac.envs.vector import EnvStep
 from lightning_sac.errors import require
@@ -42,32 +40,18 @@ class BatchedCollector(Collector):
     def step(self, act: Act | None) -> int:
         if self.envs.resets != self._resets:
             self._start_over()
-        chosen = self.choose_actions(self._stacked, act and partial(self._player, act))
-        actions = self._clip(self.envs.own(chosen))
-        step = self.envs.step(actions)
-        self._player.drop(step.first)
-        for env, taken in step.overrides.items():
-            actions[env] = self._clip(self.envs.own(taken[None]))[0]
-            self._player.drop([env])
-        self.view.stack.record(actions)
-        outcome = self.view.renamed(step.next_observation)
-        self._store(step, actions, outcome)
-        if self.interventions is not None:
-            self._keep_overridden(self.interventions, step, actions, outcome)
-        self._count_all(step)
-        same = step.observation is step.next_observation
-        self._observation = outcome if same else self.view.renamed(step.observation)
-        self._stacked = self.view.stack.push(self._observation, step.first)
-        return int(step.valid.sum())
+        return super().step(act)
 
-    def _store(self, step: EnvStep, actions: Any, outcome: Any) -> None:
+    def _store_step(self, step: EnvStep, actions: Any, outcome: Any) -> int:
         ends = step.terminated, step.truncated
         columns: Any = self._last_rows, self._episode, self._observation, actions, step.reward, outcome, *ends
         columns, kept = (*columns, step.extras), np.flatnonzero(step.valid)
         if len(kept) < self.envs.count:
             self._truncate(~step.valid)
-            columns = [_rows_of(column, kept) for column in columns]
+            columns = [rows_of(column, kept) for column in columns]
         self._last_rows[kept] = self.ring.append_after(*columns)
+        self._count_all(step)
+        return len(kept)
 
     def _count_all(self, step: EnvStep) -> None:
         """A time limit's last step counts towards its episode's return, even if it was not stored."""
@@ -102,9 +86,3 @@ class BatchedCollector(Collector):
         self.view.stack, self._player = ObservationStack(self.spec), ChunkPlayer(self.spec.action_shape)
         self._observation = self.view.renamed(self.envs.reset(int(self.rng.integers(2**31))))
         self._stacked, self._resets = self.view.stack.push(self._observation), self.envs.resets
-
-
-def _rows_of(column: Any, rows: np.ndarray) -> Any:
-    if isinstance(column, dict):
-        return {key: _rows_of(array, rows) for key, array in column.items()}
-    return column[beside(column, rows)]
