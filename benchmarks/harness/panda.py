@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from harness.logs import record_episode
-from harness.robots import script
+from harness.robots import Shadowless, script
 from lightning_sac import ReplayBuffer
 from lightning_sac.envs.wrappers import render_offscreen
 
@@ -19,6 +19,7 @@ NOISE = 0.1
 def demonstrate(episodes: int, seed: int, cameras: bool) -> ReplayBuffer:
     render_offscreen()
     env, rng = gym.make(ENV, image_obs=cameras, **OPTIONS), np.random.default_rng(seed)
+    env = Shadowless(env) if cameras else env
     buffer, space = ReplayBuffer(100 * episodes), env.action_space
 
     def act(_: Any) -> np.ndarray:

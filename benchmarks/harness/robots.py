@@ -75,3 +75,17 @@ class Helped(gym.Wrapper):
             action = script(self.unwrapped).clip(self.action_space.low, self.action_space.high)
         *result, info = self.env.step(action)
         return *result, info | {"is_intervention": helps, "teleop_action": action}
+
+
+class Shadowless(gym.Wrapper):
+    """The Panda's cameras without shadows and multisampling, which take nine tenths of OSMesa's time."""
+
+    def __init__(self, env: gym.Env) -> None:
+        import mujoco
+
+        super().__init__(env)
+        robot = env.unwrapped
+        robot._viewer.close()
+        robot.model.vis.quality.offsamples = 0
+        robot._viewer = mujoco.Renderer(robot.model, robot._viewer.height, robot._viewer.width)
+        robot._viewer.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
