@@ -24,6 +24,7 @@ from harness.learners import config
 from harness.logs import train_good_policy
 from harness.panda import ENV, OPTIONS, demonstrate
 from harness.records import every_row
+from harness.robots import Shadowless
 
 from lightning_sac import SAC, ReplayDataModule
 from lightning_sac.core.options import merge
@@ -68,10 +69,8 @@ def clone_pusht(logs: str, seed: int, split: str, minutes: float) -> dict[str, A
 def improve_pusht(logs: str, seed: int, split: str, steps: int, options: str) -> dict[str, Any]:
     lightning.seed_everything(seed)
     model, start = SAC(**yaml.safe_load(options)), time.process_time()
-    data, path = (
-        ReplayDataModule(logs, task.make, max_env_steps=steps),
-        Path(logs).with_name(f"pusht-{seed}.ckpt"),
-    )
+    data = ReplayDataModule(logs, task.make, max_env_steps=steps)
+    path = Path(logs).with_name(f"pusht-{seed}.ckpt")
     lightning.Trainer(max_epochs=-1, **QUIET).fit(model, datamodule=data, ckpt_path=path)
     figures = {"env_steps": steps, "seconds": round(time.process_time() - start)}
     return figures | task.best_reward(model.to_policy(), 100, split)
@@ -102,7 +101,8 @@ def residual(
     """
     for seed, base in product(seeds, bases):
         for base_seed in [""] if base in TORQUES else base_seeds:
-            (own := folder / str(base_seed)).mkdir(parents=True, exist_ok=True)
+            own = folder / str(base_seed)
+            own.mkdir(parents=True, exist_ok=True)
             if base not in TORQUES and not (own / f"{base}.ckpt").exists():
                 bench.call(train_good_policy, {"env": base, "seed": base_seed, "folder": own})
             labels = {"base": base, "base_seed": base_seed, "options": options, "seed": seed}
@@ -139,6 +139,7 @@ def pick_cube(cameras: bool, updates: int, episodes: int, seed: int) -> dict[str
     logs, start = demonstrate(30, seed, cameras), time.time()
     given = config("gym_hil") if cameras else {"model": {}, "data": {}}
     own = {"kwargs": OPTIONS | {"image_obs": cameras}, "eval_copies": 1}
+    own["wrappers"] = [Shadowless] if cameras else []
     options = merge(given["data"], {"env": None, "eval_env": ENV, "eval_episodes": episodes, "gym": own})
     model, data = SAC(**given["model"]), ReplayDataModule(logs, **options)
     lightning.Trainer(max_steps=updates, **QUIET).fit(model, datamodule=data)

@@ -69,7 +69,8 @@ def files(bench: Bench, counts: Sequence[int] = (250, 500, 1000), rows: int = 20
 
 def time_files(count: int, rows: int) -> dict[str, float]:
     write_rows("log.csv", rows)
-    (folder := Path("fleet")).mkdir()
+    folder = Path("fleet")
+    folder.mkdir()
     for number in range(count):
         (folder / f"robot{number}.csv").hardlink_to("log.csv")
     ReplayBuffer.load("log.csv")

@@ -32,7 +32,7 @@ from harness.fitting import QUIET, VALIDATING, score
 from harness.learners import config
 from harness.panda import ENV, OPTIONS, demonstrate
 from harness.records import every_row
-from harness.robots import Filmed, Helped
+from harness.robots import Filmed, Helped, Shadowless
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_sac import SAC, ReplayDataModule
@@ -44,6 +44,16 @@ from lightning_sac.realtime.settings import TOKEN_VARIABLE
 SEEDS = (101, 102, 103)
 COMMAND = [sys.executable, "-m", "lightning_sac"]
 NEW_NETWORK = 0x40000000
+FOR_CAMERAS = {
+    "model": {
+        "critic": {"lr": 1e-3},
+        "camera": {"shift": 2},
+        "encoder": {"channels": 16},
+        "updates_per_step": 1,
+    },
+    "data": {"batch_size": 64},
+}
+"""What one core can train at 10 Hz."""
 
 
 def beat(bench: Bench, seconds: int = 100) -> None:
@@ -91,7 +101,8 @@ def faults(bench: Bench, trials: int = 30, seed: int = 101) -> None:
 
 def survive(trials: int, seed: int) -> dict[str, int]:
     rng, port = random.Random(seed), networks.free_port()
-    (cable := networks.Cable(port)).start()
+    cable = networks.Cable(port)
+    cable.start()
     learner = [
         *COMMAND,
         "fit",
@@ -122,7 +133,9 @@ def survive(trials: int, seed: int) -> dict[str, int]:
                 time.sleep(rng.uniform(0.1, 3))
                 cable.cut = False
                 continue
-            (killed := running[name := "learner" if kind == "learner" else rng.choice("ab")]).kill()
+            name = "learner" if kind == "learner" else rng.choice("ab")
+            killed = running[name]
+            killed.kill()
             killed.wait()
             if kind == "actor":
                 spooled[killed.pid] = _steps_spooled(name, killed.pid)
@@ -202,7 +215,8 @@ class Snapshots(lightning.Callback):
 
     def models(self) -> Any:
         for figures, weights in self.kept:
-            (model := SAC()).load_state_dict(weights)
+            model = SAC()
+            model.load_state_dict(weights)
             yield figures, model
 
 
@@ -273,12 +287,13 @@ def pick_cube(
     cameras: bool, rate: float, options: str, seed: int, steps: int, every: int, episodes: int
 ) -> list[Any]:
     lightning.seed_everything(seed)  # The task places the cube with NumPy's global generator.
-    task = {"gym": {"kwargs": OPTIONS | {"image_obs": cameras}, "eval_copies": 1}, "discrete_actions": [3]}
-    task |= {"image_size": 64} if cameras else {}
-    given = merge(config("robot"), yaml.safe_load(options))
-    data = merge(
-        given["data"], merge(task, {"gym": {"wrappers": [Helped]}, "realtime": {"rate": rate or None}})
-    )
+    os.environ["LP_NUM_THREADS"] = "0"  # OSMesa would take the learner's core too.
+    wrappers = [Shadowless] if cameras else []
+    gym = {"kwargs": OPTIONS | {"image_obs": cameras}, "wrappers": wrappers, "eval_copies": 1}
+    task = {"gym": gym, "discrete_actions": [3]} | ({"image_size": 64} if cameras else {})
+    given = merge(merge(config("robot"), FOR_CAMERAS if cameras else {}), yaml.safe_load(options))
+    training = {"gym": gym | {"wrappers": [*wrappers, Helped]}, "realtime": {"rate": rate or None}}
+    data = merge(given["data"], task | training)
     data = ReplayDataModule(demonstrate(30, seed, cameras), ENV, max_env_steps=steps, **data)
     lightning.Trainer(callbacks=(snapshots := Snapshots(every)), **QUIET).fit(
         SAC(**given["model"]), datamodule=data

@@ -95,7 +95,8 @@ class Snapshots(lightning.Callback):
         """On the Gymnasium task of that name, whatever it was trained in."""
         rows = []
         for seconds, steps, env_steps, weights in self.kept:
-            (model := SAC()).load_state_dict(weights)
+            model = SAC()
+            model.load_state_dict(weights)
             mean = score(model, env, episodes, gym={"eval_copies": episodes})
             rows.append({"seconds": seconds, "updates": steps, "env_steps": env_steps, "return": mean})
         return rows

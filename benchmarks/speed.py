@@ -95,10 +95,8 @@ def defaults(bench: Bench, revision: str = RELEASE, rounds: int = 3, seconds: fl
         for cores, name in product(("one", "all"), ("default", revision)):
             learner = describe(name, ENV)
             place = {"all_cores": True, "threads": None} if cores == "all" else {}
-            labels, job = (
-                {"cores": cores, "round": turn, "learner": name},
-                {"learner": learner, "seconds": seconds},
-            )
+            labels = {"cores": cores, "round": turn, "learner": name}
+            job = {"learner": learner, "seconds": seconds}
             bench.run(labels, steps_a_second, job, revision=learner.get("revision"), **place)
 
 

@@ -152,11 +152,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.dataset, self.env, self.eval_env = dataset, env, env if eval_env is None else eval_env
         self.index_dir = None if index_dir is None else Path(index_dir).expanduser().resolve()
         self.clients, self.action_bounds = clients, (action_low, action_high)
-        self.batch_size, self.num_envs, self.frame_stack = (
-            batch_size or Pace().batch_size,
-            num_envs,
-            frame_stack,
-        )
+        self.batch_size = batch_size or Pace().batch_size
+        self.num_envs = num_envs
+        self.frame_stack = frame_stack
         self.image_size, self.history, self.discrete_actions = image_size, history, discrete_actions
         self.goals = as_group(GoalSettings, goals, "goals")
         self.random_steps, self.max_env_steps = random_steps, max_env_steps

@@ -107,10 +107,8 @@ class _Watch(lightning.Callback):
         elif trainer.global_step > COMPARED_UPDATES and trainer.global_step % 20 == 0:
             pl_module.agent.halted.item()  # This waits for the device.
             elapsed = time.perf_counter() - self._start
-            self.rate, trainer.should_stop = (
-                (trainer.global_step - COMPARED_UPDATES) / elapsed,
-                elapsed > self.seconds,
-            )
+            self.rate = (trainer.global_step - COMPARED_UPDATES) / elapsed
+            trainer.should_stop = elapsed > self.seconds
 
     def on_train_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         if self.folder is not None:

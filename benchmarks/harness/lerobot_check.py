@@ -47,10 +47,8 @@ def example(fps: float, action_size: int, height: int) -> EpisodeTable:
         "observation.stage": rng.integers(0, 9, (33, 1)),
         CAMERA: moving_pictures(33, height, 64),
     }
-    actions, rewards = (
-        rng.normal(size=(30, action_size)).astype(np.float32),
-        rng.normal(size=30).astype(np.float32),
-    )
+    actions = rng.normal(size=(30, action_size)).astype(np.float32)
+    rewards = rng.normal(size=30).astype(np.float32)
     successor = np.where(rows % 10 == 9, 30 + rows // 10, rows + 1)
     recording = EpisodeTable(
         observations, actions, rewards, rows == 9, rows == 19, successor, rows // 10, rows

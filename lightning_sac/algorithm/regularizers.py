@@ -73,11 +73,9 @@ def _fit_behavior(update: Update, behavior: nn.Module) -> tuple[Tensor, Tensor]:
         return losses.behavior_loss(mean, log_std, update.action), losses.narrowness(log_std)
     for allowed in allowed_in(update.observation):
         mean = head.masked(mean, allowed)
-    (values, choices), (own_mean, logits), own_log_std = (
-        head.split(update.action),
-        head.split(mean),
-        head.split(log_std)[0],
-    )
+    values, choices = head.split(update.action)
+    own_mean, logits = head.split(mean)
+    own_log_std = head.split(log_std)[0]
     loss = losses.choice_loss(logits, choices)
     if head.continuous is not None:
         loss = loss + losses.behavior_loss(own_mean, own_log_std, values)

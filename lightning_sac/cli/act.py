@@ -46,10 +46,8 @@ def main(argv: list[str]) -> None:
     host, port = split_address(options.learner)
     authority = options.tls and options.tls.read_bytes()
     require(authority != b"", f"{options.tls} is empty.")
-    address, folder = (
-        Address(host, port, token_for(host), authority),
-        options.folder or Path("realtime", options.name),
-    )
+    address = Address(host, port, token_for(host), authority)
+    folder = options.folder or Path("realtime", options.name)
     gym = as_group(GymSettings, untyped(read_options(options.gym, "--gym")), "--gym")
     named = {name: getattr(options, name) for name in ("rate", "name", "patience", "seed", "trust")}
     # A closed terminal must not leave the robot open. Under nohup, that signal stays ignored.

@@ -125,7 +125,8 @@ def run(check: Check, deadline: float, limit: float) -> Any:
         return None
     context = multiprocessing.get_context("spawn")
     reader, writer = context.Pipe(duplex=False)
-    (process := context.Process(target=_work, args=(check, writer))).start()
+    process = context.Process(target=_work, args=(check, writer))
+    process.start()
     writer.close()
     try:
         left = deadline - time.monotonic()

@@ -79,10 +79,8 @@ class Tier:
         """`add` for one step of each of `envs`."""
         if len(own := reward[included]):
             ends = terminated[included]
-            self.lowest, self.highest = (
-                min(self.lowest, float(own.min())),
-                max(self.highest, float(own.max())),
-            )
+            self.lowest = min(self.lowest, float(own.min()))
+            self.highest = max(self.highest, float(own.max()))
             self.nonzero += int(np.count_nonzero(own))
             self.endings += int(np.count_nonzero(ends))
             self.successes += int(np.count_nonzero(own[ends] > 0))

@@ -93,16 +93,22 @@ class Collector:
             ring.capacity >= envs.count, f"The buffer's capacity must be at least num_envs ({envs.count})."
         )
         self.envs, self.spec, self.ring, self.rng, self.discount = envs, spec, ring, rng, discount
-        self._clip, self._random = ActionClip(spec), RandomActions(spec, rng)
-        self.view, self._player = ObservationAdapter(envs, spec), ChunkPlayer(spec.action_shape)
-        envs.watch_resolution(list(self.view.names.values()), np.result_type(ring.layout.reward, np.float32))
         self.interventions: Interventions | None = None
         self.rewards = RewardTracker([0.0] * envs.count)
         self.finished: deque[tuple[float, int]] = deque(maxlen=10_000)
-        self.next_episode = first_episode + envs.count
-        self._episode = np.arange(first_episode, self.next_episode)
+        self.next_episode = first_episode
+        self._start()
+
+    def _start(self) -> None:
+        """Reset the environments, and say in the ring what its steps are."""
+        envs, spec, ring = self.envs, self.spec, self.ring
+        self._clip, self._random = ActionClip(spec), RandomActions(spec, self.rng)
+        self.view, self._player = ObservationAdapter(envs, spec), ChunkPlayer(spec.action_shape)
+        envs.watch_resolution(list(self.view.names.values()), np.result_type(ring.layout.reward, np.float32))
+        self._episode = self.next_episode + np.arange(envs.count)
+        self.next_episode += envs.count
         self._totals = [(0.0, 0)] * envs.count
-        self._observation = self.view.renamed(envs.reset(int(rng.integers(2**31))))
+        self._observation = self.view.renamed(envs.reset(int(self.rng.integers(2**31))))
         self._stacked = self.view.stack.push(self._observation)
         fps = envs.env.metadata.get("render_fps")
         ring.metadata = metadata_of(spec, fps, getattr(envs.original.spec, "id", None))

@@ -30,6 +30,3 @@ class Interventions:
 
     def end_runs(self, going_on: list[int]) -> None:
         self._runs = {env: run for env, run in self._runs.items() if env in going_on}
-
-    def end_run(self, env: int) -> None:
-        self._runs.pop(env, None)

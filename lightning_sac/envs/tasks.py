@@ -93,11 +93,9 @@ class Workbench(gym.Env[dict[str, Any], dict[str, Any]]):
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         super().reset(seed=seed)
         rng = self.np_random
-        self.fastener, self.hardness, self.height = (
-            int(rng.integers(3)),
-            rng.uniform(1, 2),
-            rng.uniform(0.2, 0.8),
-        )
+        self.fastener = int(rng.integers(3))
+        self.hardness = rng.uniform(1, 2)
+        self.height = rng.uniform(0.2, 0.8)
         return self._observe(), {}
 
     def step(self, action: dict[str, Any]) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:

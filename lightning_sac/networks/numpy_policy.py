@@ -32,11 +32,9 @@ class NumpyPolicy:
     """The deterministic `PolicyNetwork.act`, with each batch norm folded into the linear layer beside it."""
 
     def __init__(self, network: PolicyNetwork) -> None:
-        features, mlp, scaler = (
-            network.normalizer.features,
-            cast(MLP, network.actor.mlp),
-            network.action_scaler,
-        )
+        features = network.normalizer.features
+        mlp = cast(MLP, network.actor.mlp)
+        scaler = network.action_scaler
         self._own_keys, self._dtype = network.own_keys, scaler.low.numpy().dtype
         self._sizes = {key: feature.size for key, feature in features.items()}
         parts: Any = network.normalizer.parts

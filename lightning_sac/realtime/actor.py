@@ -68,14 +68,11 @@ def act(
         with ExitStack() as robot:  # It closes before the last pieces are sent.
             robot.callback((envs := Environments(env, 1, gym, training=False)).close)
             require(envs.is_single, "An actor steps one environment, and this is a vector environment.")
-            hello, spool, trust = (
-                Hello.of(name, rate, envs, gym.action_repeat),
-                Spool(folder),
-                loading.pop("trust", False),
-            )
-            (
-                link := Link(find, hello, spool, lambda model: load_network(model, trust, **loading).eval())
-            ).start()
+            hello = Hello.of(name, rate, envs, gym.action_repeat)
+            spool = Spool(folder)
+            trust = loading.pop("trust", False)
+            link = Link(find, hello, spool, lambda model: load_network(model, trust, **loading).eval())
+            link.start()
             stack.callback(link.close, FAREWELL_SECONDS)
             recorder = stack.enter_context(recording(spool, link))
             Actor(envs, link, recorder, rate, patience, np.random.default_rng(seed)).run()
@@ -120,7 +117,8 @@ def recording(spool: Spool, link: Link) -> Iterator[Recorder]:
         except Exception as error:
             link.failure = TrainingError(f"The actor stops, as it cannot write to {spool.folder}: {error}")
 
-    (writer := threading.Thread(target=write, daemon=True)).start()
+    writer = threading.Thread(target=write, daemon=True)
+    writer.start()
     try:
         yield recorder
     finally:
@@ -184,10 +182,8 @@ class Actor:
         self.spec = spec = DataSpec.from_plain(setup.spec)
         self.envs.ask_for(setup.extras)
         self.layout, self.clip = layout_of(self.envs, spec, double=False), ActionClip(spec)
-        self._random, self._noise = (
-            RandomActions(spec, self.rng),
-            HeldNoise(1, spec.action_size, setup.noise_hold, self.rng),
-        )
+        self._random = RandomActions(spec, self.rng)
+        self._noise = HeldNoise(1, spec.action_size, setup.noise_hold, self.rng)
         gc.collect()
         gc.freeze()  # A full collection among torch's objects takes longer than a step.
 
@@ -211,9 +207,8 @@ class Actor:
         if self._goes_on():
             self.link.scores = Scores(self._evaluated[0], wanted.number, episodes)
             self.link.wake()
-        self._seed = int(
-            self.rng.integers(2**31)
-        )  # Or training would repeat the starts that follow those seeds.
+        # Without a new seed, training would repeat the starts that follow the evaluation's seeds.
+        self._seed = int(self.rng.integers(2**31))
 
     def _play(self, seed: int | None, evaluating: bool) -> tuple[float, float, float, float]:
         """One episode. Returns its return, its length, its success, and its success at any step."""

@@ -5,15 +5,12 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from lightning_sac.core.observations import Arrays
-from lightning_sac.core.spec import DataSpec
 from lightning_sac.core.stacks import ObservationStack
-from lightning_sac.data.replay.ring import RingBuffer
-from lightning_sac.data.returns import RewardTracker
 from lightning_sac.envs.collector import Collector, layout_of, metadata_of
 from lightning_sac.envs.rollout import Act
 from lightning_sac.realtime.pieces import EXTRA, OBSERVATION, check_piece, part_of
@@ -62,32 +59,20 @@ class RealtimeCollector(Collector):
         stored: For each stream, the number of the next piece for the ring.
     """
 
-    def __init__(
-        self,
-        envs: Any,
-        spec: DataSpec,
-        ring: RingBuffer,
-        rng: np.random.Generator,
-        discount: float = 1.0,
-        first_episode: int = 0,
-    ) -> None:
-        self.robots: Robots = envs
-        self.envs, self.spec, self.ring, self.discount = envs, spec, ring, discount
-        self.interventions, self.rewards, self.finished = None, RewardTracker([0.0]), deque(maxlen=10_000)
-        self.next_episode, self.resting, self._begun = first_episode, False, False
+    def _start(self) -> None:
+        self.robots = cast(Robots, self.envs)
+        self.resting, self._begun = False, False
         self.stored: dict[str, int] = {}
         self.clients: dict[str, Client] = {}
         self._open: dict[str, OpenEpisode] = {}
-        ring.metadata = metadata_of(spec, self.robots.rate, None)
+        self.ring.metadata = metadata_of(self.spec, self.robots.rate, None)
 
     def begin(self, stored: dict[str, int], saved: dict[str, int]) -> None:
         """Take the pieces from `stored` on. Those before `saved` are in a checkpoint."""
         server, layout = self.robots.server, layout_of(self.envs, self.spec, double=False)
         held = {name: tuple(column.shape[1:]) for name, column in self.ring.storage.extras.items()}
-        extras, bounds = (
-            dict.fromkeys(self.robots.extras) | held,
-            (self.spec.action_low, self.spec.action_high),
-        )
+        extras = dict.fromkeys(self.robots.extras) | held
+        bounds = (self.spec.action_low, self.spec.action_high)
         with server.changed:
             self.stored, server.received, server.saved = dict(stored), dict(stored), dict(saved)
             server.check = partial(check_piece, layout=layout, extras=extras, bounds=bounds)
@@ -169,4 +154,4 @@ class RealtimeCollector(Collector):
             outcome = copy.deepcopy(episode.stack).push(after)
             self.interventions.add(episode.number, stacked, action, reward, outcome, *ends, extras)
         if not piece["overridden"][row] or ends[0].item() or ends[1].item():
-            self.interventions.end_run(episode.number)
+            self.interventions.end_runs([own.number for own in self._open.values() if own is not episode])

@@ -71,12 +71,10 @@ class Robots:
             raise
         first = self.server.first
         assert first is not None
-        self.spaces, self.features, self.time_limit, self.rate = (
-            first.spaces,
-            first.features,
-            first.time_limit,
-            first.rate,
-        )
+        self.spaces = first.spaces
+        self.features = first.features
+        self.time_limit = first.time_limit
+        self.rate = first.rate
         self.dtypes = {key: np.dtype(name) for key, name in first.dtypes.items()}
 
     def serve(self, learner: Any, spec: DataSpec) -> None:

@@ -85,7 +85,8 @@ class Spool:
         """Keep a piece that cannot be delivered, out of the way of the others."""
         with self._lock:
             self._numbers[stream].remove(number)
-        (aside := self.folder / REFUSED).mkdir(exist_ok=True)
+        aside = self.folder / REFUSED
+        aside.mkdir(exist_ok=True)
         if (path := self._path(stream, number)).exists():
             path.replace(aside / path.name)
         log.warning(f"{path.name} was not delivered, and is kept in {aside}. {reason}")

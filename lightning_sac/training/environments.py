@@ -52,10 +52,8 @@ class StageEnvironments:
 
     def open(self, data: Any, stage: str) -> Spaces | None:
         self.close()
-        trainer, collector = (
-            data.trainer,
-            resolve_class(describe_part(data.collector)["class_path"], Collector),
-        )
+        trainer = data.trainer
+        collector = resolve_class(describe_part(data.collector)["class_path"], Collector)
         batched = collector is Collector or issubclass(collector, BatchedCollector)
         arrays = overrides(getattr(trainer, "lightning_module", None), "explore")
         make = partial(

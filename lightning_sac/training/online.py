@@ -205,11 +205,9 @@ class OnlineData:
 
     def _restore_counters(self, saved: list[dict[str, Any]]) -> tuple[int, RewardTracker]:
         own = saved[self.ranks.rank % len(saved)]
-        self.scheduled, self.collected, first_episode = (
-            own["scheduled"],
-            own["collected"],
-            own["next_episode"],
-        )
+        self.scheduled = own["scheduled"]
+        self.collected = own["collected"]
+        first_episode = own["next_episode"]
         if len(saved) == 1 and self.collected < self.scheduled - 1e-6:  # It stopped in its warm-up.
             self.scheduled = max(self.warm_up_steps, self.collected)
         if len(saved) != self.ranks.count:

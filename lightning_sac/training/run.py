@@ -128,10 +128,8 @@ class TrainingRun(Callback):
         compat.agree_on_timed_validation(trainer)
         shorten_loop(trainer)
         self._count, self._first_step = compat.take_over_global_step(trainer), trainer.global_step
-        self._updates, self._wait_interval = (
-            compat.global_step_reader(trainer),
-            updates_between_waits(trainer),
-        )
+        self._updates = compat.global_step_reader(trainer)
+        self._wait_interval = updates_between_waits(trainer)
         ranks = DistributedContext() if federated else model.ranks
         for module in model.modules():
             if isinstance(module, EnsembleBatchNorm):

@@ -57,10 +57,8 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
             warnings.warn(
                 f"{data} has no metadata.json, so its action bounds are unknown. {INCOMPLETE}", stacklevel=2
             )
-    version, storage = (
-        entry(record, "minari_version", str, where, None),
-        keyword(record, "data_format", where, "hdf5"),
-    )
+    version = entry(record, "minari_version", str, where, None)
+    storage = keyword(record, "data_format", where, "hdf5")
     if version is not None and not any(re.search(rf"(?<![\d.]){known}(?!\d)", version) for known in VERSIONS):
         raise UsageError(
             f"{where} has the Minari version {version[:20]}, and {listing(VERSIONS)} can be read. Download a "
@@ -85,10 +83,8 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
 
     joined = join(episodes, STANDARD, data)
     at_step, after_step = joined.at_step, joined.after_step
-    observations, next_observations = (
-        hdf5.take_group(at_step, "observations"),
-        hdf5.take_group(after_step, "observations"),
-    )
+    observations = hdf5.take_group(at_step, "observations")
+    next_observations = hdf5.take_group(after_step, "observations")
     actions = describe_actions(_embedded(record, "action_space", where), where)
     if parts := actions.get("action_parts"):
         at_step["actions"] = joined_actions(at_step, parts, where)

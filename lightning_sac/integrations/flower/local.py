@@ -117,7 +117,8 @@ class LocalFederation(ExitStack):
 
     def start_site(self, name: str, data: dict[str, Any]) -> None:
         """`data` are its own arguments of the data module."""
-        (path := self._home(f"site-{name}") / "data.yaml").write_text(json.dumps(data), encoding="utf-8")
+        path = self._home(f"site-{name}") / "data.yaml"
+        path.write_text(json.dumps(data), encoding="utf-8")
         node = {"name": name, "data": str(path)}
         # As a file, since Flower's inline form cannot hold every path.
         config = path.with_name("node.toml")
@@ -172,7 +173,8 @@ class LocalFederation(ExitStack):
                 raise TrainingError(f"A SuperNode ended before the first round. See {self.log_of(name)}.")
 
     def _home(self, name: str) -> Path:
-        (home := self.folder / ".flower" / name).mkdir(parents=True, exist_ok=True)
+        home = self.folder / ".flower" / name
+        home.mkdir(parents=True, exist_ok=True)
         return home
 
     def _start(self, name: str, *command: str) -> None:

@@ -45,12 +45,10 @@ class GaussianHead(ActionHead):
     ) -> None:
         super().__init__()
         self.size = actions if std else 2 * actions
-        self.squash, self.log_std_bounds, self.soft_bounds, self.std = (
-            squash,
-            log_std_bounds,
-            soft_bounds,
-            std,
-        )
+        self.squash = squash
+        self.log_std_bounds = log_std_bounds
+        self.soft_bounds = soft_bounds
+        self.std = std
 
     def sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         return self.draw(*self.gaussian(output), noise)

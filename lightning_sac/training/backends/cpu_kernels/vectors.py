@@ -24,11 +24,9 @@ TILE_COLUMNS = 2 * LANES
 WORD = 4
 
 I32, I64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
-FLOATS, INTEGERS, HALVES = (
-    ir.VectorType(FLOAT, LANES),
-    ir.VectorType(I32, LANES),
-    ir.VectorType(ir.IntType(16), 2 * LANES),
-)
+FLOATS = ir.VectorType(FLOAT, LANES)
+INTEGERS = ir.VectorType(I32, LANES)
+HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
 def instruction(emit: Callable[..., None]) -> Any:
