@@ -28,6 +28,8 @@ EnvSource = str | Callable[..., Any]
 
 ROBOTICS = ("Fetch", "Hand", "Adroit", "FrankaKitchen", "PointMaze", "AntMaze")
 """The beginnings of the ids that importing gymnasium_robotics registers."""
+NO_OPENGL = "OpenGL platform library has not been loaded"
+"""MuJoCo's error, which does not say what to do."""
 
 
 def make_vector(
@@ -63,7 +65,16 @@ def make_one(source: EnvSource, settings: GymSettings) -> Any:
     settings = rendering(source, settings) if settings.pixels else settings
     if settings.kwargs.get("render_mode") == "rgb_array":
         render_offscreen()
-    with closed_on_failure(env := _bare(source, settings)):
+    try:
+        env = _bare(source, settings)
+    except Exception as error:
+        if NO_OPENGL not in str(error):
+            raise
+        raise UsageError(
+            "The environment renders with MuJoCo, which found no display. Set the variable MUJOCO_GL to egl "
+            "with an NVIDIA GPU, or else to osmesa (apt-get install libosmesa6)."
+        ) from error
+    with closed_on_failure(env):
         return _dressed(env, settings)
 
 

@@ -83,6 +83,18 @@ def test_mujoco_is_filmed_without_a_display():
     assert np.asarray(Image.open(path).convert("L")).std() > 5
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
+def test_an_environment_with_a_renderer_of_its_own_is_told_how_to_go_without_a_display():
+    env = {name: value for name, value in os.environ.items() if "DISPLAY" not in name and "_GL" not in name}
+    program = """
+import mujoco
+from lightning_sac.envs.make import GymSettings, make_one
+make_one(lambda: mujoco.Renderer(mujoco.MjModel.from_xml_string("<mujoco/>")), GymSettings())
+"""
+    run = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=60)
+    assert "UsageError: The environment renders with MuJoCo, which found no display" in run.stderr
+
+
 @pytest.mark.parametrize("root", ["runs", "memory://films"])
 def test_two_runs_in_one_place_keep_their_own_videos(root):
     for _ in range(2):
