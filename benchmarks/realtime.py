@@ -4,6 +4,7 @@ python benchmarks/realtime.py beat
 python benchmarks/realtime.py faults
 python benchmarks/realtime.py pendulum
 python benchmarks/realtime.py panda
+python benchmarks/realtime.py classifier
 
 To tune, use seeds below 100 and another `--output`.
 """
@@ -32,12 +33,13 @@ from harness.fitting import QUIET, VALIDATING, score
 from harness.learners import config
 from harness.panda import ENV, OPTIONS, demonstrate
 from harness.records import every_row
-from harness.robots import Filmed, Helped, Shadowless
+from harness.robots import Filmed, Helped, Shadowless, Unmeasured
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_sac import SAC, ReplayDataModule
 from lightning_sac.callbacks import Checkpoints
 from lightning_sac.core.options import merge
+from lightning_sac.envs import SuccessClassifier, SuccessReward
 from lightning_sac.realtime.pieces import from_arrow
 from lightning_sac.realtime.settings import TOKEN_VARIABLE
 
@@ -283,8 +285,28 @@ def panda(
         bench.run(labels, pick_cube, job, all_cores=cameras)
 
 
+def classifier(
+    bench: Bench, steps: int = 6000, every: int = 3000, episodes: int = 50, seeds: Sequence[int] = SEEDS
+) -> None:
+    """`panda --cameras` for a robot that cannot measure success, so a classifier gives the rewards.
+
+    That learns from the demonstrations and 10 scripted failures. The scores are the task's own.
+    """
+    for seed in seeds:
+        job = {"cameras": True, "rate": 10, "options": "{}", "seed": seed, "measured": False}
+        job |= {"steps": steps, "every": every, "episodes": episodes}
+        bench.run({"seed": seed}, pick_cube, job, all_cores=True)
+
+
 def pick_cube(
-    cameras: bool, rate: float, options: str, seed: int, steps: int, every: int, episodes: int
+    cameras: bool,
+    rate: float,
+    options: str,
+    seed: int,
+    steps: int,
+    every: int,
+    episodes: int,
+    measured: bool = True,
 ) -> list[Any]:
     lightning.seed_everything(seed)  # The task places the cube with NumPy's global generator.
     os.environ["LP_NUM_THREADS"] = "0"  # OSMesa would take the learner's core too.
@@ -292,9 +314,19 @@ def pick_cube(
     gym = {"kwargs": OPTIONS | {"image_obs": cameras}, "wrappers": wrappers, "eval_copies": 1}
     task = {"gym": gym, "discrete_actions": [3]} | ({"image_size": 64} if cameras else {})
     given = merge(merge(config("robot"), FOR_CAMERAS if cameras else {}), yaml.safe_load(options))
-    training = {"gym": gym | {"wrappers": [*wrappers, Helped]}, "realtime": {"rate": rate or None}}
-    data = merge(given["data"], task | training)
-    data = ReplayDataModule(demonstrate(30, seed, cameras), ENV, max_env_steps=steps, **data)
+    logs = demonstrate(30, seed, cameras, failures=0 if measured else 10)
+    robot, held_out = [*wrappers, Helped], {}
+    if not measured:
+        logs.save("demos")
+        judge = SuccessClassifier.fit("demos", seed=seed, image_size=64)
+        judge.save("success.safetensors")
+        robot += [
+            Unmeasured,
+            {"class_path": SuccessReward, "init_args": {"classifier": "success.safetensors"}},
+        ]
+        held_out = {name: round(judge.scores.get(name, 0), 2) for name in ("precision", "recall")}
+    training = {"gym": gym | {"wrappers": robot}, "realtime": {"rate": rate or None}}
+    data = ReplayDataModule(logs, ENV, max_env_steps=steps, **merge(given["data"], task | training))
     lightning.Trainer(callbacks=(snapshots := Snapshots(every)), **QUIET).fit(
         SAC(**given["model"]), datamodule=data
     )
@@ -302,9 +334,11 @@ def pick_cube(
     for figures, model in snapshots.models():
         alone = ReplayDataModule(eval_env=ENV, eval_episodes=episodes, **task)
         (scores,) = lightning.Trainer(**QUIET).test(model, datamodule=alone, verbose=False)
-        rows.append(figures | {"success": round(scores["test/success_rate"], 2), "helped_steps": helped})
+        rows.append(
+            figures | {"success": round(scores["test/success_rate"], 2), "helped_steps": helped} | held_out
+        )
     return rows
 
 
 if __name__ == "__main__":
-    main(__doc__, dict.fromkeys([beat, faults, pendulum, panda], every_row), resumes=True)
+    main(__doc__, dict.fromkeys([beat, faults, pendulum, panda, classifier], every_row), resumes=True)

@@ -51,10 +51,14 @@ class Counting(gym.Env):
         return self.reset()[0], float(action[0]), self.steps % 23 == 0, False, {}
 
 
-def script(robot: Any) -> np.ndarray:
-    """Go above the cube, go down, close the gripper and lift. A gripper command of 1 keeps it as it is."""
-    cube, hand = (robot._data.sensor(name).data for name in ("block_pos", "2f85/pinch_pos"))
-    closed = robot._data.joint("right_driver_joint").qpos[0] > 0.3
+def is_closed(robot: Any) -> bool:
+    return robot._data.joint("right_driver_joint").qpos[0] > 0.3
+
+
+def script(robot: Any, error: np.ndarray | float = 0.0) -> np.ndarray:
+    """Go above the cube, go down, close the gripper and lift. It aims `error` metres beside the cube."""
+    cube, hand = robot._data.sensor("block_pos").data + error, robot._data.sensor("2f85/pinch_pos").data
+    closed = is_closed(robot)
     grips = closed or np.linalg.norm(cube - hand) < 0.015
     height = 0.05 if closed else min(3 * np.linalg.norm((cube - hand)[:2]), 0.1)
     return np.append(0.3 * (cube + np.array([0, 0, height]) - hand) / STEP, 2 if grips else 0)
@@ -89,3 +93,12 @@ class Shadowless(gym.Wrapper):
         robot.model.vis.quality.offsamples = 0
         robot._viewer = mujoco.Renderer(robot.model, robot._viewer.height, robot._viewer.width)
         robot._viewer.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
+
+
+class Unmeasured(gym.Wrapper):
+    """A Panda that cannot tell success. It gives no reward, and goes on once the cube is lifted."""
+
+    def step(self, action: np.ndarray) -> Any:
+        observation, _, terminated, truncated, info = self.env.step(action)
+        lifted = info.pop("succeed")
+        return observation, 0.0, terminated and not lifted, truncated, info
