@@ -32,6 +32,8 @@ from lightning_sac.utils.tensors import to_tensor
 FORMAT, VERSION = "lightning_sac.success", 1
 CHANNELS, LATENT, WIDTH = 16, 64, 128
 HALF_BATCH, RATE, SHIFT, HELD_OUT = 32, 1e-3, 3, 5
+STATE_NOISE = 0.5
+"""In standard deviations. Beside cameras, exact joint angles would let it memorise the few successes."""
 
 
 class SuccessClassifier(nn.Module):
@@ -100,7 +102,7 @@ class SuccessClassifier(nn.Module):
 
     def forward(self, observation: Observation) -> Tensor:
         """Logits `[B]`."""
-        return self.head(self.encoder(prepared(self.encoder, self.normalizer(observation))))[:, 0]
+        return self._logits(self.normalizer(observation))
 
     @torch.no_grad()
     def probability(self, observation: Any) -> np.ndarray:
@@ -135,16 +137,27 @@ class SuccessClassifier(nn.Module):
             raise UsageError(f"{path} is no success classifier, or is damaged: {error}") from None
         return classifier.eval()
 
+    def _logits(self, normalized: Observation) -> Tensor:
+        return self.head(self.encoder(prepared(self.encoder, normalized)))[:, 0]
+
+    def _augmented(self, frames: Observation) -> Observation:
+        """Normalised, with shifted images. If there are any, the states get noise."""
+        for key in self.spec.image_keys:
+            frames[key] = shifted(frames[key], torch.randint(2 * SHIFT + 1, (2, len(frames[key]))), SHIFT)
+        normalized = self.normalizer(frames)
+        for key, feature in self.spec.observations.items():
+            if self.spec.image_keys and feature.kind == "vector":
+                normalized[key] = normalized[key] + STATE_NOISE * torch.randn_like(normalized[key])
+        return normalized
+
     def _train(self, table: EpisodeTable, batches: list[np.ndarray]) -> None:
         optimizer = torch.optim.AdamW(self.parameters(), RATE)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
         labels = (torch.arange(2 * HALF_BATCH) >= HALF_BATCH).float()
         for rows in batches:
-            frames = to_tensor(_after(table, rows))
-            for key in self.spec.image_keys:
-                frames[key] = shifted(frames[key], torch.randint(2 * SHIFT + 1, (2, len(rows))), SHIFT)
+            logits = self._logits(self._augmented(to_tensor(_after(table, rows))))
             optimizer.zero_grad()
-            F.binary_cross_entropy_with_logits(self(frames), labels).backward()
+            F.binary_cross_entropy_with_logits(logits, labels).backward()
             optimizer.step()
             schedule.step()
 

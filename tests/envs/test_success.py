@@ -62,6 +62,18 @@ def test_a_classifier_from_the_command_rewards_what_it_sees(capsys):
     assert 0 < table.terminated.sum() == table.rewards.sum()
 
 
+@pytest.mark.parametrize("cameras", [False, True])
+def test_a_narrow_range_of_a_state_is_trusted_only_without_cameras(cameras):
+    def observe(arm):
+        return {"arm": np.float32([arm])} | ({"camera": np.zeros((16, 16, 3), np.uint8)} if cameras else {})
+
+    buffer = ReplayBuffer(200)
+    for arm in [-1, -0.3, 0, 0, 0.3, 1] * 7:
+        buffer.add(observe(arm), [0.0], float(arm == 0), observe(arm), True, False)
+    classifier = SuccessClassifier.fit(buffer, updates=200 if cameras else 1000)
+    assert (classifier.probability(observe(0)) > 0.9) == (not cameras)
+
+
 def test_labels_that_cannot_teach_and_other_files_are_refused():
     with pytest.raises(UsageError, match="one kind is missing"):
         SuccessClassifier.fit(labelled())
