@@ -48,6 +48,12 @@ def slices(parts: Sequence[ActionPart]) -> list[slice]:
     return [slice(stop - part.size, stop) for part, stop in zip(parts, stops, strict=True)]
 
 
+def whole_places(parts: Sequence[ActionPart]) -> list[int]:
+    """The places in the flat action that hold whole numbers."""
+    kinds = [np.dtype(part.dtype).kind for part in parts for _ in range(part.size)]
+    return [place for place, kind in enumerate(kinds) if kind != "f"]
+
+
 def flat_dtype(parts: Sequence[ActionPart]) -> np.dtype:
     floats = [part.dtype for part in parts if np.dtype(part.dtype).kind == "f"]
     return np.result_type(np.float32, *floats) if floats else np.dtype(np.int64)

@@ -15,13 +15,15 @@ class GymSettings:
         kwargs: Arguments for `gymnasium.make`, or for your callable.
         max_episode_steps: Truncate episodes after so many steps. None keeps the environment's own limit.
         asynchronous: Run each training environment in a process of its own.
-        eval_copies: How many copies of `eval_env` play at once.
+        eval_copies: How many copies of `eval_env` play at once. With 1 it may be the training plant itself,
+            so validation waits until a training episode has ended.
         max_points: The most points in an observation from a Sequence or Graph space.
         action_repeat: Hold each action for so many steps and sum their rewards. They count as one step.
         pixels: Observe the picture from `render()` in place of the environment's own observation.
         keep_state: With `pixels`, observe both, under the keys `pixels` and `state`.
         wrappers: Applied in order, as `cls(env, **init_args)`. Each is a class, or a dict of `class_path` and
             `init_args`.
+        masks: Take an action mask from `info` or from `action_masks()` into the observation.
     """
 
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -33,6 +35,7 @@ class GymSettings:
     pixels: bool = False
     keep_state: bool = False
     wrappers: list[dict[str, Any] | str | type] = field(default_factory=list)
+    masks: bool = True
 
     def __post_init__(self) -> None:
         require(isinstance(self.wrappers, list | tuple), f"wrappers must be a list, not {self.wrappers!r}.")
