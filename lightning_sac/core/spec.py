@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lightning_sac.core.actions import ActionPart, unpack
+from lightning_sac.core.actions import ActionPart, unpack, whole_places
 from lightning_sac.core.options import as_group, suggestion, validated
 from lightning_sac.errors import require
 
@@ -179,8 +179,9 @@ class DataSpec:
         flat = np.minimum(np.maximum(actions.reshape(len(actions), -1), self.action_low), self.action_high)
         if np.dtype(self.action_dtype).kind in "iu":
             flat = flat.round()
-        elif self.discrete_actions:
-            flat[:, self.discrete_actions] = flat[:, self.discrete_actions].round()
+        elif self.discrete_actions or self.action_parts:
+            whole = self.discrete_actions + whole_places(self.action_parts)
+            flat[:, whole] = flat[:, whole].round()
         return flat.reshape(-1, *self.action_shape).astype(self.action_dtype)
 
     def as_in_space(self, actions: np.ndarray) -> Any:
@@ -206,7 +207,9 @@ class DataSpec:
         size, parts = prod(spec.action_shape), spec.action_parts
         require(
             len(spec.action_low) == len(spec.action_high) == size
-            and all(np.dtype(dtype).kind in "fiu" for dtype in (spec.action_dtype, *(p.dtype for p in parts)))
+            and all(
+                np.dtype(dtype).kind in "fiub" for dtype in (spec.action_dtype, *(p.dtype for p in parts))
+            )
             and spec.discrete_actions == sorted({*spec.discrete_actions} & {*range(size)})
             and all(0 < count <= MOST_CHOICES for count in spec.choices)
             and (not parts or sum(part.size for part in parts) == size),

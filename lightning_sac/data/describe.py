@@ -65,7 +65,8 @@ def make_spec(
         require(
             len(masks) <= len(spec.mask_keys),
             f"The environment has {', '.join(masks)} and the data set does not, so the policy would make "
-            "forbidden choices. Record the mask, and if you give read.keys, name it there.",
+            "forbidden choices. Record the mask, and if you give read.keys, name it there. If they do no "
+            "harm, gym.masks=false leaves out a mask from info or action_masks().",
         )
     ActionMask(spec)  # Raises now if a mask does not fit the actions.
     goals = spec.goal_keys is not None and GOAL_OFFSET not in features

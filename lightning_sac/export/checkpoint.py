@@ -230,7 +230,7 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
     require(
         len(data.mask_keys) <= len(model.mask_keys),
         f"The model was trained without {', '.join(data.mask_keys)}, so it would make forbidden choices. "
-        "Start a new run.",
+        "Start a new run. If they do no harm, gym.masks=false leaves out a mask from info or action_masks().",
     )
     if data.bounds_from == "environment" and model.action_repeat != data.action_repeat:
         warnings.warn(
