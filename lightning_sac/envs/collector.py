@@ -107,7 +107,7 @@ class Collector:
         envs.watch_resolution(list(self.view.names.values()), np.result_type(ring.layout.reward, np.float32))
         self._episode = self.next_episode + np.arange(envs.count)
         self.next_episode += envs.count
-        self._totals = [(0.0, 0)] * envs.count
+        self._totals, self._interrupted = [(0.0, 0)] * envs.count, False
         self._observation = self.view.renamed(envs.reset(int(self.rng.integers(2**31))))
         self._stacked = self.view.stack.push(self._observation)
         fps = envs.env.metadata.get("render_fps")
@@ -124,6 +124,8 @@ class Collector:
 
     def step(self, act: Act | None) -> int:
         """Step every environment once, at random without `act`. Returns the number of transitions stored."""
+        if self._interrupted:
+            self._start()
         chosen = self.choose_actions(self._stacked, act and partial(self._player, act))
         actions = self._clip(self.envs.own(chosen))
         step = self.envs.step(actions)
@@ -140,6 +142,14 @@ class Collector:
         self._observation = outcome if same else self.view.renamed(step.observation)
         self._stacked = self.view.stack.push(self._observation, step.first)
         return stored
+
+    def interrupt(self) -> None:
+        """Something else is about to move the plant. Open episodes end here, and the next step resets."""
+        self.ring.end_episodes()
+        self.rewards.restart(self.envs.count)
+        if self.interventions is not None:
+            self.interventions.end_runs([])
+        self._totals, self._interrupted = [(0.0, 0)] * self.envs.count, True
 
     def _store_step(self, step: EnvStep, actions: Any, outcome: Arrays) -> int:
         valid = [env for env, stepped in enumerate(step.valid.tolist()) if stepped]
