@@ -106,6 +106,11 @@ class EpisodeTable:
         return (self.successor == np.arange(1, self.num_rows + 1)) & ~last_rows(self.episode)
 
     @property
+    def shuffled(self) -> bool:
+        """Whether most rows have a next observation that is not the next row's, though they end nothing."""
+        return bool((self.usable & ~self.followed & ~self.terminated).mean() > 0.75)
+
+    @property
     def memory_mapped(self) -> bool:
         return any(isinstance(array, np.memmap) for array in self.observations.values())
 

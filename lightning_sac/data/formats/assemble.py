@@ -1,6 +1,5 @@
 """From a source and the user's options to a recording. The rules here hold for every format."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ import numpy as np
 from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, last_rows
 from lightning_sac.data.formats.checks import SKIP_REMEDY, checked_rows
 from lightning_sac.data.formats.columns import Column
+from lightning_sac.data.formats.ends import end_flags, settled
 from lightning_sac.data.formats.observations import load_observations
 from lightning_sac.data.formats.options import (
     ReadOptions,
@@ -41,7 +41,7 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
         source = _shifted(source)
     rows = _chosen_rows(source, options)
     index = rows if source.index is None else source.index[rows]
-    terminated, truncated = (flag[rows] for flag in _end_flags(source, options))
+    terminated, truncated = (flag[rows] for flag in end_flags(source, options))
     parts = [columns[name] for name in chosen.action]
     actions = (parts[0] if len(parts) == 1 else Column.side_by_side(parts)).read(rows)
     # The cheap columns are checked first, so that a mistake does not wait for the images.
@@ -60,7 +60,8 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
     )
     recording = checked_rows(recording, options.out_of_bounds)
     observations, link = load_observations(source, chosen.keys, rows, index, options, keep)
-    return replace(recording, observations=observations, successor=_successors(link, terminated))
+    recording = replace(recording, observations=observations, successor=_successors(link, terminated))
+    return settled(recording, source, rows, options)
 
 
 def _successors(link: np.ndarray, terminated: np.ndarray) -> np.ndarray:
@@ -109,49 +110,6 @@ def _chosen_rows(source: OpenDataset, options: ReadOptions) -> np.ndarray:
         cause = f"Check {option('episodes')}." if len(stored) else "Record some first."
         raise UsageError(f"{name} has no steps to read. {cause}")
     return rows
-
-
-def _end_flags(source: OpenDataset, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
-    terminated = source.terminated
-    done = terminated if source.done is None else terminated | source.done
-    if options.done == "terminated":
-        terminated = terminated | (done & ~source.truncated)
-    elif options.done == "truncated":
-        terminated = np.zeros_like(done)
-    elif options.done == "success":
-        if (success := source.success()) is None:
-            raise UsageError(
-                f"{source.metadata.source} has no success flag among {listing(source.columns)}. "
-                f"Set {option('done')} to terminated or truncated."
-            )
-        terminated = success & (done | last_rows(source.episode))
-    elif source.assumed and terminated.any():
-        warnings.warn(
-            f"{source.metadata.source} does not say whether `{source.assumed}` marks a terminal state or a "
-            f"time limit. It is read as terminal. Set {option('done')} to terminated or truncated to decide.",
-            stacklevel=2,
-        )
-    elif source.doubted:
-        _warn_of_common_length(source)
-    return terminated, source.truncated | (done & ~terminated & last_rows(source.episode))
-
-
-def _warn_of_common_length(source: OpenDataset) -> None:
-    """Terminals that pile up at the greatest length are most likely the time limit."""
-    ends = np.flatnonzero(last_rows(source.episode))
-    lengths = np.diff(ends, prepend=-1)
-    values, counts = np.unique(lengths[source.terminated[ends]], return_counts=True)
-    if not len(values) or lengths.max() == 1:  # Episodes of one step are a bandit's.
-        return
-    piled = values[-1] == lengths.max() and counts[-1] > counts[:-1].max(initial=1)
-    if piled and not source.truncated.any() and source.terminated[ends[lengths == values[-1]]].all():
-        warnings.warn(
-            f"In {source.metadata.source}, {counts[-1]:,} of {len(ends):,} episodes are marked "
-            f"`{source.doubted}` after exactly {values[-1]:,} steps, and none is longer. They are read as "
-            f"terminal. If that is a time limit, give it as {option('time_limit')}. Else set "
-            f"{option('done')} to terminated.",
-            stacklevel=2,
-        )
 
 
 def _extra(source: OpenDataset, name: str, column: Column, rows: np.ndarray) -> np.ndarray:

@@ -87,9 +87,9 @@ def require_rewards(recording: EpisodeTable) -> None:
     if recording.rewards[recording.usable].any():
         return
     if recording.rewards.any():
-        choices = (
-            "The other rewards are on last rows that have no next observation. If those rows finish the "
-            f"task, set {option('done')} to terminated."
+        raise UsageError(
+            f"In {metadata.source}, all rewards are on last rows that have no next observation, and would be "
+            f"lost. If those rows finish the task, set {option('done')} to terminated."
         )
     warnings.warn(f"In {metadata.source}, the reward of every transition is zero. {choices}", stacklevel=2)
 

@@ -31,7 +31,7 @@ def open_hdf5(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset
     if not ours:
         return source
     # Here both flags on one row mean both, as they do in Gymnasium.
-    source = replace(source, terminated=read_flag(source.columns, "terminals", str(path)), doubted=None)
+    source = replace(source, terminated=read_flag(source.columns, "terminals", str(path)))
     source = supplement.apply(source, file[supplement.GROUP], path)
     return replace(source, episode=number_episodes(last_rows(source.episode)))
 

@@ -7,17 +7,23 @@ from fnmatch import fnmatchcase
 from lightning_sac.core.spec import BARE_KEY
 from lightning_sac.data.formats.parsing import numeric_order
 
+ZERO_AT_TERMINALS = ("not_done", "not_dones", "masks", "nonterminal", "nonterminals")
+GYMNASIUM_TERMINALS = ("terminations", "terminated", "terminateds")
 # The first name of each role is D4RL's, and the one that we write.
 NAMES = {
     "observations": ("observations", "obs", "observation", "states", "state"),
-    "next_observations": ("next_observations", "next_obs", "next_observation", "next_states", "next_state"),
+    "next_observations": tuple(
+        form.format(name)
+        for form in ("next_{}", "new_{}", "{}_next")
+        for name in ("observations", "obs", "observation", "states", "state")
+    ),
     "actions": ("actions", "acts", "action", "act"),
     "rewards": ("rewards", "rews", "reward", "rew"),
-    "terminals": ("terminals", "terminations", "terminated", "terminal"),
-    "timeouts": ("timeouts", "truncations", "truncated", "timeout"),
-    "dones": ("dones", "done"),
-    "ends": ("episode_terminals",),
-    "starts": ("episode_starts",),
+    "terminals": ("terminals", *GYMNASIUM_TERMINALS, "terminal", *ZERO_AT_TERMINALS),
+    "timeouts": ("timeouts", "truncations", "truncated", "timeout", "truncateds"),
+    "dones": ("dones", "done", "dones_float"),
+    "ends": ("episode_terminals", "episode_ends", "episode_end"),
+    "starts": ("episode_starts", "episode_start"),
 }
 FLAGS = ("terminals", "timeouts", "dones", "ends", "starts")
 

@@ -77,6 +77,7 @@ def open_source(folder: Path, options: ReadOptions, stack: ExitStack) -> OpenDat
         truncated=recording.truncated,
         index=recording.index,
         task=recording.task,
+        ours=True,
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from lightning_sac.data.episodes import EpisodeTable, Metadata, last_rows
 from lightning_sac.data.formats.columns import Column, block_rows
+from lightning_sac.data.formats.names import ZERO_AT_TERMINALS
 from lightning_sac.errors import UsageError
 
 
@@ -36,8 +37,10 @@ class OpenDataset:
         terminated: Terminals, as far as the data tells.
         truncated: Ends that the data itself calls timeouts.
         done: Further ends, of which the data does not say that they are timeouts.
-        assumed: The name of the flag that `terminated` was taken from, if that was a guess.
-        doubted: That of a flag which is called terminal, in a format where it often holds timeouts too.
+        assumed: The name of the flag that `terminated` was taken from, if it has to serve for timeouts too.
+        doubted: That of a flag which is meant to leave timeouts out, in a file that anyone may have written.
+        unmarked: Whether nothing would show an episode that met a time limit.
+        ours: Whether we wrote the data, so that its flags are settled.
         next_observations: The next observation of each key, readable at the rows whose link is `STORED`.
         as_observations: Columns that are aligned differently when they are chosen as observations.
         index: Each row's number for index pickles, if it is not its position.
@@ -73,6 +76,8 @@ class OpenDataset:
     faults: dict[int, str] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
     doubted: str | None = None
+    unmarked: bool = False
+    ours: bool = False
     stored_names: dict[str, str] = field(default_factory=dict)
     bookkeeping: set[str] = field(default_factory=set)
     unaligned: list[str] = field(default_factory=list)
@@ -120,7 +125,7 @@ def read_scalars(
 
 
 def read_flag(columns: dict[str, Column], name: str, where: str) -> np.ndarray:
-    """A column of booleans or of numbers, as booleans. An absent column is all false."""
+    """A column of booleans or of numbers, as true at the ends. An absent column is all false."""
     if name not in columns:
         return np.zeros(next(iter(columns.values())).length, bool)
     values = read_scalars(columns, name, where)
@@ -128,7 +133,7 @@ def read_flag(columns: dict[str, Column], name: str, where: str) -> np.ndarray:
         raise UsageError(
             f"{where}: the flag `{name}` is NaN in row {np.isnan(values).argmax()}. Set it to 0 or 1."
         )
-    return values != 0
+    return values == 0 if name.lower() in ZERO_AT_TERMINALS else values != 0
 
 
 def differs_from_next_row(

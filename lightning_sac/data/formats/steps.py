@@ -1,14 +1,23 @@
 """From columns with one row for each step to an open data set. Their names tell their roles."""
 
-import warnings
 from collections.abc import Sequence
+from math import prod
 from pathlib import Path
 
 import numpy as np
 
 from lightning_sac.data.episodes import Metadata, last_rows
 from lightning_sac.data.formats.columns import Column
-from lightning_sac.data.formats.names import FLAGS, NAMES, match, observation_names, role_name, usual_actions
+from lightning_sac.data.formats.names import (
+    FLAGS,
+    GYMNASIUM_TERMINALS,
+    NAMES,
+    ZERO_AT_TERMINALS,
+    match,
+    observation_names,
+    role_name,
+    usual_actions,
+)
 from lightning_sac.data.formats.options import ReadOptions, as_list, option
 from lightning_sac.data.formats.parsing import listing
 from lightning_sac.data.formats.source import (
@@ -44,9 +53,11 @@ def open_steps(
     episode: np.ndarray | None = None,
     after_step: dict[str, Column] | None = None,
     observations: Sequence[str] = NAMES["observations"],
+    breaks: np.ndarray | None = None,
 ) -> OpenDataset:
-    """Without each row's `episode`, the flags split the rows.
+    """Without each row's `episode`, the flags split the rows, as do `breaks`, where the log breaks off.
 
+    If both are given, no transition crosses a break or a flag within an episode.
     `after_step` has the columns whose value after each step is known too. `observations` are the names that
     the observations may go by.
     """
@@ -55,8 +66,8 @@ def open_steps(
     rows = columns[action[0]].length
     # Arrays such as obs_mean are no observations.
     named = [name for name, own in columns.items() if own.length == rows or not _has_prefix(name)]
-    keys = observation_names(observations, named)
     next_keys = observation_names(NAMES["next_observations"], named) if observations else {}
+    keys = observation_names(observations, [name for name in named if name not in next_keys.values()])
     flags = {role: _flag_name(path, role, columns, options) for role in FLAGS}
     reward = role_name(NAMES["rewards"], columns) or NAMES["rewards"][0]
     for name in filter(
@@ -84,30 +95,27 @@ def open_steps(
     has = {role for role in FLAGS if flags[role] in columns}
     ends |= np.roll(starts, -1)
     terminated, stops = terminals if "terminals" in has else dones, terminals | timeouts | dones | ends
+    unmarked, cuts = False, np.zeros(rows, bool)
     if episode is None:
+        breaks = np.zeros(rows, bool) if breaks is None else breaks.copy()
         if options.time_limit:
-            timeouts |= _time_outs(stops, terminals, options.time_limit)
-        elif has <= {"terminals"} and known and rows:
-            ends[:-1] |= differs_from_next_row(columns | before, known, np.arange(rows - 1))
-        elif has <= {"terminals"}:
-            warnings.warn(
-                f"{path} marks no timeouts, so an episode that met a time limit runs on into the next one. "
-                f"If the environment has a limit, give it with {option('time_limit')}."
-                + (
-                    f" If a column names the episodes, give it with {option('episode')}."
-                    if format == "table"
-                    else ""
-                ),
-                stacklevel=2,
-            )
-        episode, done = number_episodes(stops | timeouts | ends), stops | ends
+            timeouts |= _time_outs(stops | breaks, terminals, options.time_limit)
+        elif has <= {"terminals", "dones"} and known and rows:
+            breaks[:-1] |= differs_from_next_row(columns | before, known, np.arange(rows - 1))
+        else:  # A table without any flag is the log of a process that is never reset.
+            unmarked = has == {"terminals"} or (not has and format != "table")
+        episode = number_episodes(stops | timeouts | ends | breaks)
+        done = stops | ends if has or not breaks.any() else last_rows(episode)
     else:
-        done = last_rows(episode)
+        done, cuts = last_rows(episode), cuts if breaks is None else breaks | stops
         if options.time_limit:
             timeouts |= _time_outs(done, terminals, options.time_limit) & done
         if not has & {"terminals", "dones"} and (success := success_columns(columns)):
             terminated = done & read_flag(columns, success[0], str(path))
+    flag = None if options.time_limit else next((flags[r] for r in ("terminals", "dones") if r in has), None)
+    declared = "timeouts" in has or options.terminated or str(flag).lower() in GYMNASIUM_TERMINALS
     link = links_at_ends(episode, Link.STORED if finals else Link.UNKNOWN)
+    link[cuts & ~last_rows(episode)] = Link.UNKNOWN
     return OpenDataset(
         Metadata(format=format, source=str(path)),
         files=[Path(path)],
@@ -121,8 +129,9 @@ def open_steps(
         terminated=terminated & ~timeouts,
         truncated=timeouts,
         done=done,
-        assumed=flags["dones"] if has & {"terminals", "timeouts", "dones"} == {"dones"} else None,
-        doubted=flags["terminals"] if "terminals" in has and not options.time_limit else None,
+        assumed=None if declared else flag,
+        doubted=flag if declared and not options.terminated else None,
+        unmarked=unmarked,
         stored_names={key: name for key, name in keys.items() if name not in before},
         bookkeeping={flags[role] for role in has},
         unaligned=unaligned,
@@ -142,7 +151,11 @@ def _flag_name(path: str | Path, role: str, columns: dict[str, Column], options:
     """One that is not among the columns if there is no such flag."""
     setting = {"terminals": "terminated", "timeouts": "truncated"}.get(role, "")
     if (wanted := getattr(options, setting, None)) is None:
-        return role_name(NAMES[role], columns) or NAMES[role][0]
+        # `masks` may also be those of actions or of images.
+        names = [
+            name for name, own in columns.items() if name not in ZERO_AT_TERMINALS or prod(own.shape) == 1
+        ]
+        return role_name(NAMES[role], names) or NAMES[role][0]
     if len(found := match(wanted, columns)) != 1:
         raise UsageError(
             f"{path} has no column `{wanted}` of numbers. Its columns are: {listing(columns)}. "

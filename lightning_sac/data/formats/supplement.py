@@ -146,6 +146,7 @@ def apply(source: OpenDataset, group: h5py.Group, where: Path) -> OpenDataset:
             link=link,
             truncated=source.truncated & ~added,
             done=None,
+            ours=True,
             stored_names={},
             task=stored["task"].read(rows) if "task" in stored else None,
         )

@@ -62,8 +62,7 @@ def test_a_timeout_is_never_a_terminal(read):
 
 def test_without_timeouts_ends_come_from_the_limit_or_from_next_observations(read):
     arrays = steps(8) | {"terminals": flags(8, 1)}
-    with pytest.warns(UserWarning, match="time_limit"):
-        assert read(arrays).episode.max() == 1
+    assert read(arrays).episode.max() == 1
     assert read(arrays, time_limit=3).truncated.nonzero()[0].tolist() == [4, 7]
     following = steps(9)["observations"][1:] + flags(8, 4)[:, None]
     assert read(arrays | {"next_observations": following}).episode.tolist() == [0, 0, 1, 1, 1, 2, 2, 2]
@@ -83,10 +82,9 @@ def test_stable_baselines(read):
     assert pairs(read(arrays, done="terminated")) == [(0, 1), (1, 2), (2, 2), (3, 4), (4, 4)]
 
 
-def test_a_done_flag_is_announced_and_can_be_declared(read):
+def test_a_done_flag_can_be_declared(read):
     arrays = steps(4) | {"dones": flags(4, 1, 3), "infos/is_success": flags(4, 3)}
-    with pytest.warns(UserWarning, match="`dones` marks a terminal state or a time limit"):
-        assert read(arrays).terminated.sum() == 2
+    assert (read(arrays).terminated.sum(), read(arrays, done="terminated").terminated.sum()) == (2, 2)
     assert read(arrays, done="truncated").truncated.tolist() == [False, True, False, True]
     found = read(arrays, done="success")
     assert (found.truncated.nonzero()[0].tolist(), found.terminated.nonzero()[0].tolist()) == ([1], [3])
@@ -117,8 +115,7 @@ class Trap:
 def test_imitation_and_its_pickled_infos(tmp_path):
     arrays = {"obs": steps(7)["observations"], "acts": np.zeros((5, 1)), "rews": np.ones(5), "indices": [2]}
     np.savez(tmp_path / "set.npz", **arrays, terminal=[True, False], infos=np.array([Trap()] * 5))
-    with pytest.warns(UserWarning, match="`terminal`"):
-        found = formats.read(tmp_path / "set.npz")
+    found = formats.read(tmp_path / "set.npz")
     assert pairs(found) == [(0, 1), (1, 2), (3, 4), (4, 5), (5, 6)]
     assert (found.terminated.nonzero()[0].tolist(), found.truncated.nonzero()[0].tolist()) == ([1], [4])
     np.savez(tmp_path / "set.npz", **arrays | {"obs": steps(5)["observations"]})

@@ -200,27 +200,6 @@ def test_more_files_than_may_be_open(tmp_path):
     np.testing.assert_array_equal(table.observations["observation"][:600, 0], np.arange(600) // 2)
 
 
-def write_terminals(path, *lengths):
-    ends = np.concatenate([at_end(range(n)) for n in lengths])
-    np.savez(
-        path, obs=np.arange(len(ends)), next_obs=np.arange(len(ends)) + 1, actions=ends * 0.5, terminals=ends
-    )
-    return path
-
-
-def test_timeouts_that_are_stored_as_terminals(tmp_path):
-    path = write_terminals(tmp_path / "logs.npz", 10, 4, 10, 10)
-    with pytest.warns(UserWarning, match="3 of 4 episodes .* exactly 10 steps.*time_limit"):
-        assert formats.read(path).terminated.sum() == 4
-    table = formats.read(path, ReadOptions(time_limit=10))
-    assert (np.flatnonzero(table.terminated).tolist(), np.flatnonzero(table.truncated).tolist()) == (
-        [13],
-        [9, 23, 33],
-    )
-    assert formats.read(path, ReadOptions(done="terminated")).terminated.sum() == 4
-    assert formats.read(write_terminals(tmp_path / "real.npz", 7, 4, 10, 7)).terminated.sum() == 4
-
-
 def test_every_column_that_is_left_out_is_named(tmp_path, caplog):
     steps = {name: np.zeros((4, 2)) for name in ("obs", "actions", "cost", "infos/qpos", "infos/qvel")}
     np.savez(tmp_path / "logs.npz", **steps, timeouts=np.zeros(4), obs_mean=np.zeros(2))

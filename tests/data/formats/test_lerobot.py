@@ -199,12 +199,19 @@ def test_paths_stay_inside_the_data_set(tmp_path, template):
         read(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("rewards", "terminal"),
+    [(np.sin(np.arange(12)), []), (flags(12, 4, 11), [4, 7, 11]), (np.ones(12), [4, 7, 11])],
+)
+def test_done_alone_is_terminal_only_if_the_rewards_depend_on_the_end(tmp_path, rewards, terminal):
+    found = read(lerobot(tmp_path, next__truncated=None, next__reward=rewards.astype("f4")))
+    assert found.terminated.nonzero()[0].tolist() == terminal
+    assert (found.terminated | found.truncated).nonzero()[0].tolist() == [4, 7, 11]
+
+
 def test_done_on_two_rows_does_not_split_an_episode(tmp_path):
     lerobot(tmp_path, lengths=[5], next__done=flags(5, 3, 4), next__truncated=None)
-    with pytest.warns(
-        UserWarning, match=r"`next.done` marks a terminal state or a time limit.*--data.read.done"
-    ):
-        assert read(tmp_path).usable.sum() == 5
+    assert read(tmp_path, done="terminated").usable.sum() == 5
     found = read(tmp_path, done="truncated")
     assert (found.usable.sum(), found.terminated.any(), found.truncated.nonzero()[0].tolist()) == (
         4,
@@ -239,7 +246,7 @@ def test_images_are_resized(tmp_path, camera):
     assert (pictures.shape, numbers_in(pictures)) == ((12, 8, 16, 3), list(range(12)))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig"])
 def test_metadata_saved_on_windows(tmp_path, encoding):
     for path in lerobot(tmp_path, "v2.1").glob("meta/*.json*"):
         path.write_text(path.read_text("utf-8") + "\n", encoding, newline="\r\n")

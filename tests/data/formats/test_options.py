@@ -28,12 +28,11 @@ def test_training_without_rewards_lists_the_columns_and_the_options(tmp_path):
     formats.require_rewards(formats.read(tmp_path, ReadOptions(reward="score")))
 
 
-@pytest.mark.parametrize(
-    ("rewards", "remedy"), [([0, 0, 0], "--data.read.reward"), ([0, 0, 1], "--data.read.done")]
-)
-def test_rewards_that_training_never_sees_are_announced(rewards, remedy):
-    with pytest.warns(UserWarning, match=f"every transition is zero.*{remedy}"):
-        formats.require_rewards(replace(builders.recording(["n n u?"]), rewards=np.array(rewards)))
+def test_rewards_that_training_never_sees():
+    with pytest.warns(UserWarning, match="every transition is zero.*--data.read.reward"):
+        formats.require_rewards(replace(builders.recording(["n n u?"]), rewards=np.zeros(3)))
+    with pytest.raises(UsageError, match=r"would be lost.*--data.read.done"):
+        formats.require_rewards(replace(builders.recording(["n n u?"]), rewards=np.array([0, 0, 1])))
 
 
 def test_a_reward_function_gets_one_episode_at_a_time(tmp_path):

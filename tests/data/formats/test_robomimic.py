@@ -27,8 +27,7 @@ def demos(path, following=True, **changes):
 
 
 def test_demos_come_in_numeric_order_and_repeated_dones_do_not_split_them(tmp_path):
-    with pytest.warns(UserWarning, match="`dones`"):
-        found = formats.read(demos(tmp_path / "lift.hdf5"))
+    found = formats.read(demos(tmp_path / "lift.hdf5"))
     expected = [(10 * k + t, 10 * k + t + 1) for k in range(11) for t in range(3)]
     assert pairs(found, "eef") == pairs(found, "image") == expected
     assert len(found.observations["image"]) == 11 * 4

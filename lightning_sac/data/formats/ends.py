@@ -1,0 +1,148 @@
+"""How episodes end: which ends are terminal, and what becomes of a row without a next observation."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, last_rows
+from lightning_sac.data.formats.names import NAMES
+from lightning_sac.data.formats.options import ReadOptions, option
+from lightning_sac.data.formats.parsing import listing
+from lightning_sac.data.formats.source import OpenDataset, first_rows
+from lightning_sac.errors import UsageError, require
+
+SEARCHED_ROWS, SHORTEST_LIMIT = 10_000, 5
+MANY_EPISODES = 10
+"""So many terminals at one length contradict even a flag that is meant to leave timeouts out."""
+
+
+def end_flags(source: OpenDataset, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+    """`terminated` and `truncated` of every stored row, by the data's flags and the option `done`."""
+    terminated, last = source.terminated, last_rows(source.episode)
+    done = terminated if source.done is None else terminated | source.done
+    if options.done == "terminated":
+        terminated = terminated | (done & ~source.truncated)
+    elif options.done == "truncated":
+        terminated = np.zeros_like(done)
+    elif options.done == "success":
+        if (success := source.success()) is None:
+            raise UsageError(
+                f"{source.metadata.source} has no success flag among {listing(source.columns)}. "
+                f"Set {option('done')} to terminated or truncated."
+            )
+        terminated = success & (done | last)
+    return terminated, source.truncated | (done & ~terminated & last)
+
+
+def settled(
+    recording: EpisodeTable, source: OpenDataset, rows: np.ndarray, options: ReadOptions
+) -> EpisodeTable:
+    """`recording`, which has these `rows` of the source, with no time limit as a terminal state."""
+    if source.unmarked:
+        _refuse_unmarked_resets(recording)
+    if source.ours or options.done == "truncated":
+        return recording
+    if options.done == "auto" and (source.assumed or source.doubted) and not source.truncated.any():
+        at_limit = _at_time_limit(source.episode, source.terminated)[rows]
+        if source.assumed:
+            unclear = source.assumed.lower() in NAMES["dones"] and source.terminated.any()
+            require(
+                not (unclear and recording.shuffled),
+                f"The rows of {source.metadata.source} are shuffled or interleaved, so nothing shows whether "
+                f"`{source.assumed}` marks time limits. Set {option('done')} to terminated or truncated.",
+            )
+            recording = _as_timeouts(recording, at_limit)
+        elif at_limit.sum() >= MANY_EPISODES and not _rewards_jump(recording, at_limit):
+            length = np.diff(recording.episode_bounds()).max()
+            raise UsageError(
+                f"In {source.metadata.source}, {at_limit.sum():,} episodes are marked `{source.doubted}` "
+                f"after exactly {length:,} steps, and none is longer. If that is a time limit, give it as "
+                f"{option('time_limit')}. If the task is over there, set {option('done')} to terminated."
+            )
+        # LeRobot's recorder flags every episode's end, also where the operator stopped it.
+        varies = recording.rewards is None or np.ptp(recording.rewards) > 0
+        if source.metadata.format == "lerobot" and varies:
+            recording = _as_timeouts(recording, recording.terminated)
+    return _with_last_rewards(recording, options)
+
+
+def _refuse_unmarked_resets(recording: EpisodeTable) -> None:
+    """They show as jumps of the whole state, each the same number of steps after the last."""
+    rows = np.flatnonzero(recording.followed[:SEARCHED_ROWS])
+    states = [own for own in recording.observations.values() if own.ndim <= 2 and own.dtype.kind == "f"]
+    if not (states and len(rows)):
+        return
+    changes = np.column_stack([np.abs(own[rows + 1] - own[rows]) for own in states])
+    around = np.maximum(np.roll(changes, 1, axis=0), np.roll(changes, -1, axis=0))
+    jumps = (changes > 3 * around).sum(axis=1) > changes.any(axis=0).sum() / 3
+    steps = rows - first_rows(last_rows(recording.episode))[rows] + 1
+    votes = np.bincount(steps, np.where(jumps, 1, -1))
+    lead, limit = max(
+        ((votes[own::own].sum(), own) for own in range(SHORTEST_LIMIT, len(votes))), default=(0, 0)
+    )
+    by_chance = ((jumps.sum() - lead + 1) / len(rows)) ** max(lead, 0) * len(votes)
+    require(
+        lead < 2 or by_chance > 0.02,
+        f"{recording.metadata.source} marks no timeouts, and its observations jump every {limit:,} steps, as "
+        f"at a reset. Give the length of its episodes as {option('time_limit')}, or add a flag `timeouts`.",
+    )
+
+
+def _at_time_limit(episode: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+    """`[N]` bool: the ends of the longest episodes, if all are terminal and many have that length."""
+    ends = np.flatnonzero(last_rows(episode))
+    lengths = np.diff(ends, prepend=-1)
+    longest, counts = ends[lengths == lengths.max()], np.bincount(lengths)
+    # A few may have the same length by chance, and episodes of one step are a bandit's.
+    many = len(longest) > 2 * counts[-6:-1].max(initial=1) or 1 < len(longest) == len(ends)
+    at_limit = np.zeros(len(episode), bool)
+    at_limit[longest] = many and lengths.max() > 1 and terminated[longest].all()
+    return at_limit
+
+
+def _as_timeouts(recording: EpisodeTable, ends: np.ndarray) -> EpisodeTable:
+    """These terminal rows stay so only if they pay for an outcome, which shows that the task is over."""
+    if not ends.any() or _rewards_jump(recording, ends & ~np.roll(ends & recording.followed, 1)):
+        return recording
+    placeholder = recording.successor == np.arange(recording.num_rows)
+    return replace(
+        recording,
+        terminated=recording.terminated & ~ends,
+        truncated=recording.truncated | (ends & last_rows(recording.episode)),
+        successor=np.where(ends & placeholder, NO_SUCCESSOR, recording.successor),
+    )
+
+
+def _with_last_rewards(recording: EpisodeTable, options: ReadOptions) -> EpisodeTable:
+    """A row without a next observation yields no transition. That is harmless unless its reward is unique."""
+    lost = ~recording.usable
+    if not _rewards_jump(recording, lost):
+        return recording
+    assert recording.rewards is not None
+    row = np.flatnonzero(lost)[np.abs(np.diff(recording.rewards, prepend=0))[lost].argmax()]
+    require(
+        options.done == "terminated",
+        f"The last rewards of episodes differ from the others, such as {recording.rewards[row]:g} in "
+        f"{recording.place(row)}. They would be lost, since these rows are not terminal and have no "
+        f"next observation. If the task is over there, set {option('done')} to terminated. If the episodes "
+        "were cut short, record their final observations, or set it to truncated to leave these rows out.",
+    )
+    return replace(
+        recording,
+        terminated=recording.terminated | lost,
+        truncated=recording.truncated & ~lost,
+        successor=np.where(lost, np.arange(recording.num_rows), recording.successor),
+    )
+
+
+def _rewards_jump(recording: EpisodeTable, rows: np.ndarray) -> bool:
+    """Whether the steps to these `[N]` rows change the reward far more than other steps do."""
+    if recording.rewards is None or not rows.any():
+        return False
+    changes, within = np.abs(np.diff(recording.rewards.astype(np.float64))), recording.followed[:-1]
+    theirs, others = changes[within & rows[1:]], changes[within & ~rows[1:]]
+    others = others if len(others) else np.abs(np.diff(recording.rewards[~rows]))
+    count = max(len(others), 1)
+    # The fewer other steps there are, the further the largest of them may be from the next largest.
+    chance = (2 + 10 / count) * others.max(initial=0)
+    return bool(theirs.sum() > 3 * len(theirs) * others.sum() / count + chance)

@@ -1,0 +1,98 @@
+"""Which ends are terminal, and that no reward is lost at an end."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lightning_sac.data import formats
+from lightning_sac.data.formats import ReadOptions
+from lightning_sac.errors import UsageError
+from tests.data.formats.builders import flags
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def log(*lengths):
+    """A state rises by 1 a step, and the episodes lie 1,000 apart. Returns the columns and the last rows."""
+    episode = np.repeat(np.arange(len(lengths)), lengths)
+    step = np.concatenate([np.arange(length) for length in lengths])
+    rewards = np.random.default_rng(0).normal(-0.01, 0.05, len(step))
+    columns = {"obs": 1000.0 * episode + step, "action": np.sin(step), "reward": rewards}
+    return columns, flags(len(step), *np.cumsum(lengths) - 1)
+
+
+@pytest.fixture(params=["npz", "table"])
+def read(request, tmp_path):
+    def read(columns, **options):
+        np.savez(path := tmp_path / "log.npz", **columns)
+        return formats.read(path if request.param == "npz" else pd.DataFrame(columns), ReadOptions(**options))
+
+    return read
+
+
+@pytest.mark.parametrize("paid", [[10, 10, 10, 10], [0, 0, 1, 0], [1, -1, 1, -1], [0, -2000, 0, 0]])
+@pytest.mark.parametrize("mark", ["episode_terminals", "truncated"])
+def test_a_reward_for_the_outcome_is_never_dropped_unasked(read, mark, paid):
+    columns, last = log(9, 12, 9, 20)
+    columns |= {mark: last}
+    columns["reward"][last] += paid
+    with pytest.raises(UsageError, match=r"last rewards .* row \d+.*`done`"):
+        read(columns)
+    table = read(columns, done="terminated")
+    assert table.rewards[table.usable].sum() == columns["reward"].sum()
+    assert (table.terminated.tolist(), table.truncated.any()) == (last.tolist(), False)
+    assert read(columns, done="truncated").usable.tolist() == (~last).tolist()
+    assert read(columns | {"next_obs": columns["obs"] + 1}).usable.all()
+
+
+def test_ordinary_last_rewards_need_no_option(read):
+    columns, last = log(9, 12, 9, 20)
+    for rewards in (columns["reward"], np.ones(50), -1 / (1 + columns["obs"] % 1000), flags(50, 3, 20, 33)):
+        table = read(columns | {"reward": rewards, "episode_terminals": last})
+        assert (table.usable.tolist(), table.terminated.any()) == ((~last).tolist(), False)
+    assert read(log(50)[0]).usable.sum() == 49
+
+
+@pytest.mark.parametrize("flag", ["terminals", "dones", "not_done"])
+def test_a_flag_for_both_kinds_of_end_is_a_timeout_at_the_common_length(read, flag):
+    def ends(*lengths, bonus=0, **options):
+        columns, last = log(*lengths)
+        columns["reward"] += bonus * last
+        table = read(columns | {flag: ~last if flag == "not_done" else last}, **options)
+        assert table.usable.tolist() == (~table.truncated).tolist()
+        return table.terminated.nonzero()[0].tolist(), table.truncated.nonzero()[0].tolist()
+
+    assert ends(10, 4, 10, 10) == ends(10, 4, 10, 10, time_limit=10) == ([13], [9, 23, 33])
+    assert ends(10, 10) == ([], [9, 19])
+    assert ends(10, 10, done="terminated") == ends(10, 10, bonus=5) == ([9, 19], [])
+    assert ends(7, 4, 10, 10) == ([6, 10, 20, 30], [])
+    assert ends(1, 1, 1) == ([0, 1, 2], [])
+
+
+def test_many_declared_terminals_at_one_length_are_questioned(read):
+    columns, last = log(*[5] * 10)
+    columns |= {"terminated": last, "truncated": flags(50)}
+    with pytest.raises(UsageError, match=r"10 episodes are marked `terminated` after exactly 5 steps"):
+        read(columns)
+    assert read(columns, time_limit=5).truncated.tolist() == last.tolist()
+    assert read(columns, done="terminated").terminated.tolist() == last.tolist()
+    assert read(columns | {"reward": 1.0 * last}).terminated.tolist() == last.tolist()
+
+
+def test_resets_that_no_flag_marks_are_refused(read):
+    columns, last = log(20, 20, 7, 20, 20)
+    columns["terminals"] = flags(87, 46)
+    with pytest.raises(UsageError, match=r"jump every 20 steps.*time_limit"):
+        read(columns)
+    table = read(columns, time_limit=20)
+    assert (table.terminated | table.truncated).tolist() == last.tolist()
+
+
+def test_done_in_shuffled_rows_must_be_declared(tmp_path):
+    columns, last = log(10, 10, 10)
+    order = np.random.default_rng(0).permutation(30)
+    columns |= {"next_obs": columns["obs"] + 1, "done": last}
+    np.savez(path := tmp_path / "log.npz", **{name: own[order] for name, own in columns.items()})
+    with pytest.raises(UsageError, match=r"shuffled.*`done`"):
+        formats.read(path)
+    assert formats.read(path, ReadOptions(done="terminated")).terminated.tolist() == last[order].tolist()
