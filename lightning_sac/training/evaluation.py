@@ -170,7 +170,8 @@ class CheckedPolicy:
         quick, actions = NumpyPolicy(self._agent), self._agent.act(observation)
         scaler = self._agent.action_scaler
         tolerance = SCORING_TOLERANCE * (scaler.high - scaler.low).numpy()
-        self.act = quick if np.all(abs(quick(observation) - actions) <= tolerance) else self._agent.act
+        errors = abs(quick(observation) - actions.reshape(len(actions), -1))
+        self.act = quick if np.all(errors <= tolerance) else self._agent.act
         return actions
 
 

@@ -81,6 +81,7 @@ class FittedBase(Base):
         if not self.choices:
             return mask
         logits, gap = self(inputs).logits, self.deviations**2 / 2 + NATS_PER_ROOM * self.least_room
+        logits = logits.nan_to_num()  # After a bad reading, some choice must still be allowed.
         if mask is not None:
             logits = logits.masked_fill(~mask, -torch.inf)
         return torch.cat([own >= own.amax(1, keepdim=True) - gap for own in logits.split(self.choices, 1)], 1)
