@@ -14,6 +14,8 @@ from lightning_sac.errors import require
 
 BARE_KEY = "observation"
 """The key of an observation that is a single array."""
+ACTION_KEY = "(action)"
+"""Stands for the action among the keys of an observation."""
 
 ACTION_MASK, GOAL_KEYS = "action_mask", ("achieved_goal", "desired_goal")
 """The keys of an environment that have a meaning of their own."""
@@ -84,6 +86,7 @@ class DataSpec:
         rewarded: False for a data set without rewards.
         smooth: Whether the logged actions follow from the ones before, far more than from the state.
         clients: Those for which a personal model has a policy.
+        names: For each key that has them, and for `ACTION_KEY`: the name of each value in the logs.
     """
 
     observations: dict[str, Feature]
@@ -103,6 +106,7 @@ class DataSpec:
     rewarded: bool = True
     smooth: bool = False
     clients: list[str] = field(default_factory=list)
+    names: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def choices(self) -> list[int]:
@@ -222,6 +226,14 @@ class DataSpec:
 def short_key(key: str) -> str:
     """Without the prefixes that LeRobot gives its keys."""
     return key.removeprefix(f"{BARE_KEY}.").removeprefix("images.")
+
+
+def places_of(wanted: list[str], given: list[str]) -> list[int] | None:
+    """Where each of the `wanted` names is among the `given` ones. None if they are not the same names."""
+    ours, theirs = ([name.casefold() for name in names] for names in (wanted, given))
+    if ours == theirs:
+        return list(range(len(ours)))
+    return [theirs.index(name) for name in ours] if sorted({*ours}) == sorted(theirs) else None
 
 
 def state_keys(features: dict[str, Feature]) -> list[str]:

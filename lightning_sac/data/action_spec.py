@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_sac.core.actions import ActionPart
-from lightning_sac.core.spec import LARGEST_BOUND, MOST_CHOICES, DataSpec
+from lightning_sac.core.spec import ACTION_MASK, LARGEST_BOUND, MOST_CHOICES, DataSpec, short_key
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.errors import UsageError, require
 from lightning_sac.networks.masks import ActionMask
@@ -18,7 +18,7 @@ log = logging.getLogger("lightning_sac.data.describe")
 BOUNDS_OPTIONS = "action_low and action_high (--data.action_low, --data.action_high)"
 DISCRETE_OPTION = "discrete_actions (--data.discrete_actions)"
 FEW_CHOICES = 64
-"""Integers that a log does not describe are choices if none of them has a wider range than this."""
+"""Integers that a log does not describe may be choices, unless one has a wider range than this."""
 LARGEST_CHOICE = 2**24
 """Up to here, float32 holds every integer."""
 
@@ -135,25 +135,35 @@ def _check_layout(recording: EpisodeTable, space: Actions) -> None:
     )
 
 
-def _discrete_in(recording: EpisodeTable, given: GivenActions) -> list[int]:
-    """Those that the data set declares. Else all, if it holds a few integers and nobody has given bounds."""
+def _undeclared_integers(recording: EpisodeTable, given: GivenActions) -> bool:
+    """Whether the actions are a few integers of which nobody has said what they are."""
     metadata, actions = recording.metadata, recording.actions
-    discrete = metadata.discrete_actions
-    if discrete is None:
-        bounded = any(end is not None for end in (given.low, given.high, metadata.action_low))
-        few = actions.dtype.kind in "iub" and np.ptp(actions.astype(float), axis=0).max() < FEW_CHOICES
-        discrete = list(range(prod(actions.shape[1:]))) if few and not bounded else []
-        if few and bounded and given.discrete is None:
-            log.info(
-                f"The integer actions of {metadata.source} have bounds, so they are taken as continuous. "
-                f"If they are choices, give their places as {DISCRETE_OPTION}."
-            )
-    if discrete and given.discrete is None:
-        log.info(
-            f"The actions {discrete} of {metadata.source} are taken as discrete choices. To treat them as "
-            f"continuous, set {DISCRETE_OPTION} to []."
-        )
-    return discrete
+    declared = any(own is not None for own in (*given, metadata.discrete_actions, metadata.action_low))
+    return not declared and actions.dtype.kind != "f" and np.ptp(actions.astype(float), 0).max() < FEW_CHOICES
+
+
+def choices_or_amounts(recording: EpisodeTable, given: GivenActions) -> str | None:
+    """The question to the user, unless an action mask answers it, or nothing lies between the values."""
+    masked = any(short_key(key).partition(".")[0] == ACTION_MASK for key in recording.observations)
+    if (
+        not _undeclared_integers(recording, given)
+        or masked
+        or np.ptp(recording.actions.astype(float), 0).max() <= 1
+    ):
+        return None
+    return (
+        f"The actions of {recording.metadata.source} are a few whole numbers. If they are unrelated choices, "
+        f"set {DISCRETE_OPTION} to {list(range(recording.actions[0].size))}. If they are amounts, such as a "
+        "speed, set it to []."
+    )
+
+
+def _discrete_in(recording: EpisodeTable, given: GivenActions) -> list[int]:
+    if _undeclared_integers(recording, given) and not choices_or_amounts(recording, given):
+        return list(range(recording.actions[0].size))
+    if (discrete := recording.metadata.discrete_actions) and given.discrete is None:
+        log.info(f"{recording.metadata.source} declares its actions {discrete} as discrete choices.")
+    return discrete or []
 
 
 def _bounds(

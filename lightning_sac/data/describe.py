@@ -57,7 +57,8 @@ def make_spec(
             f"frame_stack stacks images, and there are none among {describe(features)}. States take history.",
         )
         features = features | {key: replace(f, shape=(frame_stack, *f.shape)) for key, f in images.items()}
-    spec = DataSpec(features, frame_stack=frame_stack, **actions)
+    names = {} if recording is None else recording.metadata.names
+    spec = DataSpec(features, frame_stack=frame_stack, names=names, **actions)
     if spaces is None:
         spec = _with_masked_choices(spec)
     else:

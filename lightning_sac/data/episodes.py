@@ -33,6 +33,7 @@ class Metadata:
         discrete_actions: The places in the flat action that hold choices, if the source says.
         action_parts: The arrays that a flat action stands for.
         joined: The columns, in order, of each key that was joined from several. The action is one too.
+        names: The name of each value, for those keys that have such names and for `ACTION_KEY`.
         left_out: The columns of numbers that are not used.
         clients: For several data sets read as one: each client's first row, and the row after its last.
     """
@@ -50,6 +51,7 @@ class Metadata:
     discrete_actions: list[int] | None = None
     action_parts: list[ActionPart] = field(default_factory=list)
     joined: dict[str, list[str]] = field(default_factory=dict)
+    names: dict[str, list[str]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     clients: dict[int | str, tuple[int, int]] = field(default_factory=dict)
 

@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import re
-import warnings
 import zipfile
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -18,7 +17,7 @@ from torch import Tensor
 from lightning_sac.core.observations import match_keys
 from lightning_sac.core.options import as_group, dotted, merge, nested, to_plain, validated
 from lightning_sac.core.parts import describe_part
-from lightning_sac.core.spec import DataSpec, describe
+from lightning_sac.core.spec import ACTION_KEY, DataSpec, describe, places_of
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.runs import BEST, LAST, LOGS, newest_run
 from lightning_sac.settings import BASE_SIZES, RESOLVED, Settings
@@ -226,30 +225,45 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
         + (" Give the image_size, frame_stack and gym settings of its training." if model.image_keys else "")
         + (f" Its history was {model.history}." if model.history != data.history else ""),
     )
+    _refuse_other_names(model, data, (names or {}) | {ACTION_KEY: ACTION_KEY})
     _refuse_other_choices(model, data)
     require(
         len(data.mask_keys) <= len(model.mask_keys),
         f"The model was trained without {', '.join(data.mask_keys)}, so it would make forbidden choices. "
         "Start a new run. If they do no harm, gym.masks=false leaves out a mask from info or action_masks().",
     )
-    if data.bounds_from == "environment" and model.action_repeat != data.action_repeat:
-        warnings.warn(
-            f"The model was trained to hold each action for {model.action_repeat} steps, but "
-            f"gym.action_repeat is {data.action_repeat}.",
-            stacklevel=2,
-        )
+    played = all(spec.mode != "offline" or spec.bounds_from == "environment" for spec in (model, data))
+    require(
+        not played or model.action_repeat == data.action_repeat,
+        f"The model was trained to hold each action for {model.action_repeat} steps, but gym.action_repeat "
+        f"is {data.action_repeat}. Give the same, or start a new run.",
+    )
     bounds = [[*spec.action_low, *spec.action_high] for spec in (model, data)]
-    if data.bounds_from == "environment" and not np.allclose(bounds[0], bounds[1], rtol=0.02):
-        warnings.warn(
-            f"The model acts from {model.action_low} to {model.action_high}, as it was trained to, but the "
-            f"environment's bounds are {data.action_low} to {data.action_high}.",
-            stacklevel=2,
-        )
+    excess = np.subtract([data.action_low, model.action_high], [model.action_low, data.action_high])
+    excess = np.abs(excess) if model.bounds_from == "environment" else excess
+    require(
+        data.bounds_from != "environment"
+        or (excess <= 0.01 * np.subtract(data.action_high, data.action_low)).all(),
+        f"The model acts from {model.action_low} to {model.action_high}, but the environment's bounds are "
+        f"{data.action_low} to {data.action_high}. Give it the model's, as Gymnasium's RescaleAction does "
+        "for other units, or start a new run.",
+    )
     require(
         data.bounds_from != "user" or bounds[0] == bounds[1],
         f"The model was trained with action bounds {model.action_low} to {model.action_high}, and its "
         "weights do not allow others. Leave out action_low and action_high, or start a new run.",
     )
+
+
+def _refuse_other_names(model: DataSpec, data: DataSpec, keys: dict[str, str]) -> None:
+    """`keys` has the data's key for each of the model's. Where either has no names, the places count."""
+    for key, other in keys.items():
+        if (ours := model.names.get(key)) and (theirs := data.names.get(other)):
+            require(
+                places_of(ours, theirs) == list(range(len(ours))),
+                f"The model was trained on the columns {ours}, and the data has {theirs}. Choose the model's "
+                f"in its order with read.{'action' if key == ACTION_KEY else 'keys'}, or rename them.",
+            )
 
 
 def _refuse_other_choices(model: DataSpec, data: DataSpec) -> None:

@@ -13,7 +13,7 @@ import torch
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.spec import CLIENT_KEY, DataSpec, state_keys
 from lightning_sac.data import formats
-from lightning_sac.data.action_spec import check_actions
+from lightning_sac.data.action_spec import GivenActions, check_actions, choices_or_amounts
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.clients.origin import warn_of_other_data
 from lightning_sac.data.clients.owners import on_all_ranks, read_own
@@ -25,6 +25,7 @@ from lightning_sac.data.describe import conform
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.parsing import numeric_order
 from lightning_sac.data.indices import find_clients
+from lightning_sac.data.naming import in_order_of
 from lightning_sac.data.offline import OfflineData, Others
 from lightning_sac.data.precision import check_float32
 from lightning_sac.data.smoothness import is_smooth
@@ -40,10 +41,11 @@ class Logs:
     Attributes:
         rows: The training rows, public ones too.
         loaded: What a model remembers of them. None for `predict`.
+        question: What the user must say about the actions, unless a checkpoint that is yet to load does.
     """
 
-    def __init__(self, data: Any, stage: str) -> None:
-        """`data` is the `ReplayDataModule`."""
+    def __init__(self, data: Any, stage: str, model: DataSpec | None = None) -> None:
+        """`data` is the `ReplayDataModule`, and `model` is the spec of the model, if that is trained."""
         self.data, self.stage, self.ranks = data, stage, data.ranks
         self.sharing, self.holders = data.ranks, DistributedContext()
         found = fleet.resolve(data.dataset, data.read)
@@ -64,6 +66,15 @@ class Logs:
             options, self.holders = data.read, self.ranks
         else:
             self.recording, options = read(found, data.read)
+        given = GivenActions(*data.action_bounds, data.discrete_actions)
+        has_space = stage != "predict" and (data.collects_steps or data.eval_env is not None)
+        self.question = None if has_space else choices_or_amounts(self.recording, given)
+        if model is not None:
+            self.recording = in_order_of(self.recording, model.names)
+        if model is not None and self.question:
+            metadata = replace(self.recording.metadata, discrete_actions=model.discrete_actions)
+            self.recording, self.question = replace(self.recording, metadata=metadata), None
+        require(data.trainer is not None or not self.question, self.question or "")
         if self.ranks.rank == 0:
             fleet.announce_columns(self.recording, options)
         self.splits = on_all_ranks(self.holders, self._split)
@@ -139,6 +150,11 @@ class Logs:
             where = f" on rank {self.ranks.rank}. Use fewer ranks" if self.holders.count > 1 else ""
             require(
                 len(self.rows), f"No training row of {recording.metadata.source} yields a transition{where}."
+            )
+            require(
+                max(spec.history, spec.frame_stack) == 1 or not recording.shuffled,
+                f"The rows of {recording.metadata.source} are shuffled or interleaved, so history and "
+                "frame_stack cannot find the steps before them. Store each row's `episode` and `step`.",
             )
             check_actions(recording, self.rows, spec)
 

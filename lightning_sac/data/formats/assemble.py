@@ -30,6 +30,7 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
         columns=list(columns),
         stored_rows=source.metadata.stored_rows or len(source.episode),
         joined=chosen.joined(),
+        names=chosen.names(source),
         left_out=chosen.left_out(source),
     )
     if chosen.action != as_list(source.action):

@@ -24,6 +24,8 @@ def encode_metadata(metadata: Metadata) -> dict[str, Any]:
         "tasks": list(metadata.tasks),
         "discrete_actions": metadata.discrete_actions,
     }
+    if metadata.names:
+        record["names"] = metadata.names
     if metadata.discrete_actions or metadata.action_parts:
         record |= {"version": EXTENDED, "action_parts": to_plain(metadata.action_parts)}
     return record
@@ -41,7 +43,12 @@ def decode_metadata(record: dict[str, Any], where: str | Path) -> dict[str, Any]
     for name, bound in fields.items():
         if not all(isinstance(value, float) or is_number(value) for value in bound or ()):
             raise UsageError(f"{where}: `{name}` must be a list of numbers. Correct it there.")
-    for name, kind in (("discrete_actions", list[int] | None), ("action_parts", list[ActionPart])):
+    kinds = {
+        "discrete_actions": list[int] | None,
+        "action_parts": list[ActionPart],
+        "names": dict[str, list[str]],
+    }
+    for name, kind in kinds.items():
         if name in record:
             fields[name] = validated(kind, record[name], f"`{name}` in {where}")
     return fields | {

@@ -64,16 +64,13 @@ def maniskill(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset
 
 
 def d3rlpy(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
-    """Arrays NAME_K, or NAME_K_I for a tuple's members. Only their values show that actions are choices."""
+    """Arrays NAME_K, or NAME_K_I for a tuple's members."""
     episodes: Episodes = {}
     for name, column in hdf5.find_columns(hdf5.open_file(path, stack), path, scalars=True).items():
         if parts := re.fullmatch(r"(\D+)_(\d{1,18})(?:_(\d+))?", name):
             member = "" if parts[3] is None else f".{parts[3]}"
             episodes.setdefault(int(parts[2]), {})[parts[1] + member] = column
-    source = open_episodes(path, "d3rlpy", dict(sorted(episodes.items())), options)
-    actions = source.columns["actions"].read() if "actions" in source.columns else np.zeros(0)
-    choices = actions.size == len(actions) and (actions >= 0).all() and (actions % 1 == 0).all()
-    return source.described(discrete_actions=[0] if choices else None)
+    return open_episodes(path, "d3rlpy", dict(sorted(episodes.items())), options)
 
 
 def files(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:

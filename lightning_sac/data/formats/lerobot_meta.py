@@ -32,6 +32,7 @@ class LeRobotFeature:
     dtype: str
     shape: tuple[int, ...]
     depth_video: bool
+    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -149,4 +150,6 @@ def _feature(record: Any, where: str) -> LeRobotFeature:
     dtype = keyword(record, "dtype", where)
     details = entry(record, "info", dict, where, {}) | entry(record, "video_info", dict, where, {})
     depth = dtype == "video" and bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
-    return LeRobotFeature(dtype, declared_shape(record, where) if record.get("shape") else (), depth)
+    shape, names = declared_shape(record, where) if record.get("shape") else (), record.get("names")
+    names = next(iter(names.values()), None) if isinstance(names, dict) else names  # {"motors": [...]}
+    return LeRobotFeature(dtype, shape, depth, list(map(str, names)) if isinstance(names, list) else [])

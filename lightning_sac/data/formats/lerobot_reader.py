@@ -44,8 +44,13 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
         )
     episode = _episodes(files)
     columns = _columns(meta, files)
+    names = {
+        key: own.names
+        for key, own in meta.features.items()
+        if key in columns and columns[key].shape == (len(own.names),)
+    }
     source = OpenDataset(
-        Metadata(format="lerobot", source=str(root), version=meta.version, fps=meta.fps, tasks=meta.tasks),
+        Metadata("lerobot", str(root), version=meta.version, fps=meta.fps, tasks=meta.tasks, names=names),
         files=[meta.info_path, *paths, *sorted({path for _, path in meta.episodes.values()})],
         observations={},
         columns=columns,

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 from warnings import warn
 
-from lightning_sac.core.spec import BARE_KEY
+from lightning_sac.core.spec import ACTION_KEY, BARE_KEY
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.names import match
 from lightning_sac.data.formats.options import ReadOptions, as_list, names_function, option
@@ -42,6 +43,21 @@ class Selection:
 
     def joined(self) -> dict[str, list[str]]:
         return {key: names for key, names in (self.keys | {"action": self.action}).items() if len(names) > 1}
+
+    def names(self, source: OpenDataset) -> dict[str, list[str]]:
+        """`Metadata.names`. A sole array, or a column that the format prescribes, names nothing."""
+        columns, declared = _observable(source), source.metadata.names
+        usual = [list(source.observations), as_list(source.action)]
+
+        def of_values(name: str) -> list[str]:
+            size = prod(columns[name].shape)
+            return declared.get(name) or ([name] if size == 1 else [f"{name}[{i}]" for i in range(size)])
+
+        return {
+            key: [value for name in parts for value in of_values(name)]
+            for key, parts in (self.keys | {ACTION_KEY: self.action}).items()
+            if len(parts) > 1 or parts[0] in declared or (source.tabular and parts not in usual)
+        } | {key: declared[key] for key in declared.keys() & {ACTION_KEY} if self.action in usual}
 
     def left_out(self, source: OpenDataset) -> list[str]:
         observed = [name for names in self.keys.values() for name in names]

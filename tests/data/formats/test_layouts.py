@@ -89,8 +89,6 @@ def test_d3rlpy_2(tmp_path):
     assert_holds(table := write_d3rlpy(tmp_path / "a.h5"), episodes(), {1, 10}, finals=False)
     assert table.metadata.discrete_actions is None
     assert_holds(write_d3rlpy(tmp_path / "b.h5", tuples=True), episodes(), {1, 10}, finals=False, key="1")
-    choices = write_d3rlpy(tmp_path / "c.h5", actions_of=lambda actions: np.float32(actions[:, :1] > 0))
-    assert choices.metadata.discrete_actions == [0]
 
 
 @pytest.mark.parametrize("observed", [True, False])
