@@ -14,7 +14,6 @@ from lightning.pytorch.callbacks import Callback, LambdaCallback
 from lightning_sac.core.batch import Batch, RewardSummary
 from lightning_sac.core.config_text import read_options, untyped
 from lightning_sac.core.options import merge
-from lightning_sac.core.outliers import TrimmedSummary
 from lightning_sac.data.clients.joining import require_same_order
 from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.datamodule import ReplayDataModule
@@ -34,8 +33,7 @@ class AgreedRewards(BatchTransform):
         self.summary = summary
 
     def __call__(self, batch: Batch, generator: torch.Generator) -> Batch:
-        agreed, outliers = RewardSummary(*self.summary), getattr(batch.rewards_seen, "outliers", None)
-        return batch._replace(rewards_seen=TrimmedSummary.of(agreed, outliers) if outliers else agreed)
+        return batch._replace(rewards_seen=RewardSummary(*self.summary))
 
 
 @dataclass(frozen=True)
