@@ -71,6 +71,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         num_envs: Training environments on each rank.
         random_steps: Steps of random actions before the first update, over all ranks. By default 1,000 for
             each dimension of the action, and at most 5,000. A task with goals gets 10,000.
+        handover: With demonstrations, a clone of them makes a new model's warm-up, and the policy takes over
+            from it bit by bit in so many updates. With 0, the warm-up is random.
         max_env_steps: Stop after so many environment steps, over all ranks.
         eval_episodes: Episodes in one evaluation.
         updates_per_epoch: The length of an epoch. By default Lightning validates after each. None is
@@ -106,6 +108,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         batch_size: int | None = None,
         num_envs: int = 1,
         random_steps: int | None = None,
+        handover: int = 5000,
         max_env_steps: int | None = None,
         eval_episodes: int = 10,
         updates_per_epoch: int | None = None,
@@ -133,6 +136,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             require(given is None or given >= 1, f"{name} must be at least 1, not {given}.")
         require(batch_size is None or batch_size >= 2, f"batch_size must be at least 2, not {batch_size}.")
         require((random_steps or 0) >= 0, f"random_steps cannot be negative: {random_steps}.")
+        require(handover >= 0, f"handover cannot be negative: {handover}.")
         require(
             dataset is not None or index_dir is None, "index_dir names rows of a data set: give dataset too."
         )
@@ -157,7 +161,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.frame_stack = frame_stack
         self.image_size, self.history, self.discrete_actions = image_size, history, discrete_actions
         self.goals = as_group(GoalSettings, goals, "goals")
-        self.random_steps, self.max_env_steps = random_steps, max_env_steps
+        self.random_steps, self.handover, self.max_env_steps = random_steps, handover, max_env_steps
         self.eval_episodes, self.updates_per_epoch = eval_episodes, updates_per_epoch or SHORTEST_EPOCH
         self.read = as_group(ReadOptions, read, "read")
         self.sampling = as_group(SamplingSettings, sampling, "sampling")

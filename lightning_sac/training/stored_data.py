@@ -24,7 +24,7 @@ DATA_KEY = "datamodule_hyper_parameters"
 PARTS = ("sampler", "transforms", "collector")
 TYPES: dict[str, Any] = {
     **dict.fromkeys(["env", "eval_env", "index_dir"], str | None),
-    **dict.fromkeys(["num_envs", "eval_episodes", "frame_stack"], int),
+    **dict.fromkeys(["num_envs", "eval_episodes", "frame_stack", "handover"], int),
     **{
         "history": int,
         "discrete_actions": list[int] | None,
