@@ -20,6 +20,7 @@ from lightning_sac.core.devices import can_capture
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import as_group, merge, to_plain
 from lightning_sac.core.parts import build_part, describe_part
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.action_spec import GivenActions, announce_bounds
 from lightning_sac.data.clients.fleet import with_paths
 from lightning_sac.data.clients.splits import NO_ROWS
@@ -195,6 +196,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
         self.ranks = DistributedContext()
         self._stream: TrainingStream | None = None
+        self._model: DataSpec | None = None
+        self._question: str | None = None
         self._offline: OfflineData | None = None
         self._online: OnlineData | None = None
         self._all_rows: EpisodeTable | None = None
@@ -274,7 +277,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self._suggest("batch_size", self._envs.pace.batch_size)
         self._offline = self._loaded = logs = None
         if self.dataset is not None and (stage in ("fit", "predict") or self.index_dir or spaces is None):
-            logs, self._growth = Logs(self, stage), GrowthWatch(self.dataset)
+            logs, self._growth = Logs(self, stage, self._model), GrowthWatch(self.dataset)
+        self._model, self._question = None, logs.question if logs else None
         recording, rows = (logs.recording, logs.rows) if logs else (None, NO_ROWS)
         actions = GivenActions(*self.action_bounds, self.discrete_actions)
         spec = make_spec(spaces, recording, rows, actions, self.frame_stack, self.image_size, self.history)
@@ -291,6 +295,11 @@ class ReplayDataModule(LightningDataModule, DataSource):
                 announce_bounds(self.spec, logs.recording, actions)
             self._keep(logs)
 
+    def match_model(self, model: DataSpec) -> None:
+        if self._question or (model.names and self.spec.names and model.names != self.spec.names):
+            self._model = model
+            self.setup(self._attached()[0].state.fn or "fit")
+
     def teardown(self, stage: str | None = None) -> None:
         self._all_rows = None
         self._envs.close()
@@ -302,6 +311,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     def train_dataloader(self) -> Loader:
         trainer, learner = self._attached()
+        require(not self._question, self._question or "")
         if self._loaded is not None:
             self._loaded.begin_training(learner, resumes=bool(self._saved))
         settings = learner.settings
