@@ -19,11 +19,13 @@ from lightning_sac.data.clients.splits import Client
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.locate import find, is_pattern, is_table
+from lightning_sac.data.formats.options import UnnamedColumns
 from lightning_sac.data.formats.parsing import listing
 from lightning_sac.errors import UsageError, require
 
 log = logging.getLogger(__name__)
 
+NO_LOG = "\nIf it is no log, move it out of the folder, or give a pattern that leaves it out."
 PATH = "path"
 """A client's entry may be a dict of this key and of read options that are for it alone."""
 
@@ -79,7 +81,8 @@ class Fleet:
                 try:
                     parts[client] = read_one(self.members[client].fitted())
                 except UsageError as error:
-                    error.args = (f"Client {client}: {error}",)
+                    hint = NO_LOG if isinstance(error, UnnamedColumns) else ""
+                    error.args = (f"Client {client}: {error}{hint}",)
                     raise
             for warning in caught:
                 text = str(warning.message).replace(parts[client].metadata.source, "")

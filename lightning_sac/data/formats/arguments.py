@@ -15,6 +15,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "done": {"choices": get_args(Done)},
     "out_of_bounds": {"choices": get_args(OutOfBounds)},
     "time_limit": {"type": int},
+    "max_gap": {"type": float},
     "observation_after_action": {"nargs": "?", "const": "true", "choices": ("true", "false")},
     "cache": {"nargs": "?", "const": "true", "choices": ("true", "false")},
 }
@@ -35,7 +36,7 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_options(arguments: argparse.Namespace) -> ReadOptions:
     given = {f.name: value for f in fields(ReadOptions) if (value := getattr(arguments, f.name)) is not None}
-    for name in given.keys() & {"keys", "action", "episode"}:
+    for name in given.keys() & {"keys", "action", "episode", "step"}:
         text = " ".join(given[name]) if name == "keys" else given[name]
         if text.startswith(("[", "{")):
             try:

@@ -17,7 +17,7 @@ Done = Literal["auto", "terminated", "truncated", "success"]
 OutOfBounds = Literal["error", "clip", "keep"]
 MAX_IMAGE_SIDE = 8192
 ENCODINGS = ("utf-8", "utf-16", "latin-1")
-TABLE_OPTIONS = ("episode", "step", "decimal", "encoding", "sheet")
+TABLE_OPTIONS = ("episode", "step", "max_gap", "time_format", "decimal", "encoding", "sheet")
 
 
 def option(name: str) -> str:
@@ -90,15 +90,18 @@ class ReadOptions:
         cache_dir: The folder for those files. By default, lightning_sac in the user's cache folder.
         extras: Further columns to carry with each row, such as a cost.
         episode: The column of a table that names each row's episode, or several that do so together.
-        step: The column of a table that orders the rows of an episode: a counter or a time.
+        step: The column of a table that orders the rows of an episode: a counter or a time, or a date and
+            a time of day. An empty list keeps the order of the file.
         terminated: The column that marks terminal states, if it has no usual name.
         truncated: The column that marks timeouts, likewise.
         decimal: The decimal mark in a table's text, "." or ",". The other then separates thousands.
         encoding: That of a CSV file: "utf-8", "utf-16" or "latin-1".
-        sheet: The sheet of a workbook. By default, the largest.
+        sheet: The sheet of a workbook. By default, the one with actions.
+        max_gap: The longest advance of a table's time that is one step, in seconds or in its own numbers.
+        time_format: How a table spells its times, in the codes of strptime.
     """
 
-    keys: list[str] | dict[str, list[str] | str] | None = None
+    keys: str | list[str] | dict[str, list[str] | str] | None = None
     image_size: int | list[int] | None = None
     episodes: list[int] | str | None = None
     skip_episodes: list[int] | None = None
@@ -112,12 +115,14 @@ class ReadOptions:
     cache_dir: str | None = None
     extras: list[str] | None = None
     episode: str | list[str] | None = None
-    step: str | None = None
+    step: str | list[str] | None = None
     terminated: str | None = None
     truncated: str | None = None
     decimal: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    max_gap: float | None = None
+    time_format: str | None = None
 
     def __post_init__(self) -> None:
         # Ranges, arrays and paths become plain values, which a checkpoint can hold.
@@ -152,7 +157,8 @@ class ReadOptions:
         for name, choices in (("done", get_args(Done)), ("out_of_bounds", get_args(OutOfBounds))):
             value = getattr(self, name)
             _require(value in choices, name, f"one of {', '.join(choices)}", value)
-        _require(self.time_limit is None or self.time_limit > 0, "time_limit", "above 0", self.time_limit)
+        for name in ("time_limit", "max_gap"):
+            _require((value := getattr(self, name)) is None or value > 0, name, "above 0", value)
 
     @property
     def height_width(self) -> tuple[int, int] | None:

@@ -67,7 +67,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    lines = enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), start=1)
+    lines = enumerate(_read_text(path).split("\n"), start=1)
     return [parse_object(line, f"{path}, line {number}") for number, line in lines if line.strip()]
 
 
@@ -75,11 +75,10 @@ def _read_text(path: Path) -> str:
     with reading(path):
         if path.stat().st_size > MAX_JSON_BYTES:
             raise UsageError(f"{path} is above the limit of {MAX_JSON_BYTES >> 20} MiB for metadata.")
-        data = path.read_bytes()
         try:
-            return data.decode(json.detect_encoding(data))
+            return path.read_text("utf-8-sig")
         except UnicodeDecodeError:
-            return data.decode("cp1252")  # what Windows editors call ANSI
+            raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -141,7 +141,8 @@ def test_a_pattern_that_finds_the_columns_in_another_order():
 
 def test_a_shared_warning_is_given_once_and_an_error_names_its_client():
     tables = {name: table(np.arange(20)).drop(columns="run").filter(regex="^(?!next)") for name in "abc"}
-    with pytest.warns(UserWarning, match="no timeouts.*2 more clients") as caught:
+    tables = {name: own.assign(step=np.arange(20) + (np.arange(20) > 9)) for name, own in tables.items()}
+    with pytest.warns(UserWarning, match="steps are absent.*2 more clients") as caught:
         set_up(tables, read=READ | {"episode": None})
     assert len(caught) == 1
     tables["b"].loc[4, "r"] = None

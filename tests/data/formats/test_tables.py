@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import shlex
 
 import numpy as np
@@ -78,6 +79,15 @@ SPELLINGS = {
         f"{i or ''},{line},\n" for i, line in enumerate(CSV.splitlines())
     ),
     "a line break in a note": "Arm 3\n" + CSV.replace("ok", '"o\nk"', 1),
+    "a header as NumPy writes it": "# " + CSV,
+    "a code fence": f"```csv\n{CSV}```\n",
+    "units": f"{HEADER}\n-,-,m,m/s,N,,,\n{BODY}",
+    "the header again": CSV.replace("\n9,0", f"\n{HEADER}\n9,0"),
+    "totals": CSV + "Total,6,18,1221.5,1.75,24,,\n",
+    "commas between thousands": CSV.replace("1200.25", '"1,200.25"'),
+    "points between thousands": CSV.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+    "accountants' signs": CSV.replace("-0.5", "(0.5)").replace("-0.25", "0.25-"),
+    "full-width digits": CSV.replace("2.25", "\uff12\uff0e\uff12\uff15"),
     "minus signs": CSV.replace("-", "\N{MINUS SIGN}"),
     "spaces between thousands": CSV.replace("1200", "1\N{NO-BREAK SPACE}200"),
     "yes and no": CSV.replace("True", "Yes").replace("False", "no"),
@@ -118,10 +128,9 @@ def test_rows_in_any_order(order):
         assert [buffer[i]["reward"] for i in buffer.positions([row])] == ([] if place == 5 else [1.5 + place])
 
 
-def test_interleaved_episodes_need_no_step_and_a_guessed_order_is_reported():
+def test_interleaved_episodes_need_no_step_and_the_newest_row_may_come_first():
     assert steps(frame().iloc[[3, 0, 1, 4, 5, 2]].drop(columns="step")) == STEPS
-    with pytest.warns(UserWarning, match="sorted by `step`"):
-        assert steps(frame()[::-1]) == STEPS
+    assert steps(frame()[::-1]) == STEPS
     times = (
         frame().drop(columns="step").assign(at=pd.date_range("2026-01-01", periods=6, freq="1500ms"))[::-1]
     )
@@ -133,12 +142,13 @@ def test_episodes_without_a_column_of_them():
     assert steps(frame().drop(columns="run"), episode=None) == STEPS
     two = pd.concat([frame().assign(robot="a"), frame().assign(robot="b")])
     assert steps(two, episode=["robot", "run"]) == 2 * STEPS
-    with pytest.raises(UsageError, match="rows 1 and 7 below the header have the same `step`"):
-        steps(two, step="step")
+    assert steps(two) == 2 * STEPS
+    with pytest.raises(UsageError, match="rows 3 and 4 below the header have the same `step`"):
+        steps(two.drop(columns="robot").sort_values(["run", "step"]), step="step")
 
 
 def test_no_transition_crosses_absent_steps_or_a_flag():
-    with pytest.warns(UserWarning, match="after row 4 below the header, where `step` goes from 0 to 5"):
+    with pytest.warns(UserWarning, match="absent from `step` after 1 of its rows, such as row 4 below"):
         assert steps(frame().assign(step=[0, 1, 2, 0, 5, 6])) == STEPS[:3] + STEPS[4:]
     assert steps(frame().assign(late=[0, 0, 0, 1, 0, 0]), truncated="late") == STEPS[:3] + STEPS[4:]
 
@@ -191,9 +201,12 @@ FAULTS = {
     CSV.replace("True", "maybe"): "column `terminated` in row 3 below the header holds 'maybe'",
     CSV.replace("1200", "1,200"): "row 1 below the header has 9 cells, and the header has 8",
     CSV[:-18]: "row 6 below the header has 4 cells",
-    CSV.replace("1200.25", '"1,200"'): "column `v` in row 1 below the header holds '1,200'.*`decimal`",
+    re.sub(
+        r",([1-9])\d*\.25,", r',"\1,200",', CSV
+    ): "column `v` in row 1 below the header holds '1,200'.*`decimal`",
+    re.sub(r";([1-9])\d*,25;", r";\1.200;", CSV.replace(",", ";").replace(".", ",")): "'1.200'.*`decimal`",
     CSV.replace("note", "x"): "more than one column named x",
-    CSV.replace(",u,", ",torque,"): "no array of actions.*torque",
+    CSV.replace(",u,", ",torque,"): "torque.*Say which to read with the option `action`",
     HEADER: "no rows below its header",
     "": "is empty",
 }
@@ -223,8 +236,12 @@ def test_sheets():
     with pd.ExcelWriter("log.xlsx") as book:
         frame()[:3].to_excel(book, sheet_name="First", index=False)
         frame().to_excel(book, sheet_name="All", index=False)
-    with pytest.warns(UserWarning, match="the sheet `All` is read, and not First"):
-        assert steps("log.xlsx") == STEPS
+    with pytest.raises(UsageError, match=r"logs on the sheets First, All.*`sheet`"):
+        steps("log.xlsx")
+    with pd.ExcelWriter("notes.xlsx") as book:
+        pd.DataFrame(np.ones((50, 9))).to_excel(book, sheet_name="Calibration")
+        frame().to_excel(book, sheet_name="Log", index=False)
+    assert steps("notes.xlsx") == STEPS
     assert steps("log.xlsx", sheet="First") == STEPS[:3]
     with pytest.raises(UsageError, match=r"not a workbook. Leave out the option `sheet`"):
         steps(saved(CSV), sheet="All")

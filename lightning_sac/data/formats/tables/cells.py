@@ -1,8 +1,10 @@
 """A table's columns as numbers. A cell that is none is an error when its row is read, and not before."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
+from itertools import takewhile
 from typing import NoReturn
 
 import numpy as np
@@ -18,6 +20,9 @@ NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$"
 GROUPED = r"^[-+]?[1-9]\d{0,2}(MARK\d{3})+([.,]\d*)?$"
 """Digits in groups of three, once MARK is replaced."""
 WORDS = {"1": ["true", "yes", "t", "y"], "0": ["false", "no", "f", "n"]}
+LIST = r"(array\(|tensor\()?\[|\(.*,\s"
+"""How a cell begins to which Python has printed several numbers."""
+NUMERAL = r"^(\W|array|tensor|np\.\w+)*\d"
 SAMPLED = 200
 
 
@@ -32,16 +37,26 @@ class Cells:
 
     @staticmethod
     def of(table: pa.Table, where: str, decimal: str | None) -> "Cells":
-        return Cells(table, np.arange(table.num_rows), where, decimal)
+        """Without the rows that are no steps: notes, and a last row of totals."""
+        cells, notes = Cells(table, np.arange(table.num_rows), where, decimal), rows_of_words(table.columns)
+        for column in table[-2:].columns if table.num_rows > 1 else ():
+            before, last = (str(cell).strip().lower() for cell in column.to_pylist())
+            notes[-1] |= last != before and bool(re.fullmatch(r"((grand )?total|sum|average)s?:?", last))
+        return cells.take(np.flatnonzero(~notes)) if notes.any() and not notes.all() else cells
 
     def take(self, rows: np.ndarray) -> "Cells":
         return replace(self, table=self.table.take(rows), index=self.index[rows])
+
+    def first(self, name: str) -> str:
+        return "".join(map(str, self.table[name][:1].to_pylist())).strip()
 
     def holds_numbers(self, name: str) -> bool:
         """Whether most of its cells do."""
         array = self._array(name)
         if not _is_text(array.type):
             return arrow.number_dtype(array.type) is not None and array.null_count < len(array)
+        if re.match(LIST, self.first(name)):
+            return bool(re.match(NUMERAL, self.first(name)))
         sample = pc.utf8_trim_whitespace(array.slice(0, SAMPLED))
         sample = sample.filter(pc.not_equal(sample, ""))
         digits = pc.replace_substring_regex(sample, r"[.,\s\p{Zs}]", "")
@@ -55,6 +70,8 @@ class Cells:
 
     def column(self, name: str) -> Column:
         stored = self._array(name)
+        if _is_text(stored.type) and re.match(LIST, self.first(name)):
+            stored = _parsed_lists(stored.combine_chunks())
         dtype = arrow.number_dtype(stored.type)
         shape = () if dtype is None else arrow.first_shape(stored.drop_null().slice(0, 1).combine_chunks())
         numbers = cache(lambda: self._from_text(name) if dtype is None else stored)
@@ -83,15 +100,11 @@ class Cells:
             self.refuse(name, row)
         return text
 
-    def refuse(self, name: str, row: int, expected: str = "a finite number") -> NoReturn:
+    def refuse(self, name: str, row: int, expected: str = "a finite number", remedy: str = "") -> NoReturn:
         value = self.table[name][int(row)].as_py()
         text = "" if value is None else str(value).strip()
         cause = f"holds {text[:40]!r}, which is not {expected}" if text else "is empty"
-        remedy = f"Correct it, or leave the episode out with {option('skip_episodes')}."
-        if self.index[row] == 0 and text and not any(map(str.isdigit, text)):
-            remedy = "Correct it, or delete that row if it holds units."
-        if self.decimal is None and "," in text and "." in text:
-            remedy = f"If it separates thousands, give the decimal mark with {option('decimal')}."
+        remedy = remedy or f"Correct it, or leave the episode out with {option('skip_episodes')}."
         raise UsageError(f"{self._place(name, row)} {cause}. {remedy}")
 
     def _place(self, name: str, row: int) -> str:
@@ -103,24 +116,58 @@ class Cells:
             return array.cast(array.type.value_type)
         return array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
 
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        return has_decimal_commas(self.table)
+
     def _from_text(self, name: str) -> pa.ChunkedArray:
         """Null where a cell is no number."""
         text = pc.utf8_trim_whitespace(self._array(name).cast(pa.string()))
+        text = pc.if_else(
+            pc.match_substring_regex(text, "[\uff10-\uff19]"), pc.utf8_normalize(text, "NFKC"), text
+        )
         text = pc.replace_substring_regex(text, r"(\d)[\p{Zs}'](\d{3})", r"\1\2")
-        if self.decimal is not None:
-            mark = "," if self.decimal == "." else "."
-            grouped = pc.match_substring_regex(text, GROUPED.replace("MARK", f"[{mark}]"))
-            stray = pc.match_substring(text, mark)
-            text = pc.if_else(grouped, pc.replace_substring(text, mark, ""), pc.if_else(stray, None, text))
-        elif len(commas := text.filter(pc.match_substring(text, ","))):
-            grouped = pc.all(pc.match_substring_regex(commas, GROUPED.replace("MARK", ","))).as_py()
-            if grouped or pc.any(pc.match_substring(text, ".")).as_py():
-                raise UsageError(
-                    f"{self._place(name, pc.index(text, commas[0]).as_py())} holds "
-                    f"{commas[0].as_py()[:40]!r}, and the column does not show what its commas mean. "
-                    f"Give the decimal mark with {option('decimal')}."
-                )
-        return _parsed(pc.replace_substring(text, ",", "."))
+        text = pc.replace_substring_regex(text, r"^\(([\d.,]*\d)\)$|^([\d.,]*\d)-$", r"-\1\2")
+        if self.decimal or not (self._has_decimal_commas or pc.any(pc.match_substring(text, ",")).as_py()):
+            return _with_mark(text, self.decimal or ".")
+        point, comma = _with_mark(text, "."), _with_mark(text, ",")
+        if point.null_count == comma.null_count and not point.equals(comma):
+            row = pc.index(pc.equal(point, comma).fill_null(False), False).as_py()
+            remedy = f"Give the decimal mark with {option('decimal')}."
+            self.refuse(name, row, "clear about its decimal mark", remedy)
+        return point if point.null_count < comma.null_count else comma
+
+
+def rows_of_words(columns: list[pa.ChunkedArray]) -> np.ndarray:
+    """`[rows]` bool: those without a number, such as units, a comment or the header again."""
+    words = np.ones(len(columns[0]) if columns else 0, bool)
+    for column in takewhile(lambda _: words.any(), columns):
+        own = column.filter(words)
+        numbers = pc.match_substring_regex(own, NUMERAL) if _is_text(own.type) else own.is_valid()
+        words[words] = ~numbers.fill_null(False).to_numpy()
+    return words
+
+
+def has_decimal_commas(table: pa.Table) -> bool:
+    texts = (column.slice(0, SAMPLED) for column in table.columns if _is_text(column.type))
+    return any(pc.any(pc.match_substring_regex(own, r"^\W*(0,\d+|\d+,\d\d?)$")).as_py() for own in texts)
+
+
+def _with_mark(text: pa.ChunkedArray, decimal: str) -> pa.ChunkedArray:
+    """The other mark may separate thousands."""
+    mark = "," if decimal == "." else "."
+    grouped = pc.match_substring_regex(text, GROUPED.replace("MARK", f"[{mark}]"))
+    stray = pc.match_substring(text, mark)
+    text = pc.if_else(grouped, pc.replace_substring(text, mark, ""), pc.if_else(stray, None, text))
+    return _parsed(pc.replace_substring(text, ",", "."))
+
+
+def _parsed_lists(text: pa.Array) -> pa.ChunkedArray:
+    """Of cells such as [0.1, 0.2] or array([0.1 0.2]). A value that is no number becomes NaN."""
+    bare = pc.replace_substring_regex(text, r"array|tensor|np\.\w+|dtype=[\w.]+|[\[\](),]", " ")
+    items = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(bare))
+    values = _parsed(items.values).fill_null(np.nan)
+    return pa.chunked_array([pa.ListArray.from_arrays(items.offsets, values, mask=items.is_null())])
 
 
 def _parsed(text: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -2,10 +2,11 @@
 
 import glob
 import re
-import warnings
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import reduce
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from lightning_sac.data.formats.locate import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
-from lightning_sac.data.formats.options import ENCODINGS, ReadOptions, option
+from lightning_sac.data.formats.names import match, usual_actions
+from lightning_sac.data.formats.options import ENCODINGS, ReadOptions, as_list, option
 from lightning_sac.data.formats.parsing import listing, reading
+from lightning_sac.data.formats.tables.cells import NUMERAL, has_decimal_commas, rows_of_words
 from lightning_sac.errors import UsageError, import_extra, require
 
 FIRST_ROWS = 100
 """The header is one of these."""
+NO_HEADER = "has no header. Add a first row that names the columns."
 OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 REGULAR = "header = true, auto_type_candidates = ['BOOLEAN', 'DOUBLE', 'VARCHAR']"
 """Every number is a double: DuckDB would round a later 1.5 in a column that began with integers."""
@@ -36,16 +40,16 @@ def read_file(path: Path, options: ReadOptions) -> pa.Table:
     kind = "Parquet" if suffix in PARQUET_SUFFIXES else "workbook" if suffix in WORKBOOK_SUFFIXES else "text"
     require(path.stat().st_size, f"{path} is empty. Export or copy it again.")
     if kind == "text":
-        return _without_empty_rows(_read_text(path, (options.encoding or ENCODINGS[0]).lower()))
+        return _without_empty_rows(_read_text(path, options))
     with reading(path):
-        table = (
-            pq.read_table(path, partitioning=None) if kind == "Parquet" else _read_sheet(path, options.sheet)
-        )
+        table = pq.read_table(path, partitioning=None) if kind == "Parquet" else _read_sheet(path, options)
     return _without_empty_rows(_flat(table, path))
 
 
 def read_frame(frame: Any, where: str) -> pa.Table:
-    """An index counts as columns if it has a name."""
+    """An index counts as columns if it has a name or holds times."""
+    if frame.index.dtype.kind in "mM" and frame.index.name is None and "timestamp" not in frame.columns:
+        frame = frame.rename_axis("timestamp")
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
 
@@ -60,12 +64,19 @@ def read_frame(frame: Any, where: str) -> pa.Table:
     return _without_empty_rows(_flat(table, where))
 
 
-def _read_text(path: Path, encoding: str) -> pa.Table:
-    """As numbers if the file is regular, and else as cells of text."""
+@contextmanager
+def connect() -> Iterator[Any]:
     duckdb = import_extra("duckdb", "tables")
     with duckdb.connect(config=OFFLINE) as connection:
         with suppress(duckdb.InvalidInputException):  # A notebook without ipywidgets has no bar to turn off.
             connection.execute("SET enable_progress_bar = false")
+        yield connection
+
+
+def _read_text(path: Path, options: ReadOptions) -> pa.Table:
+    """As numbers if the file is regular, and else as cells of text."""
+    duckdb, encoding = import_extra("duckdb", "tables"), (options.encoding or ENCODINGS[0]).lower()
+    with connect() as connection:
 
         def read(settings: str) -> pa.Table:
             query = f"FROM read_csv(?, encoding = ?, comment = '', hive_partitioning = false, {settings})"
@@ -74,7 +85,9 @@ def _read_text(path: Path, encoding: str) -> pa.Table:
         with suppress(duckdb.Error, OSError):
             table = read(REGULAR)
             if pa.float64() in table.schema.types and _is_plain_header(table.column_names):
-                return table
+                if options.decimal == "," or has_decimal_commas(table):  # Then 1.250 may be a whole number.
+                    table = read("header = true, all_varchar = true")
+                return _flat(table.rename_columns(list(map(_uncommented, table.column_names))), path)
         try:
             grid = read(IRREGULAR)
         except (duckdb.Error, OSError) as error:
@@ -84,6 +97,9 @@ def _read_text(path: Path, encoding: str) -> pa.Table:
                     "latin-1 or utf-16."
                 ) from None
             raise UsageError(f"{path} cannot be read as a table: {str(error).splitlines()[0]}") from None
+    if grid.num_columns == 1:  # NumPy separates with spaces, which DuckDB does not try.
+        rows = [_uncommented(line or "").split() for line in grid[0].to_pylist()]
+        grid = pa.table(list(zip_longest(*rows)), names=[""] * max(map(len, rows), default=0))
     return _below_header(grid, path, ragged=True)
 
 
@@ -91,31 +107,42 @@ def _is_plain_header(names: list[str]) -> bool:
     """False if DuckDB has taken data for names, has made a name up, or has renamed one that came twice."""
     lowered = {name.lower() for name in names}
     return not any(
-        re.fullmatch(r"column\d+|[-+]?[\d.,]+", name) or (name.endswith("_1") and name[:-2] in lowered)
+        re.fullmatch(r"column\d+|[-+]?[\d.,]+(e[-+]\d+)?", name)
+        or (name.endswith("_1") and name[:-2] in lowered)
         for name in lowered
     )
 
 
-def _read_sheet(path: Path, wanted: str | None) -> pa.Table:
+def _uncommented(name: str) -> str:
+    """NumPy writes a header as a comment."""
+    return re.sub(r"^[#%]\s*(?=\w)", "", name)
+
+
+def _read_sheet(path: Path, options: ReadOptions) -> pa.Table:
     with import_extra("python_calamine", "tables").load_workbook(path) as workbook:
         sheets = {name: workbook.get_sheet_by_name(name) for name in workbook.sheet_names}
+    wanted = options.sheet
     require(wanted in (None, *sheets), f"{path} has no sheet `{wanted}`. Its sheets are: {listing(sheets)}.")
-    chosen = wanted or max(sheets, key=lambda name: sheets[name].height * sheets[name].width)
-    if wanted is None and (others := [name for name in sheets if name != chosen and sheets[name].height]):
-        warnings.warn(
-            f"Of {path}, the sheet `{chosen}` is read, and not {listing(others)}. "
-            f"Choose with {option('sheet')}.",
-            stacklevel=2,
-        )
+
+    def has_actions(row: list[Any]) -> bool:
+        names = [cell for cell in row if isinstance(cell, str)]
+        return bool(usual_actions(names)) or any(match(own, names) for own in as_list(options.action))
+
+    logs = [
+        name for name, sheet in sheets.items() if any(map(has_actions, sheet.to_python(nrows=FIRST_ROWS)))
+    ]
+    require(wanted or len(logs) < 2, f"{path} has logs on the sheets {listing(logs)}. Set {option('sheet')}.")
+    chosen = wanted or max(logs or sheets, key=lambda name: sheets[name].height * sheets[name].width)
     columns = [
-        pa.array(map(_as_text, cells), pa.string()) for cells in zip(*sheets[chosen].to_python(), strict=True)
+        pa.array((_as_text(cell, options.decimal or ".") for cell in cells), pa.string())
+        for cells in zip(*sheets[chosen].to_python(), strict=True)
     ]
     return _below_header(pa.table(columns, names=[""] * len(columns)), path, ragged=False)
 
 
-def _as_text(cell: Any) -> str:
+def _as_text(cell: Any, decimal: str) -> str:
     """A whole number gets no point, which would contradict the decimal commas of text cells beside it."""
-    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+    return str(cell).removesuffix(".0").replace(".", decimal) if isinstance(cell, float) else str(cell)
 
 
 def _below_header(grid: pa.Table, path: Path, ragged: bool) -> pa.Table:
@@ -125,11 +152,11 @@ def _below_header(grid: pa.Table, path: Path, ragged: bool) -> pa.Table:
     require(filled.any(), f"{path} is empty. Export or copy it again.")
     counts = filled.sum(0)
     header = int((2 * counts[:FIRST_ROWS] > counts[:FIRST_ROWS].max()).argmax())
-    names, rows = [column[header].as_py() for column in columns], np.flatnonzero(counts)
+    names, rows = [_uncommented(column[header].as_py() or "") for column in columns], np.flatnonzero(counts)
     rows, width = rows[rows > header], np.flatnonzero(filled[:, header])[-1] + 1
     if ragged:  # A cell too few or too many moves the others into the wrong columns.
         odd = columns[width - 1].is_null().to_numpy()[rows] | filled[width:, rows].any(0)
-        if odd.any():
+        if (odd := odd & ~rows_of_words(columns)[rows]).any():
             cells = [
                 cell for column in columns if (cell := column[int(rows[odd.argmax()])].as_py()) is not None
             ]
@@ -147,6 +174,7 @@ def _flat(table: pa.Table, where: str | Path) -> pa.Table:
     while any(pa.types.is_struct(kind) for kind in table.schema.types):
         table = table.flatten()
     twice = [name for name, count in Counter(table.column_names).items() if count > 1]
+    require(not any(re.match(NUMERAL, name) for name in twice), f"{where} {NO_HEADER}")
     require(not twice, f"{where} has more than one column named {listing(twice)}. Rename them.")
     return table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
 

@@ -1,6 +1,5 @@
 """Putting the rows of a table into episodes, and those of an episode into the order of their steps."""
 
-import re
 import warnings
 from contextlib import suppress
 
@@ -8,66 +7,146 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_sac.data.formats.options import option
+from lightning_sac.data.episodes import last_rows
+from lightning_sac.data.formats.options import ReadOptions, option
 from lightning_sac.data.formats.parsing import numeric_order
+from lightning_sac.data.formats.source import first_rows
+from lightning_sac.data.formats.tables import times
 from lightning_sac.data.formats.tables.cells import Cells
-from lightning_sac.errors import UsageError
+from lightning_sac.data.formats.tables.roles import Roles
+from lightning_sac.errors import UsageError, require
 
 LARGEST_NUMBER = 2**53
+SAMPLED = 10_000
+PAUSE = 8
+"""Where steps are uneven, an advance of this many usual ones is a gap."""
+REMEDY = (
+    f"Name all columns that tell episodes apart with {option('episode')}. If they are told apart, name the "
+    f"column that orders the rows with {option('step')}, or give [] to keep the order of the file."
+)
 
 
-def in_order(
-    cells: Cells, episode_names: list[str], step_name: str | None, guessed: bool
-) -> tuple[Cells, np.ndarray | None, np.ndarray]:
-    """The sorted cells, each row's episode if these columns tell it, and where steps are absent after a row.
-
-    A step column may be `guessed` from its name.
-    """
-    episode = _episodes(cells, episode_names) if episode_names else None
-    step = None if step_name is None else _steps(cells, step_name, guessed)
-    if episode is None and step is not None and _starts_again(step):
-        episode = np.append(0, np.cumsum(step[1:] < step[:-1]))
-    group = np.zeros(len(cells.index), np.int8) if episode is None else episode
-    same = group[1:] == group[:-1]
-    if (group[1:] < group[:-1]).any() or (step is not None and (same & (step[1:] < step[:-1])).any()):
-        order = np.lexsort((group,) if step is None else (step, group))
-        if guessed and (order != np.argsort(group, kind="stable")).any():
-            warnings.warn(
-                f"The rows of {cells.where} are sorted by `{step_name}`. To confirm that or to choose "
-                f"another column, set {option('step')}.",
-                stacklevel=2,
-            )
-        cells, group, step = cells.take(order), group[order], None if step is None else step[order]
-        episode, same = None if episode is None else group, group[1:] == group[:-1]
-    if step is None:
-        return cells, episode, np.zeros(len(group), bool)
-    advance = np.diff(step)
-    # A clock may be coarse or uneven, so only a counter shows repeats and gaps.
-    counts = 2 * np.count_nonzero(same & (advance == 1)) > np.count_nonzero(same & (advance != 0))
-    counts &= not re.search("time(?!.?step)|sec", str(step_name), re.IGNORECASE)
-    if counts and (repeated := same & (advance == 0)).any():
-        first, second = cells.index[repeated.argmax() :][:2] + 1
+def in_order(cells: Cells, roles: Roles, options: ReadOptions) -> tuple[Cells, np.ndarray | None, np.ndarray]:
+    """The sorted cells, each row's episode unless only flags tell it, and the rows that no step follows."""
+    label = _labels(cells, roles.episode) if roles.episode else np.zeros(len(cells.index), np.int8)
+    if roles.streams:
+        finer = _labels(cells, roles.streams + roles.episode)
+        label = finer if len(np.unique(finer)) > len(np.unique(label)) else label
+    counter = {name: times.readings(cells, [name], None)[0] for name in roles.counter}
+    clocks = [{roles.clock[0]: own} for own in times.readings(cells, roles.clock, options.time_format)]
+    found = [_arranged(cells, label, counter | clock, roles, options) for clock in clocks or [{}]]
+    if len(found) > 1 and not all(map(np.array_equal, *found)):
         raise UsageError(
-            f"{cells.where}: rows {first} and {second} below the header have the same `{step_name}` in one "
-            f"episode. Delete one, or name all columns that tell episodes apart with {option('episode')}."
+            f"{cells.where}: day and month could be swapped in `{roles.clock[0]}`. Say how it spells "
+            f"{cells.first(roles.clock[0])!r} with {option('time_format')}, such as '%d/%m/%Y %H:%M'."
         )
-    gaps = np.flatnonzero(absent := same & (advance >= 2) & counts)
-    if len(gaps):
-        warnings.warn(
-            f"{cells.where}: steps are absent in {len(gaps):,} places, such as after row "
-            f"{cells.index[gaps[0]] + 1} below the header, where `{step_name}` goes from "
-            f"{step[gaps[0]]:.0f} to {step[gaps[0] + 1]:.0f}. No "
-            "transition crosses such a gap.",
-            stacklevel=2,
+    rows, restart, gap = found[0]
+    if (rows[1:] < rows[:-1]).any():
+        cells, label = cells.take(rows), label[rows]
+    if len(gaps := np.flatnonzero(gap)) and not roles.after:
+        absent = (
+            f"{cells.where}: steps are absent from `{'` or `'.join(roles.counter + roles.clock)}` after "
+            f"{len(gaps):,} of its rows, such as row {cells.index[gaps[0]] + 1} below the header."
         )
-    return cells, episode, np.append(absent, False)
+        slower = not options.max_gap and (gaps[PAUSE:] - gaps[:-PAUSE] == PAUSE).any()
+        require(not slower, f"{absent} Its rate changes. Give the longest step as {option('max_gap')}.")
+        warnings.warn(f"{absent} No transition crosses such a gap. See {option('max_gap')}.", stacklevel=2)
+    episode, last = label if roles.episode else None, last_rows(label)
+    if (restart & ~last).any():  # A label stays its episode's number. One that comes again counts on.
+        number = np.cumsum(restart) - restart
+        episode = label + (number - number[first_rows(last)]) * (int(np.ptp(label)) + 1)
+    return cells, episode, restart | gap
 
 
-def _starts_again(step: np.ndarray) -> bool:
-    return bool((step[1:] < step[:-1]).any()) and len(np.unique(step)) < len(step)
+def _arranged(
+    cells: Cells, label: np.ndarray, keys: dict[str, np.ndarray], roles: Roles, options: ReadOptions
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows in order, and after which of them another episode starts or steps are absent.
+
+    `keys` has the step counter, the time or both.
+    """
+    rows = np.argsort(label, kind="stable")
+    same, in_turns = ~last_rows(label[rows])[:-1], 2 * np.count_nonzero(np.diff(label)) >= len(label)
+    keys = {name: own for name, own in keys.items() if np.diff(own[rows])[same].any()}
+    if not keys:  # A label that comes again is another session's, unless the labels take turns.
+        away, notes = np.diff(rows), np.diff(cells.index[rows] - rows) > 0
+        restart = ~same | notes | (away > (PAUSE * _usual(away[same]) if in_turns else 1))
+        return rows, np.append(restart, False), np.zeros(len(rows), bool)
+    (name, lead), *clocks = keys.items()
+    if (advance := np.diff(lead[rows]))[same].min() < 0:
+        rows = _sorted(rows, label, same, list(keys.values()))
+        advance = np.diff(lead[rows])
+    reordered, counts = (np.diff(rows) < 0) & same, name in roles.counter
+    restart = ~same | (advance < 0) | ((advance == 0) & (lead[rows[1:]] == lead.min()) & counts)
+    steps, declared = advance[~restart], bool(options.step or roles.after)
+    if len(ties := np.flatnonzero(~restart & (advance == 0))) and not roles.after:
+        first, second = cells.index[rows[ties[0] :][:2]] + 1
+        coarse = not (counts or reordered.any()) and (declared or 4 * len(ties) > len(steps))
+        twins = f"rows {first} and {second} below the header have the same `{name}` in one episode"
+        require(coarse, f"{cells.where}: {twins}. Delete one if it is a copy. {REMEDY}")
+    if not declared and 4 * _even(steps) < 3 * len(steps):
+        _require_one_stream(cells, label, lead, roles.unused)
+        moved = (np.abs(np.diff(rows)) > 1) & reordered
+        no_time = not (counts or in_turns) and moved.any() and 2 * _even(steps) <= len(steps)
+        require(not no_time, f"{cells.where}: `{name}` is uneven and in no order, as no time is. {REMEDY}")
+    gap = advance > (options.max_gap if options.max_gap and not clocks else _longest_step(steps, counts))
+    for _, clock in clocks:
+        elapsed = np.diff(clock[rows])
+        gap |= (elapsed < 0) | (elapsed > (options.max_gap or PAUSE * _usual(elapsed[~restart])))
+    if len(ties) and times.holds_dates(cells, name) and not (lead % times.DAY).any():
+        gap = advance > 0  # Days alone do not show whether the log ran through the night.
+    if roles.episode and not in_turns:
+        restart |= gap & (np.abs(np.diff(rows)) > 1)
+    return rows, np.append(restart, False), np.append(gap & ~restart, False)
 
 
-def _episodes(cells: Cells, names: list[str]) -> np.ndarray:
+def _sorted(stored: np.ndarray, label: np.ndarray, same: np.ndarray, keys: list[np.ndarray]) -> np.ndarray:
+    """The order with the most even steps. Sorting would mix sessions whose times overlap."""
+
+    def steps(rows: np.ndarray) -> np.ndarray:
+        return np.diff(keys[0][rows])[same]
+
+    if np.sign(steps(stored)).sum() < 0:  # The newest row is first.
+        stored = np.lexsort((-np.arange(len(label)), label))
+    best = max((np.lexsort((*keys, key, label)) for key in keys), key=lambda rows: _even(steps(rows)))
+    shuffled = 5 * (steps(stored) < 0).sum() > same.sum() >= 2 * _even(steps(stored))
+    return best if shuffled or _even(steps(best)) > max(_even(steps(stored)), same.sum() / 2) else stored
+
+
+def _usual(steps: np.ndarray) -> float:
+    forward = steps[steps > 0]
+    return float(np.quantile(forward, 0.5, method="lower")) if len(forward) else np.inf
+
+
+def _even(steps: np.ndarray) -> int:
+    """How many are near the usual one."""
+    return int(np.count_nonzero(np.abs(steps / _usual(steps) - 1) < 0.5))
+
+
+def _longest_step(steps: np.ndarray, counts: bool) -> float:
+    """Jitter makes steps shorter as much as longer, but absent rows only make them longer."""
+    forward, usual = steps[steps > 0], _usual(steps)
+    if counts and 3 * np.count_nonzero(forward == forward.min(initial=usual)) > len(forward):
+        return 1.5 * forward.min()
+    if 2 * _even(forward) <= len(forward):
+        return PAUSE * usual
+    return usual + max(usual / 2, 1.5 * (usual - np.quantile(forward, 0.05, method="higher")))
+
+
+def _require_one_stream(cells: Cells, label: np.ndarray, lead: np.ndarray, unused: list[str]) -> None:
+    """Raise if the steps are uneven because an unused column tells machines apart."""
+
+    def even(*groups: np.ndarray) -> int:
+        rows = np.lexsort((lead[:SAMPLED], *groups))
+        return _even(np.diff(lead[rows])[~np.diff(np.array(groups)[:, rows]).any(0)])
+
+    enough = max(1.25 * even(label := label[:SAMPLED]), len(label) / 2)
+    for name in unused:
+        values = np.unique(list(map(str, cells.table[name][:SAMPLED].to_pylist())), return_inverse=True)[1]
+        require(even(values, label) <= enough, f"{cells.where} interleaves several `{name}`. {REMEDY}")
+
+
+def _labels(cells: Cells, names: list[str]) -> np.ndarray:
     """One column of whole numbers is taken as it is. Other labels are numbered in their natural order."""
     values = None
     if len(names) == 1 and cells.holds_numbers(names[0]):
@@ -80,21 +159,3 @@ def _episodes(cells: Cells, names: list[str]) -> np.ndarray:
     labels = pc.binary_join_element_wise(*map(cells.labels, names), "/")
     known = sorted(labels.unique().to_pylist(), key=numeric_order)
     return pc.index_in(labels, pa.array(known)).to_numpy().astype(np.int64)
-
-
-def _steps(cells: Cells, name: str, guessed: bool) -> np.ndarray | None:
-    if cells.holds_numbers(name):
-        values = cells.column(name).read().reshape(-1)
-        return values if values.dtype.kind == "f" else values.astype(np.int64)
-    for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC"), pa.duration("ns")):
-        with suppress(pa.ArrowException):
-            times = cells.table[name].cast(kind).cast(pa.int64())
-            if times.null_count:
-                cells.refuse(name, times.is_null().to_numpy().argmax())
-            return times.to_numpy()
-    if guessed:
-        return None
-    raise UsageError(
-        f"{cells.where}: `{name}` cannot order the rows, since it holds neither numbers nor times such as "
-        f"2026-01-31T12:00:00.5. Name another column with {option('step')}."
-    )

@@ -11,6 +11,7 @@ import pyarrow as pa
 from lightning_sac.data.episodes import last_rows
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.locate import PARQUET_SUFFIXES
+from lightning_sac.data.formats.names import ZERO_AT_TERMINALS
 from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.data.formats.source import Link, OpenDataset, read_flag
 from lightning_sac.data.formats.steps import open_steps
@@ -18,7 +19,7 @@ from lightning_sac.data.formats.tables import files
 from lightning_sac.data.formats.tables.cells import Cells
 from lightning_sac.data.formats.tables.order import in_order
 from lightning_sac.data.formats.tables.roles import Roles
-from lightning_sac.errors import UsageError, import_extra, require
+from lightning_sac.errors import UsageError, require
 
 
 def open_file(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
@@ -33,12 +34,9 @@ def open_frame(frame: Any, options: ReadOptions, stack: ExitStack) -> OpenDatase
 
 def has_actions(path: Path, options: ReadOptions) -> bool:
     """Whether a table may be a log at all."""
-    if path.suffix.lower() not in PARQUET_SUFFIXES:
-        import_extra("duckdb", "tables")  # Or its absence would pass for a table without actions.
-    try:
-        return bool(Roles.of(Cells.of(files.read_file(path, options), str(path), None), options).action)
-    except UsageError:
-        return False
+    table = files.read_file(path, options)
+    roles = Roles.of(Cells.of(table, str(path), None), replace(options, episode=None, step=None))
+    return bool(roles.action or "action" in roles.suggestion(options))
 
 
 def _open(table: pa.Table, where: str, options: ReadOptions, typed: bool) -> OpenDataset:
@@ -46,7 +44,7 @@ def _open(table: pa.Table, where: str, options: ReadOptions, typed: bool) -> Ope
     require(table.num_rows, f"{where} has no rows below its header. Record some first.")
     roles = Roles.of(cells := Cells.of(table, where, options.decimal), options)
     roles.require_complete(where, options)
-    cells, episode, gaps = in_order(cells, roles.episode, roles.step, guessed=options.step is None)
+    cells, episode, gaps = in_order(cells, roles, options)
     columns, index = {name: cells.column(name) for name in roles.numeric}, cells.index
     after = {name: columns.pop(own) for name, own in roles.after.items()}
     if episode is not None and _ends_with_observations(cells, roles, episode):
@@ -58,14 +56,13 @@ def _open(table: pa.Table, where: str, options: ReadOptions, typed: bool) -> Ope
     if not typed:
         columns |= _as_integers({name: columns[name] for name in roles.action})
 
-    source = open_steps(where, "table", columns, options, episode, after, observations=())
+    source = open_steps(where, "table", columns, options, episode, after, observations=(), breaks=gaps)
     if roles.after:
         source.link[:] = Link.STORED
     else:
-        ends = np.any([source.truncated, *(read_flag(columns, own, where) for own in source.bookkeeping)], 0)
-        source.link[gaps | (ends & (source.link == Link.NEXT_ROW))] = Link.UNKNOWN
+        source.link[gaps] = Link.UNKNOWN
     source.observations = {name: source.columns[name] for name in roles.observations}
-    source.bookkeeping |= {*roles.episode, roles.step or ""}
+    source.bookkeeping |= {*roles.episode, *roles.streams, *roles.counter, *roles.clock}
     return replace(source, index=index, tabular=True).described(stored_rows=table.num_rows)
 
 
@@ -81,8 +78,9 @@ def _flag_of_steps(cells: Cells, name: str, episode: np.ndarray) -> Column:
     last = last_rows(episode)
     stated = np.flatnonzero(~last | ~cells.is_empty(name, np.arange(len(last))))
     flag = np.zeros(len(last), bool)
-    flag[stated] = cells.column(name).read(stated).reshape(-1) != 0
-    return Column.of((flag | np.roll(flag & last, -1))[~last])
+    flag[stated] = read_flag({name: cells.column(name).at(stated)}, name, cells.where)
+    flag = (flag | np.roll(flag & last, -1))[~last]
+    return Column.of(~flag if name.lower() in ZERO_AT_TERMINALS else flag)
 
 
 def _as_integers(actions: dict[str, Column]) -> dict[str, Column]:

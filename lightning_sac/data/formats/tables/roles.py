@@ -4,24 +4,36 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from lightning_sac.data.formats.names import FLAGS, NAMES, match, observation_names, role_name, usual_actions
 from lightning_sac.data.formats.options import ReadOptions, UnnamedColumns, as_flags, as_list, option
 from lightning_sac.data.formats.parsing import listing
 from lightning_sac.data.formats.source import success_columns
-from lightning_sac.data.formats.tables.cells import Cells
+from lightning_sac.data.formats.tables import times
+from lightning_sac.data.formats.tables.cells import NUMERAL, Cells
+from lightning_sac.data.formats.tables.files import NO_HEADER
 from lightning_sac.errors import require
 
-EPISODE_NAMES = [
-    word + ending
-    for word in ("episode", "ep", "trajectory", "traj", "rollout", "trial", "run")
-    for ending in ("", "_id", "_index", "_idx", "_number", " id", "id")
-]
-STEP_NAMES = ("step", "step_index", "step_id", "timestep", "time_step", "frame_index", "timestamp", "time")
+# These patterns are for names as `_words` spells them.
+ID = r" ?(id|index|idx|number|num|no|nr|name)"
+EPISODES = [f"{word}({ID})?" for word in ("episode", "eps?", "traj(ectory)?", "rollout", "trial", "run")]
+STREAM = r"env|environment|robot|worker|agent|actor|machine|device|vehicle|instance|session|seed"
+COUNTERS = [f"(time ?|episode |env )?step({ID}| count)?", f"frame{ID}", "tick|global step"]
+UNIT = "( ([mun]?s|sec(ond)?s?|min(ute)?s?|h|hours?|utc|local|iso|unix|epoch))*"
+TIME = "((sim|wall|unix|epoch|elapsed|utc|local|log|event|sample) ?)?time|(created|recorded|logged) at"
+SHORT_TIME = "t|ts|stamp|elapsed|seconds|millis|date"
+CLOCKS = [f"({words}){UNIT}" for words in ("time ?stamp|date ?time", TIME, SHORT_TIME, ".+ time ?stamp")]
+NEXT, MAYBE_NEXT = r"\b(next|nxt|prime|tp 1|t plus 1)\b", r"\b(new|after|post|t 1)\b"
+NOW = r"\b(t|current|cur|old|before|pre)\b"
+ROLE_WORDS = {"keys": "obs|observations?|states?", "action": "act|actions?"}
+NO_PART = r"\b(next|prev|previous|last|mask|log ?p|log ?probs?|probs?|dist|logits)\b"
+"""A column with one of these words is about an observation or an action, and no part of it."""
 HINTS = {
     "action": r"(a|u|act|action|cmd|command|ctrl|control|torque|throttle)([\W_\d].*)?"
     r"|steer.*|.*[\W_](cmd|action)",
     "reward": r"r|.*reward.*",
-    "step": r"t|tick|frame|(step|time)[\W_].*",
+    "step": r"frame|(step|time)[\W_].*",
     "episode": r".*(episode|session|trial).*",
 }
 """Names from which options are suggested. Nothing is read by them."""
@@ -35,6 +47,10 @@ class Roles:
         numeric: Those that hold numbers, or that should.
         observations: Those with a usual name for observations.
         after: For each column that has one, the column with its value after the step.
+        streams: Those that tell environments, robots or sessions apart, beside `episode`.
+        counter: That which counts the steps, if there is one.
+        clock: That which tells the time, or a date and a time of day.
+        unused: Those without a role.
     """
 
     numeric: list[str]
@@ -44,7 +60,10 @@ class Roles:
     reward: list[str]
     flags: list[str]
     episode: list[str]
-    step: str | None
+    streams: list[str]
+    counter: list[str]
+    clock: list[str]
+    unused: list[str]
 
     @staticmethod
     def of(cells: Cells, options: ReadOptions) -> "Roles":
@@ -58,6 +77,7 @@ class Roles:
 
         groups = options.keys.values() if isinstance(options.keys, dict) else [options.keys]
         keys = [name for group in groups for name in find(group)]
+        spelled_out = find([own for group in groups for own in as_list(group) if "*" not in own])
         action = find(options.action) or usual_actions(names)
         reward = find(options.reward) if isinstance(options.reward, str) else usual("rewards")
         flags = [
@@ -77,32 +97,38 @@ class Roles:
                     f"{cells.where} has no column `{own}`. Its columns are: {listing(names)}. Name the right "
                     f"one with {option(role)}.",
                 )
-        free = [name for name in names if name not in wanted]
-        episode = find(options.episode) or [name for name in free if name == role_name(EPISODE_NAMES, free)]
-        steps = find(options.step) or [name for name in free if name == role_name(STEP_NAMES, free)]
         before = observation_names(NAMES["observations"], numeric)
-        spelled = {name: re.sub(r"^next[_. ]|[_. ]next$", "", name, flags=re.IGNORECASE) for name in numeric}
-        after = {stem: name for name, stem in spelled.items() if stem != name and stem in numeric}
         later = observation_names(NAMES["next_observations"], numeric)
-        after |= {before[key]: name for key, name in later.items() if key in before}
-        after = {stem: name for stem, name in after.items() if name not in wanted}
-        observations = [name for name in before.values() if name not in after.values()]
+        after = _later(NEXT, numeric) | {before[key]: name for key, name in later.items() if key in before}
+        after = {stem: name for stem, name in after.items() if name not in {*spelled_out, *action, *reward}}
+        present = [name for name in numeric if name not in after.values()]
+        observations = list(observation_names(NAMES["observations"], present).values())
         if (keys or observations) and after.keys().isdisjoint(keys or observations):
             after = {}  # Such as `next_waypoint`, if `waypoint` is no observation.
-        return Roles(numeric, observations, after, action, reward, flags, episode, next(iter(steps), None))
+        chosen = [name for name in keys or observations if name not in after.values()]
+        for stem, name in _later(MAYBE_NEXT, numeric).items():
+            require(
+                not {stem, name} <= {*chosen} or name in spelled_out,
+                f"{cells.where}: `{name}` may hold the next state of `{stem}`. If so, rename it to "
+                f"`next_{stem}`. If not, give its whole name in {option('keys')}.",
+            )
+        free = [name for name in names if name not in {*wanted, *chosen, *after.values()}]
+        episode, streams = _labels(cells, free, chosen, find(options.episode))
+        counter, clock = _steps(cells, [*free, *chosen] if options.step is None else [], find(options.step))
+        unused = [name for name in free if name not in {*episode, *streams, *counter, *clock}]
+        return Roles(
+            numeric, observations, after, action, reward, flags, episode, streams, counter, clock, unused
+        )
 
     def require_complete(self, where: str, options: ReadOptions) -> None:
-        lacking = {
-            "keys": not (options.keys or self.observations),
-            "action": not (options.action or self.action),
-        }
+        lacking = {"keys": not (options.keys or self.observations), "action": not self.action}
         if not any(lacking.values()):
-            return
+            return self._require_all_parts(where, options)
         require(
-            not any(re.fullmatch(r"-?\d*[.,]\d+(e[-+]?\d+)?", name) for name in self.numeric),
-            f"{where} has no header. Add a first row that names the columns.",
+            2 * sum(bool(re.match(NUMERAL, n)) for n in self.numeric) <= len(self.numeric),
+            f"{where} {NO_HEADER}",
         )
-        suggested = self._suggestion(options)
+        suggested = self.suggestion(options)
         raise UnnamedColumns(
             f"{where} has the columns of numbers: {listing(self.numeric)}. Say which to read with "
             f"{' and '.join(option(role) for role in lacking if lacking[role])}."
@@ -110,15 +136,27 @@ class Roles:
             suggested,
         )
 
-    def _suggestion(self, options: ReadOptions) -> dict[str, Any]:
+    def _require_all_parts(self, where: str, options: ReadOptions) -> None:
+        """No default leaves out a column that is named for its role, such as action_gripper."""
+        for role, taken in (("keys", self.observations), ("action", self.action)):
+            named = _named([rf"({ROLE_WORDS[role]}) .+|.+ ({ROLE_WORDS[role]})"], self.unused)
+            named = [name for name in named if name in self.numeric and not re.search(NO_PART, _words(name))]
+            if named and getattr(options, role) is None:
+                raise UnnamedColumns(
+                    f"{where} has {listing(named)} beside {listing(taken, 4)}. Say which to read with "
+                    f"{option(role)}. For all of them: {as_flags({role: taken + named})}",
+                    {role: taken + named},
+                )
+
+    def suggestion(self, options: ReadOptions) -> dict[str, Any]:
         known = {
             "action": self.action,
             "reward": self.reward,
-            "step": as_list(self.step),
+            "step": self.counter + self.clock,
             "episode": self.episode,
         }
-        taken = {*self.flags, *self.after.values(), *success_columns(self.numeric), "column0", "index"}
-        free = [name for name in self.numeric if name not in taken.union(*known.values())]
+        taken = {*success_columns(self.numeric), "column0", "index"}
+        free = [name for name in self.unused if name in self.numeric and name not in taken]
         hinted = {
             role: [name for name in free if re.fullmatch(pattern, name, re.IGNORECASE)]
             for role, pattern in HINTS.items()
@@ -127,3 +165,60 @@ class Roles:
         rest = [name for name in free if not any(name in names for names in hinted.values())]
         found = {"keys": [] if options.keys or self.observations else rest} | hinted
         return {role: own if role in ("keys", "action") else own[0] for role, own in found.items() if own}
+
+
+def _words(name: str) -> str:
+    """In small letters, with a space between words and numbers. A lone T stays, as it is a temperature."""
+    spelled = name.replace("'", " prime ").replace("+1", " plus 1")
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+", spelled)
+    return " ".join(words) if words[:1] == ["T"] else " ".join(words).lower()
+
+
+def _named(patterns: list[str], names: list[str]) -> list[str]:
+    """In the order of the patterns."""
+    return [name for pattern in patterns for name in sorted(names) if re.fullmatch(pattern, _words(name))]
+
+
+def _later(marker: str, names: list[str]) -> dict[str, str]:
+    """For each column, the one whose name is the same but for the `marker`."""
+
+    def stem(name: str) -> tuple[str, ...]:
+        return tuple(re.sub(f"{marker}|{NOW}", "", _words(name).lower()).split())
+
+    marked = {stem(name): name for name in names if re.search(marker, _words(name))}
+    return {own: marked[stem(own)] for own in names if marked.get(stem(own), own) != own}
+
+
+def _labels(cells: Cells, free: list[str], observed: list[str], given: list[str]) -> tuple[list[str], ...]:
+    """`episode` and `streams`. A flag such as `run`, or a position such as `agent`, is neither."""
+    free = [
+        name for name in free if not re.fullmatch(r"True|False|-?\d+\.0*[1-9]\d*|\[.*", cells.first(name))
+    ]
+    episode = given or _named(EPISODES, free)[:1]
+    streams = _named([*EPISODES, STREAM], free) + _named([f"({STREAM}){ID}"], free + observed)
+    if not (episode or streams):
+        streams = [name for name in _named([".+ id"], free) if _takes_turns_or_stays(cells.table[name])]
+    return episode, [name for name in streams if name not in episode]
+
+
+def _takes_turns_or_stays(column: pa.ChunkedArray) -> bool:
+    """As the id of a machine does, and not that of a row or of a part."""
+    values, count = column.to_numpy(), len(column.unique())
+    return (
+        4 * count <= len(values)
+        and count > 1
+        and any(4 * (values[shift:] != values[:-shift]).sum() < len(values) for shift in (1, count))
+    )
+
+
+def _steps(cells: Cells, names: list[str], given: list[str]) -> tuple[list[str], list[str]]:
+    """`counter` and `clock`: as given, or by their names, or a column that holds times."""
+    if given:
+        timed = [name for name in given if re.search(r"time(?! ?step)|sec|stamp|^t\b", _words(name))]
+        counter = [name for name in given if name not in timed and cells.holds_numbers(name)]
+        return counter, [name for name in given if name not in counter]
+    dates = [name for name in _named(["date"], names) + names if times.holds_dates(cells, name)]
+    hours = [name for name in names if times.holds_hours(cells, name)]
+    named = [name for name in _named(CLOCKS, names) if re.search(r"\d", cells.first(name))]
+    clock = (named or hours or dates)[:1]
+    return _named(COUNTERS, names)[:1], dates[:1] + clock if {*clock} & {*hours} else clock
