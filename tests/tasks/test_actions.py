@@ -263,12 +263,13 @@ def test_logged_choices_are_cloned_where_the_values_say_nothing(offline, weight)
     assert logged(model, "cloning_weight") == pytest.approx(weight)
 
 
-def test_a_few_integers_are_choices_unless_the_user_says_otherwise():
+def test_the_user_says_whether_a_few_integers_are_choices():
     def spec(buffer, **options):
         (data := ReplayDataModule(buffer, **options)).setup()
         return data.spec
 
-    assert (spec(expert_logs()).choices, spec(expert_logs()).action_shape) == ([3], ())
+    chosen = spec(expert_logs(), discrete_actions=[0])
+    assert (chosen.choices, chosen.action_shape) == ([3], ())
     assert spec(expert_logs(), discrete_actions=[0], action_high=4).choices == [5]
     for options in ({"discrete_actions": []}, {"action_low": -3}):
         assert not spec(expert_logs(), **options).choices
@@ -317,7 +318,9 @@ def test_a_loader_of_the_users_may_hold_nested_actions():
 
 
 def test_predictions_hold_one_column_for_each_value_of_an_action():
-    fit(model := tiny(), data := ReplayDataModule(expert_logs(), batch_size=40), steps=2)
+    fit(
+        model := tiny(), data := ReplayDataModule(expert_logs(), batch_size=40, discrete_actions=[0]), steps=2
+    )
     (columns,) = trainer().predict(model, datamodule=data)
     assert columns["action"].shape == columns["data_action"].shape == (40, 1)
     wrong = (columns["action"] != columns["data_action"]).float().mean()
