@@ -1,6 +1,7 @@
 """A trained actor, for use outside training. Nothing here imports Lightning."""
 
 import copy
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,12 +13,20 @@ import torch
 
 from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.class_paths import refuse_untrusted
-from lightning_sac.core.observations import Arrays, example_batch, flatten, leading_shape
+from lightning_sac.core.observations import (
+    Arrays,
+    example_batch,
+    flatten,
+    leading_shape,
+    refuse_bad_readings,
+    with_mask,
+)
 from lightning_sac.core.options import NOT_STORED, as_group, merge
-from lightning_sac.core.spec import DataSpec, describe
+from lightning_sac.core.spec import CLIENT_KEY, DataSpec, describe
 from lightning_sac.core.stacks import ObservationStack
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export import graphs
+from lightning_sac.export.client import spec_of_client, weights_of_client
 from lightning_sac.export.folder import SavedModel, read_model
 from lightning_sac.export.hub import HubMixin
 from lightning_sac.networks.agent import PolicyNetwork
@@ -78,29 +87,40 @@ class Policy(HubMixin):
 
     def for_client(self, client: int | str) -> Self:
         """The policy of one of `spec.clients`, from a personal model."""
-        stored = replace(self._to_saved(), metadata=self.metadata | {"client": str(client)})
+        stored = SavedModel(self._header, _weights(self._network), self.metadata | {"client": str(client)})
         return type(self)(stored, self._device, network=self._network)
 
     def reset(self) -> None:
         """Call this as an episode begins. It empties the frame stack, the history and the chunk in play."""
         self._stack, self._player = ObservationStack(self.spec), ChunkPlayer(self.spec.action_shape)
 
-    def select_action(self, observation: Any, deterministic: bool = True) -> Any:
-        """The action for one observation, or actions for a batch of them. Calling the policy does this."""
+    def select_action(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """The action for one observation, or actions for a batch of them. Calling the policy does this.
+
+        `action_mask` is for an environment that gives its mask in `info`, or from `action_masks()`.
+        A reading that is no finite number raises a `UsageError`, and leaves the episode as it was.
+        """
         self._require_one_client()
+        if action_mask is not None:
+            require(self.spec.mask_keys, "This policy was trained without a mask, so it cannot keep to one.")
+            observation = with_mask(observation, action_mask)
         spec, arrays = self.spec, flatten(observation, self._features)
         leading = leading_shape(arrays, self._shapes)
+        refuse_bad_readings(arrays, self._features)
         batch = self._stack.push(
             {key: array.reshape(-1, *self._shapes[key]) for key, array in arrays.items()}
         )
         actions = self._player(
             (self._numpy_policy or self._network.act) if deterministic else self._sample, batch
         )
+        if math.isnan(actions.sum()):
+            self.reset()  # The reading that is to blame may be an earlier one in the history.
+            raise UsageError("The networks gave NaN: a reading is far too large, or the weights are damaged.")
         self._stack.record(actions := spec.clip(actions))
         return spec.as_in_space(actions.reshape((*leading, *spec.action_shape)))
 
-    def __call__(self, observation: Any, deterministic: bool = True) -> Any:
-        return self.select_action(observation, deterministic)
+    def __call__(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        return self.select_action(observation, deterministic, action_mask)
 
     def _require_one_client(self) -> None:
         if clients := self.spec.clients:
@@ -137,8 +157,9 @@ class Policy(HubMixin):
         self._require_one_client()
         require(not target.is_dir(), f"An export to {chosen} is a file, and {target} is a folder.")
         write = graphs.write_onnx if chosen == "onnx" else graphs.write_pt2
+        shipped = self._to_ship()
         with atomic_write(target, overwrite) as partial:
-            write(self._network, self._to_saved().config(), partial)
+            write(shipped._network, shipped._to_saved().config(), partial)
 
     def profile(self, batch_size: int = 256, seconds: float = 1.0) -> dict[str, float]:
         """Its size, the latency of one action, and its throughput in batches, each timed for `seconds`."""
@@ -183,12 +204,36 @@ class Policy(HubMixin):
         )
 
     def _to_saved(self) -> SavedModel:
-        weights = {f"agent.{name}": value for name, value in self._network.state_dict().items()}
-        return SavedModel(self._header, weights, self.metadata)
+        shipped = self._to_ship()
+        return SavedModel(shipped._header, _weights(shipped._network), shipped.metadata)
+
+    def _to_ship(self) -> Self:
+        """Itself, or if it acts for one of several clients, a policy that knows of no other."""
+        if "client" not in self.metadata or len(self._header.spec.clients) == 1:
+            return self
+        header = replace(self._header, spec=spec_of_client(self._header.spec, self.metadata["client"]))
+        metadata = {key: value for key, value in self.metadata.items() if key != "scores"}  # Of all clients.
+        with torch.random.fork_rng(devices=[]):
+            narrow = PolicyNetwork(header.spec, as_group(Settings, header.settings, "checkpoint"))
+        if not metadata.get("own_policy") and count_parameters(narrow) < count_parameters(self._network):
+            weights = {f"agent.{n}": value for n, value in weights_of_client(self._network, narrow).items()}
+            alone = type(self)(SavedModel(header, weights, metadata), trust=True)
+            example, networks = example_batch(self.spec.observations, 16), (alone._network, self._network)
+            now, before = (net.action_scaler.to_unit(net(net.tensor(example))).cpu() for net in networks)
+            if torch.allclose(now, before, atol=1e-3):
+                return alone
+        raise UsageError(
+            "Your encoder or actor mixes the clients' weights, so this export would hold the others'. "
+            f"Let it take the key {CLIENT_KEY} through a linear layer, or train with the built-in networks."
+        )
 
     @classmethod
     def _from_saved(cls, stored: SavedModel, **options: Any) -> Self:
         return cls(stored, **options)
+
+
+def _weights(network: PolicyNetwork) -> dict[str, torch.Tensor]:
+    return {f"agent.{name}": value for name, value in network.state_dict().items()}
 
 
 def load_network(

@@ -1,6 +1,9 @@
 """One action of a state policy: ours, ours in onnxruntime, and Stable-Baselines3's."""
 
+import os
 from functools import partial
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import gymnasium as gym
 import lightning

@@ -1,15 +1,20 @@
 """From observations as environments give them to flat dicts of arrays."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_sac.core.spec import BARE_KEY, Feature, describe, height_axis, mask_key, short_key
+from lightning_sac.core.actions import members
+from lightning_sac.core.spec import ACTION_MASK, BARE_KEY, Feature, describe, height_axis, mask_key, short_key
 from lightning_sac.errors import UsageError, require
 
 Arrays = dict[str, np.ndarray]
+
+LARGEST_READING = float(np.finfo(np.float32).max)
+FEW_VALUES = 256
 
 
 def flatten(observation: Any, features: Mapping[str, Feature]) -> Arrays:
@@ -18,11 +23,54 @@ def flatten(observation: Any, features: Mapping[str, Feature]) -> Arrays:
     flat = {}
     for key, name in match_keys(given, features).items():
         feature = features[key]
-        if feature.kind == "points" and name_of(mask_key(key), features[mask_key(key)], given) is None:
-            flat[key], flat[mask_key(key)] = pad_points(given[name], key, feature)
-        else:
-            flat[key] = resize_images(as_array(given[name]), feature)
+        try:
+            if feature.kind == "points" and name_of(mask_key(key), features[mask_key(key)], given) is None:
+                flat[key], flat[mask_key(key)] = pad_points(given[name], key, feature)
+            else:
+                flat[key] = resize_images(as_numbers(given[name]), feature)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"The observation {key} cannot be used: {error}") from None
     return flat
+
+
+def as_numbers(value: Any) -> np.ndarray:
+    """Real numbers of any shape, from a number, a list, an array or a tensor."""
+    array = value if type(value) is np.ndarray else as_array(value)
+    if array.dtype == object:
+        array = np.array(array.tolist())
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"{value!r:.60} is not made of real numbers.")
+    return array
+
+
+def refuse_bad_readings(arrays: Arrays, features: Mapping[str, Feature]) -> None:
+    """The padding of a point set may hold anything."""
+    for key, array in arrays.items():
+        real = array[arrays[mask_key(key)] != 0] if features[key].kind == "points" else array
+        if real.dtype.kind == "f" and (found := out_of_range(real[None], real.dtype)):
+            raise UsageError(f"There is {found[1]} in the observation {key}, so the policy gives no action.")
+
+
+def out_of_range(array: np.ndarray, dtype: np.dtype) -> tuple[int, str] | None:
+    """For floats `[N, ...]`: the first member with a value beyond `dtype` or float32, and that value."""
+    limit = LARGEST_READING if dtype.itemsize >= 4 else float(np.finfo(dtype).max)
+    # No value is larger than the vector's length, and for a few values Python finds that sooner.
+    if array.size <= FEW_VALUES and math.hypot(*array.ravel().tolist()) <= limit:
+        return None
+    if np.abs(array).max(initial=0) <= limit:
+        return None
+    place = tuple(np.argwhere(~(np.abs(array) <= limit))[0])
+    if not np.isfinite(array[place]):
+        return place[0], "NaN or infinity"
+    return place[0], f"{array[place]:g}, which is beyond the range of float{min(8 * dtype.itemsize, 32)},"
+
+
+def with_mask(observation: Any, mask: Any) -> dict[str, Any]:
+    """The observation with the key `action_mask`. The masks of several elements are joined into one."""
+    if isinstance(mask, Mapping | tuple):
+        mask = np.concatenate([np.atleast_1d(own) for _, own in members(mask) if own is not None], axis=-1)
+    keys = observation if isinstance(observation, Mapping) else {BARE_KEY: observation}
+    return {**keys, ACTION_MASK: mask}
 
 
 def resize_images(images: Any, feature: Feature) -> Any:

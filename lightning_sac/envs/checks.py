@@ -4,8 +4,6 @@ A value is taken if it can mean only one thing: axes of length 1 may come or go,
 where no value does. Anything else is a `BadValue`.
 """
 
-import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,8 +11,10 @@ import gymnasium as gym
 import numpy as np
 
 from lightning_sac.core.observations import (
+    LARGEST_READING,
     Arrays,
     as_array,
+    as_numbers,
     leaves,
     match_keys,
     pad_points,
@@ -24,8 +24,7 @@ from lightning_sac.envs.spaces import describe_space
 from lightning_sac.errors import EnvironmentFailure, UsageError
 
 FLOAT64, BOOL = np.dtype(np.float64), np.dtype(bool)
-FLOAT32_MAX = float(np.finfo(np.float32).max)
-FEW_VALUES = 256
+FLOAT32_MAX = LARGEST_READING
 RESULTS = {
     "reset": ("observation", "info"),
     "step": ("observation", "reward", "terminated", "truncated", "info"),
@@ -74,30 +73,10 @@ def checked_array(value: Any, name: str, shape: tuple[int, ...], dtype: np.dtype
 
 
 def numbers(value: Any, name: str) -> np.ndarray:
-    """Real numbers of any shape, from a number, a list, an array or a tensor."""
     try:
-        array = value if type(value) is np.ndarray else as_array(value)
-        if array.dtype == object:
-            array = np.array(array.tolist())
-    except (TypeError, ValueError):  # Rows of several lengths, or a tensor's dtype that NumPy lacks.
-        array = np.array(None)
-    if array.dtype.kind not in "fiub":
-        raise BadValue(f"{name} is {_show(value)}; expected real numbers")
-    return array
-
-
-def out_of_range(array: np.ndarray, dtype: np.dtype) -> tuple[int, str] | None:
-    """For floats `[N, ...]`: the first member with a value beyond `dtype` or float32, and that value."""
-    limit = FLOAT32_MAX if dtype.itemsize >= 4 else float(np.finfo(dtype).max)
-    # No value is larger than the vector's length, and for a few values Python finds that sooner.
-    if array.size <= FEW_VALUES and math.hypot(*array.ravel().tolist()) <= limit:
-        return None
-    if np.abs(array).max(initial=0) <= limit:
-        return None
-    place = tuple(np.argwhere(~(np.abs(array) <= limit))[0])
-    if not np.isfinite(array[place]):
-        return place[0], "NaN or infinity"
-    return place[0], f"{array[place]:g}, which is beyond the range of float{min(8 * dtype.itemsize, 32)},"
+        return as_numbers(value)
+    except (TypeError, ValueError):  # Also rows of several lengths, or a tensor's dtype that NumPy lacks.
+        raise BadValue(f"{name} is {_show(value)}; expected real numbers") from None
 
 
 class ObservationCheck:
@@ -117,7 +96,6 @@ class ObservationCheck:
             for key, (feature, dtype) in described.items()
         }
         self._bare = list(self.features) == [BARE_KEY]
-        self._unused: set[str] = set()
 
     def __call__(self, raw: Any, name: str, batch: tuple[int, ...] = ()) -> Arrays:
         """`name` says which observation it is, and `batch` is `(N,)` for that of a vector environment."""
@@ -146,13 +124,8 @@ class ObservationCheck:
         if len(set(names.values())) != len(wanted):
             found = "is a single value" if list(given) == [BARE_KEY] else f"has the keys {list(given)}"
             raise BadValue(f"{name} {found}; expected {describe(wanted)}, as in the observation space")
-        if spare := sorted(given.keys() - names.values() - self._unused):
-            self._unused.update(spare)
-            warnings.warn(
-                f"The policy does not see {', '.join(spare)}: {name} has that, and its space does not. "
-                "Add it to the observation space, or move it to info.",
-                stacklevel=2,
-            )
+        if spare := sorted(given.keys() - names.values()):
+            raise BadValue(f"{name} has {', '.join(spare)}, and the observation space does not")
         return {key: given[own] for key, own in names.items()}
 
 

@@ -36,14 +36,17 @@ def describe_actions(space: gym.Space[Any]) -> Actions:
     for path, leaf in members(_nested(space)):
         low, high = _action_bounds(leaf)
         start = sum(part.size for part in parts)
-        discrete += () if isinstance(leaf, spaces.Box) else range(start, start + low.size)
+        is_choice = low.dtype == bool or not isinstance(leaf, spaces.Box)
+        discrete += range(start, start + low.size) if is_choice else ()
         parts.append(ActionPart(path, low.shape, low.dtype.name))
         lows.append(low)
         highs.append(high)
     require(parts, "The action space is empty.")
     if not parts[0].path:
         return Actions(lows[0], highs[0], discrete, [])
-    low, high = (np.concatenate(ends, axis=None).astype(flat_dtype(parts)) for ends in (lows, highs))
+    bounds = np.stack([np.concatenate(ends, axis=None, dtype=float) for ends in (lows, highs)])
+    narrow = bounds.astype(flat_dtype(parts))
+    low, high = narrow if (narrow == bounds).all() else bounds  # float32 lacks large whole numbers.
     return Actions(low, high, discrete, parts)
 
 

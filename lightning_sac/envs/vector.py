@@ -1,6 +1,7 @@
 """Stepping a vector environment, whatever its autoreset mode."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
@@ -9,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from lightning_sac.core.actions import unpack
 from lightning_sac.core.arrays import copy_of
-from lightning_sac.core.observations import Arrays
+from lightning_sac.core.observations import Arrays, out_of_range
 from lightning_sac.data.describe import Spaces
 from lightning_sac.envs.checks import (
     BOOL,
@@ -18,7 +19,6 @@ from lightning_sac.envs.checks import (
     ObservationCheck,
     checked_array,
     checked_result,
-    out_of_range,
 )
 from lightning_sac.envs.infos import InfoReader, member_of
 from lightning_sac.envs.make import EnvSource, make_vector, time_limit
@@ -114,7 +114,7 @@ class Environments:
         self._read_info = InfoReader(1, self.spaces.actions, extras, sealed=True, training=False)
 
     def watch_resolution(self, keys: Sequence[str], precision: np.dtype) -> None:
-        """Warn if the next steps show that a learner of this precision cannot resolve one of these keys."""
+        """Raise if the next steps show that a learner of this precision cannot resolve one of these keys."""
         dtypes = {key: self.dtypes[key] for key in keys if self.features[key].kind == "vector"}
         narrowest = {
             key: min(own, precision) if own.kind == "f" else precision for key, own in dtypes.items()
@@ -151,8 +151,17 @@ class Environments:
         return step
 
     def close(self) -> None:
-        # Workers that still owe a step may hang, and are then ended after this many seconds.
-        self.env.close(**{"timeout": 1} if isinstance(self.env.unwrapped, AsyncVectorEnv) else {})
+        if not isinstance(workers := self.env.unwrapped, AsyncVectorEnv):
+            self.env.close()
+            return
+        try:
+            self.env.close(timeout=1)  # Workers that still owe a step may hang, and are ended after that.
+        except (EOFError, OSError):  # One has crashed, and the others must still close their environments.
+            for pipe, process in zip(workers.parent_pipes, workers.processes, strict=True):
+                with suppress(OSError, AttributeError):  # The pipe is broken, or gone.
+                    pipe.send(("close", None))
+                process.join(timeout=5)
+            workers.closed = True
 
     def _reset(self, **options: Any) -> Arrays:
         raw, _ = checked_result(self.env.reset(**options), "reset")
@@ -231,8 +240,11 @@ class Environments:
             ) from None
         if isinstance(error, UsageError | EnvironmentFailure):
             raise error
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(self.env.unwrapped, AsyncVectorEnv) and isinstance(error, EOFError | ConnectionError):
+            cause += " Its process has ended. To see a crash, run it without gym.asynchronous."
         raise EnvironmentFailure(
-            f"The environment {self.name} failed at step {self._steps}: {type(error).__name__}: {error}"
+            f"The environment {self.name} failed at step {self._steps}: {cause}"
         ) from error
 
 

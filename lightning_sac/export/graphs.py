@@ -9,45 +9,69 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_sac.core.actions import slices
+from lightning_sac.core.actions import ActionPart, slices
+from lightning_sac.core.arrays import torch_dtype
 from lightning_sac.core.observations import example_batch
-from lightning_sac.core.spec import describe
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import UsageError
 from lightning_sac.networks.agent import PolicyNetwork
+from lightning_sac.networks.normalizers import ActionScaler, Affine
 
 OUTPUT, METADATA_KEY = "action", "lightning_sac"
 OPSET = 18
 
 
 class _Positional(nn.Module):
-    """One argument for each observation key, in the order of the spec."""
+    """One argument for each observation key, in the order of the spec.
+
+    A graph cannot raise. So it takes a NaN for its sensor's mean, and gives an allowed action for any input.
+    Of a float64 policy, only the scaling stays float64, as runtimes lack many layers for that type.
+    """
 
     def __init__(self, network: PolicyNetwork) -> None:
         super().__init__()
-        self.network = copy.deepcopy(network).to("cpu", torch.float32)
+        self.network, spec = copy.deepcopy(network).to("cpu", torch.float32), network.spec
+        double = network.action_scaler.low.dtype == torch.float64
+        for module, original in zip(self.network.modules(), network.modules(), strict=True):
+            if double and isinstance(module, Affine | ActionScaler):
+                module.double().load_state_dict(original.state_dict())
+            if isinstance(module, Affine):
+                module.register_forward_pre_hook(_mean_for_nan)
+                module.register_forward_hook(lambda module, inputs, output: output.float())
+        self.low, self.high = _bounds(spec, double)
+        self.blank = torch.tensor(spec.blank_action).to(self.low)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        """The action, or for a Dict or Tuple each of its arrays. Choices come as int64.
-
-        A chunk has its steps on the second axis.
-        """
+        """The action, or for a Dict or Tuple each of its arrays. A chunk has its steps on the second axis."""
         spec = self.network.spec
-        action = self.network(dict(zip(spec.observations, inputs, strict=True)))
-        if parts := spec.action_parts:
-            steps = action.shape[1:-1]
-            arrays = [
-                action[..., own].reshape(-1, *steps, *p.shape)
-                for p, own in zip(parts, slices(parts), strict=True)
-            ]
-            whole = (np.dtype(part.dtype).kind in "iu" for part in parts)
-            return tuple(a.round().long() if cast else a for a, cast in zip(arrays, whole, strict=True))
-        if not spec.continuous_size:
-            return action.long()
-        return action.round() if np.dtype(spec.action_dtype).kind in "iu" else action
+        observation = dict(zip(spec.observations, inputs, strict=True))
+        observation |= {key: observation[key].float().nan_to_num() for key in spec.mask_keys}
+        steps = [self.network.played] if self.network.played > 1 else []
+        flat = self.network(observation).reshape(-1, *steps, len(self.low)).to(self.low.dtype)
+        flat = self.blank.where(flat.isnan(), flat).maximum(self.low).minimum(self.high)
+        parts, arrays = spec.action_parts or [ActionPart((), spec.action_shape, spec.action_dtype)], []
+        for part, own in zip(parts, slices(parts), strict=True):
+            array, dtype = flat[..., own].reshape(-1, *steps, *part.shape), torch_dtype(part.dtype)
+            array = array if dtype.is_floating_point else array.round()
+            arrays.append(array if dtype == torch.float64 else array.to(dtype))
+        return tuple(arrays) if spec.action_parts else arrays[0]
+
+
+def _mean_for_nan(normalizer: Affine, inputs: tuple[Tensor]) -> Tensor:
+    (x,) = inputs
+    return normalizer.center.where(x.isnan(), x) if x.is_floating_point() else x
+
+
+def _bounds(spec: DataSpec, double: bool) -> tuple[Tensor, Tensor]:
+    """The action's, rounded inwards to float32. They stay float64 if float32 has no number between them."""
+    low, high = torch.tensor([spec.action_low, spec.action_high], dtype=torch.float64)
+    first, last = low.float(), high.float()
+    first = first.where(first >= low, first.nextafter(first + torch.inf))
+    last = last.where(last <= high, last.nextafter(last - torch.inf))
+    return (low.clone(), high.clone()) if double or (first > last).any() else (first, last)
 
 
 def write_pt2(network: PolicyNetwork, config: str, path: Path) -> None:
@@ -85,14 +109,11 @@ def write_onnx(network: PolicyNetwork, config: str, path: Path) -> None:
 
 @torch.no_grad()
 def _trace(network: PolicyNetwork) -> torch.export.ExportedProgram:
-    if resized := {key: feature for key, feature in network.spec.observations.items() if feature.resized}:
-        warnings.warn(
-            f"The graph takes images that are resized already: {describe(resized)}. Training used bilinear "
-            "filtering with antialiasing, as in Pillow.",
-            stacklevel=2,
-        )
-    example = example_batch(network.spec.observations, 3)
-    inputs = tuple(torch.from_numpy(array) for array in example.values())
+    features, floats = network.spec.observations, network.action_scaler.low.dtype
+    inputs = tuple(
+        torch.from_numpy(array).to(floats if features[key].kind == "vector" else None)
+        for key, array in example_batch(features, 3).items()
+    )
     batch = torch.export.Dim("batch", min=1)
     shapes = (tuple({0: batch} for _ in inputs),)
     return torch.export.export(_Positional(network).eval(), inputs, dynamic_shapes=shapes, strict=False)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from lightning_sac import ReplayDataModule, TrainingError, UsageError
-from lightning_sac.envs.checks import out_of_range
+from lightning_sac.core.observations import out_of_range
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.training.compat import tree_map_only

@@ -111,8 +111,8 @@ def test_small_frames_are_stored_and_the_policy_takes_the_cameras_own(tmp_path):
     action = policy(TwoCameras().reset()[0])
     policy.reset()
     np.testing.assert_array_equal(action, policy(stored))
-    with pytest.warns(UserWarning, match=r"resized already: pixels.front \(2, 12, 16, 3\)"):
-        policy.export("policy.pt2")
+    policy.export("policy.pt2")
+    assert torch.export.load("policy.pt2").example_inputs[0][1].shape[1:] == (2, 12, 16, 3)
 
 
 @pytest.mark.parametrize("loaded", [False, True])

@@ -36,7 +36,7 @@ class ChoiceHead(ActionHead):
 
     def masked(self, output: Tensor, allowed: Tensor) -> Tensor:
         """The output under which only the `allowed` choices `[B, total]` are made."""
-        logits = output[:, -self.total :].masked_fill(~allowed, FORBIDDEN)
+        logits = output[:, -self.total :].clamp(min=FORBIDDEN / 2).masked_fill(~allowed, FORBIDDEN)
         return torch.cat([output[:, : -self.total], logits], dim=1)
 
     def sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,7 +50,8 @@ class ChoiceHead(ActionHead):
     def mode(self, output: Tensor) -> Tensor:
         own, logits = self.split(output)
         values = [] if self.continuous is None else [self.continuous.mode(own)]
-        return torch.cat([*values, *(_chosen(x, x) for x in logits)], dim=1)
+        # To ONNX's argmax, a NaN is below even a forbidden choice.
+        return torch.cat([*values, *(_chosen(x, x.nan_to_num()) for x in logits)], dim=1)
 
     def entropy(self, output: Tensor) -> tuple[Tensor, Tensor]:
         """`[B]` each: the entropy of the choices, and the largest that the mask allows."""
