@@ -6,60 +6,54 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import SyncVectorEnv
 from numpy import ndarray
 
 from lightning_sac.core.observations import example_batch
-from lightning_sac.core.spec import DataSpec
-from lightning_sac.data.replay.goals import GoalTask, give_up
+from lightning_sac.core.spec import GOAL_KEYS, DataSpec, short_key
+from lightning_sac.data.replay.goals import GoalTask, refuse_relabelling
 from lightning_sac.data.settings import GoalSettings
 from lightning_sac.envs.rollout import ObservationAdapter
 from lightning_sac.envs.vector import Environments
+from lightning_sac.envs.wrappers import attribute
 from lightning_sac.errors import require
 
 Function = Callable[[ndarray, ndarray], ndarray]
 
 
 def goal_task(envs: Environments | None, spec: DataSpec, settings: GoalSettings) -> GoalTask | None:
-    """None if there is nothing to relabel, or no way to."""
+    """None if the task has no goals, or nothing to compute their rewards with."""
     if settings.relabel == 0:
         return None
-    if envs is None or spec.goal_keys is None:
+    has_goals = {short_key(key).partition(".")[0] for key in spec.observations} >= {*GOAL_KEYS}
+    env = None if envs is None else envs.original
+    if has_goals and envs is not None and env is None:
+        refuse_relabelling("The environment is in an actor's process. Give an eval_env with compute_reward.")
+    if not has_goals or not attribute(env, "compute_reward") or not (spec.rewarded or spec.mode == "mixed"):
         require(
             settings == GoalSettings(),
             "goals needs an env or eval_env with compute_reward, whose observation has the arrays "
-            "achieved_goal and desired_goal in one shape.",
+            "achieved_goal and desired_goal in one shape. Logs need rewards.",
         )
         return None
-    if (env := envs.original) is None:
-        give_up(
-            settings, "The environment is in an actor's process. Give an eval_env that has compute_reward."
+    if spec.goal_keys is None:
+        refuse_relabelling(
+            "achieved_goal and desired_goal must be two state arrays of one shape. Flatten them in a wrapper "
+            "whose compute_reward takes them so."
         )
-        return None
-    if isinstance(env, SyncVectorEnv):
-        env = env.envs[0]
+    assert envs is not None
     achieved, desired = spec.goal_keys
     goals = example_batch({achieved: spec.observations[achieved]}, 7)[achieved]
     if (dtype := envs.dtypes[ObservationAdapter(envs, spec).names[achieved]]).kind != "f":
         goals = goals.round().astype(dtype)
     name, terminated = "compute_reward", None
     try:
-        reward = _batched(_method(env, name), goals, float)
-        if _has(env, name := "compute_terminated"):
+        reward = _batched(attribute(env, name), goals, float)
+        if method := attribute(env, name := "compute_terminated"):
             with suppress(NotImplementedError):
-                terminated = _batched(_method(env, name), goals, bool)
+                terminated = _batched(method, goals, bool)
     except Exception as error:  # It is the user's code.
-        give_up(settings, f"{name}(achieved, desired, {{}}) fails: {type(error).__name__}: {error}.")
-        return None
+        refuse_relabelling(f"{name}(achieved, desired, {{}}) fails: {type(error).__name__}: {error}.")
     return GoalTask(achieved, desired, goals[:1], reward, terminated)
-
-
-def _has(env: Any, name: str) -> bool:
-    return env.has_wrapper_attr(name) if hasattr(env, "has_wrapper_attr") else hasattr(env, name)
-
-
-def _method(env: Any, name: str) -> Callable[..., Any]:
-    return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
 
 
 def _batched(method: Callable[..., Any], goals: ndarray, dtype: type) -> Function:

@@ -19,9 +19,16 @@ from lightning_sac.core.class_paths import path_of
 from lightning_sac.core.parts import build_part
 from lightning_sac.envs import tasks  # noqa: F401  (registers the built-in ids)
 from lightning_sac.envs.batched.adapters import as_vector
+from lightning_sac.envs.masks import masked
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import describe_actions
-from lightning_sac.envs.wrappers import ActionRepeat, Checked, Pixels, render_offscreen
+from lightning_sac.envs.wrappers import (
+    ActionRepeat,
+    Checked,
+    Pixels,
+    refuse_running_statistics,
+    render_offscreen,
+)
 from lightning_sac.errors import UsageError, require
 
 EnvSource = str | Callable[..., Any]
@@ -92,13 +99,15 @@ def closed_on_failure(env: Any) -> Iterator[None]:
 def _dressed(env: Any, settings: GymSettings) -> Any:
     for wrapper in cast(list[dict[str, Any]], settings.wrappers):
         env = _wrapped(env, wrapper)
+    refuse_running_statistics(env)
     require(
         isinstance(env, gym.Env) or not (settings.pixels or settings.action_repeat > 1),
         "pixels and action_repeat cannot be applied to a vector environment. Give one, and set num_envs.",
     )
     if settings.action_repeat > 1:
         env = ActionRepeat(env, settings.action_repeat)
-    return Pixels(env, settings.keep_state) if settings.pixels else env
+    env = Pixels(env, settings.keep_state) if settings.pixels else env
+    return masked(env, settings.max_points) if settings.masks else env
 
 
 def rendering(source: EnvSource, settings: GymSettings) -> GymSettings:

@@ -1,6 +1,5 @@
 """The environments of a data module: those that it trains in, and those that it evaluates in."""
 
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from lightning_sac.envs.batched.simulator import Simulator
 from lightning_sac.envs.make import EnvSource, make_vector
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
+from lightning_sac.errors import UsageError
 
 
 class Opener:
@@ -37,8 +37,10 @@ class Opener:
                 return simulator
         made = make_vector(source, count, settings, training, extras if training else ())
         if made[0] is made[1] and training and count not in (1, made[0].num_envs):
-            warnings.warn(
-                f"num_envs does not apply: the environment brings {made[0].num_envs}.", stacklevel=2
+            made[0].close()
+            raise UsageError(
+                f"num_envs is {count}, and this vector environment brings its own {made[0].num_envs}. Leave "
+                "num_envs out, and give the number to the environment in gym.kwargs."
             )
         if not (batched and is_simulator(made[1])):
             return Environments(source, count, settings, training, extras if training else (), made)

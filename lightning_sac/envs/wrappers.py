@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from lightning_sac.core.observations import Arrays
 from lightning_sac.envs.checks import ObservationCheck, checked_flag, checked_result, checked_reward
@@ -84,6 +85,36 @@ class Pixels(gym.ObservationWrapper):
     def observation(self, observation: Any) -> Any:
         picture = render(self.env)
         return {"pixels": picture, "state": observation} if self.keep_state else picture
+
+
+def layers(env: Any) -> list[Any]:
+    """It, and all that it wraps. Of a vector environment in this process, that is the first member."""
+    inner = env.envs[0] if isinstance(env, SyncVectorEnv) else getattr(env, "env", None)
+    return [env, *layers(inner)] if isinstance(inner, gym.Env | VectorEnv) and inner is not env else [env]
+
+
+def attribute(env: Any, name: str) -> Any:
+    """That of the outermost layer that has it, or None."""
+    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+
+
+def refuse_running_statistics(env: Any) -> None:
+    """Those of a wrapper would be in no checkpoint or export, and would differ in each copy."""
+    names = [
+        type(layer).__name__
+        for layer in layers(env)
+        if getattr(layer, "update_running_mean", True)
+        and any(type(value).__name__.startswith("RunningMean") for value in vars(layer).values())
+    ]
+    if isinstance(workers := env.unwrapped, AsyncVectorEnv):
+        kinds = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+        names += [kind for name, kind in kinds.items() if any(workers.call("has_wrapper_attr", name))]
+    require(
+        not names,
+        f"The running statistics of {' and '.join(names)} would be in no checkpoint or export, and would "
+        "change what stored steps and scores mean. Leave it out, with any clipping behind it: the model "
+        "normalises observations and rewards itself.",
+    )
 
 
 def render(env: gym.Env[Any, Any]) -> np.ndarray:

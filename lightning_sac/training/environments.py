@@ -2,12 +2,16 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from lightning_sac.core.batch import Episodes
 from lightning_sac.core.class_paths import resolve_class
+from lightning_sac.core.observations import Arrays
 from lightning_sac.core.parts import describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.describe import Spaces
@@ -16,7 +20,7 @@ from lightning_sac.envs.batched.pace import MANY_ENVIRONMENTS, Pace, epoch_lengt
 from lightning_sac.envs.batched.simulator import Simulator
 from lightning_sac.envs.collector import Collector
 from lightning_sac.envs.opening import Opener
-from lightning_sac.envs.rollout import play
+from lightning_sac.envs.rollout import play, refuse_endless
 from lightning_sac.errors import require
 from lightning_sac.training.evaluation import scoring_policy
 from lightning_sac.training.loaders import episode_waves
@@ -42,6 +46,7 @@ class StageEnvironments:
         self.training: Any = None
         self.evaluation: Any = None
         self._robots: Any = None
+        self._before_evaluation: Callable[[], None] | None = None
         self.pace, self._opener = Pace(), Opener()
 
     @property
@@ -83,7 +88,7 @@ class StageEnvironments:
 
     def close(self) -> None:
         opened = dict.fromkeys([self._robots, self.training, self.evaluation])
-        self.training = self.evaluation = self._robots = None
+        self.training = self.evaluation = self._robots = self._before_evaluation = None
         for envs in opened:
             self._opener.release(envs)
 
@@ -104,6 +109,9 @@ class StageEnvironments:
         if self._robots is not None:
             self._robots.serve(learner, data.spec)
             online.checkpoints = bool(data.trainer.checkpoint_callbacks)
+        elif data.gym.eval_copies == 1 and not isinstance(self.training, Simulator):
+            episodes_end = self.training.time_limit is not None or data.eval_env == data.env
+            self._before_evaluation = partial(_hand_over, online, learner, episodes_end)
         if not isinstance(simulator := self.training, Simulator):
             return None
         updates = (ratio := learner.settings.updates_per_step or 1) * simulator.count
@@ -124,7 +132,24 @@ class StageEnvironments:
 
     def play(self, learner: Learner, spec: DataSpec, seeds: range) -> Episodes:
         envs = self.evaluation
+        if self._before_evaluation is not None:
+            self._before_evaluation()
         if envs is not self._robots:
             return play(envs, spec, scoring_policy(learner.agent, envs.count), seeds)
         envs.serve(learner, spec)
         return envs.evaluate(seeds)
+
+
+def _hand_over(online: OnlineData, learner: Learner, episodes_end: bool) -> None:
+    """Evaluation may move the training plant. So a single episode that is known to end does that first."""
+    collector, limit = online.collector, (online.limit or math.inf) / online.ranks.count
+
+    def explore(observation: Arrays) -> np.ndarray:
+        return learner.explore(
+            observation, collector.rng.standard_normal((1, online.spec.action_size), np.float32)
+        )
+
+    while episodes_end and collector.envs.count == 1 and collector.longest_open and online.collected < limit:
+        online.collected += collector.step(explore)
+        refuse_endless(collector.envs, collector.longest_open, "--data.gym.max_episode_steps")
+    collector.interrupt()

@@ -1,6 +1,6 @@
 """Environments that are slightly wrong, in each way that they can be stepped."""
 
-import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import gymnasium as gym
@@ -247,7 +247,7 @@ def test_only_an_episode_without_a_time_limit_is_warned_of_and_then_refused(monk
 
 
 @pytest.mark.parametrize(
-    ("offset", "scale", "dtype", "precision", "warns"),
+    ("offset", "scale", "dtype", "precision", "refused"),
     [
         ([0, 1e6], 1, np.float32, "32-true", True),
         ([0, -1e12], 1, np.float64, "32-true", True),
@@ -259,20 +259,18 @@ def test_only_an_episode_without_a_time_limit_is_warned_of_and_then_refused(monk
         ([0, 0], 1e-9, np.float32, "32-true", False),
     ],
 )
-def test_values_that_the_learner_cannot_resolve_are_warned_of(offset, scale, dtype, precision, warns):
+def test_values_that_the_learner_cannot_resolve_are_refused(offset, scale, dtype, precision, refused):
     def make():
         space = spaces.Box(-np.inf, np.inf, (2,), dtype)
         env = Sampled(unit_box(2, dtype=np.float64))
         return gym.wrappers.TransformObservation(env, lambda x: x * scale + offset, space)
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        data = ReplayDataModule(env=make, random_steps=70, batch_size=4)
-        fit(tiny(fast=False), data, steps=1, limit_val_batches=0, precision=precision)
-    assert sum("the precision of float32" in str(warning.message) for warning in caught) == warns
+    data = ReplayDataModule(env=make, random_steps=520, batch_size=4)
+    with pytest.raises(UsageError, match="the precision of float32") if refused else nullcontext():
+        run = fit(tiny(fast=False), data, steps=1, limit_val_batches=0, precision=precision)
+        assert run.global_step == 1
 
 
-def test_a_key_that_the_space_lacks_is_named_and_left_out():
-    with pytest.warns(UserWarning, match="The policy does not see spare"):
-        step = third_step(partial(next(iter(SOURCES.values())), spare=1.0))
-    assert step.next_observation.keys() == SPACE.keys()
+def test_a_key_that_the_space_lacks_is_refused():
+    with pytest.raises(EnvironmentFailure, match="has spare, and the observation space does not"):
+        third_step(partial(next(iter(SOURCES.values())), spare=1.0))

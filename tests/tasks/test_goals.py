@@ -13,7 +13,7 @@ from lightning_sac.data.replay.samplers import RowPool
 from lightning_sac.data.settings import GoalSettings
 from lightning_sac.training.online import default_random_steps
 from tests.tasks.support import Line, onnx_outputs
-from tests.toys import Batches, fit, last, online, tiny, unit_box, write_indices
+from tests.toys import Batches, Sampled, fit, last, online, tiny, unit_box, write_indices
 
 
 @pytest.fixture(autouse=True)
@@ -129,6 +129,53 @@ def test_a_window_ends_where_the_new_goal_terminates_the_episode():
     assert rows["reward"] == pytest.approx((ahead <= 3) * 0.5 ** (ahead - 1))
 
 
+class Arriving(Line):
+    """Without `compute_terminated`. Even episodes end at their goal, and odd ones fall on their last step."""
+
+    def __init__(self, dense=False, success_ends=True):
+        super().__init__()
+        self.dense, self.success_ends = dense, success_ends
+
+    def observe(self):
+        goal = -50 if self.x // 100 % 2 else self.x - self.t + 5
+        return super().observe() | {"desired_goal": np.float32([goal])}
+
+    def step(self, action):
+        seen, reward, _, last, info = super().step(action)
+        return seen, reward, (self.success_ends and reward == 0) or last, False, info
+
+    def compute_reward(self, achieved, desired, info):
+        distance = np.linalg.norm(achieved - desired, axis=-1)
+        return -distance if self.dense else -1.0 * (distance > 0.5)
+
+
+def arrivals(env):
+    buffer = ReplayBuffer(40)
+    for _ in range(6):
+        (seen, _), ended = env.reset(), False
+        while not ended:
+            following, reward, ended, *_ = env.step(None)
+            buffer.add(seen, [0.0], reward, following, ended)
+            seen = following
+    return buffer
+
+
+@pytest.mark.parametrize(("dense", "logged"), [(False, False), (True, True)])
+def test_where_success_ends_an_episode_a_window_ends_at_its_new_goal_or_at_a_fall(dense, logged):
+    env = partial(Arriving, dense)
+    logs = ReplayDataModule(arrivals(env()), eval_env=env, goals={"noise": 0}, batch_size=128)
+    rows = drawn(logs if logged else lines(env), 4, n_step=3, base={"kind": "none"})
+    met, falls = rows["next_x"] == rows["goal"], rows["t"] + rows["steps"] == 6
+    assert (rows["terminated"] == (met | falls)).all()
+    assert (rows["next_x"] <= rows["goal"])[rows["goal"] != -50].all()
+    assert met.mean() > 0.3
+
+
+def test_where_success_ends_nothing_a_new_goal_does_not_either():
+    rows = drawn(lines(partial(Arriving, success_ends=False)), 4)
+    assert (rows["terminated"] == (rows["t"] + rows["steps"] == 6)).all()
+
+
 def test_the_reward_scale_allows_for_a_goal_that_the_run_has_never_reached():
     class Paying(Line):
         def compute_reward(self, achieved, desired, info):
@@ -160,10 +207,21 @@ def test_rewards_that_compute_reward_does_not_give_stop_the_relabelling():
     def scaled():
         return gym.wrappers.TransformReward(Line(), lambda reward: 3 * reward)
 
-    with pytest.warns(UserWarning, match="not relabelled.*one is -3 where it gives -1"):
-        assert (drawn(lines(scaled))["goal"] == -50).all()
-    with pytest.raises(UsageError, match="cannot be relabelled"):
-        drawn(lines(scaled, goals={"relabel": 0.5}))
+    with pytest.raises(UsageError, match="cannot be relabelled.*one is -3 where it gives -1"):
+        drawn(lines(scaled))
+    assert (drawn(lines(scaled, goals={"relabel": 0}), 1)["goal"] == -50).all()
+
+
+def test_goals_that_are_dicts_are_refused_unless_there_is_no_reward_to_compute():
+    class Nested(Sampled):
+        def __init__(self):
+            pose = spaces.Dict(position=unit_box(2))
+            super().__init__(spaces.Dict(achieved_goal=pose, desired_goal=pose))
+
+    assert fit(tiny(), online(Nested), steps=1, limit_val_batches=0).global_step == 1
+    Nested.compute_reward = lambda *_: 0.0
+    with pytest.raises(UsageError, match="cannot be relabelled.*Flatten"):
+        fit(tiny(), online(Nested), steps=1, limit_val_batches=0)
 
 
 def test_settings_without_a_goal_task_are_refused():
@@ -271,7 +329,7 @@ def test_a_compute_terminated_that_fails_is_named():
         def compute_terminated(self, achieved, desired, info):
             return info["fallen"]
 
-    with pytest.warns(UserWarning, match="not relabelled. compute_terminated.*fallen"):
+    with pytest.raises(UsageError, match="cannot be relabelled. compute_terminated.*fallen"):
         fit(tiny(), lines(NeedsInfo), steps=1)
 
 
@@ -281,7 +339,7 @@ def test_one_success_with_another_reward_shows_a_wrapper_unless_rounding_explain
     hindsight = Hindsight(task, GoalSettings(relabel=1), 0.9, np.random.default_rng(0))
     outcomes, rewards = np.arange(100.0)[:, None], np.append(stored, np.zeros(99))
     with nullcontext() if agrees else pytest.raises(UsageError, match=f"one is {stored} where it gives 1"):
-        assert hindsight._agrees(RowPool("online", range(100), 100, None), rewards, outcomes, 0 * outcomes)
+        hindsight._check_rewards(RowPool("online", range(100), 100, None), rewards, outcomes, 0 * outcomes)
 
 
 def test_moving_share_is_refused_beside_another_sampler():

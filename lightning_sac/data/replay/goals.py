@@ -1,10 +1,9 @@
 """Hindsight relabelling (Andrychowicz et al., 2017): a transition gets a goal that its episode reached."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -12,10 +11,11 @@ from numpy import ndarray
 
 from lightning_sac.core.batch import Batch, RewardSummary
 from lightning_sac.core.devices import to_device
+from lightning_sac.core.spec import LARGEST_BOUND
 from lightning_sac.data.replay.samplers import ClientSampler, RowPool
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.settings import RELABEL, GoalSettings
-from lightning_sac.errors import require
+from lightning_sac.errors import UsageError
 
 CANDIDATES = 6
 """For each row of a batch, so many are drawn to find those in which the achieved goal moves."""
@@ -45,22 +45,37 @@ class Hindsight:
     """Relabels rows as they are read. It follows the stored links, so it needs no index of its own.
 
     Attributes:
-        active: False once the task's rewards have turned out not to be the stored ones.
-        rewards: The size of the rewards at a goal, which the run itself may never have seen.
+        best: The reward at a goal.
         tolerance: The deviation of the noise under which a goal mostly stays met.
     """
+
+    active = True
 
     def __init__(
         self, task: GoalTask, settings: GoalSettings, discount: float, rng: np.random.Generator
     ) -> None:
-        self.task, self.settings, self.rng, self.active = task, settings, rng, True
-        best = float(task.reward(task.example, task.example)[0])
-        ends = task.terminated is not None and task.terminated(task.example, task.example)[0]
-        self.rewards = RewardSummary(0, abs(best) / (1 if ends else max(1 - discount, 0.01)), best, best)
-        self.tolerance = _tolerance(task, best)
+        self.task, self.settings, self.discount, self.rng = task, settings, discount, rng
+        self.best = float(task.reward(task.example, task.example)[0])
+        self.tolerance = _tolerance(task, self.best)
+        self._declared = task.terminated is not None and bool(task.terminated(task.example, task.example)[0])
+        # The highest rewards of stored steps that went on, and of those that terminated.
+        self._highest_going_on = self._highest_ending = -LARGEST_BOUND
+        self._rows_seen: dict[tuple[str, int], int] = {}
+
+    @property
+    def success_ends(self) -> bool:
+        """Whether `compute_terminated` says so, or the highest rewards came only with a termination."""
+        return self._declared or bool(self._succeeds(self._highest_ending))
+
+    @property
+    def rewards(self) -> RewardSummary:
+        """The size of the rewards at a goal, which the run itself may never have seen."""
+        peak = abs(self.best) / (1 if self.success_ends else max(1 - self.discount, 0.01))
+        return RewardSummary(0, peak, self.best, self.best)
 
     def relabelled(self, pool: RowPool, window: SampleWindow) -> RowPool:
-        return pool._replace(read=partial(self._read, pool, window)) if self.active else pool
+        self._watch_endings(pool)
+        return pool._replace(read=partial(self._read, pool, window))
 
     def moves(self, pool: RowPool, rows: ndarray) -> ndarray:
         """`[B]` bool: whether a row's achieved goal later moves by more than a sensor's noise would."""
@@ -87,14 +102,18 @@ class Hindsight:
         steps, shape = ahead[: window.n_step].ravel(), ahead[: window.n_step].shape
         outcomes, old_goals = _take(achieved, _take(columns.successor, steps)), _take(desired, steps)
         first = slice(len(chosen))
-        if not self._agrees(pool, _take(columns.rewards, steps[first]), outcomes[first], old_goals[first]):
-            return pool.read(rows)
+        old_rewards = _take(columns.rewards, steps)
+        self._check_rewards(pool, old_rewards[first], outcomes[first], old_goals[first])
         new_goals, ends = np.concatenate([goals] * shape[0]), _take(columns.terminated, steps)
-        if task.terminated is not None:
+        rewards = task.reward(outcomes, new_goals)
+        # An ending that came from the old goal goes, and any other, such as a fall, stays.
+        if self.success_ends and not self._declared:
+            ends = (ends & ~self._succeeds(old_rewards)) | self._succeeds(rewards)
+        elif task.terminated is not None:
             ends = (ends & ~task.terminated(outcomes, old_goals)) | task.terminated(outcomes, new_goals)
         ends, offsets = ends.reshape(shape), np.arange(shape[0])[:, None]
         inside = (offsets < lengths) & (ends.cumsum(0) == ends)
-        rewards = task.reward(outcomes, new_goals).reshape(shape) * inside * window.discount**offsets
+        rewards = rewards.reshape(shape) * inside * window.discount**offsets
 
         storage, places, reach = _located(pool, rows)
         reach = np.full(len(rows), window.n_step) if reach is None else reach.copy()
@@ -107,6 +126,23 @@ class Hindsight:
                 torch.from_numpy(values), column.device, column.dtype
             )
         return batch
+
+    def _watch_endings(self, pool: RowPool) -> None:
+        """Learn from a pool's new rows how high a reward can be without ending the episode."""
+        key = pool.name, pool.capacity  # Interventions have a ring of their own.
+        start, self._rows_seen[key] = max(self._rows_seen.get(key, 0), pool.rows.start), pool.rows.stop
+        if self._declared or start >= pool.rows.stop:
+            return
+        storage, places, _ = _located(pool, np.arange(start, pool.rows.stop))
+        columns = storage.host or storage
+        rewards, ended = _take(columns.rewards, places), _take(columns.terminated, places)
+        went_on = ~ended & ~_take(columns.truncated, places)
+        self._highest_ending = rewards[ended].max(initial=self._highest_ending)
+        self._highest_going_on = rewards[went_on].max(initial=self._highest_going_on)
+
+    def _succeeds(self, rewards: Any) -> Any:
+        """Whether they lie above all that ever went on, by more than rounding."""
+        return (rewards > self._highest_going_on) & ~_close(self._highest_going_on, rewards)
 
     def _noisy(self, goals: ndarray, offsets: ndarray) -> ndarray:
         """Goals near the edge of the tolerance make even a slight push count, for or against."""
@@ -129,23 +165,20 @@ class Hindsight:
         unknown = _take(columns.successor, ahead[-1]) == ahead[-1]  # Logs may lack a final observation.
         return columns, stacked, 1 + (stacked[1:] != stacked[:-1]).sum(0) - unknown
 
-    def _agrees(self, pool: RowPool, stored: ndarray, outcomes: ndarray, goals: ndarray) -> bool:
+    def _check_rewards(self, pool: RowPool, stored: ndarray, outcomes: ndarray, goals: ndarray) -> None:
         computed = self.task.reward(outcomes, goals)
         differing = np.flatnonzero(~_close(stored, computed))
         if len(differing) <= max(MISMATCH * len(stored), 1):
             # Successes may be few. Rounding turns one into a failure, but never into a third value.
-            met = computed == self.rewards.highest
+            met = computed == self.best
             known = _close(stored[differing, None], computed).any(1) | met.all()
             if not len(differing := differing[met[differing] & ~known]):
-                return True
-        cause = (
+                return
+        refuse_relabelling(
             f"The {pool.name} rewards are not those of compute_reward: one is {stored[differing[0]]:g} where "
             f"it gives {computed[differing[0]]:g}. A wrapper or action_repeat that changes rewards must "
             "change compute_reward too."
         )
-        give_up(self.settings, cause)
-        self.active = False
-        return False
 
 
 class GoalSampler(ClientSampler):
@@ -158,7 +191,7 @@ class GoalSampler(ClientSampler):
         self.hindsight = hindsight
 
     def sample(self, pool: RowPool, count: int, rng: np.random.Generator) -> ndarray:
-        wanted = round(self.hindsight.settings.moving_share * count) if self.hindsight.active else 0
+        wanted = round(self.hindsight.settings.moving_share * count)
         if not wanted:
             return super().sample(pool, count, rng)
         candidates = rng.permutation(super().sample(pool, CANDIDATES * count, rng))
@@ -166,13 +199,11 @@ class GoalSampler(ClientSampler):
         return np.append(moving, super().sample(pool, count - len(moving), rng))
 
 
-def give_up(settings: GoalSettings, cause: str) -> None:
-    """Raise if the user asked for relabelling, and else warn."""
-    require(settings.relabel is None, f"Goals cannot be relabelled. {cause}")
-    warnings.warn(f"Goals are not relabelled. {cause} To do without, set goals.relabel to 0.", stacklevel=2)
+def refuse_relabelling(cause: str) -> NoReturn:
+    raise UsageError(f"Goals cannot be relabelled. {cause} To train without, set goals.relabel to 0.")
 
 
-def _close(stored: ndarray, computed: ndarray) -> ndarray:
+def _close(stored: ndarray | float, computed: ndarray) -> ndarray:
     return np.abs(stored - computed) <= 1e-4 + 1e-3 * np.abs(computed)
 
 
