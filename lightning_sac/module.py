@@ -261,6 +261,8 @@ class SAC(LightningModule, HubMixin):
         self.data_source = source = trainers.find_data_source(
             self.trainer, self._builder.chosen.get("n_step")
         )
+        if self.trained:
+            source.match_model(self.agent.spec)
         self.ranks, self._evaluation = self.data_source.ranks, Evaluation()
         self._builder.build_for(source.spec, source.episode_length, source.suited_update_ratio)
         trainers.install(self.trainer, self._evaluation)
@@ -324,6 +326,7 @@ class SAC(LightningModule, HubMixin):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = Header.of(checkpoint.get("state_dict"))
         self._builder.settings_for(header)
+        self.data_source.match_model(header.spec)
         refuse_other_task(header.spec, self.data_source.spec)
         self._builder.discard_agent()  # `load_state_dict` builds it with the checkpoint's settings.
         self.metadata = metadata_of(checkpoint)

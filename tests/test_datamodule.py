@@ -267,7 +267,7 @@ def test_validating_more_often_leaves_an_environment_on_numpys_global_generator_
     assert rewards[0] == rewards[1]
 
 
-def test_a_scalar_action_and_a_warning_when_the_environment_allows_more(tmp_path):
+def test_a_scalar_action_and_a_refusal_when_the_environment_allows_more(tmp_path):
     def data(bound):
         return ReplayDataModule(
             env=lambda: Counter(action_space=spaces.Box(-bound, bound, ())), random_steps=5
@@ -275,5 +275,5 @@ def test_a_scalar_action_and_a_warning_when_the_environment_allows_more(tmp_path
 
     run = fit(model := tiny(), data(1), tmp_path, steps=1)
     assert model([0, 1]).shape == Policy.load(run.checkpoint_callback.last_model_path)([0, 1]).shape == ()
-    with pytest.warns(UserWarning, match=r"acts from \[-1.0\] to \[1.0\]"):
+    with pytest.raises(UsageError, match=r"acts from \[-1.0\] to \[1.0\]"):
         fit(model, data(5), steps=1)

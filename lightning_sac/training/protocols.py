@@ -37,6 +37,9 @@ class DataSource:
     ranks: DistributedContext
     replay_folder: str | None = None
 
+    def match_model(self, model: DataSpec) -> None:
+        """Serve logs as a trained model knows them: the columns in its order, and its choices as such."""
+
     @property
     def client_ids(self) -> list[int | str]:
         return []

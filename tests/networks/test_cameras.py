@@ -146,7 +146,7 @@ def test_a_held_action_sums_rewards_and_stops_with_the_episode():
     assert data.replay.recording().rewards.tolist() == [1 + 2, 3 + 4, 5] * 2
     assert np.ravel(env.actions[:5]).tolist() == data.replay.recording().actions[[0, 0, 1, 1, 2], 0].tolist()
     assert model.to_policy().spec.action_repeat == 2
-    with pytest.warns(UserWarning, match="hold each action for 2 steps"):
+    with pytest.raises(UsageError, match="hold each action for 2 steps"):
         trainer().test(model, ReplayDataModule(eval_env=Counter), verbose=False)
 
 
