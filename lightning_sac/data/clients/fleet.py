@@ -103,7 +103,10 @@ class Fleet:
         outlines = outlines or {client: Outline.of(part) for client, part in parts.items()}
         members = [self.members[client] for client in parts]
         free_bounds = all(member.options.out_of_bounds == "keep" for member in self.members.values())
-        metadata = agree({client: outlines[client] for client in self.members}, self.name, free_bounds)
+        own_columns = len({str((own.options.keys, own.options.action)) for own in self.members.values()}) > 1
+        metadata = agree(
+            {client: outlines[client] for client in self.members}, self.name, free_bounds, own_columns
+        )
         on_disk = (
             keep
             and all(member.files() for member in members)

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sac.core.spec import BARE_KEY, is_image, short_key
+from lightning_sac.core.spec import BARE_KEY, is_image, places_of, short_key
 from lightning_sac.data.clients.splits import Client
 from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, Metadata, last_rows
 from lightning_sac.data.formats import ReadOptions, cache
 from lightning_sac.data.formats.columns import gather, in_blocks
 from lightning_sac.data.formats.options import option
 from lightning_sac.data.formats.parsing import listing
+from lightning_sac.data.naming import in_order_of
 from lightning_sac.errors import UsageError, require
 
 Shape = tuple[int, ...]
@@ -73,8 +74,13 @@ def require_same_order(columns: dict[str, dict[str, list[str]]]) -> None:
             )
 
 
-def agree(outlines: dict[Client, Outline], name: str, free_bounds: bool = False) -> Metadata:
-    """The metadata of all together. It raises if two clients differ in a way that one policy cannot serve."""
+def agree(
+    outlines: dict[Client, Outline], name: str, free_bounds: bool = False, own_columns: bool = False
+) -> Metadata:
+    """The metadata of all together. It raises if two clients differ in a way that one policy cannot serve.
+
+    With `own_columns`, the user has chosen each client's, so those with other names match by their places.
+    """
     first = next(iter(outlines.values()))
 
     def common(what: str, value: Callable[[Outline], Any], remedy: str) -> Any:
@@ -115,7 +121,17 @@ def agree(outlines: dict[Client, Outline], name: str, free_bounds: bool = False)
         lambda own: {name: _sides(shape) for name, shape in own.extras.items()},
         "Store them alike.",
     )
-    require_same_order({f"{c} ({own.metadata.source})": own.metadata.joined for c, own in outlines.items()})
+    names = {}
+    for key in dict.fromkeys(key for own in outlines.values() for key in own.metadata.names):
+        named = {c: own.metadata.names[key] for c, own in outlines.items() if key in own.metadata.names}
+        one, ours = next(iter(named.items()))
+        if (other := next((c for c in named if not places_of(ours, named[c])), None)) is None:
+            names[key] = ours
+        elif not own_columns:
+            raise UsageError(
+                f"The clients differ in their columns: {one} has {ours}, and {other} has {named[other]}. "
+                f"Rename them. {OWN_OPTIONS}"
+            )
     declared = {
         field: common(what, lambda own: getattr(own.metadata, field) or None, "Train on them apart.")  # noqa: B023
         for field, what in (
@@ -152,6 +168,7 @@ def agree(outlines: dict[Client, Outline], name: str, free_bounds: bool = False)
         discrete_actions=[] if continuous else declared["discrete_actions"],
         action_parts=declared["action_parts"] or [],
         joined=first.metadata.joined,
+        names=names,
         left_out=merged("left_out"),
         clients=dict(zip(outlines, pairwise(edges), strict=True)),
     )
@@ -169,7 +186,7 @@ def join(
     With the files and options of their `origin`, the observations go to the cache and not into memory.
     """
     starts = [metadata.clients[client][0] for client in parts]
-    tables = [parts.pop(client) for client in list(parts)]
+    tables = [in_order_of(parts.pop(client), metadata.names) for client in list(parts)]
     rows = np.cumsum([0, *(table.num_rows for table in tables)])
     finals = np.cumsum([0, *(len(next(iter(t.observations.values()))) - t.num_rows for t in tables)])
 

@@ -133,12 +133,6 @@ def test_clients_that_disagree_are_both_named(tmp_path, changes, message):
         assert set_up(tmp_path / "fleet", read={"out_of_bounds": "keep"}).spec.bounds_from == "data"
 
 
-def test_a_pattern_that_finds_the_columns_in_another_order():
-    first = table(np.arange(10)).rename(columns={"u1": "ua", "u2": "ub"})
-    with pytest.raises(UsageError, match="order of the columns in `action`"):
-        set_up([first, first.iloc[:, ::-1]], read=READ)
-
-
 def test_a_shared_warning_is_given_once_and_an_error_names_its_client():
     tables = {name: table(np.arange(20)).drop(columns="run").filter(regex="^(?!next)") for name in "abc"}
     tables = {name: own.assign(step=np.arange(20) + (np.arange(20) > 9)) for name, own in tables.items()}
