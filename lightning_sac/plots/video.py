@@ -15,6 +15,7 @@ from PIL import Image
 
 from lightning_sac.data.formats.video import VideoWriter
 from lightning_sac.envs.make import EnvSource, make_one, rendering
+from lightning_sac.envs.masks import masked
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.wrappers import render
 from lightning_sac.errors import require
@@ -75,7 +76,9 @@ def rollout_video(
     act = getattr(policy, "to_policy", lambda: policy)()
     with ExitStack() as stack:
         if not isinstance(env, gym.Env):
-            env = stack.enter_context(make_one(env, rendering(env, GymSettings())))
+            env = stack.enter_context(make_one(env, rendering(env, GymSettings(masks=False))))
+        if getattr(getattr(act, "spec", None), "mask_keys", None):
+            env = masked(env, GymSettings.max_points)
         assert isinstance(env, gym.Env)
         getattr(act, "reset", lambda: None)()
         observation, _ = env.reset(seed=seed)
