@@ -89,7 +89,8 @@ class Pixels(gym.ObservationWrapper):
 
 def layers(env: Any) -> list[Any]:
     """It, and all that it wraps. Of a vector environment in this process, that is the first member."""
-    inner = env.envs[0] if isinstance(env, SyncVectorEnv) else getattr(env, "env", None)
+    inner = getattr(env, "_env", None) or getattr(env, "env", None)
+    inner = env.envs[0] if isinstance(env, SyncVectorEnv) else inner
     return [env, *layers(inner)] if isinstance(inner, gym.Env | VectorEnv) and inner is not env else [env]
 
 

@@ -74,7 +74,7 @@ def test_statistics_that_stand_still_are_a_transform_like_any_other():
 
 
 def test_num_envs_beside_a_vector_environment_of_another_size_is_refused():
-    with pytest.raises(UsageError, match="num_envs is 3.*its own 2"):
+    with pytest.raises(UsageError, match=r"num_envs is 3.*its own 2"):
         Opener().open(several, 3, GymSettings(), training=True)
 
 
@@ -95,7 +95,7 @@ def test_a_crashed_process_is_named_and_the_others_are_closed():
     workers = gym.vector.AsyncVectorEnv([partial(Crashing, own) for own in (True, False)], context="fork")
     Path("closed").unlink()  # Gymnasium has made one to read its spaces.
     (envs := Environments(lambda: workers, 2, GymSettings(), training=True)).reset(0)
-    with pytest.raises(TrainingError, match="failed at step 1.*process has ended"):
+    with pytest.raises(TrainingError, match=r"failed at step 1.*process has ended"):
         envs.step(np.zeros((2, 1), np.float32))
     envs.close()
     assert Path("closed").exists()

@@ -207,7 +207,7 @@ def test_rewards_that_compute_reward_does_not_give_stop_the_relabelling():
     def scaled():
         return gym.wrappers.TransformReward(Line(), lambda reward: 3 * reward)
 
-    with pytest.raises(UsageError, match="cannot be relabelled.*one is -3 where it gives -1"):
+    with pytest.raises(UsageError, match=r"cannot be relabelled.*one is -3 where it gives -1"):
         drawn(lines(scaled))
     assert (drawn(lines(scaled, goals={"relabel": 0}), 1)["goal"] == -50).all()
 
@@ -220,7 +220,7 @@ def test_goals_that_are_dicts_are_refused_unless_there_is_no_reward_to_compute()
 
     assert fit(tiny(), online(Nested), steps=1, limit_val_batches=0).global_step == 1
     Nested.compute_reward = lambda *_: 0.0
-    with pytest.raises(UsageError, match="cannot be relabelled.*Flatten"):
+    with pytest.raises(UsageError, match=r"cannot be relabelled.*Flatten"):
         fit(tiny(), online(Nested), steps=1, limit_val_batches=0)
 
 
@@ -329,7 +329,7 @@ def test_a_compute_terminated_that_fails_is_named():
         def compute_terminated(self, achieved, desired, info):
             return info["fallen"]
 
-    with pytest.raises(UsageError, match="cannot be relabelled. compute_terminated.*fallen"):
+    with pytest.raises(UsageError, match=r"cannot be relabelled. compute_terminated.*fallen"):
         fit(tiny(), lines(NeedsInfo), steps=1)
 
 

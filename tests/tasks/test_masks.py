@@ -48,7 +48,8 @@ class Machines(gym.Env):
 @pytest.mark.parametrize("place", ["info", "method"])
 def test_training_evaluation_and_the_policy_keep_to_it(place, tmp_path):
     data = online(lambda: gym.wrappers.TimeLimit(Machines(place), 3), num_envs=2, updates_per_epoch=3)
-    assert fit(model := tiny(backend="eager"), data, steps=3).callback_metrics["val/return"] == 3
+    model = tiny(backend="eager")
+    assert fit(model, data, steps=3).callback_metrics["val/return"] == 3
     policy, state = model.to_policy(), np.float32([0])
     assert policy(state, action_mask=([0, 0, 1], [0, 1, 0])).tolist() == [2, 1]
     with pytest.raises(UsageError, match="no action_mask"):
