@@ -18,11 +18,12 @@ from lightning_sac.callbacks.checkpoints import use_our_checkpoints
 from lightning_sac.core.batch import Batch, Episodes
 from lightning_sac.core.devices import can_capture
 from lightning_sac.core.distributed import DistributedContext
-from lightning_sac.core.options import as_group, merge, to_plain
+from lightning_sac.core.options import as_group, merge, require_given, to_plain
 from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.action_spec import GivenActions, announce_bounds
 from lightning_sac.data.clients.fleet import with_paths
+from lightning_sac.data.clients.owners import on_all_ranks
 from lightning_sac.data.clients.splits import NO_ROWS
 from lightning_sac.data.datasets import GrowthWatch, anchored, may_be_several, stored_form
 from lightning_sac.data.describe import make_spec
@@ -44,13 +45,14 @@ from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import read_checkpoint
 from lightning_sac.realtime.settings import RealtimeSettings
-from lightning_sac.training import compat, environments
+from lightning_sac.training import environments
 from lightning_sac.training.loaders import Loader, TrainingStream, mixed_share, no_episodes
 from lightning_sac.training.logs import Logs
 from lightning_sac.training.online import OnlineData
 from lightning_sac.training.protocols import DataSource, Learner
 from lightning_sac.training.provenance import LoadedData, Provenance
-from lightning_sac.training.stored_data import stored_data, without_code
+from lightning_sac.training.scoring import scoring_checksum
+from lightning_sac.training.stored_data import TYPES, as_stored, stored_data, without_code
 from lightning_sac.training.trainers import ranks_of, suited_to
 from lightning_sac.utils import remote
 from lightning_sac.utils.remembered import remember
@@ -171,6 +173,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.gym = as_group(GymSettings, gym, "gym")
         self.dataset = None if dataset is None else with_paths(dataset, anchored)
         arguments["dataset"] = stored_form(self.dataset)
+        require_given(arguments | {"dataset": dataset if may_be_several(dataset) else None})
         groups = ("index_dir", "goals", "read", "sampling", "buffer", "gym", "realtime")
         resolved = {name: getattr(self, name) for name in groups}
         self.extras = [extras] if isinstance(extras, str) else list(extras or self.read.extras or ())
@@ -188,7 +191,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         resolved |= {"transforms": [describe_part(part) for part in transforms or ()], "extras": self.extras}
         sizes = {name: getattr(self, name) for name in ("batch_size", "updates_per_epoch")}
         self._default_sizes = {name: size for name, size in sizes.items() if arguments[name] is None}
-        self.hparams.update(to_plain(arguments | resolved | sizes))
+        self.hparams.update(as_stored(arguments | resolved | sizes))
         remember("environment", self.env, self.eval_env)
         remember("folder", self.buffer.directory, self.read.cache_dir, self.realtime.folder)
         if self.realtime.wanted:
@@ -221,6 +224,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         """The data module of a stored run. `trust` lets it import what the file names."""
         stored = stored_data(read_checkpoint(checkpoint_path), cls)
         stored = {name: value for name, value in stored.items() if name != "dataset" or name not in changes}
+        require_given({name: stored[name] for name in stored.keys() - changes.keys() - TYPES.keys()})
         return cls(**merge(stored if trust else without_code(stored, to_plain(changes)), changes))
 
     @property
@@ -242,6 +246,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return self.eval_env if isinstance(self.eval_env, str) else None
 
     @property
+    def scoring(self) -> int:
+        return scoring_checksum(self.eval_env, self.gym, self.eval_episodes)
+
+    @property
     def episode_length(self) -> int | None:
         return self._envs.training.time_limit if self._envs.training else None
 
@@ -255,12 +263,12 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        """No hook comes before Lightning resolves `ckpt_path="last"`, or sets its default of 1,000 epochs."""
+        """No hook comes before Lightning sets its default of 1,000 epochs."""
         self._trainer = trainer
-        if not isinstance(trainer, Trainer):
-            return
-        use_our_checkpoints(compat.callbacks_of(trainer))
-        if trainer.state.fn == "fit" and trainer.max_epochs is None and self.max_env_steps:
+        if isinstance(trainer, Trainer):
+            use_our_checkpoints(trainer.callbacks)
+        fits = isinstance(trainer, Trainer) and trainer.state.fn == "fit"
+        if trainer is not None and fits and trainer.max_epochs is None and self.max_env_steps:
             trainer.fit_loop.max_epochs = -1
 
     def setup(self, stage: str = "fit") -> None:
@@ -304,7 +312,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self._all_rows = None
         self._envs.close()
         if stage == "fit":
-            self._growth.check()
+            self._growth.check(finished=True)
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
@@ -313,7 +321,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         trainer, learner = self._attached()
         require(not self._question, self._question or "")
         if self._loaded is not None:
-            self._loaded.begin_training(learner, resumes=bool(self._saved))
+            on_all_ranks(self.ranks, partial(self._loaded.begin_training, learner, bool(self._saved)))
         settings = learner.settings
         extractors = learner.agent.extractors(self.spec)
         window = self._window(learner)._replace(
@@ -334,8 +342,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
             kind, state = self._saved[self.ranks.rank].get("sampler", (None, {}))
             if kind == type(self.sampler).__name__:
                 self.sampler.load_state_dict(state)
-            elif state:
-                warnings.warn(f"The run sampled with {kind}. Give it again to go on with it.", stacklevel=2)
+            else:
+                chosen = not state or self.hparams["sampler"]
+                require(chosen, f"The run sampled with {kind}. Give that sampler again, or name another.")
         elif self._saved:
             if self._saved[0].get("sampler", (None, {}))[1]:
                 warnings.warn("On another number of ranks, the sampler starts afresh.", stacklevel=2)
@@ -498,7 +507,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             f"There is nothing to evaluate: no eval_env and no {split} indices.",
         )
         if self._loaded is not None and trainer.state.fn != "fit":
-            self._loaded.report_changes(learner, [split])
+            on_all_ranks(self.ranks, partial(self._loaded.check, learner, split))
         waves = self._envs.waves(self, split)
 
         def episodes(seeds: range) -> Episodes:

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
+from lightning_sac.data.replay.storage import SampleWindow
 from tests.toys import Batches, Counter, Sampled, fit, last, logs, tiny, trainer, unit_box, write_indices
 
 
@@ -90,10 +91,24 @@ def test_held_out_figures_match_the_models_own_answers_for_each_client(folder):
     }
 
 
-def test_overlapping_splits_are_warned_of(tmp_path):
-    folder = write_indices(tmp_path, train={0: range(10)}, test={1: range(7, 20)})
-    with pytest.warns(UserWarning, match="train and test indices .* overlap in 3 rows"):
-        ReplayDataModule(logs(), index_dir=folder).setup("fit")
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_a_row_that_any_client_holds_out_is_never_trained_on(tmp_path, split):
+    held_out = {split: {0: range(8, 10), 1: [3, 22]}}
+    folder = write_indices(tmp_path, range(20, 25), train={0: range(10)}, **held_out)
+    with pytest.warns(UserWarning, match="4 of the train and public indices .* not trained on"):
+        (data := ReplayDataModule(logs(), index_dir=folder, clients=[0])).setup("fit")
+    pool = data._offline.pool(SampleWindow(n_step=3))
+    batch = pool.read(np.array(pool.rows))
+    starts = batch.observation["observation"][:, 0].long().tolist()
+    used = {
+        row + step
+        for row, steps in zip(starts, batch.steps.tolist(), strict=True)
+        for step in range(int(steps))
+    }
+    assert used == {0, 1, 2, 4, 5, 6, 7, 20, 21, 23, 24}
+    write_indices(tmp_path, [], train={0: [3]})
+    with pytest.raises(UsageError, match="none is left to train on"):
+        data.setup("fit")
 
 
 @pytest.mark.parametrize(
@@ -224,7 +239,7 @@ def test_the_default_window_follows_the_mode_and_is_stored(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "updates"), [("full buffer", 2), ("buffer", 100), ("list", 100)])
-def test_rows_added_during_fit_are_reported_once_and_the_next_fit_samples_them(kind, updates):
+def test_rows_added_during_fit_stop_it_and_the_next_fit_samples_them(kind, updates):
     dataset = [] if kind == "list" else ReplayBuffer(4 if kind == "full buffer" else 100)
 
     def add(reward):
@@ -234,9 +249,9 @@ def test_rows_added_during_fit_are_reported_once_and_the_next_fit_samples_them(k
     for reward in (0.0, 0.25, 0.5, 0.75):
         add(reward)
     model, data = tiny(), ReplayDataModule(dataset, updates_per_epoch=updates)
-    with pytest.warns(UserWarning, match="went from 4 to .* none that were added") as caught:
+    told = partial(pytest.raises, UsageError) if updates < 6 else partial(pytest.warns, UserWarning)
+    with told(match="went from 4 to .* none that were added"):
         fit(model, data, steps=6, callbacks=[LambdaCallback(on_train_batch_end=lambda *_: add(-1.0))])
-    assert sum("went from" in str(warning.message) for warning in caught) == 1
     add(1.0)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*data set")

@@ -4,8 +4,9 @@ import logging
 import math
 import os
 import time
+import uuid
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, cast
 from weakref import proxy
@@ -39,7 +40,8 @@ class Checkpoints(ModelCheckpoint):
     optimization. Add it yourself only to change its settings.
 
     Args:
-        dirpath: The folder, or an fsspec URL. By default, `checkpoints` in the logger's folder.
+        dirpath: The folder, or an fsspec URL. It must not hold another run. By default, `checkpoints`
+            in the logger's folder.
         every_n_steps: Updates between two saves.
         every_seconds: Seconds between two saves.
 
@@ -53,7 +55,7 @@ class Checkpoints(ModelCheckpoint):
         self, dirpath: str | None = None, every_n_steps: int | None = 5000, every_seconds: float | None = 60
     ) -> None:
         super().__init__(dirpath)
-        self._chosen_folder, self.every_n_steps, self.every_seconds = dirpath, every_n_steps, every_seconds
+        self.chosen_folder, self.every_n_steps, self.every_seconds = dirpath, every_n_steps, every_seconds
         self.saving, self.may_save, self.prunes = False, False, True
         self._claim = FolderClaim()
         self._best = self._saved_time = -math.inf
@@ -61,6 +63,7 @@ class Checkpoints(ModelCheckpoint):
         self._fitted: int | None = None  # The `id` of the model.
         self._resumed_run: Any = None
         self._resumed_folder: Any = None
+        self._scoring: int | None = None
         compat.find_last_with(self, _last_checkpoints)
 
     @property
@@ -68,7 +71,7 @@ class Checkpoints(ModelCheckpoint):
         return "Checkpoints"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "folder": self.dirpath}
+        return {"best": self._best, "folder": self.dirpath, "scoring": self._scoring}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed_folder = state_dict.get("folder")  # The score is read from `best.ckpt` itself.
@@ -89,6 +92,7 @@ class Checkpoints(ModelCheckpoint):
         goes_on = not trainer.ckpt_path and trainer.global_step > 0 and self._fitted == id(pl_module)
         source = trainer.ckpt_path or (self.last_model_path if goes_on else None)
         folder, best = str(self.dirpath), -math.inf
+        self._scoring, self.best_model_score = getattr(data_source(trainer), "scoring", None), None
         if trainer.is_global_zero and not _dry_run(trainer):
             try:
                 folder, best = self._begin_run(trainer, remote.absolute(source) if source else None)
@@ -171,11 +175,16 @@ class Checkpoints(ModelCheckpoint):
         def is_free(folder: str) -> bool:
             # A remote folder has no lock, so its record tells of a run that has yet to save.
             taken = {LAST, BEST, runs.RECORD} if remote.is_url(folder) else {LAST, BEST}
-            return source == remote.join(folder, LAST) or not taken & {*remote.names_in(folder)}
+            if source == remote.join(folder, LAST) or not taken & {*remote.names_in(folder)}:
+                return True
+            with suppress(UsageError):  # SLURM resumes a run from a later file of its own.
+                last = read_checkpoint(remote.join(folder, LAST)) if trainer.ckpt_path else None
+                return bool(last and self._is_resumed(last) and last["global_step"] <= trainer.global_step)
+            return False
 
-        if source and trainer.ckpt_path:
-            _warn_of_later_run(source)
-        folder = self._claim.take(str(self.dirpath), is_free)
+        wanted = str(self.dirpath)
+        in_numbered = os.path.dirname(source or "").startswith(f"{wanted}-v")
+        folder = self._claim.take(wanted, is_free, numbered=in_numbered or not self.chosen_folder)
         runs.record_run(folder, trainer.default_root_dir)
         for pattern in () if remote.is_url(folder) else (".*", f"{segments.FOLDER}/.*"):
             for left_by_a_kill in Path(folder).glob(pattern + PARTIAL_SUFFIX):
@@ -183,26 +192,36 @@ class Checkpoints(ModelCheckpoint):
         if source is None:
             return folder, -math.inf
         # SLURM's checkpoint, or that of another callback, does not lie in its run's folder.
-        places, stored = [os.path.dirname(source)], self._resumed_folder
+        places, stored = [folder, os.path.dirname(source)], self._resumed_folder
         if isinstance(stored, str) and remote.server_of(stored) in ("", remote.server_of(source)):
             places.append(stored)
-        scores = (self._bring_best(trainer, place, folder) for place in places)
+        scores = (self._bring_best(trainer, place, folder) for place in dict.fromkeys(places))
         return folder, next((score for score in scores if score is not None), -math.inf)
 
     def _bring_best(self, trainer: Trainer, place: str, folder: str) -> float | None:
         """The score is read from the file itself, which may be newer than the checkpoint that is resumed."""
         try:
-            best = read_checkpoint(remote.join(place, BEST))
-            score = float(best["callbacks"][self.state_key]["best"])
+            best = read_checkpoint(path := remote.join(place, BEST))
+            state = best["callbacks"][self.state_key]
+            score = float(state["best"])
         except (ValueError, KeyError, TypeError):
             return None
-        same_run = not trainer.ckpt_path or _run_of(best) == self._resumed_run
-        if not same_run or metadata_of(best).get("env") != data_source(trainer).eval_env_id:
+        same_run = not trainer.ckpt_path or self._is_resumed(best)
+        same_env = metadata_of(best).get("env") == data_source(trainer).eval_env_id
+        if not (same_run and same_env and state.get("scoring", self._scoring) == self._scoring):
+            if place == folder:
+                aside = remote.join(folder, f"earlier-best-{uuid.uuid4().hex[:8]}.ckpt")
+                remote.filesystem(path).mv(path, aside)
+                path = aside
+            log.info(f"{path} was scored in another task or run, so {BEST} is chosen anew.")
             return None
         if place != folder:
             with atomic_write(remote.join(folder, BEST), overwrite=True) as partial:
-                partial.write_bytes(remote.read_bytes(remote.join(place, BEST)))
+                partial.write_bytes(remote.read_bytes(path))
         return score
+
+    def _is_resumed(self, checkpoint: dict[str, Any]) -> bool:
+        return _run_of(checkpoint) == self._resumed_run
 
     def _write(self, trainer: Trainer, name: str) -> str:
         if _dry_run(trainer):
@@ -240,7 +259,7 @@ def use_our_checkpoints(callbacks: list[Callback]) -> None:
 
 
 def _wanted_folder(callback: Checkpoints, trainer: Trainer) -> str:
-    chosen = callback._chosen_folder
+    chosen = callback.chosen_folder
     return remote.absolute(chosen) if chosen else remote.join(run_folder(trainer), "checkpoints")
 
 
@@ -254,13 +273,6 @@ def _last_checkpoints(callback: Checkpoints, trainer: Trainer) -> set[str]:
         os.path.dirname(callback.best_model_path) if spawned else runs.newest_of(runs.numbered_runs(wanted))
     )
     return {remote.join(folder, LAST)} if folder else set()
-
-
-def _warn_of_later_run(source: str) -> None:
-    """With a loader of the user's, "last" is resolved before this callback is added, in the first folder."""
-    folder, name = os.path.split(source)
-    if name == LAST and (newest := runs.newest_of(runs.numbered_runs(folder))) not in (None, folder):
-        warnings.warn(f"Resuming {source}, though a later run has its checkpoints in {newest}.", stacklevel=2)
 
 
 def _run_of(checkpoint: dict[str, Any]) -> Any:

@@ -1,10 +1,12 @@
-"""The callbacks that `SAC` adds to every Trainer."""
+"""The callbacks that `SAC` adds to every Trainer, and takes back for any other module."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_sac.callbacks.checkpoints import use_our_checkpoints
+from lightning_sac.callbacks.checkpoints import Checkpoints, use_our_checkpoints
 from lightning_sac.callbacks.cores import PinCores
 from lightning_sac.callbacks.monitor import Monitor
 from lightning_sac.callbacks.peers import PeerWatch
@@ -12,11 +14,13 @@ from lightning_sac.callbacks.progress import calm_default_bar
 from lightning_sac.callbacks.signals import Signals
 from lightning_sac.callbacks.threads import ThreadCount
 from lightning_sac.training import compat
+from lightning_sac.training.protocols import DataSource
 
 
 def add_default_callbacks(trainer: Trainer, others: Sequence[Callback]) -> None:
     """One that the Trainer has already is left as it is."""
     callbacks = compat.callbacks_of(trainer)
+    compat.before_each_run(trainer, Handover())
     use_our_checkpoints(callbacks)
     calm_default_bar(callbacks)
     for_ranks = [PinCores(), PeerWatch()] if trainer.world_size > 1 else []
@@ -25,3 +29,29 @@ def add_default_callbacks(trainer: Trainer, others: Sequence[Callback]) -> None:
             callbacks.insert(0, callback)
     # Last, so that every other callback has seen an update before the run stops on it.
     callbacks[:] = [*(callback for callback in callbacks if not isinstance(callback, Signals)), Signals()]
+
+
+class Handover:
+    """Our callbacks stay after a run, so that users can ask them. They step aside for another module."""
+
+    def __init__(self) -> None:
+        self._aside: list[Callback] = []
+        self._stand_ins: list[Callback] = []
+
+    def __call__(self, trainer: Trainer, module: Any) -> None:
+        callbacks = compat.callbacks_of(trainer)
+        if isinstance(getattr(trainer, "datamodule", None), DataSource):
+            cast(Any, trainer).datamodule = None  # Lightning would set it up beside a later run's loaders.
+        if hasattr(module, "update_networks"):
+            added = [callback for callback in callbacks if callback not in self._aside + self._stand_ins]
+            callbacks[:], self._aside = self._aside + added, []
+        elif not self._aside:
+            self._aside, savers = list(callbacks), trainer.checkpoint_callbacks
+            alone = len(savers) == 1 and isinstance(savers[0], Checkpoints)
+            self._stand_ins = [ModelCheckpoint(cast(Any, savers[0]).chosen_folder)] if alone else []
+            callbacks[:] = [callback for callback in callbacks if not _is_ours(callback)] + self._stand_ins
+            compat.restore_methods(trainer)
+
+
+def _is_ours(callback: Callback) -> bool:
+    return any(base.__module__.startswith("lightning_sac.") for base in type(callback).__mro__)

@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from lightning.pytorch import Trainer
 
+from lightning_sac.errors import UsageError
 from lightning_sac.utils import remote
 
 LOCK = ".lock"
@@ -32,13 +33,17 @@ class FolderClaim:
     def __init__(self) -> None:
         self._lock: Any = None
 
-    def take(self, wanted: str, is_free: Callable[[str], bool]) -> str:
-        """The first of `wanted`, `wanted-v1` and so on that is free, and that no live run holds."""
+    def take(self, wanted: str, is_free: Callable[[str], bool], numbered: bool = True) -> str:
+        """`wanted` if it is free and no live run holds it, or else the first `numbered` one: `wanted-v1`."""
         self.release()
-        folders = itertools.chain([wanted], (f"{wanted}-v{number}" for number in itertools.count(1)))
-        # The second look is for a run that finished between the first and the lock.
-        return next(
-            folder for folder in folders if is_free(folder) and self._hold(folder) and is_free(folder)
+        others = (f"{wanted}-v{number}" for number in itertools.count(1)) if numbered else ()
+        for folder in itertools.chain([wanted], others):
+            # The second look is for a run that finished between the first and the lock.
+            if is_free(folder) and self._hold(folder) and is_free(folder):
+                return folder
+        raise UsageError(
+            f"{wanted} already holds the checkpoints of another run, or later ones of this run. Give this "
+            f"one another dirpath, empty that folder, or resume {remote.join(wanted, 'last.ckpt')}."
         )
 
     def release(self) -> None:

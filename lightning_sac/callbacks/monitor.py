@@ -11,9 +11,10 @@ from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
 from lightning_sac.core.batch import RewardSummary
-from lightning_sac.core.options import dotted, to_plain
+from lightning_sac.core.options import dotted
 from lightning_sac.training import compat
 from lightning_sac.training.protocols import DataSource, Learner, data_source
+from lightning_sac.training.stored_data import as_stored
 
 VALUE_SLACK = 0.05
 """How far values may overshoot without a warning, as a part of their possible range."""
@@ -36,11 +37,12 @@ class Monitor(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._run = state_dict["run"]
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        compat.change_logged_hparams(trainer, as_stored)
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        settings = {
-            "model": to_plain(pl_module.hparams),
-            "data": to_plain(getattr(data_source(trainer), "hparams", {})),
-        }
+        data = getattr(data_source(trainer), "hparams", {})
+        settings = {"model": as_stored(pl_module.hparams), "data": as_stored(data)}
         for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
             logger.log_hyperparams(dotted(settings) | {"run": self._run})
 

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from lightning_sac.cli.parser import CommandParser
 from lightning_sac.core.class_paths import refuse_untrusted
 from lightning_sac.core.config_text import read_options, untyped
-from lightning_sac.core.options import NOT_STORED, as_group, merge
+from lightning_sac.core.options import NOT_STORED, as_group, merge, require_given
 from lightning_sac.data import formats
 from lightning_sac.data.action_spec import GivenActions
 from lightning_sac.data.describe import make_spec
@@ -71,6 +71,7 @@ def _collect(options: argparse.Namespace) -> None:
         refuse_untrusted(stored.get("gym"))
     require(isinstance(env, str) and env != NOT_STORED, "Name the environment with --env.")
     gym = as_group(GymSettings, merge(stored.get("gym", {}), given), "--gym")
+    require_given(gym, "--gym")
     envs = Environments(str(env), 1, replace(gym, asynchronous=False), training=True)
     actions = GivenActions(*map(stored.get, ("action_low", "action_high", "discrete_actions")))
     size = options.image_size or stored.get("image_size")

@@ -26,6 +26,7 @@ from lightning_sac.core.configs import preset_file
 from lightning_sac.core.options import dotted, merge, nested
 from lightning_sac.core.parts import describe_part
 from lightning_sac.errors import require
+from lightning_sac.utils.private import with_private
 
 EARLY = ("model_class", "data_class", "ckpt_path", "init_from", "trust", "trainer.default_root_dir")
 """They decide which classes the parser takes its options from, so they are read before it exists."""
@@ -55,7 +56,7 @@ def prepare_arguments(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
         if not flag.startswith("--") or not (ours or re.fullmatch(f"{TAKES_A_CLASS}|{OBJECTS}", name)):
             if (text := value if flag.startswith("--") else argument).startswith("{"):
                 with suppress(yaml.YAMLError):
-                    read_yaml(text, text)  # For its warning of a repeated key.
+                    read_yaml(text, text)  # It refuses a repeated key.
             prepared.append(flag + equals + value)
             continue
         value = value if equals else next(remaining, "")
@@ -112,7 +113,7 @@ def _config_of(name: str, value: str) -> tuple[dict[str, Any] | None, Path | Non
         path = Path(value).expanduser()
         path = path if path.exists() and not path.is_dir() else preset_file(value)
         written = read_options(_read_text(path), str(path))
-        config = _expanded(written, "", (path.resolve(),))
+        config = with_private(_expanded(written, "", (path.resolve(),)))
         # A pipe is read once.
         same = path.is_file() and path.read_bytes().isascii() and _dump(config) == _dump(written)
         return config, path if same else None

@@ -29,6 +29,8 @@ def main(argv: list[str]) -> None:
     named = {name: getattr(options, name) for name in ("index_dir", "discount", "updates", "seed", "trust")}
     with redirect_stdout(sys.stderr):  # Only the result goes to a pipe.
         estimates = lightning_sac.rank(models, options.dataset, read=read_options(options), **named)
+    given = dict(zip(map(str, models), options.models, strict=True))  # "last" stays so, and shows no folder.
+    estimates = [estimate._replace(model=given[estimate.model]) for estimate in estimates]
     if options.json:
         print(json.dumps([estimate._asdict() for estimate in estimates], indent=2))
         return

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_sac.core.class_paths import find_class_paths, refuse_untrusted, resolve_class
-from lightning_sac.core.options import NOT_STORED, dotted, merge, to_plain, validated
+from lightning_sac.core.options import NOT_STORED, PRIVATE, merge, to_plain, validated
 from lightning_sac.core.parts import describe_part
 from lightning_sac.data.clients.fleet import with_paths
 from lightning_sac.datamodule import ReplayDataModule
@@ -132,6 +132,8 @@ class StoredRun:
         if self.command == "fit":
             return data
         data |= dict.fromkeys(PARTS)  # Only training uses them.
+        if self.command == "predict":
+            data["gym"] = data.get("gym", {}) | {"kwargs": {}, "wrappers": []}
         if self.command == "predict" or given.get("eval_env"):
             data |= {"env": None, "eval_env": None, "max_env_steps": None, "realtime": {}}
         elif data.get("eval_env"):
@@ -149,21 +151,13 @@ class StoredRun:
         stored = stored_data(self.checkpoint)
         for name in ("env", "dataset"):
             before, now = stored.get(name), to_plain(given.get(name))
-            if isinstance(before, str) and isinstance(now, str) and NOT_STORED not in (before, now):
+            known = isinstance(before, str) and before != NOT_STORED and not PRIVATE.match(before)
+            if known and isinstance(now, str) and now != NOT_STORED:
                 require(
                     before in (now, str(Path(now).expanduser().resolve())),
                     f"The last checkpoint, {self.path}, has the {name} {before}, not {now}. Give this run "
                     "its own --trainer.default_root_dir, or name the file to go on from it all the same.",
                 )
-
-
-def refuse_missing_objects(options: dict[str, Any]) -> None:
-    for name, value in dotted({group: options[group] for group in BASES}).items():
-        require(
-            value != NOT_STORED,
-            f"The run's {name.partition('.')[2]} was a Python object, which a checkpoint cannot hold. Give "
-            f"--{name} again.",
-        )
 
 
 def is_limited(options: dict[str, Any]) -> bool:
@@ -178,7 +172,7 @@ def _is_gone(dataset: Any) -> bool:
     absent = (
         path.is_absolute() and not path.exists() and not glob(str(path), recursive=True) for path in paths
     )
-    return dataset == NOT_STORED or any(absent)
+    return dataset == NOT_STORED or bool(PRIVATE.search(str(dataset))) or any(absent)
 
 
 def _replaces(part: Any) -> bool:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+import yaml
 from jsonargparse import set_parsing_settings
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 from lightning_sac.callbacks.final_validation import FinalValidation
 from lightning_sac.callbacks.folders import run_folder
@@ -20,20 +21,35 @@ from lightning_sac.cli.option_types import Parser
 from lightning_sac.cli.parser import flag_hint
 from lightning_sac.cli.place import place_of
 from lightning_sac.cli.report import print_results, write_predictions
-from lightning_sac.cli.stored import BASES, StoredRun, is_limited, refuse_missing_objects, say
+from lightning_sac.cli.stored import BASES, StoredRun, is_limited, say
 from lightning_sac.core.class_paths import path_of, resolve_class
-from lightning_sac.core.config_text import untyped
-from lightning_sac.core.options import NOT_STORED, merge
+from lightning_sac.core.config_text import read_yaml, untyped
+from lightning_sac.core.options import NOT_STORED, PRIVATE, dotted, merge, require_given
 from lightning_sac.core.parts import build_part
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.runs import LOGS
 from lightning_sac.module import SAC
 from lightning_sac.training import compat
+from lightning_sac.training.builder import SETTING_NAMES
 from lightning_sac.training.loading import load_weights
+from lightning_sac.training.stored_data import as_stored
 from lightning_sac.utils import remote
-from lightning_sac.utils.files import refuse_existing
+from lightning_sac.utils.files import atomic_write, refuse_existing
+from lightning_sac.utils.private import without_private
 
 DEFAULT_ENV, DEFAULT_STEPS = "Pendulum-v1", 10_000
+
+
+class SaveConfig(SaveConfigCallback):
+    """Writes `config.yaml` without secrets and absolute paths."""
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        path = remote.join(str(trainer.log_dir), self.config_filename)  # All ranks must ask for it.
+        if trainer.is_global_zero:
+            config = read_yaml(self.parser.dump(self.config, skip_none=False))
+            config = without_private(config | {group: as_stored(config[group]) for group in BASES})
+            with atomic_write(path, overwrite=True) as partial:
+                partial.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
 
 
 class Command(LightningCLI):
@@ -54,7 +70,7 @@ class Command(LightningCLI):
             seed_everything_default=0,
             parser_class=Parser,
             parser_kwargs={"prog": "lightning-sac"},
-            save_config_kwargs={"overwrite": True},
+            save_config_callback=SaveConfig,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
@@ -121,6 +137,11 @@ class Command(LightningCLI):
         config.ckpt_path = str(stored.path) if stored and (stored.resumes or self._name != "fit") else None
         if self._name == "fit":
             self._fill_in_defaults(config)
+        for name, value in dotted(config.as_dict()).items():
+            # Of the model's own settings, a path is needed only by a part, which asks for it itself.
+            group, _, setting = name.partition(".")
+            if value == NOT_STORED or group != "model" or setting.partition(".")[0] not in SETTING_NAMES:
+                require_given(value, f"--{name}")
         _place_ranks(config.trainer)
 
     def instantiate_classes(self) -> None:
@@ -221,13 +242,12 @@ class Command(LightningCLI):
             for name, value in list(stored[group].items()):
                 if value == NOT_STORED and self._given[group][name] != defaults[group].get(name):
                     del stored[group][name]
-        refuse_missing_objects(
-            {group: {n: v for n, v in stored[group].items() if v == NOT_STORED} for group in BASES}
-        )
+            require_given({name: v for name, v in stored[group].items() if v == NOT_STORED}, f"--{group}")
         # Or the parser would build whatever a stored text or dict names.
         set_parsing_settings(instantiate_subclass_spec_in_any=False)
-        config = self._parse(stored, more)
-        refuse_missing_objects(config.as_dict())
+        config, kwargs = self._parse(stored, more), stored["data"].get("gym", {}).get("kwargs", {})
+        if any(PRIVATE.search(str(kwargs.get(name))) for name in config.get("data.gym.kwargs") or ()):
+            config.data.gym.kwargs = kwargs | config.data.gym.kwargs  # A secret given again drops no other.
         return config
 
     def _fill_in_defaults(self, config: Any) -> None:

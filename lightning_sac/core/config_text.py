@@ -6,13 +6,12 @@ is kept as it was written, until the type of its option is known.
 
 import math
 import re
-import warnings
 from decimal import Decimal
 from typing import Any
 
 import yaml
 
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import UsageError, require
 
 _DIGITS = r"[0-9][0-9_]*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
@@ -64,15 +63,14 @@ def whole_number(word: str) -> int:
 def read_yaml(text: str, where: str | None = None) -> Any:
     """Dicts, lists, None and strings, some of them `Unquoted` or `Text`. Repeated blocks are merged.
 
-    Given `where` the text is from, a value that a repeated key replaces is named in a warning.
+    Given `where` the text is from, a key with two values is refused.
     """
     loader = _Loader(text)
     document = loader.get_single_node()
     if document is None:
         return None
     for message in _merge_repeated(document, "", set()):
-        if where is not None:
-            warnings.warn(f"{where}: {message}", stacklevel=2)
+        require(where is None, f"{where}: {message}")
     return loader.construct_document(document)
 
 
@@ -133,8 +131,7 @@ def _merge_repeated(node: yaml.Node, prefix: str, seen: set[yaml.Node]) -> list[
         elif earlier.value not in ("", value.value):
             lines = first.start_mark.line + 1, key.start_mark.line + 1
             messages.append(
-                f"{prefix}{name} is given in line {lines[0]} and again in line {lines[1]}. Only the later "
-                "one counts. Remove one."
+                f"{prefix}{name} is given in line {lines[0]} and again in line {lines[1]}. Remove one."
             )
         pairs[name] = key, value
     node.value = list(pairs.values())

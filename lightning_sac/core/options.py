@@ -3,6 +3,7 @@
 import difflib
 import functools
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from types import UnionType
@@ -14,6 +15,26 @@ from lightning_sac.errors import UsageError, require
 Group = TypeVar("Group")
 
 NOT_STORED = "<not stored>"
+PRIVATE = re.compile(r"<private ([\w.]*)>")
+"""The mark that a stored file has in place of a secret or a folder."""
+
+
+def private_variable(mark: str) -> str:
+    return f"LIGHTNING_SAC_PRIVATE_{mark.replace('.', '_').upper()}"
+
+
+def require_given(value: Any, name: str = "") -> None:
+    """Raise if nested arguments from a stored file still lack what it left out."""
+    items = enumerate(value) if isinstance(value, list) else (fields_of(value) or {}).items()
+    for key, item in items:
+        require_given(item, f"{name}.{key}".lstrip("."))
+    if isinstance(value, str) and value == NOT_STORED:
+        raise UsageError(f"{name} was a Python object or a secret, so it is not stored. Give {name} again.")
+    if isinstance(value, str) and (mark := PRIVATE.match(value)):
+        raise UsageError(
+            f"{name} is not stored, since it holds a secret or a path of another machine. Give {name} again, "
+            f"or set {private_variable(mark[1])} to what {mark[0]} stands for in {value}."
+        )
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

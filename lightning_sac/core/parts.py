@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, Self
 
-from lightning_sac.core.class_paths import resolve_class
-from lightning_sac.core.options import NOT_STORED
+from lightning_sac.core.class_paths import path_of, resolve_class
+from lightning_sac.core.options import require_given
 from lightning_sac.errors import UsageError, require
 
 
@@ -44,10 +44,7 @@ def build_part(part: Any, base: type, *args: Any, **defaults: Any) -> Any:
         return part
     require(not isinstance(part, Part), f"{type(part).__name__} is not a {base.__name__}.")
     path, arguments = describe_part(part).values()
-    require(
-        NOT_STORED not in str(arguments),
-        f"{path} was made with a Python object, which a checkpoint cannot hold. Give that part again.",
-    )
+    require_given(arguments, path_of(path))
     try:
         return resolve_class(path, base)(*args, **defaults | arguments)
     except TypeError as error:

@@ -98,20 +98,20 @@ def path_of_dataset(recording: EpisodeTable) -> str | None:
 
 
 class GrowthWatch:
-    """A run samples from a copy of a data set in memory, so it says when the original changes its size."""
+    """A run samples from a copy of a data set in memory, so it stops if the original changes its size."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._count = dataset, _count(dataset)
 
-    def check(self) -> None:
+    def check(self, finished: bool = False) -> None:
         if self._count is not None and (count := _count(self._dataset)) != self._count:
-            warnings.warn(
-                f"The data set went from {self._count:,} to {count:,} transitions during fit. This run "
-                "samples only those that it began with, and none that were added. Call fit again to take "
-                "them in, or give env to learn online.",
-                stacklevel=2,
+            text = (
+                f"The data set went from {self._count:,} to {count:,} transitions during fit, which samples "
+                "none that were added. Add them between two calls of fit, or give env to learn online."
             )
             self._count = None
+            require(finished, text)
+            warnings.warn(text, stacklevel=2)
 
 
 def _count(dataset: Any) -> int | None:

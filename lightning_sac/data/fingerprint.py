@@ -44,12 +44,12 @@ class Change(NamedTuple):
     Attributes:
         text: In words.
         reordered: Whether it has the same rows in another order.
-        resized: Whether it only became longer or shorter, so that a row number means what it did.
+        keeps_numbers: Whether a row number means what it did: only the length, rewards or ends differ.
     """
 
     text: str
     reordered: bool = False
-    resized: bool = False
+    keeps_numbers: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,15 +84,16 @@ class Fingerprint:
         """None if it is the same data, as far as the two can be compared."""
         names = [name for name in self.columns if self._differs(earlier, name)]
         listed = ", ".join(f"`{name}`" for name in names)
+        keeps_numbers = {*names} <= {"reward", "terminated"}
         if self.rows != earlier.rows:
             text = f"it has {self.rows:,} rows instead of {earlier.rows:,}"
-            return Change(f"{text}, and other values in {listed}") if names else Change(text, resized=True)
+            return Change(f"{text}, and other values in {listed}" if names else text, False, keeps_numbers)
         if not names:
             return None
         moved = [name for name in names if self.columns[name].unordered == earlier.columns[name].unordered]
-        if moved == names or "action" in moved:  # A column that is thinned out cannot tell.
+        if not keeps_numbers and (moved == names or "action" in moved):  # A thinned column cannot tell.
             return Change("its rows are in another order", reordered=True)
-        return Change(f"it has other values in {listed}")
+        return Change(f"it has other values in {listed}", False, keeps_numbers)
 
     def _differs(self, other: "Fingerprint", name: str) -> bool:
         ours, theirs = self.columns[name], other.columns.get(name)

@@ -44,7 +44,7 @@ def load_client_indices(
     files = {str(client): path for client, path in found.clients[dataset_type].items()}
     if spelled := [files[spelling] for spelling in spellings if spelling in files]:
         return read_indices(spelled[0], num_rows)
-    found.warn_of_strays()
+    found.check_strays()
     clients = list(files)
     listed = ", ".join(clients[:20]) + (f", ... ({len(clients)} in all)" if clients[20:] else "")
     raise UsageError(
@@ -157,7 +157,7 @@ def _index_folder(base_dir: Folder) -> Path:
 
 def _index_files(base_dir: Folder) -> IndexFiles:
     files = IndexFiles.find(_index_folder(base_dir))
-    files.warn_of_strays()
+    files.check_strays()
     return files
 
 

@@ -14,6 +14,7 @@ from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import HEADER_KEY, METADATA_KEY, Header, metadata_of, read_checkpoint
 from lightning_sac.utils.files import atomic_write
 from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
+from lightning_sac.utils.private import without_private
 from lightning_sac.utils.remote import is_url
 
 FORMAT, VERSION = "lightning_sac.model", 3
@@ -56,10 +57,9 @@ class SavedModel:
         return self.weights | {HEADER_KEY: self.header.encode()}
 
     def config(self) -> str:
-        values = (
-            {"format": FORMAT, "version": VERSION} | to_plain(self.header) | {METADATA_KEY: self.metadata}
-        )
-        return json.dumps(values, indent=2) + "\n"
+        values = {"format": FORMAT, "version": VERSION} | to_plain(self.header)
+        values |= {METADATA_KEY: self.metadata}
+        return json.dumps(without_private(values), indent=2) + "\n"
 
 
 def write_folder(stored: SavedModel, folder: Path) -> None:

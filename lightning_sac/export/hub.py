@@ -9,6 +9,7 @@ from huggingface_hub import ModelCard, ModelCardData, ModelHubMixin
 
 from lightning_sac.export.folder import SavedModel, read_model, write_folder
 from lightning_sac.utils.display import markdown_code, markdown_text
+from lightning_sac.utils.private import without_private
 
 GENERATED = (
     "<!-- Generated. In a local folder, save_pretrained rewrites this card while it has this line. -->"
@@ -78,14 +79,15 @@ class HubMixin(ModelHubMixin):
 
 
 def _card(stored: SavedModel, metadata: dict[str, Any]) -> ModelCard:
-    spec, env, scores = stored.header.spec, stored.metadata.get("env"), stored.metadata.get("scores", {})
+    settings, about = without_private(stored.header.settings), without_private(stored.metadata)
+    spec, env, scores = stored.header.spec, about.get("env"), about.get("scores", {})
     tags = ["soft-actor-critic", "deep-reinforcement-learning", *([env] if env else [])]
     defaults: dict[str, Any] = {
         "library_name": "lightning_sac",
         "pipeline_tag": "reinforcement-learning",
         "tags": tags,
     }
-    seen = spec.without(stored.header.settings["privileged"]).unstacked()
+    seen = spec.without(settings["privileged"]).unstacked()
     spaces = [f"| {markdown_code(key)} | {f.kind} | {f.shape} |" for key, f in seen.items()]
     low, high = ([float(f"{end:.6g}") for end in ends] for ends in (spec.action_low, spec.action_high))
     results = [
@@ -108,6 +110,6 @@ def _card(stored: SavedModel, metadata: dict[str, Any]) -> ModelCard:
         *([f"The values at {spec.discrete_actions} are discrete."] if spec.discrete_actions else []),
         "\n## Scores\n",
         *(results if scores else ["These weights have not been evaluated."]),
-        f"\n## Settings\n\n```yaml\n{yaml.safe_dump(stored.header.settings, default_flow_style=None)}```\n",
+        f"\n## Settings\n\n```yaml\n{yaml.safe_dump(settings, default_flow_style=None)}```\n",
     ]
     return ModelCard("\n".join(lines))

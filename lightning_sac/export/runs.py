@@ -14,9 +14,10 @@ from lightning_sac.core.options import validated
 from lightning_sac.errors import UsageError, require
 from lightning_sac.utils import remote
 from lightning_sac.utils.files import atomic_write
+from lightning_sac.utils.private import with_private, without_private
 
 LAST, BEST = "last.ckpt", "best.ckpt"
-RECORD, RECORD_VERSION = "run.json", 1
+RECORD, RECORD_VERSION = "run.json", 2
 """The file beside the checkpoints that says when their run was started or resumed."""
 LOGS, POINTERS = "lightning_logs", ".lightning_sac_runs"
 
@@ -33,7 +34,7 @@ def record_run(folder: str, root: str) -> None:
 
 
 def newest_run(root: remote.AnyPath | None, place: str | None = None) -> str | None:
-    """The folder of the run that started last, among those with a `last.ckpt`.
+    """The folder of the run that started last, among those with a checkpoint.
 
     Args:
         root: The Trainer's `default_root_dir`. Without one, only the default places are searched.
@@ -67,10 +68,14 @@ def _precedence(folder: str) -> tuple[int, int]:
 
 
 def numbered_runs(folder: str) -> list[str]:
-    """Those of `folder`, `folder-v1` and so on that hold a `last.ckpt`."""
+    """Those of `folder`, `folder-v1` and so on that hold a checkpoint."""
     parent, name = os.path.split(folder)
     names = [other for other in remote.names_in(parent) if re.fullmatch(rf"{re.escape(name)}(-v\d+)?", other)]
-    return [path for n in names if remote.exists(remote.join(path := remote.join(parent, n), LAST))]
+    return [path for n in names if has_checkpoint(path := remote.join(parent, n))]
+
+
+def has_checkpoint(folder: str) -> bool:
+    return any(remote.exists(remote.join(folder, name)) for name in (LAST, BEST))
 
 
 def _is_default_place(folder: str, root: str) -> bool:
@@ -85,7 +90,7 @@ def _runs_in_default_places(root: str) -> list[str]:
 def _runs_under(top: str) -> list[str]:
     system, found = remote.filesystem(top), numbered_runs(top)
     for folder, inner, files in system.walk(top) if system.isdir(top) else ():
-        if LAST in files:
+        if LAST in files or BEST in files:
             found.append(system.unstrip_protocol(folder) if remote.is_url(top) else os.path.normpath(folder))
             inner[:] = [name for name in inner if name != "replay"]
     return found
@@ -100,16 +105,18 @@ def _pointed_to(root: str) -> list[str]:
     ]
     # A stored file does not get to choose a server.
     reachable = [folder for folder in folders if remote.server_of(folder) in ("", remote.server_of(root))]
-    return [folder for folder in reachable if remote.exists(remote.join(folder, LAST))]
+    return [folder for folder in reachable if has_checkpoint(folder)]
 
 
 def _write_record(path: str, values: dict[str, object]) -> None:
     with atomic_write(path, overwrite=True) as partial:
-        partial.write_text(json.dumps({"version": RECORD_VERSION} | values), encoding="utf-8")
+        partial.write_text(
+            json.dumps({"version": RECORD_VERSION} | without_private(values)), encoding="utf-8"
+        )
 
 
 def _read_record(path: str, key: str, kind: type) -> Any:
     try:
-        return validated(kind, json.loads(remote.read_bytes(path))[key], key)
+        return validated(kind, with_private(json.loads(remote.read_bytes(path))[key]), key)
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged ({error}). Delete it, or name a checkpoint file.") from None

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
+from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, RichProgressBar, Timer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -30,6 +31,28 @@ ONE = torch.ones((), device="cpu")
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     return cast(Any, trainer).callbacks
+
+
+def before_each_run(trainer: Trainer, prepare: Callable[[Trainer, Any], None]) -> None:
+    """Have `prepare` called with the module of each later run, before Lightning does anything with it."""
+    connector: Any = trainer._data_connector
+    vars(connector).setdefault("attach_data", partial(_attach_data, connector, prepare))
+
+
+def _attach_data(connector: Any, prepare: Callable[[Trainer, Any], None], model: Any, **data: Any) -> None:
+    prepare(connector.trainer, model)
+    type(connector).attach_data(connector, model, **data)
+
+
+def restore_methods(trainer: Trainer) -> None:
+    """Remove those that this package has set on the Trainer's parts and callbacks."""
+    loop = trainer.fit_loop.epoch_loop
+    parts = loop, loop.manual_optimization, trainer.strategy, trainer.precision_plugin
+    for part in (*parts, trainer._signal_connector, *callbacks_of(trainer)):
+        for name, value in list(vars(part).items()):
+            origin = getattr(getattr(value, "func", value), "__module__", None) or ""
+            if callable(getattr(type(part), name, None)) and origin.startswith("lightning_sac."):
+                delattr(part, name)
 
 
 def take_over_global_step(trainer: Trainer) -> Callable[[], None]:
@@ -215,6 +238,13 @@ def plain_tensorboard_writer(logger: Any) -> Any:
 def add_summary(writer: Any, summary: Any, step: int) -> None:
     """Write a raw summary through TensorBoard's `SummaryWriter`."""
     writer._get_file_writer().add_summary(summary, step)
+
+
+def change_logged_hparams(trainer: Trainer, change: Callable[[Any], Any]) -> None:
+    """Lightning logs its own copy of what a subclass has passed to `save_hyperparameters`."""
+    for owner in (trainer.lightning_module, getattr(trainer, "datamodule", None)):
+        if hasattr(owner, "_hparams_initial"):
+            cast(Any, owner)._hparams_initial = AttributeDict(change(cast(Any, owner)._hparams_initial))
 
 
 def ignore_checkpoint_hparams(cli: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_sac.core.class_paths import find_class_paths, note_classes, refuse_untrusted
-from lightning_sac.core.options import NOT_STORED, merge, to_plain
+from lightning_sac.core.options import merge, require_given, to_plain
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import Header, read_checkpoint
 from lightning_sac.export.folder import SavedModel
@@ -46,11 +46,7 @@ def load_model(
     arguments = merge(stored_arguments(cls, stored.header) | listed, changes)
     if not trust:
         refuse_untrusted(arguments, note_classes(to_plain(changes, classes=True)))
-    for name in arguments.keys() - changes.keys():
-        require(
-            NOT_STORED not in str(arguments[name]),
-            f"The model's {name} was a Python object, which a checkpoint cannot hold. Give it again.",
-        )
+    require_given({name: value for name, value in arguments.items() if name not in SETTING_NAMES})
     model = cls(**arguments)
     if trust:
         model._builder.classes = (

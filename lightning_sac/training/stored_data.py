@@ -3,12 +3,12 @@
 import inspect
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from lightning_sac.core.class_paths import find_class_paths, refuse_untrusted
-from lightning_sac.core.options import NOT_STORED, as_group, dotted, to_plain, validated
+from lightning_sac.core.options import NOT_STORED, PRIVATE, as_group, dotted, to_plain, validated
 from lightning_sac.core.spec import DataSpec, height_axis
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.options import names_function
@@ -16,6 +16,8 @@ from lightning_sac.data.settings import BufferSettings, GoalSettings, SamplingSe
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
 from lightning_sac.realtime.settings import RealtimeSettings
+from lightning_sac.settings import Settings
+from lightning_sac.utils.private import with_private, without_private_arguments
 from lightning_sac.utils.remembered import remembered
 
 log = logging.getLogger(__name__)
@@ -45,9 +47,14 @@ TYPES: dict[str, Any] = {
 OUTPUT_FOLDERS = (("buffer", "directory"), ("read", "cache_dir"), ("realtime", "folder"))
 
 
+def as_stored(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a model or a data module as plain values, without secrets and absolute paths."""
+    return without_private_arguments(to_plain(arguments), {*TYPES, *(own.name for own in fields(Settings))})
+
+
 def stored_data(checkpoint: Mapping[str, Any], cls: type | None = None) -> dict[str, Any]:
     """The arguments, each of its proper type. Those of a subclass are kept if `cls` has them."""
-    stored = validated(dict[str, Any], checkpoint.get(DATA_KEY, {}), "data")
+    stored = validated(dict[str, Any], with_private(checkpoint.get(DATA_KEY, {})), "data")
     arguments = (
         {} if cls is None else plain_arguments(cls, {n: stored[n] for n in stored.keys() - TYPES.keys()})
     )
@@ -91,9 +98,8 @@ def plain_arguments(cls: type, stored: dict[str, Any]) -> dict[str, Any]:
     arguments = {}
     for name in stored.keys() & types.keys():
         kind = Any if types[name] is inspect.Parameter.empty else types[name]
-        usable = stored[name] != NOT_STORED and (
-            _is_plain(kind) or isinstance(stored[name], int | float | None)
-        )
+        left_out = stored[name] == NOT_STORED or PRIVATE.search(str(stored[name]))
+        usable = not left_out and (_is_plain(kind) or isinstance(stored[name], int | float | None))
         arguments[name] = to_plain(validated(kind, stored[name], name)) if usable else NOT_STORED
     return arguments
 

@@ -15,14 +15,29 @@ Kind = Literal["environment", "folder"]
 def remember(kind: Kind, *names: Any) -> None:
     for name in names:
         if isinstance(name, str | os.PathLike):
-            with suppress(OSError):  # Without a note, the user is asked for it again.
-                _note(kind, name).parent.mkdir(parents=True, exist_ok=True)
-                _note(kind, name).touch()
+            write_note(_note_of(kind, name), "named")
 
 
 def remembered(kind: Kind, name: str) -> bool:
-    return os.path.exists(_note(kind, name))
+    return read_note(_note_of(kind, name)) is not None
 
 
-def _note(kind: Kind, name: str | os.PathLike[str]) -> Path:
-    return cache_folder() / "named" / f"{kind}-{hashlib.sha256(os.fsencode(name)).hexdigest()}"
+def write_note(name: str, text: str) -> None:
+    if not read_note(name):
+        with suppress(OSError):  # Without a note, the user is asked for it again.
+            _notes().mkdir(parents=True, exist_ok=True)
+            (_notes() / name).write_bytes(os.fsencode(text))
+
+
+def read_note(name: str) -> str | None:
+    with suppress(OSError):
+        return os.fsdecode((_notes() / name).read_bytes())
+    return None
+
+
+def _notes() -> Path:
+    return cache_folder() / "named"
+
+
+def _note_of(kind: Kind, name: str | os.PathLike[str]) -> str:
+    return f"{kind}-{hashlib.sha256(os.fsencode(name)).hexdigest()}"

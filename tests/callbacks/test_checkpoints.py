@@ -7,20 +7,24 @@ import shutil
 import tempfile
 import time
 import uuid
+from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch import LightningModule
 from lightning.pytorch import callbacks as lightning_callbacks
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader
 
-from lightning_sac import SAC, Policy, ReplayDataModule, UsageError
+from lightning_sac import SAC, Policy, ReplayDataModule, TrainingError, UsageError
 from lightning_sac.callbacks import Checkpoints
 from lightning_sac.cli import main
 from lightning_sac.export.checkpoint import find_checkpoint, read_checkpoint
@@ -62,6 +66,15 @@ def test_runs_without_a_record_go_by_their_numbers_or_are_named(tmp_path):
         newest_run(tmp_path)
     leave_run(tmp_path / "a", tmp_path)
     assert newest_run(tmp_path) == str(tmp_path / "a")
+
+
+def test_a_record_of_version_2_opens(tmp_path):
+    Path("root/.lightning_sac_runs").mkdir(parents=True)
+    leave_run(tmp_path / "a")
+    record = {"version": 2, "folder": "<private cwd_0a1b2c3d>/a"}
+    Path("a/run.json").write_text(json.dumps(record | {"started": 1}))
+    Path("root/.lightning_sac_runs/x.json").write_text(json.dumps(record))
+    assert newest_run("root") == str(tmp_path / "a")
 
 
 def test_a_record_of_version_1_opens(tmp_path):
@@ -116,11 +129,9 @@ def test_two_resumes_of_one_checkpoint_at_once_do_not_share_a_folder(tmp_path):
     assert (last(first), step_of(path), step_of(last(others[0]))) == (path, 3, 2)
 
 
-def test_last_in_python_is_the_newest_run_or_names_it(tmp_path):
+def test_last_in_python_is_the_newest_run(tmp_path):
     for steps in (1, 2):
         fit(tiny(), online(), tmp_path, steps=steps)
-    with pytest.warns(UserWarning, match="a later run has its checkpoints in .*checkpoints-v1"):
-        fit(SAC(), online(), tmp_path / "other", 2, tmp_path / "checkpoints/last.ckpt")
     resumed = fit(SAC(), online(), tmp_path, 3, "last", callbacks=[Checkpoints()])
     assert resumed.ckpt_path == last(resumed) == str(tmp_path / "checkpoints-v1/last.ckpt")
 
@@ -161,6 +172,95 @@ def test_a_resume_takes_only_its_own_runs_best_along(tmp_path):
     path = last(scored(tmp_path / "a", [1], 3))
     shutil.copy(scored(tmp_path / "b", [9], 2).checkpoint_callback.best_model_path, "a/checkpoints")
     assert step_of(scored(tmp_path / "c", [2], 5, path).checkpoint_callback.best_model_path) == 4
+
+
+def test_a_chosen_folder_takes_one_run_and_its_later_files():
+    first = scored(".", [1], 2, callbacks=[Checkpoints("models")])
+    with pytest.raises(UsageError, match="models already holds the checkpoints of another run"):
+        scored(".", [], 1, callbacks=[Checkpoints("models")])
+    first.save_checkpoint("hpc_ckpt_1.ckpt")
+    scored(".", [2], 4, "hpc_ckpt_1.ckpt", callbacks=[Checkpoints("models")])
+    assert (step_of("models/best.ckpt"), list(Path().glob("models-*"))) == (4, [])
+
+
+def test_a_best_of_another_task_is_set_aside(tmp_path):
+    path = last(scored(tmp_path, [9], 2))
+    fit(tiny(), online(eval_env=Scored, gym={"kwargs": {"length": 2}}), tmp_path, 3, path)
+    with pytest.raises(UsageError, match=r"no best\.ckpt"):
+        find_checkpoint("best")
+    assert [*map(step_of, Path("checkpoints").glob("earlier-best-*.ckpt"))] == [2]
+
+
+def test_scores_compare_only_within_one_task(monkeypatch):
+    def scoring(env=Counter, **options):
+        return online(env, **options).scoring
+
+    def with_length(length):
+        return lambda: Counter(length)
+
+    monkeypatch.syspath_prepend(".")
+    Path("edited_task.py").write_text("REWARD = 1")
+    tasks = [Counter, Scored, partial(Counter, length=2), partial(Counter, length=3), "edited_task:Task"]
+    tasks += [with_length(2), with_length(3), "Pendulum-v1", "MountainCarContinuous-v0"]
+    changes = [{"kwargs": {"length": 2}}, {"max_episode_steps": 3}, {"action_repeat": 2}]
+    changes.append({"wrappers": ["gymnasium.wrappers.ClipAction"]})
+    checksums = [*map(scoring, tasks), *(scoring(gym=gym) for gym in changes), scoring(eval_episodes=2)]
+    Path("edited_task.py").write_text("REWARD = 2")
+    assert len({*checksums, scoring("edited_task:Task")}) == len(checksums) + 1
+
+    kwargs = {"token": "first", "scene": str(Path("scene.xml").absolute())}
+    before = scoring(gym={"kwargs": kwargs})
+    monkeypatch.chdir("..")
+    assert scoring(gym={"kwargs": kwargs | {"token": "second"}, "eval_copies": 2}) == before
+
+
+def test_best_is_the_newest_runs_even_without_its_last(tmp_path):
+    for name in ("a", "b"):
+        leave_run(tmp_path / name, tmp_path)
+        Path(name, "best.ckpt").touch()
+    os.unlink("b/last.ckpt")
+    assert find_checkpoint("best", tmp_path) == str(tmp_path / "b/best.ckpt")
+
+
+class Line(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.layer = False, torch.nn.Linear(1, 1)
+
+    def training_step(self, batch, index):
+        self.manual_backward(self.layer(batch).square().mean())
+        self.optimizers().step()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_trainer_serves_another_module_and_then_ours_again(tmp_path, fails):
+    run, model = trainer(tmp_path, 2, max_epochs=9, enable_progress_bar=True, limit_val_batches=0), tiny()
+    with pytest.raises(TrainingError) if fails else nullcontext():
+        run.fit(model, datamodule=online(partial(Counter, fail_at=13 if fails else None)))
+    ours, run.fit_loop.epoch_loop.max_steps = run.checkpoint_callback, 5
+    run.fit(Line(), DataLoader(torch.ones(8, 1)))
+    assert (run.global_step, run.datamodule) == (5, None)
+    assert "layer.weight" in torch.load(run.checkpoint_callback.best_model_path)["state_dict"]
+    run.fit_loop.epoch_loop.max_steps = 7
+    run.fit(model, datamodule=online())
+    assert (run.checkpoint_callbacks, step_of(last(run))) == ([ours], 7)
+
+
+def test_a_lost_side_file_ends_one_episode_and_no_later_one(tmp_path):
+    def run(steps, path=None):
+        data, callbacks = online(partial(Counter, length=1000)), [Checkpoints(every_n_steps=3)]
+        fit(tiny(), data, tmp_path, steps, path, callbacks=callbacks, limit_val_batches=0)
+        return data.replay
+
+    run(12)
+    shutil.rmtree(sorted(Path("checkpoints/replay").iterdir())[1])
+    with pytest.warns(UserWarning, match="without 2 transitions"):
+        replay = run(13, "checkpoints/last.ckpt")
+    assert [float(step["reward"]) for step in replay if step["truncated"]][:2] == [12, 23]
 
 
 def test_resuming_best_keeps_the_later_last(tmp_path):

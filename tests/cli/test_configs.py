@@ -174,13 +174,10 @@ def test_an_empty_block_changes_nothing_and_an_empty_option_is_none_where_that_i
     assert (config.model.actor.lr, config.data.gym.kwargs, config.model.critic.bins) == (0.5, {}, None)
 
 
-def test_a_value_that_a_repeated_key_replaces_is_named_once():
+def test_a_key_with_two_values_is_refused():
     Path("run.yaml").write_text("model:\n  discount: 0.5\n  n_step: 2\nmodel:\n  discount: 0.7\n  n_step: 2")
-    with pytest.warns(
-        UserWarning, match="run.yaml: model.discount is given in line 2 and again in line 5"
-    ) as said:
-        assert parse("--config=run.yaml")[0].model.discount == 0.7
-    assert sum("again" in str(warning.message) for warning in said) == 1
+    with pytest.raises(UsageError, match=r"run\.yaml: model.discount is given in line 2 and again in line 5"):
+        parse("--config=run.yaml")
 
 
 def test_a_fraction_in_quotes_is_named_where_no_type_says_that_it_is_a_number():

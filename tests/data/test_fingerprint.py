@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_sac import SAC, ReplayBuffer, ReplayDataModule
+from lightning_sac import SAC, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.cli import main
 from lightning_sac.data import fingerprint, formats
 from lightning_sac.data.fingerprint import Fingerprint
@@ -47,10 +47,13 @@ def frames(seed):
 
 
 def said(call):
-    """The warnings about data and indices."""
+    """The refusal, or else the warnings about data and indices."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        call()
+        try:
+            call()
+        except UsageError as error:
+            return f"error: {error}".replace(str(Path.cwd()), ".")
     messages = [str(warning.message).replace(str(Path.cwd()), ".") for warning in caught]
     return "\n".join(text for text in messages if any(w in text for w in ("data set", "indices", "its data")))
 
@@ -160,7 +163,9 @@ def test_a_partition_knows_its_data_set_wherever_they_are_moved(stage):
     assert not set_up(shutil.copy("logs.npz", "copy.npz"), "splits", stage)
     assert not set_up(ReplayBuffer.load("logs.npz", reward="terminals"), "splits", stage)
     text = set_up(write(order=SWAPPED), "splits", stage)
-    assert "./logs.npz differs from the data set that the indices in ./splits were made for" in text
+    assert "error: ./logs.npz differs from the data set that the indices in ./splits were made for" in text
+    for harmless in ({"order": np.arange(130)}, {"rewards": ROWS * 1.0}):
+        assert set_up(write(**harmless), "splits", stage).startswith("./logs.npz differs")
 
 
 @pytest.mark.parametrize(
@@ -173,12 +178,12 @@ def test_a_partition_knows_its_data_set_wherever_they_are_moved(stage):
         (lambda stored: stored | {"dataset": stored["dataset"] | {"sampled": [[]]}}, "damaged"),
     ],
 )
-def test_a_damaged_fingerprint_is_named_and_the_indices_are_used(damage, cause):
+def test_a_damaged_fingerprint_is_refused(damage, cause):
     main(["partition", write(), "splits", "--clients=2"])
     path = Path("splits/fingerprint.json")
     path.write_text(json.dumps(damage(json.loads(path.read_text()))))
     text = set_up("logs.npz", "splits")
-    assert "fingerprint.json cannot tell" in text
+    assert "error: ./splits/fingerprint.json cannot tell" in text
     assert cause in text
 
 
@@ -215,46 +220,43 @@ def test_a_checkpoint_knows_its_data_set(checkpoint, stage):
     assert "the model was trained on: it has other values in `reward`" in run(stage, checkpoint)
 
 
-def test_the_command_reports_it_too_and_tests_other_data(checkpoint, monkeypatch, capsys):
+def test_the_command_refuses_it_too_and_tests_other_data(checkpoint, monkeypatch, capsys):
     monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
     write(order=SWAPPED)
     arguments = ["test", f"--ckpt_path={checkpoint}", "--trainer.accelerator=cpu"]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*another order")
-        with pytest.raises(UserWarning, match="may have been trained on"):
-            main(arguments)
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert "another order" in capsys.readouterr().err
     main([*arguments, f"--data.dataset={write('other.npz', np.arange(30))}", "--data.index_dir", "null"])
     assert "td_error" in capsys.readouterr().out
 
 
-def test_another_data_set_can_be_tested_on_purpose(checkpoint, caplog):
-    caplog.set_level("INFO", "lightning_sac")
+def test_another_data_set_can_be_tested_on_purpose(checkpoint):
     other = write("other.npz", np.arange(200, 320))
     assert not run("test", checkpoint, other, index_dir=None)
     assert not run("test", checkpoint, other, index_dir=indices("own", train={}, val={}, test={0: range(30)}))
-    assert "other.npz differs from the data set" in caplog.text
-    assert "other.npz" in run("test", checkpoint, other)
-    assert "other.npz" in run("fit", checkpoint, other, index_dir=None)
+    assert "error: ./other.npz" in run("test", checkpoint, other)
+    assert "error: ./other.npz" in run("fit", checkpoint, other, index_dir=None)
     assert "another order" in run("test", checkpoint, write("shuffled.npz", SWAPPED), index_dir="own")
 
 
-def test_changed_indices_are_named_and_trained_rows_are_counted(checkpoint):
+def test_no_row_changes_sides_between_training_and_held_out(checkpoint):
     swapped = {"train": {0: range(40), 1: range(40, 73)}, "test": {0: range(73, 80)}}
     text = run("test", checkpoint, index_dir=indices("other", **swapped))
-    assert text.startswith("The model was trained on 7 of the 7 test rows")
+    assert text.startswith("error: The model was trained on 7 of the 7 test rows")
     assert not run("validate", checkpoint, index_dir="other")
-    Path("splits/train_indices/client_1_indices.pkl").unlink()
-    assert "These differ: train of client 1. " in run("validate", checkpoint)
-    indices(val={0: range(80, 85)})
-    assert "These differ: val of client 0. " in run("fit", checkpoint)
+    for folder in (None, indices("more", train={0: range(91)}, val={}, test={})):
+        assert run("fit", checkpoint, index_dir=folder).startswith("error: The run held out rows")
+    assert "trained on 5 of the 5 val rows" in run("fit", checkpoint, index_dir=indices(val={0: range(5)}))
+    assert not run("fit", checkpoint, index_dir=indices(val={0: range(80, 85)}))
 
 
 def test_rows_stay_trained_on_after_a_resume_without_them(tmp_path):
     first = last(fit(tiny(), ReplayDataModule(write()), tmp_path / "first", steps=1))
-    data = ReplayDataModule(write(order=np.arange(130)), index_dir=indices(test={0: range(115, 130)}))
-    with pytest.warns(UserWarning, match="130 rows instead of 120|trained on (10 of the 10|5 of the 15)"):
+    data = ReplayDataModule(write(order=np.arange(130)), index_dir=indices(val={}, test={0: range(115, 130)}))
+    with pytest.warns(UserWarning, match="130 rows instead of 120"):
         second = last(fit(SAC(), data, tmp_path / "second", steps=2, ckpt_path=first))
-    assert run("test", second).startswith("The model was trained on 5 of the 15 test rows")
+    assert run("test", second).startswith("error: The model was trained on 5 of the 15 test rows")
 
 
 def test_a_loaded_model_and_another_class_of_data_module_know_it_too(checkpoint):
@@ -262,7 +264,7 @@ def test_a_loaded_model_and_another_class_of_data_module_know_it_too(checkpoint)
 
     write(order=SWAPPED)
     for model, path in ((SAC.load_from_checkpoint(checkpoint), None), (SAC(), checkpoint)):
-        with pytest.warns(UserWarning, match="another order"):
+        with pytest.raises(UsageError, match="another order"):
             trainer().test(model, datamodule=Own("logs.npz", index_dir="splits"), ckpt_path=path)
 
 
@@ -280,7 +282,7 @@ def test_a_model_in_memory_knows_its_data_set():
 @pytest.mark.parametrize(
     "damage", [{"trained": torch.ones(3, dtype=torch.uint8)}, {"trained": "rows"}, {"data": {}}, None]
 )
-def test_a_checkpoint_without_a_sound_record_still_opens(checkpoint, damage):
+def test_a_checkpoint_without_a_record_opens_and_a_damaged_one_is_named(checkpoint, damage):
     stored = torch.load(checkpoint)
     if damage is None:
         del stored["ReplayDataModule"]["provenance"]
@@ -288,4 +290,4 @@ def test_a_checkpoint_without_a_sound_record_still_opens(checkpoint, damage):
         stored["ReplayDataModule"]["provenance"] |= damage
     torch.save(stored, checkpoint)
     text = run("test", checkpoint)
-    assert "cannot tell whether its data has changed" in text if damage else not text
+    assert "error: The stored provenance is damaged" in text if damage else not text

@@ -2,6 +2,7 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -119,11 +120,12 @@ def test_a_file_that_looks_like_indices_and_is_not_read_is_named(tmp_path, name)
     if (tmp_path / name).exists():
         pytest.skip("This file system ignores case.")
     (tmp_path / name).write_bytes(pickle.dumps([2]))
-    with pytest.warns(UserWarning, match=f"not read: {name}\\. "):
+    harmless = name.endswith(".bak") or name.startswith("splits/")
+    told = partial(pytest.warns, UserWarning) if harmless else partial(pytest.raises, UsageError)
+    with told(match=f"not read: {name}\\. "):
         assert find_clients(tmp_path) == [0]
-    with pytest.warns(UserWarning, match=f"not read: {name}\\. "):
-        splits = load_splits(logs().recording(), tmp_path, None, "train")
-    assert [*splits.joined("train", "val", "test"), *splits.public] == [1]
+    with told(match=f"not read: {name}\\. "):
+        assert load_splits(logs().recording(), tmp_path, None, "train").joined("train", "val").tolist() == [1]
 
 
 def test_missing_folder(tmp_path):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import UsageError, require
 
 SPLITS = ("train", "val", "test")
 PUBLIC_FILE = "public_indices.pkl"
@@ -21,6 +21,8 @@ _PUBLIC_FILE = re.compile(r"public_indices\.(?:pkl|pickle)", re.IGNORECASE)
 _LIKE_INDICES = re.compile(
     r"indic[ei]|indexes|idx|\.pkl|\.pickle|^(client|public).*\.(npy|pt|json|txt|csv)$", re.IGNORECASE
 )
+_MISPLACED = re.compile(r"(train|val|test|public|client|[^/]*indic).*\.(pkl|pickle|npy|pt|json|txt|csv)")
+"""The path of a stray that may hold rows which a split would lack. Backups and other folders do not."""
 # The folder may be one that holds much else, so the search for strays is bounded.
 _MAX_DEPTH, _MAX_FOLDERS, _MAX_NAMED = 3, 1000, 10
 
@@ -40,7 +42,7 @@ class IndexFiles:
 
     @staticmethod
     def find(folder: Path) -> "IndexFiles":
-        """Where two spellings compete, the documented one is taken."""
+        """Where two spellings compete, the documented one is taken, and the other is a stray."""
         entries = _list(folder)
         clients = {}
         for split, names in _SPLIT_NAMES.items():
@@ -51,8 +53,8 @@ class IndexFiles:
         public.sort(key=lambda path: path.name != PUBLIC_FILE)
         return IndexFiles(folder, clients, public[0] if public else None)
 
-    def warn_of_strays(self) -> None:
-        """Name the files that look like indices and are not read."""
+    def check_strays(self) -> None:
+        """Name the files that look like indices and are not read. Misplaced ones are refused."""
         read = {self.public, *(path for files in self.clients.values() for path in files.values())}
         strays = [
             path.relative_to(self.folder).as_posix()
@@ -62,12 +64,13 @@ class IndexFiles:
         ]
         if strays:
             more = f" and {len(strays) - _MAX_NAMED:,} more" if len(strays) > _MAX_NAMED else ""
-            warnings.warn(
+            text = (
                 f"These files in {self.folder} are not read: {', '.join(strays[:_MAX_NAMED])}{more}. A "
                 "client has one client_ID_indices.pkl in each of train_indices, val_indices and "
-                f"test_indices, and {PUBLIC_FILE} lies beside those folders. Rename or remove the others.",
-                stacklevel=3,
+                f"test_indices, and {PUBLIC_FILE} lies beside those folders. Rename or remove the others."
             )
+            require(not any(_MISPLACED.fullmatch(name.lower()) for name in strays), text)
+            warnings.warn(text, stacklevel=3)
 
 
 def _by_client(paths: list[Path]) -> dict[int | str, Path]:

@@ -20,23 +20,24 @@ def write_fingerprint(folder: Path, fingerprint: Fingerprint) -> None:
     (folder / FINGERPRINT_FILE).write_text(text + "\n", encoding="utf-8")
 
 
-def warn_of_other_data(folder: Path, fingerprint: Fingerprint, source: str) -> None:
-    """If the folder was made for other rows than those of `source`, which has this `fingerprint`."""
+def refuse_other_data(folder: Path, fingerprint: Fingerprint, source: str) -> bool:
+    """Raise if the folder was made for other rows than those of `source`. Returns whether it can tell."""
     path = folder / FINGERPRINT_FILE
     if not path.exists():
-        return
+        return False
+    remedy = f"Run `lightning-sac partition` again, or delete {path} to use the indices as they are."
     try:
         change = fingerprint.change_since(_read(path))
     except UsageError as error:
-        warnings.warn(f"{path} cannot tell whether the indices are for this data set. {error}", stacklevel=2)
-        return
+        raise UsageError(f"{path} cannot tell which data set the indices are for. {error} {remedy}") from None
     if change is not None:
-        warnings.warn(
-            f"{source} differs from the data set that the indices in {folder} were made for: {change.text}. "
-            "Restore the data set, or run `lightning-sac partition` again. To use the indices as they are, "
-            f"delete {FINGERPRINT_FILE} there.",
-            stacklevel=2,
-        )
+        text = f"{source} differs from the data set that the indices in {folder} were made for: {change.text}"
+        require(change.keeps_numbers, f"{text}. {remedy}")
+        warnings.warn(f"{text}. They still name the same rows, and no new one.", stacklevel=2)
+    return True
+
+
+warn_of_other_data = refuse_other_data
 
 
 def _read(path: Path) -> Fingerprint:

@@ -1,11 +1,9 @@
 """Which rows each client holds, and which rank trains on them."""
 
 import warnings
-import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +16,7 @@ Client = int | str
 Counts = dict[str, dict[Client, int]]
 """The transitions of each client in each split, and in the public pool."""
 NO_ROWS = np.zeros(0, np.int64)
+HELD_OUT = ("val", "test")
 EVERYONE = "all"
 """The one client of a data set without an index folder."""
 
@@ -30,14 +29,14 @@ class Splits:
         rows: For "train", "val" and "test", each client's rows.
         public: The rows that all clients share.
         skipped: How many indices named a row that yields no transition.
-        checksums: Of the rows that each index file names.
+        held_out: For "val" and "test", the row numbers in the chosen clients' files.
         reserved: The rows that the folder holds out, for any of its clients. Only frame stacks need them.
     """
 
     rows: dict[str, dict[Client, np.ndarray]]
     public: np.ndarray
     skipped: int = 0
-    checksums: dict[str, int] = field(default_factory=dict)
+    held_out: dict[str, np.ndarray] = field(default_factory=dict)
     reserved: np.ndarray | None = None
 
     @property
@@ -81,7 +80,7 @@ def load_splits(
 ) -> Splits:
     """Read an index folder. Each chosen client must have a file: for training, or of the `needed` split.
 
-    With `stacks`, the files of the other clients are read too, to find the `reserved` rows.
+    A row that any client holds out, chosen or not, is no training row. `stacks` need to know those rows.
     """
     files, size = indices._index_files(folder), recording.stored_rows
 
@@ -97,31 +96,29 @@ def load_splits(
             elif split == "train" and client not in files.clients[needed]:
                 named[split, client] = indices.load_client_indices(folder, split, client, num_rows=size)
     require(named, f"{folder} holds no client's indices, such as train_indices/client_0_indices.pkl.")
-    public = read(files.public)
-    by_name = {f"{split} of client {client}": rows for (split, client), rows in named.items()}
-    checksums = {name: _checksum(rows) for name, rows in by_name.items()}
-    if len(public):
-        checksums["public"] = _checksum(public)
-    reserved = None
-    if stacks:
-        train, val, test = ([*map(read, paths.values())] for paths in files.clients.values())
-        held_out = np.setdiff1d(np.concatenate([NO_ROWS, *val, *test]), np.concatenate([public, *train]))
-        reserved = np.flatnonzero(np.isin(recording.index, held_out))
+    held_out = {s: np.concatenate([NO_ROWS, *(named[n] for n in named if n[0] == s)]) for s in HELD_OUT}
+    barred = np.concatenate([NO_ROWS, *(read(path) for s in HELD_OUT for path in files.clients[s].values())])
+    reserved = np.flatnonzero(np.isin(recording.index, barred)) if stacks else None
 
-    lists = [*named.values(), public]
+    lists = [*named.values(), read(files.public)]
+    trains = np.repeat([*(split == "train" for split, _ in named), True], [len(rows) for rows in lists])
+    overlap = trains & np.isin(np.concatenate(lists), barred)
+    if needed == "train" and overlap.any():
+        text = f"{overlap.sum():,} of the train and public indices in {folder} overlap with val or test ones"
+        require(overlap.sum() < trains.sum(), f"All {text}, so none is left to train on. Hold out fewer.")
+        warnings.warn(f"{text}. Those rows are held out, and not trained on.", stacklevel=2)
     positions = recording.positions(np.concatenate(lists))
     usable = (positions >= 0) & recording.usable[positions]
+    kept = usable & ~overlap
     cuts = np.cumsum([len(rows) for rows in lists])[:-1]
     *own, public = (
-        rows[keep] for rows, keep in zip(np.split(positions, cuts), np.split(usable, cuts), strict=True)
+        rows[keep] for rows, keep in zip(np.split(positions, cuts), np.split(kept, cuts), strict=True)
     )
     rows: dict[str, dict[Client, np.ndarray]] = {split: {} for split in indices.SPLITS}
     for (split, client), client_rows in zip(named, own, strict=True):
         if len(client_rows):
             rows[split][client] = client_rows
-    splits = Splits(rows, public, int((~usable).sum()), checksums, reserved)
-    _warn_of_overlap(splits, folder)
-    return splits
+    return Splits(rows, public, int((~usable).sum()), held_out, reserved)
 
 
 def client_masses(sizes: dict[Client, int], rule: str) -> dict[Client, float]:
@@ -157,18 +154,3 @@ def split_among_ranks(rows: np.ndarray, episode: np.ndarray, shares: int) -> lis
 
 def _spelled(client: Client, present: Collection[Client]) -> Client:
     return int(client) if client not in present and str(client).isdigit() else client
-
-
-def _checksum(rows: np.ndarray) -> int:
-    return zlib.crc32(np.sort(rows, kind="stable").astype("<i8").data)
-
-
-def _warn_of_overlap(splits: Splits, folder: Path) -> None:
-    pools = {split: splits.joined(split) for split in indices.SPLITS} | {"public": splits.public}
-    for first, second in combinations(pools, 2):
-        if (first, second) != ("train", "public") and (shared := np.isin(pools[first], pools[second]).sum()):
-            warnings.warn(
-                f"The {first} and {second} indices in {folder} overlap in {shared:,} rows, so the held-out "
-                "metrics will look better than they are.",
-                stacklevel=2,
-            )

@@ -30,6 +30,7 @@ class Segment(TypedDict):
     """A data set in our own format with one rank's transitions from number `start` up to `stop`."""
 
     path: str
+    name: NotRequired[str]
     start: int
     stop: int
     checksum: NotRequired[int]
@@ -52,12 +53,12 @@ class SegmentLog:
         ]
         for piece in ring.pieces(self.segments[-1]["stop"] if self.segments else 0):
             start = int(piece.index.min())
-            path = remote.join(folder, f"rank{self.rank}-{start:012d}-{uuid.uuid4().hex[:8]}")
+            path = remote.join(folder, name := f"rank{self.rank}-{start:012d}-{uuid.uuid4().hex[:8]}")
             with atomic_write(path) as partial:
                 replay.write(piece, partial)
                 checksum = _checksum(partial)
             self.segments.append(
-                Segment(path=path, start=start, stop=start + piece.num_rows, checksum=checksum)
+                Segment(path=path, name=name, start=start, stop=start + piece.num_rows, checksum=checksum)
             )
         return list(self.segments)
 
@@ -80,10 +81,11 @@ class SegmentLog:
         """Fill an empty ring from each former rank's segments, whose transitions count from `oldest` on."""
         if len(saved) == ranks.count:
             own, first = saved[ranks.rank], oldest[ranks.rank]
-            ring.count = first
+            ring.count, stop = first, None
             for segment, recording in _readable(own, first, near):
-                if recording.index.min() != ring.count:
+                if segment["start"] != stop:
                     ring.end_episodes()  # A segment is missing, and no episode may bridge the gap.
+                stop = segment["stop"]
                 ring.extend(recording)
                 self.segments.append(segment)
             if own and ring.count != own[-1]["stop"]:
@@ -116,7 +118,7 @@ def _readable(
 ) -> Iterator[tuple[Segment, EpisodeTable]]:
     lost, reason = 0, ""
     for segment in segments:
-        path = _locate(segment["path"], near)
+        path = _locate(segment, near)
         try:
             require(remote.exists(path), f"{path} is missing.")
             with remote.local_folder(path) as folder:
@@ -138,13 +140,15 @@ def _readable(
         )
 
 
-def _locate(stored: str, near: remote.AnyPath) -> str:
-    """Beside the checkpoint, or else where it was written."""
-    name = os.path.basename(stored)
+def _locate(segment: Segment, near: remote.AnyPath) -> str:
+    """Beside the checkpoint, or else where it was written. A URL with a password is not stored."""
+    stored = segment["path"]
+    name = segment.get("name", os.path.basename(stored))
     # Expired side files are deleted, so a checkpoint must not pass any other folder off as one.
     require(re.fullmatch(r"rank\d+-\d+-\w+", name), f"The checkpoint names {stored} as a side file.")
     beside = remote.join(near, name)
     reachable = remote.server_of(stored) in ("", remote.server_of(near))  # It does not get to pick a server.
+    reachable &= os.path.basename(stored) == name
     return stored if not remote.exists(beside) and reachable and remote.exists(stored) else beside
 
 
@@ -165,7 +169,7 @@ def _brought_into(folder: str, segment: Segment) -> Segment:
     if target != source and not remote.exists(target):
         with remote.local_folder(source) as local, atomic_write(target) as partial:
             shutil.copytree(local, partial, copy_function=_link_or_copy)
-    return segment | {"path": target}
+    return segment | {"path": target, "name": os.path.basename(target)}
 
 
 def _link_or_copy(source: str, target: str) -> None:

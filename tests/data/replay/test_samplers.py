@@ -164,5 +164,5 @@ def test_online_priorities_stay_with_their_rows_over_a_resume(tmp_path):
     saved = before.sampler.state_dict()["online"]
     assert (after.first["start"], len(saved["priorities"].unique())) == (saved["start"] + 1, 12)
     assert torch.equal(after.first["priorities"][:-1], saved["priorities"][1:])
-    with pytest.warns(UserWarning, match="sampled with PrioritizedSampler"):
+    with pytest.raises(UsageError, match="sampled with PrioritizedSampler"):
         fit(SAC(), ReplayDataModule(env=Counter), steps=9, ckpt_path=path)
