@@ -81,6 +81,7 @@ LOGS = {
     "the id of a part": (log(part_id=RNG.integers(3, size=20), row_id=COUNT), 19),
     "days apart": (log(2, date=np.repeat(["2026-01-05", "2026-01-09"], 20)), 38),
     "a counter that goes on": (log(2, global_step=np.arange(40), t=np.tile(COUNT, 2)), 38),
+    "the time that each step took": (log(step=COUNT, time=RNG.exponential(size=20)), 19),
     "a step size": (log(timestep=0.02), 19),
     "a temperature": (log(T=90 - COUNT), 19),
     "a countdown": (log(time_left=20 - COUNT), 19),
@@ -115,6 +116,7 @@ UNCLEAR = {
         {"step": "time"},
         19,
     ),
+    "If that time counts down": (log(episode=0, t=20 - COUNT, terminated=COUNT == 19), {"step": []}, 19),
     "Its rate changes": (log(3, time=np.r_[:20, 50:70, 100:200:5]), {"max_gap": 5}, 57),
     "`time` is uneven and in no order": (log(time=RNG.exponential(size=20)), {"step": []}, 19),
 }
@@ -125,7 +127,8 @@ def test_an_unclear_order_is_refused_and_the_remedy_works(cause):
     table, remedy, count = UNCLEAR[cause]
     with pytest.raises(UsageError, match=cause):
         read(table)
-    assert changes(read(table, **remedy)) == [1] * count
+    recording = read(table, **remedy)
+    assert changes(recording) == [1] * count + [0] * recording.terminated.sum()
 
 
 def test_max_gap_and_an_index_of_times():

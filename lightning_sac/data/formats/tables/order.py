@@ -67,36 +67,40 @@ def _arranged(
     """
     rows = np.argsort(label, kind="stable")
     same, in_turns = ~last_rows(label[rows])[:-1], 2 * np.count_nonzero(np.diff(label)) >= len(label)
-    keys = {name: own for name, own in keys.items() if np.diff(own[rows])[same].any()}
+    stored = {name: np.diff(own[rows])[same] for name, own in keys.items()}
+    keys = {name: own for name, own in keys.items() if stored[name].any()}
+    if keys and not options.max_gap and all(np.ptp(stored[own]) == 0 and stored[own][0] > 0 for own in keys):
+        return rows, np.append(~same, False), np.zeros(len(rows), bool)
     if not keys:  # A label that comes again is another session's, unless the labels take turns.
         away, notes = np.diff(rows), np.diff(cells.index[rows] - rows) > 0
         restart = ~same | notes | (away > (PAUSE * _usual(away[same]) if in_turns else 1))
         return rows, np.append(restart, False), np.zeros(len(rows), bool)
-    (name, lead), *clocks = keys.items()
-    if (advance := np.diff(lead[rows]))[same].min() < 0:
+    name, lead = next(iter(keys.items()))
+    if stored[name].min() < 0:
         rows = _sorted(rows, label, same, list(keys.values()))
-        advance = np.diff(lead[rows])
-    reordered, counts = (np.diff(rows) < 0) & same, name in roles.counter
+    advance, jumps, counts = np.diff(lead[rows]), np.diff(rows), name in roles.counter
+    # A counter that stays at its start had an episode of one step.
     restart = ~same | (advance < 0) | ((advance == 0) & (lead[rows[1:]] == lead.min()) & counts)
-    steps, declared = advance[~restart], bool(options.step or roles.after)
-    if len(ties := np.flatnonzero(~restart & (advance == 0))) and not roles.after:
+    steps, ties = advance[~restart], np.flatnonzero(~restart & (advance == 0))
+    guessed = not (options.step or roles.after)
+    if len(ties) and not roles.after:
         first, second = cells.index[rows[ties[0] :][:2]] + 1
-        coarse = not (counts or reordered.any()) and (declared or 4 * len(ties) > len(steps))
+        coarse = not counts and (jumps[same] > 0).all() and (not guessed or 4 * len(ties) > len(steps))
         twins = f"rows {first} and {second} below the header have the same `{name}` in one episode"
         require(coarse, f"{cells.where}: {twins}. Delete one if it is a copy. {REMEDY}")
-    if not declared and 4 * _even(steps) < 3 * len(steps):
+    if guessed and 4 * _even(steps) < 3 * len(steps):
         _require_one_stream(cells, label, lead, roles.unused)
-        moved = (np.abs(np.diff(rows)) > 1) & reordered
-        no_time = not (counts or in_turns) and moved.any() and 2 * _even(steps) <= len(steps)
-        require(not no_time, f"{cells.where}: `{name}` is uneven and in no order, as no time is. {REMEDY}")
-    gap = advance > (options.max_gap if options.max_gap and not clocks else _longest_step(steps, counts))
-    for _, clock in clocks:
-        elapsed = np.diff(clock[rows])
-        gap |= (elapsed < 0) | (elapsed > (options.max_gap or PAUSE * _usual(elapsed[~restart])))
+        no_time = not (counts or in_turns) and (jumps[same] < -1).any() and 2 * _even(steps) <= len(steps)
+        require(not no_time, f"{cells.where}: `{name}` is uneven and in no order, unlike a time. {REMEDY}")
+    gap = advance > (options.max_gap if options.max_gap and len(keys) == 1 else _longest_step(steps, counts))
+    if len(keys) > 1:
+        elapsed = np.diff(list(keys.values())[1][rows])
+        if np.mean(elapsed[~restart] < 0) < 0.1:  # Else it is a duration or a countdown.
+            gap |= (elapsed < 0) | (elapsed > (options.max_gap or PAUSE * _usual(elapsed[~restart])))
     if len(ties) and times.holds_dates(cells, name) and not (lead % times.DAY).any():
         gap = advance > 0  # Days alone do not show whether the log ran through the night.
-    if roles.episode and not in_turns:
-        restart |= gap & (np.abs(np.diff(rows)) > 1)
+    if roles.episode and not in_turns:  # Other episodes fill the gap, so this is another session's.
+        restart |= gap & (np.abs(jumps) > 1)
     return rows, np.append(restart, False), np.append(gap & ~restart, False)
 
 

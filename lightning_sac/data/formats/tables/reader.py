@@ -12,7 +12,7 @@ from lightning_sac.data.episodes import last_rows
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.locate import PARQUET_SUFFIXES
 from lightning_sac.data.formats.names import ZERO_AT_TERMINALS
-from lightning_sac.data.formats.options import ReadOptions
+from lightning_sac.data.formats.options import ReadOptions, option
 from lightning_sac.data.formats.source import Link, OpenDataset, read_flag
 from lightning_sac.data.formats.steps import open_steps
 from lightning_sac.data.formats.tables import files
@@ -57,6 +57,13 @@ def _open(table: pa.Table, where: str, options: ReadOptions, typed: bool) -> Ope
         columns |= _as_integers({name: columns[name] for name in roles.action})
 
     source = open_steps(where, "table", columns, options, episode, after, observations=(), breaks=gaps)
+    if options.step is None and (index[1:] < index[:-1]).any():
+        last = last_rows(source.episode)
+        require(
+            source.terminated[np.roll(last, 1)].sum() <= 2 * source.terminated[last].sum(),
+            f"{where}: in the order of its time, episodes terminate at their first rows. If that time counts "
+            f"down, set {option('step')} to [].",
+        )
     if roles.after:
         source.link[:] = Link.STORED
     else:

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -41,12 +42,12 @@ def readings(cells: Cells, names: list[str], format: str | None) -> list[np.ndar
     found = [_values(cells, name, format if name == names[0] else None) for name in names]
     if len(names) == 1 and holds_hours(cells, names[0]):  # Time goes on past midnight.
         return [np.unwrap(found[0][0], discont=0.95 * DAY, period=DAY)]
-    return [np.sum(parts, 0) for parts in product(*found) if parts]
+    return [reduce(np.add, parts) for parts in product(*found) if parts]
 
 
 def _values(cells: Cells, name: str, format: str | None) -> list[np.ndarray]:
     if format is None and cells.holds_numbers(name) and not holds_dates(cells, name):
-        return [cells.column(name).read().reshape(-1).astype(float)]
+        return [cells.column(name).read().reshape(-1).astype(float, copy=False)]
     tried = _parsed(cells, name, format)
     if all(own.null_count for own in tried):
         remedy = f"Correct it, set {option('time_format')}, or name another column with {option('step')}."
