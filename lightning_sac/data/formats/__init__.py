@@ -113,7 +113,8 @@ def _unused_options(options: ReadOptions, path: Path, format: str) -> dict[str, 
     if format in ("replay", "lerobot", "minari"):
         reasons = dict.fromkeys(("time_limit", "terminated", "truncated"), "stores where its episodes end")
     if format not in TABLES:
-        reasons |= dict.fromkeys(TABLE_OPTIONS, "is not a table")
+        ordering = ("episode", "step", "max_gap") if format in ("hdf5", "npz", "zarr") else ()
+        reasons |= {name: "is not a table" for name in TABLE_OPTIONS if name not in ordering}
     elif path.suffix.lower() in WORKBOOK_SUFFIXES:
         reasons["encoding"] = "is a workbook"
     else:

@@ -100,7 +100,9 @@ def _chosen_rows(source: OpenDataset, options: ReadOptions) -> np.ndarray:
             f"{name} has no episode {listing(absent, 10)}. Its {len(stored):,} episodes are numbered from "
             f"{stored.min()} to {stored.max()}. Correct {option('episodes')}."
         )
-    chosen = set(stored.tolist() if wanted is None else wanted) - set(options.skip_episodes or ())
+    chosen = set([*stored.tolist(), *source.faults] if wanted is None else wanted) - set(
+        options.skip_episodes or ()
+    )
     for episode, fault in source.faults.items():
         if episode in chosen:
             raise UsageError(f"{fault} {SKIP_REMEDY}")

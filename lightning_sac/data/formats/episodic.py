@@ -67,12 +67,10 @@ def open_episodes(
     joined = join(listed, surplus, path)
     columns = joined.at_step | {name: joined.after_step[name] for name in success_columns(joined.after_step)}
     dummy_first = all(has_dummy_first_row(e.columns) for e in listed)
-    if dummy_first and "discount" in columns and not any(role_name(NAMES[f], columns) for f in FLAGS):
+    if dummy_first and "discount" in columns and not role_name(NAMES["terminals"] + NAMES["dones"], columns):
         columns["terminated"] = Column.of(~read_flag(columns, "discount", str(path)))
-    elif dummy_first and "is_terminal" in columns:
-        columns["terminated"] = columns["is_terminal"]
     source = open_steps(path, format, columns, options, joined.episode, joined.after_step, observations)
-    source.bookkeeping |= {"discount", "is_first", "is_terminal"} if dummy_first else set()
+    source.bookkeeping |= {"discount"} if dummy_first else set()
     source.unaligned += [name for name in examples if name not in columns]
     return replace(source, faults=joined.faults, after_action=dummy_first)
 
@@ -94,13 +92,20 @@ def has_dummy_first_row(columns: dict[str, Column]) -> bool:
 
 def is_one_episode(path: Path, columns: dict[str, Column]) -> bool:
     """Whether a file on its own is laid out like those in a folder of episodes."""
-    actions, keys = usual_actions(columns), observation_names(NAMES["observations"], columns)
+    actions = usual_actions(columns)
+    keys = observation_names(NAMES["observations"], [name for name in columns if columns[name].length > 1])
     if not actions or not keys:
         return False
     steps = columns[actions[0]].length
-    flags = [name for name in columns if name in FLAG_NAMES and columns[name].length == steps]
-    if any(read_flag(columns, name, str(path))[:-1].any() for name in flags):
+    flags = [
+        name
+        for name in columns
+        if name in FLAG_NAMES and columns[name].length == steps and columns[name].shape in ((), (1,))
+    ]
+    if any(read_flag(columns, name, str(path))[1:-1].any() for name in flags):
         return False
+    if (reward := role_name(NAMES["rewards"], columns)) in columns and columns[reward].shape[:1] > (1,):
+        return False  # The axes are [steps, environments].
     aloha = {"action", "observations.qpos"} <= columns.keys()
     return aloha or has_dummy_first_row(columns) or all(columns[n].length == steps + 1 for n in keys.values())
 

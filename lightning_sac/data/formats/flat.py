@@ -4,12 +4,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY
 from lightning_sac.data.episodes import EpisodeTable, Metadata, last_rows
 from lightning_sac.data.formats import hdf5, layouts, npz, supplement
+from lightning_sac.data.formats.arrays import open_arrays
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.episodic import is_one_episode
 from lightning_sac.data.formats.hdf5_output import create_file
@@ -21,15 +21,12 @@ from lightning_sac.errors import UsageError
 
 def open_hdf5(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     file = hdf5.open_file(path, stack)
-    columns = hdf5.find_columns(file, path)
-    ours = bool(hdf5.take_group(columns, supplement.GROUP))
-    if not ours and is_one_episode(path, columns):
-        return layouts.files(path, options, stack)
+    columns = hdf5.find_columns(file, path, scalars=True)
+    if not hdf5.take_group(columns, supplement.GROUP):
+        flag = columns.pop("discrete_action", None)  # d3rlpy 1
+        source = _open(path, "hdf5", columns, options, stack)
+        return source if flag is None else source.described(discrete_actions=[0] if flag.read().any() else [])
     source = open_steps(path, "hdf5", columns, options)
-    if isinstance(flag := file.get("discrete_action"), h5py.Dataset) and not flag.shape:  # d3rlpy 1
-        source = source.described(discrete_actions=[0] if flag[()] else [])
-    if not ours:
-        return source
     # Here both flags on one row mean both, as they do in Gymnasium.
     source = replace(source, terminated=read_flag(source.columns, "terminals", str(path)))
     source = supplement.apply(source, file[supplement.GROUP], path)
@@ -37,12 +34,18 @@ def open_hdf5(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset
 
 
 def open_npz(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
-    columns = npz.find_columns(path, stack)
+    columns = npz.find_columns(path, stack, scalars=True)
     if {"acts", "indices"} <= columns.keys():
         return _imitation(path, columns)
-    if is_one_episode(path, columns):
+    return _open(path, "npz", columns, options, stack)
+
+
+def _open(
+    path: Path, format: str, columns: dict[str, Column], options: ReadOptions, stack: ExitStack
+) -> OpenDataset:
+    if not (options.episode or options.step) and is_one_episode(path, columns):
         return layouts.files(path, options, stack)
-    return open_steps(path, "npz", columns, options)
+    return open_arrays(path, format, columns, options)
 
 
 def write(recording: EpisodeTable, path: Path) -> None:

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY
+from lightning_sac.data.formats.chunks import with_chunks
 from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column
 from lightning_sac.data.formats.parsing import reading
 
@@ -41,9 +42,21 @@ def find_columns(
             column = decoder(h5py.Dataset(stored), label) if decoder and dtype.char in "BO" else None
             if column is None and dtype.kind in NUMERIC_KINDS:
                 column = Column.sliced(shape, dtype, partial(_read_rows, group, path, shape, dtype), label)
+                if stored.get_storage_size() < column.length * column.row_bytes:
+                    column = _checked(column, h5py.Dataset(stored), label)
             if column is not None:
                 columns[path.replace("/", ".")] = column
     return columns
+
+
+def _checked(column: Column, array: h5py.Dataset, where: str) -> Column:
+    """For an array that takes less room than its values: it is compressed, or not all of it was written."""
+    if array.is_virtual:
+        return column
+    size, stored = array.chunks or array.shape, []
+    if array.chunks:
+        array.id.chunk_iter(lambda chunk: stored.append(np.floor_divide(chunk.chunk_offset, size).tolist()))
+    return with_chunks(column, size, stored, where)
 
 
 def _datasets(group: h5py.h5g.GroupID, prefix: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:

@@ -28,6 +28,7 @@ from lightning_sac.data.formats.source import (
 )
 from lightning_sac.errors import UsageError
 
+NO_VIDEOS = "it is declared as a camera but has no video files"
 BOOKKEEPING = (
     *("index", "episode_index", "frame_index", "task_index", "timestamp"),
     *("next.done", "next.terminated", "next.truncated"),
@@ -81,6 +82,9 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
     for key in dict.fromkeys([*meta.features, *columns]):
         if key in columns and key in (*states, *cameras):
             source.observations[key] = columns.pop(key)
+    if options.keys is None and source.observations.keys() & cameras:  # Renamed cameras stay declared.
+        for key in [key for key, reason in source.missing.items() if reason == NO_VIDEOS]:
+            warnings.warn(f"{root}: `{key}` is skipped, because {source.missing.pop(key)}.", stacklevel=2)
     return supplement.apply_file(source, root / "meta", stack)
 
 
@@ -199,9 +203,9 @@ def _check_episode_table(source: OpenDataset, meta: Meta) -> None:
         for name, actual in (("length", length), ("dataset_from_index", first)):
             if (declared := entry(record, name, int, where, actual)) != actual:
                 mismatches.append(f"{where}: `{name}` is {declared}, but the rows give {actual}")
-    if absent := sorted(meta.episodes.keys() - set(numbers.tolist())):
-        mismatches.insert(
-            0, f"{meta.episodes[absent[0]][1]} lists episode {listing(absent, 10)} without any rows"
+    for episode in meta.episodes.keys() - set(numbers.tolist()):
+        source.faults[episode] = (
+            f"{meta.episodes[episode][1]} lists episode {episode}, whose rows are missing."
         )
     if mismatches:
         warnings.warn(
@@ -235,7 +239,7 @@ def _add_camera(
     paths = {path: number for number, path in enumerate(dict.fromkeys(clip.path for clip in clips.values()))}
     present = [path for path in paths if path.is_file()]
     if not present:
-        source.missing[key] = "it is declared as a camera but has no video files"
+        source.missing[key] = NO_VIDEOS
         return
     time = _times(source, meta, frame)
     time += np.array([clips[episode].start if episode in clips else 0 for episode in found])[inverse]

@@ -20,7 +20,7 @@ from lightning_sac.data.formats import hdf5, images, supplement
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.episodic import Episode, count_steps, join
 from lightning_sac.data.formats.minari_actions import MAX_NESTING, describe_actions, joined_actions
-from lightning_sac.data.formats.options import ReadOptions
+from lightning_sac.data.formats.options import ReadOptions, option
 from lightning_sac.data.formats.parsing import (
     declared_shape,
     entry,
@@ -31,7 +31,7 @@ from lightning_sac.data.formats.parsing import (
     reading,
 )
 from lightning_sac.data.formats.source import Link, OpenDataset, links_at_ends, read_flag
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import UsageError, require
 
 STANDARD = {"observations": 1, "actions": 0, "rewards": 0, "terminations": 0, "truncations": 0}
 VERSIONS = ("0.4", "0.5", "0.6")
@@ -74,12 +74,11 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
         shapes = _shapes(_embedded(record, "observation_space", where), "observations", where)
         shapes |= _shapes(_embedded(record, "action_space", where), "actions", where)
         files, episodes = _arrow_episodes(data, storage, shapes)
-    if (declared := entry(record, "total_episodes", int, where, len(episodes))) != len(episodes):
-        remedy = f" {INCOMPLETE}" if len(episodes) < declared else ""
-        warnings.warn(
-            f"{where} declares {declared} episodes, but {len(episodes)} are stored and read.{remedy}",
-            stacklevel=2,
-        )
+    require(
+        (declared := entry(record, "total_episodes", int, where, 0)) <= len(episodes) or options.episodes,
+        f"{where} declares {declared} episodes, but {len(episodes)} are stored. {INCOMPLETE} To read those, "
+        f"name them with {option('episodes')}.",
+    )
 
     joined = join(episodes, STANDARD, data)
     at_step, after_step = joined.at_step, joined.after_step

@@ -19,11 +19,11 @@ NAMES = {
     ),
     "actions": ("actions", "acts", "action", "act"),
     "rewards": ("rewards", "rews", "reward", "rew"),
-    "terminals": ("terminals", *GYMNASIUM_TERMINALS, "terminal", *ZERO_AT_TERMINALS),
+    "terminals": ("terminals", *GYMNASIUM_TERMINALS, "terminal", "is_terminal", *ZERO_AT_TERMINALS),
     "timeouts": ("timeouts", "truncations", "truncated", "timeout", "truncateds"),
     "dones": ("dones", "done", "dones_float"),
-    "ends": ("episode_terminals", "episode_ends", "episode_end"),
-    "starts": ("episode_starts", "episode_start"),
+    "ends": ("episode_terminals", "episode_ends", "episode_end", "is_last"),
+    "starts": ("episode_starts", "episode_start", "is_first"),
 }
 FLAGS = ("terminals", "timeouts", "dones", "ends", "starts")
 

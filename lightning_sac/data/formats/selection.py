@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
-from warnings import warn
 
 from lightning_sac.core.spec import ACTION_KEY, BARE_KEY
 from lightning_sac.data.formats.columns import Column
@@ -127,8 +126,7 @@ def _keys(source: OpenDataset, options: ReadOptions) -> dict[str, list[str]]:
     if isinstance(options.keys, Mapping):
         return {key: find(as_list(wanted)) for key, wanted in options.keys.items()}
     if options.keys is None:
-        for key, reason in source.missing.items():
-            warn(f"{source.metadata.source}: `{key}` is skipped, because {reason}.", stacklevel=2)
+        find(source.missing)
         require(
             source.observations,
             f"{source.metadata.source} has no column that is named as an observation. {remedy}",

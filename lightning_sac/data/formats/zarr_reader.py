@@ -1,6 +1,6 @@
 """Reading Diffusion Policy's zarr layout: arrays under `data`, and `meta/episode_ends`."""
 
-import warnings
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sac.data.formats.arrays import open_arrays
+from lightning_sac.data.formats.chunks import with_chunks
 from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column
 from lightning_sac.data.formats.locate import EPISODE_ENDS, zarr_root
 from lightning_sac.data.formats.names import NAMES
 from lightning_sac.data.formats.options import ReadOptions, as_list
 from lightning_sac.data.formats.parsing import listing, reading
 from lightning_sac.data.formats.source import OpenDataset, success_columns
-from lightning_sac.data.formats.steps import open_steps
 from lightning_sac.errors import UsageError, import_extra, require
 
 CODECS = {
@@ -46,17 +47,17 @@ def open_source(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
         else:
             store, files = stack.enter_context(zarr.storage.ZipStore(path, mode="r")), [path]
             names = [Path(name) for name in stack.enter_context(zipfile.ZipFile(path)).namelist()]
-    root = zarr_root(name.as_posix() for name in names) or ""
+    root = zarr_root(members := [name.as_posix() for name in names]) or ""
     described = (name.parent.as_posix() for name in names if name.name in (".zarray", "zarr.json"))
     columns, missing = {}, {}
     for name in sorted(name for name in described if name.startswith(f"{root}data/")):
         key = name.removeprefix(f"{root}data/").replace("/", ".")
         try:
-            if column := _column(zarr, store, name, path):
+            if column := _column(zarr, store, name, path, members):
                 columns[key] = column
         except UsageError as error:  # It matters only if the array is wanted.
             missing[key] = str(error).removesuffix(".")
-    ends = _column(zarr, store, root + EPISODE_ENDS, path)
+    ends = _column(zarr, store, root + EPISODE_ENDS, path, members)
 
     roles: set[Any] = {name for choices in NAMES.values() for name in choices} - {"state", "next_state"}
     roles |= {*as_list(options.action), options.reward, options.terminated, options.truncated}
@@ -64,12 +65,15 @@ def open_source(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
         raise UsageError(f"{fault}.")
     if not any(key.partition(".")[0] in roles & {*NAMES["observations"]} for key in columns):
         others = roles | {*success_columns(columns), *(options.extras or ())}
-        columns = {key if key in others else f"observations.{key}": c for key, c in columns.items()}
+        later = {form.format(key): key for key in columns for form in ("next_{}", "new_{}", "{}_next")}
+        renamed = {key: f"observations.{key}" for key in columns.keys() - others}
+        renamed |= {name: f"next_observations.{key}" for name, key in later.items() if key in renamed}
+        columns = {renamed.get(key, key): column for key, column in columns.items()}
     columns["episode_terminals"] = Column.of(_last_rows(ends, columns, path))
-    return replace(open_steps(path, "zarr", columns, options), files=files, missing=missing)
+    return replace(open_arrays(path, "zarr", columns, options), files=files, missing=missing)
 
 
-def _column(zarr: Any, store: Any, name: str, path: Path) -> Column | None:
+def _column(zarr: Any, store: Any, name: str, path: Path, files: list[str]) -> Column | None:
     """None for a group, or for an array of anything but numbers."""
     where = f"{path}, `{name}`"
     with reading(where):
@@ -83,13 +87,9 @@ def _column(zarr: Any, store: Any, name: str, path: Path) -> Column | None:
             f"{where} is packed with {listing(unknown)}. Save it again with Blosc, zstd or gzip.",
         )
         column = Column.sliced(array.shape, array.dtype, lambda start, stop: array[start:stop], where)
-        if array.nchunks_initialized < array.nchunks:
-            warnings.warn(
-                f"{where} has {array.nchunks_initialized:,} of its {array.nchunks:,} chunks. The others are "
-                f"read as {array.fill_value}. If it is not meant to hold that, copy the data set again.",
-                stacklevel=2,
-            )
-    return column
+    chunks = (file.removeprefix(f"{name}/") for file in files if file.startswith(f"{name}/"))
+    stored = [list(map(int, re.findall(r"\d+", own))) for own in chunks if re.fullmatch(r"c?[\d./]+", own)]
+    return with_chunks(column, array.shards or array.chunks, stored, where)
 
 
 def _codecs(description: Any) -> Iterator[str]:

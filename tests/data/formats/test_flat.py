@@ -84,7 +84,7 @@ def test_stable_baselines(read):
 
 def test_a_done_flag_can_be_declared(read):
     arrays = steps(4) | {"dones": flags(4, 1, 3), "infos/is_success": flags(4, 3)}
-    assert (read(arrays).terminated.sum(), read(arrays, done="terminated").terminated.sum()) == (2, 2)
+    assert read(arrays, done="terminated").terminated.sum() == 2
     assert read(arrays, done="truncated").truncated.tolist() == [False, True, False, True]
     found = read(arrays, done="success")
     assert (found.truncated.nonzero()[0].tolist(), found.terminated.nonzero()[0].tolist()) == ([1], [3])

@@ -98,8 +98,10 @@ def test_rows_decide_over_the_episode_table(tmp_path):
 
 def test_a_missing_episode_is_reported_and_shifts_no_index(tmp_path):
     (lerobot(tmp_path, "v2.1") / "data/chunk-000/episode_000001.parquet").unlink()
-    with pytest.warns(UserWarning, match="episodes.jsonl lists episode 1 without any rows"):
-        assert read(tmp_path).index.tolist() == [0, 1, 2, 3, 4, 8, 9, 10, 11]
+    with pytest.raises(UsageError, match=r"episodes.jsonl lists episode 1, whose rows are missing.*skip_ep"):
+        read(tmp_path)
+    assert read(tmp_path, episodes=[2]).num_rows == 4
+    assert read(tmp_path, skip_episodes=[1]).index.tolist() == [0, 1, 2, 3, 4, 8, 9, 10, 11]
 
 
 def test_a_leftover_copy_of_an_episode_is_named(tmp_path):
@@ -143,12 +145,16 @@ def test_images_as_bare_bytes_or_files_under_a_channels_first_declaration(tmp_pa
     np.testing.assert_array_equal(read(tmp_path).observations[CAMERA][7], builders.painted(7))
 
 
-def test_a_camera_without_files_is_skipped_unless_it_was_asked_for(tmp_path):
-    shutil.rmtree(lerobot(tmp_path, camera="video") / "videos")
-    with pytest.warns(UserWarning, match=f"`{CAMERA}` is skipped"):
-        assert list(read(tmp_path).observations) == [STATE]
-    with pytest.raises(UsageError, match="has no video files"):
-        read(tmp_path, keys=[CAMERA])
+def test_a_camera_without_files_is_skipped_only_beside_another(tmp_path):
+    info = lerobot(tmp_path, camera="video") / "meta/info.json"
+    builders.edit_json(info, lambda own: own["features"].update(old=own["features"][CAMERA]))
+    with pytest.warns(UserWarning, match="`old` is skipped"):
+        assert list(read(tmp_path).observations) == [STATE, CAMERA]
+    shutil.rmtree(tmp_path / "videos")
+    for options in ({}, {"keys": [CAMERA]}):
+        with pytest.raises(UsageError, match=r"has no video files.*`keys`"):
+            read(tmp_path, **options)
+    assert list(read(tmp_path, keys=[STATE]).observations) == [STATE]
 
 
 def test_one_missing_video_is_named(tmp_path):

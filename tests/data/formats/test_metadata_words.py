@@ -45,7 +45,7 @@ def test_a_camera_that_cannot_be_read_is_named_with_the_cause(tmp_path, camera, 
         info["features"] |= {CAMERA: {"dtype": dtype}} if dtype else {}
 
     edit(lerobot(tmp_path, camera=camera) / "meta/info.json", declare)
-    with pytest.raises(UserWarning, match=f"`{CAMERA}` is skipped, because .*{cause}"):
+    with pytest.raises(UsageError, match=f"`{CAMERA}` cannot be read, because .*{cause}"):
         formats.read(tmp_path)
 
 

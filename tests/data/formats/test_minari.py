@@ -110,8 +110,9 @@ def test_old_files_keep_their_metadata_inside_and_no_environment_is_built(tmp_pa
 def test_wrong_metadata_is_reported(tmp_path):
     root = written_by_minari(tmp_path / "set")
     builders.edit_json(root / "data/metadata.json", lambda record: record.update(total_episodes=4))
-    with pytest.warns(UserWarning, match="declares 4 episodes, but 3"):
+    with pytest.raises(UsageError, match=r"declares 4 episodes, but 3.*`episodes`"):
         formats.read(root)
+    assert formats.read(root, ReadOptions(episodes=range(3))).episode.max() == 2
     builders.edit_json(root / "data/metadata.json", lambda record: record.update(minari_version="1.0.4"))
     with pytest.raises(UsageError, match=r"metadata.json has the Minari version 1\.0\.4"):
         formats.read(root)

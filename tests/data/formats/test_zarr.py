@@ -48,7 +48,6 @@ def test_it_reads_the_arrays_and_splits_them_at_the_ends(tmp_path, version, pack
     assert rows.rewards is None
 
 
-@pytest.mark.filterwarnings("ignore:.*of its 4 chunks")
 def test_rewards_and_flags_are_no_observations_and_success_alone_is_a_sparse_reward(tmp_path, caplog):
     won = np.arange(7) == 6
     rows = ReplayBuffer.load(write(tmp_path, reward=STATE[:, 0], terminated=won, success=won)).recording()
@@ -71,7 +70,7 @@ def test_ends_that_do_not_fit_the_rows_are_refused(tmp_path, ends):
 
 def test_an_incomplete_copy_is_noticed(tmp_path):
     (path := write(tmp_path)).joinpath("data/state/1.0").unlink()
-    with pytest.warns(UserWarning, match="`data/state` has 3 of its 4 chunks"):
+    with pytest.raises(UsageError, match="`data/state` lacks chunks"):
         ReplayBuffer.load(path)
     for file in list(path.rglob(".z*")):
         file.unlink()
@@ -90,9 +89,8 @@ def test_nothing_is_unpickled(tmp_path, monkeypatch, change):
 
 
 @pytest.mark.parametrize("codec", ["imagecodecs_jpegxl", "base64"])
-def test_an_observation_under_another_codec_is_named_and_left_out(tmp_path, codec):
+def test_an_observation_under_another_codec_is_named_and_can_be_left_out(tmp_path, codec):
     edit(path := write(tmp_path, camera=STATE), "camera", compressor={"id": codec})
-    with pytest.warns(UserWarning, match=f"`camera` is skipped.*{codec}"):
-        assert list(ReplayBuffer.load(path).recording().observations) == ["state"]
-    with pytest.raises(UsageError, match=codec):
-        ReplayBuffer.load(path, keys=["camera"])
+    with pytest.raises(UsageError, match=f"`camera` cannot be read.*{codec}.*`keys`"):
+        ReplayBuffer.load(path)
+    assert list(ReplayBuffer.load(path, keys=["state"]).recording().observations) == ["state"]

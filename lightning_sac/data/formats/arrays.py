@@ -1,0 +1,217 @@
+"""Named arrays as one row for each step: in the order of time, and without rows that were never written."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from lightning_sac.data.episodes import last_rows
+from lightning_sac.data.formats.chunks import Incomplete, guarded
+from lightning_sac.data.formats.columns import Column, block_rows, in_blocks
+from lightning_sac.data.formats.episodic import FLAG_NAMES, has_dummy_first_row
+from lightning_sac.data.formats.names import NAMES, ZERO_AT_TERMINALS, observation_names, role_name
+from lightning_sac.data.formats.options import ReadOptions, option
+from lightning_sac.data.formats.source import Link, OpenDataset, read_flag, success_columns
+from lightning_sac.data.formats.steps import action_names, open_steps
+from lightning_sac.errors import require
+
+LENGTHS = ("episode_lengths", "lengths", "traj_lengths", "path_lengths", "seq_lens")
+VALID = ("valid", "mask", "filled")
+"""The steps of padded episodes that are real."""
+POINTERS, SIZES = ("ptr", "pointer", "pos", "cursor", "insert_index"), ("size", "current_size")
+"""The row that a ring buffer would write next, and how many it holds."""
+
+Columns = dict[str, Column]
+
+
+def open_arrays(path: Path, format: str, stored: Columns, options: ReadOptions) -> OpenDataset:
+    """The arrays have a row for each step, or the axes `[episodes, steps]` or `[steps, environments]`."""
+    columns = {name: own.filled if isinstance(own, Incomplete) else own for name, own in stored.items()}
+    action = action_names(path, columns, options)[0]
+    axis, axes = _steps_axis(path, columns, action, options), _axes(columns[action])
+    grid, after = np.arange(rows := axes[0])[None], {}
+    if axis is not None:
+        grid = np.arange(rows := axes[0] * axes[1]).reshape(axes)
+        columns, after = _flattened(columns, axes, axis)
+        grid = grid if axis else grid.T
+    others = {name: columns.pop(name) for name, own in list(columns.items()) if own.length != rows}
+    order, sequence = _written(path, grid, columns, after, others, action)
+    breaks = last_rows(sequence)
+    columns, after = _taken(columns, order), _taken(after, order)
+    for name, own in stored.items():
+        if isinstance(own, Incomplete) and name in columns:
+            lost = own.lost.any(1) if axis is None else own.lost[: axes[0], : axes[1]].ravel()
+            columns[name] = guarded(columns[name], lost[order], own.where)
+    for name, own in list(others.items()):
+        if name in (*FLAG_NAMES, *success_columns(others)) and own.length == len(grid):
+            columns[name] = Column.of(others.pop(name).read().reshape(-1)[sequence] * breaks)
+    episode, used = None, set(VALID if len(grid) > 1 else ())
+    if len(grid) == 1 or options.episode or options.step:
+        columns |= _located_ends(path, others, order)
+        places, episode, gaps, used = _in_time(path, columns, action, options)
+        order, breaks = order[places], gaps
+        columns, after = _taken(columns, places), _taken(after, places)
+    others = {name: own for name, own in others.items() if own.length > 1 or own.shape}
+    source = open_steps(path, format, columns | others, options, episode, after, breaks=breaks)
+    if after and (last_rows(source.episode) & ~breaks).any():  # What follows an end is then a reset.
+        source.link[(source.link == Link.STORED) & (source.terminated | source.truncated | source.done)] = (
+            Link.UNKNOWN
+        )
+    source.bookkeeping |= used
+    return replace(source, index=order, after_action=has_dummy_first_row(columns)).described(stored_rows=rows)
+
+
+def _axes(column: Column) -> tuple[int, ...]:
+    return column.length, *column.shape[:1]
+
+
+def _observations(columns: Columns, role: str = "observations") -> list[Column]:
+    """The narrowest first."""
+    found = [columns[name] for name in observation_names(NAMES[role], columns).values()]
+    return sorted(found, key=lambda column: column.row_bytes)
+
+
+def _steps_axis(path: Path, columns: Columns, action: str, options: ReadOptions) -> int | None:
+    """Which of two leading axes counts the steps. None if the arrays have a row for each step."""
+    axes = _axes(columns[action])
+    states = [own for own in _observations(columns) if own.shape and own.length >= axes[0]]
+    if axes[1:] in ((), (1,)) or not states or (extra := _surplus(states[0], axes)) is None:
+        return None
+    scalars = [role_name(NAMES["rewards"], columns) or "", *sorted(FLAG_NAMES)]
+    scalar = next((columns[name] for name in scalars if name in columns), None)
+    if len(states[0].shape) < 2 if scalar is None else _axes(scalar) != axes:
+        return None
+    if any(extra):
+        return extra.index(1)
+    if 1 in axes or role_name(LENGTHS, columns) or axes[1] == options.time_limit:
+        return 1
+    rows = min(axes[0], max(block_rows(states[0].shape, states[0].dtype), 3))
+    values = np.nan_to_num(states[0].read(np.arange(rows)).reshape(rows, axes[1], -1).astype(np.float32))
+    changes = np.stack([np.square(np.diff(values, axis=axis)).mean((0, 1)) for axis in (0, 1)])
+    spreads = np.stack([values.var(axis, ddof=1).mean(0) for axis in (0, 1)])
+    # Neighbours in time are alike. Those in no order differ by twice the variance.
+    ordered = (changes < 1.2 * spreads).sum(1) > (changes > 0).sum(1) / 3
+    nearer = int(np.sign(changes[0] - changes[1])[changes.all(0)].sum() >= 0)
+    if ordered[1] and (nearer == 1 or not ordered[0]):
+        return 1
+    if ordered[0] and (nearer == 0 or not changes[1].any()):
+        return None if scalar is None else 0
+    if scalar is None and len(columns[action].shape) < 2:
+        return None
+    require(
+        options.time_limit == axes[0] or _observations(columns, "next_observations"),
+        f"In {path}, `{action}` begins with the axes {list(axes)}, and the states do not show whether those "
+        f"are [episodes, steps] or [steps, environments]. Give the steps as {option('time_limit')}. If a row "
+        "is one step, add a flag `timeouts` with a value for each.",
+    )
+    return int(options.time_limit != axes[0])
+
+
+def _surplus(column: Column, axes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """By how much its two leading axes are longer, unless that is more than a final observation explains."""
+    extra = tuple(own - size for own, size in zip(_axes(column), axes, strict=False))
+    return extra if extra in ((0, 0), (0, 1), (1, 0)) else None
+
+
+def _flattened(columns: Columns, axes: tuple[int, ...], axis: int) -> tuple[Columns, Columns]:
+    """With the leading axes as one. An array with a step more also gives the values after each step."""
+
+    def flat(column: Column, start: int) -> Column:
+        shape, steps = (axes[0] * axes[1], *column.shape[1:]), np.arange(axes[axis]) + start
+        whole = cache(lambda: column.read().take(steps, axis).reshape(shape))
+        return Column.sliced(shape, column.dtype, lambda first, stop: whole()[first:stop], "The array")
+
+    longer = [
+        n for n, own in columns.items() if _surplus(own, axes) == (1 - axis, axis) and n not in FLAG_NAMES
+    ]
+    before = {name: flat(own, 0) for name, own in columns.items() if _axes(own) == axes or name in longer}
+    return columns | before, {name: flat(columns[name], 1) for name in longer}
+
+
+def _written(
+    path: Path, grid: np.ndarray, columns: Columns, after: Columns, others: Columns, action: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """The real rows of `grid`, which is `[sequences, steps]`, and the sequence of each.
+
+    It takes the arrays that tell them out of `others`.
+    """
+
+    def taken(names: tuple[str, ...], length: int) -> np.ndarray | None:
+        name = role_name(names, [name for name, own in others.items() if own.length == length])
+        return others.pop(name).read().reshape(-1, 1) if name in others else None
+
+    written, padded = np.zeros(grid.size, bool), len(grid) > 1
+    flags = [name for name in columns.keys() & FLAG_NAMES if not padded and name not in ZERO_AT_TERMINALS]
+    outcomes = [
+        columns[name] for name in [role_name(NAMES["rewards"], columns), *flags, action] if name in columns
+    ]
+    for column in outcomes + _observations(columns | after) + _observations(columns, "next_observations"):
+        if len(rows := np.flatnonzero(~written)):
+            written[rows] = np.nan_to_num(column.read(rows)).reshape(len(rows), -1).any(axis=1)
+            written[grid] = ~_to_the_end(~written[grid])
+    real = written[grid] | ~written.any()
+    if padded and (name := role_name([*NAMES["terminals"], *NAMES["dones"]], columns)) in columns:
+        over = _to_the_end((columns[name].read().reshape(-1)[grid] == 0) == (name in ZERO_AT_TERMINALS))
+        if (over & real).sum(1).max() > 1 and not over.all():  # The flag stays set, or marks padding.
+            real &= ~over if name == "masks" else ~np.insert(over[:, :-1], 0, False, axis=1)
+    if padded and (name := role_name(VALID, columns)) in columns and not columns[name].shape:
+        real = read_flag(columns, name, str(path))[grid]
+    elif (lengths := taken(LENGTHS if padded else SIZES, len(grid))) is not None:
+        real = np.arange(grid.shape[1]) < lengths
+    if (pointer := taken(POINTERS, 1)) is not None and real.all() and not padded:
+        grid = np.roll(grid, -int(pointer.item()))
+    return grid[real], np.nonzero(real)[0]
+
+
+def _to_the_end(flags: np.ndarray) -> np.ndarray:
+    """Of `[sequences, steps]` flags, those that stay set until their sequence ends."""
+    return np.logical_and.accumulate(flags[:, ::-1], axis=1)[:, ::-1]
+
+
+def _taken(columns: Columns, order: np.ndarray) -> Columns:
+    """Their rows in this order. A column whose rows change places is read into memory whole."""
+    ascending = (order[1:] > order[:-1]).all()
+
+    def taken(column: Column) -> Column:
+        if ascending:
+            return column if len(order) == column.length else column.at(order)
+        whole = cache(column.read)
+        return Column(len(order), column.shape, column.dtype, lambda rows: in_blocks(whole(), order[rows]))
+
+    return {name: taken(column) for name, column in columns.items()}
+
+
+def _located_ends(path: Path, others: Columns, order: np.ndarray) -> Columns:
+    """A flag from the lengths of the episodes, or from the rows at which they start or end."""
+    if (name := role_name([*NAMES["starts"], "episode_ends", *LENGTHS], others)) not in others:
+        return {}
+    values = others.pop(name).read().reshape(-1)
+    bounds = np.cumsum(values) if role_name(LENGTHS, [name]) else values
+    bounds = bounds + (name == "episode_ends" and len(order) - 1 in bounds[-1:])  # They name last rows.
+    require(
+        (np.diff(bounds) > 0).all() and bounds.min(initial=0) >= 0 and bounds.max(initial=0) <= len(order),
+        f"{path}: `{name}` does not fit the {len(order):,} rows of the other arrays. Repair the file.",
+    )
+    return {"episode_terminals": Column.of(np.isin(order + 1, [*bounds, len(order)]))}
+
+
+def _in_time(
+    path: Path, columns: Columns, action: str, options: ReadOptions
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray, set[str]]:
+    """As for a table: the order of the rows, their episodes, the gaps, and the arrays that told them."""
+    rows, known = columns[action].length, {action, *FLAG_NAMES, *NAMES["rewards"], *NAMES["observations"]}
+    names = [name for name, own in columns.items() if own.shape in ((), (1,)) and name not in known]
+    if not (rows and (names or options.episode or options.step)):
+        return np.arange(rows), None, np.zeros(rows, bool), set()
+    import pyarrow as pa
+
+    from lightning_sac.data.formats.tables.cells import Cells
+    from lightning_sac.data.formats.tables.order import in_order
+    from lightning_sac.data.formats.tables.roles import Roles
+
+    table = pa.table({name: columns[name].read().reshape(-1) for name in names})
+    roles = Roles.of(cells := Cells(table, np.arange(rows), str(path), None), options)
+    roles = replace(roles, after=observation_names(NAMES["next_observations"], columns))
+    cells, episode, gaps = in_order(cells, roles, options)
+    return cells.index, episode, gaps, {*roles.episode, *roles.streams, *roles.counter, *roles.clock}
