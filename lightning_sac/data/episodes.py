@@ -35,6 +35,7 @@ class Metadata:
         joined: The columns, in order, of each key that was joined from several. The action is one too.
         names: The name of each value, for those keys that have such names and for `ACTION_KEY`.
         left_out: The columns of numbers that are not used.
+        mixed_flag: Whether terminals come from a flag that may mark time limits too.
         clients: For several data sets read as one: each client's first row, and the row after its last.
     """
 
@@ -53,6 +54,7 @@ class Metadata:
     joined: dict[str, list[str]] = field(default_factory=dict)
     names: dict[str, list[str]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+    mixed_flag: bool = False
     clients: dict[int | str, tuple[int, int]] = field(default_factory=dict)
 
 

@@ -23,7 +23,6 @@ def data(name, values, **options):
         *((name, NOISE + np.array([0, 1e6])) for name in ("joint", "action", "reward", "cost")),
         ("joint", NOISE * 1e-6 - 40),
         ("joint", NOISE * 1e-50),
-        ("joint", 1.7e9 + np.arange(60.0)[:, None] / 30),
         ("joint", (NOISE * 2**26).astype(np.int32)),
         ("joint", np.arange(60) - 2**62),
     ],
@@ -32,6 +31,12 @@ def test_a_key_that_float32_blurs_is_named(name, values):
     with pytest.warns(UserWarning, match=f"`{name}` loses precision in float32") as caught:
         data(name, values).setup("fit")
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("values", [1.7e9 + np.arange(60.0)[:, None] / 30, np.arange(60) + 2**31])
+def test_a_key_that_float32_erases_is_refused(values):
+    with pytest.raises(UsageError, match=r"`joint` loses precision in float32.*precision 64"):
+        data("joint", values).setup("fit")
 
 
 @pytest.mark.filterwarnings("error")

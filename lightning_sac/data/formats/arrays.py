@@ -10,8 +10,8 @@ from lightning_sac.data.episodes import last_rows
 from lightning_sac.data.formats.chunks import Incomplete, guarded
 from lightning_sac.data.formats.columns import Column, block_rows, in_blocks
 from lightning_sac.data.formats.episodic import FLAG_NAMES, has_dummy_first_row
-from lightning_sac.data.formats.names import NAMES, ZERO_AT_TERMINALS, observation_names, role_name
-from lightning_sac.data.formats.options import ReadOptions, option
+from lightning_sac.data.formats.names import NAMES, ZERO_AT_TERMINALS, match, observation_names, role_name
+from lightning_sac.data.formats.options import ReadOptions, as_list, option
 from lightning_sac.data.formats.source import Link, OpenDataset, read_flag, success_columns
 from lightning_sac.data.formats.steps import action_names, open_steps
 from lightning_sac.errors import require
@@ -36,7 +36,14 @@ def open_arrays(path: Path, format: str, stored: Columns, options: ReadOptions) 
         columns, after = _flattened(columns, axes, axis)
         grid = grid if axis else grid.T
     others = {name: columns.pop(name) for name, own in list(columns.items()) if own.length != rows}
-    order, sequence = _written(path, grid, columns, after, others, action)
+    states = _states(columns, options)
+    values = [
+        role_name(NAMES["rewards"], columns),
+        action,
+        *states,
+        role_name(NAMES["next_observations"], columns),
+    ]
+    order, sequence = _written(path, grid, columns | after, others, values)
     breaks = last_rows(sequence)
     columns, after = _taken(columns, order), _taken(after, order)
     for name, own in stored.items():
@@ -53,11 +60,14 @@ def open_arrays(path: Path, format: str, stored: Columns, options: ReadOptions) 
         order, breaks = order[places], gaps
         columns, after = _taken(columns, places), _taken(after, places)
     others = {name: own for name, own in others.items() if own.length > 1 or own.shape}
-    source = open_steps(path, format, columns | others, options, episode, after, breaks=breaks)
-    if after and (last_rows(source.episode) & ~breaks).any():  # What follows an end is then a reset.
-        source.link[(source.link == Link.STORED) & (source.terminated | source.truncated | source.done)] = (
-            Link.UNKNOWN
-        )
+    later = {form.format(name): name for name in states for form in ("next_{}", "{}_next")}
+    usual = observation_names(NAMES["next_observations"], columns).values()
+    paired = {name: columns.pop(own) for own, name in later.items() if own in columns and own not in usual}
+    source = open_steps(path, format, columns | others, options, episode, after | paired, breaks=breaks)
+    if paired:
+        source.link[:] = Link.STORED
+    elif after and (last_rows(source.episode) & ~breaks).any():  # What follows an end is then a reset.
+        source.link[last_rows(source.episode) & (source.truncated | source.done)] = Link.UNKNOWN
     source.bookkeeping |= used
     return replace(source, index=order, after_action=has_dummy_first_row(columns)).described(stored_rows=rows)
 
@@ -66,16 +76,18 @@ def _axes(column: Column) -> tuple[int, ...]:
     return column.length, *column.shape[:1]
 
 
-def _observations(columns: Columns, role: str = "observations") -> list[Column]:
-    """The narrowest first."""
-    found = [columns[name] for name in observation_names(NAMES[role], columns).values()]
-    return sorted(found, key=lambda column: column.row_bytes)
+def _states(columns: Columns, options: ReadOptions) -> list[str]:
+    """The arrays that will be observed, the narrowest first."""
+    groups = options.keys.values() if isinstance(options.keys, dict) else [options.keys]
+    names = [name for group in groups for wanted in as_list(group) for name in match(wanted, columns)]
+    names = names or list(observation_names(NAMES["observations"], columns).values())
+    return sorted(names, key=lambda name: columns[name].row_bytes)
 
 
 def _steps_axis(path: Path, columns: Columns, action: str, options: ReadOptions) -> int | None:
     """Which of two leading axes counts the steps. None if the arrays have a row for each step."""
     axes = _axes(columns[action])
-    states = [own for own in _observations(columns) if own.shape and own.length >= axes[0]]
+    states = [columns[name] for name in _states(columns, options) if columns[name].length >= axes[0]]
     if axes[1:] in ((), (1,)) or not states or (extra := _surplus(states[0], axes)) is None:
         return None
     scalars = [role_name(NAMES["rewards"], columns) or "", *sorted(FLAG_NAMES)]
@@ -100,7 +112,7 @@ def _steps_axis(path: Path, columns: Columns, action: str, options: ReadOptions)
     if scalar is None and len(columns[action].shape) < 2:
         return None
     require(
-        options.time_limit == axes[0] or _observations(columns, "next_observations"),
+        options.time_limit == axes[0] or observation_names(NAMES["next_observations"], columns),
         f"In {path}, `{action}` begins with the axes {list(axes)}, and the states do not show whether those "
         f"are [episodes, steps] or [steps, environments]. Give the steps as {option('time_limit')}. If a row "
         "is one step, add a flag `timeouts` with a value for each.",
@@ -130,11 +142,11 @@ def _flattened(columns: Columns, axes: tuple[int, ...], axis: int) -> tuple[Colu
 
 
 def _written(
-    path: Path, grid: np.ndarray, columns: Columns, after: Columns, others: Columns, action: str
+    path: Path, grid: np.ndarray, columns: Columns, others: Columns, values: list[str | None]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The real rows of `grid`, which is `[sequences, steps]`, and the sequence of each.
 
-    It takes the arrays that tell them out of `others`.
+    A row was never written if the `values` are 0 from there on. It takes what it uses out of `others`.
     """
 
     def taken(names: tuple[str, ...], length: int) -> np.ndarray | None:
@@ -143,12 +155,9 @@ def _written(
 
     written, padded = np.zeros(grid.size, bool), len(grid) > 1
     flags = [name for name in columns.keys() & FLAG_NAMES if not padded and name not in ZERO_AT_TERMINALS]
-    outcomes = [
-        columns[name] for name in [role_name(NAMES["rewards"], columns), *flags, action] if name in columns
-    ]
-    for column in outcomes + _observations(columns | after) + _observations(columns, "next_observations"):
+    for name in filter(columns.__contains__, [*flags, *values]):
         if len(rows := np.flatnonzero(~written)):
-            written[rows] = np.nan_to_num(column.read(rows)).reshape(len(rows), -1).any(axis=1)
+            written[rows] = np.nan_to_num(columns[str(name)].read(rows)).reshape(len(rows), -1).any(axis=1)
             written[grid] = ~_to_the_end(~written[grid])
     real = written[grid] | ~written.any()
     if padded and (name := role_name([*NAMES["terminals"], *NAMES["dones"]], columns)) in columns:
@@ -200,7 +209,7 @@ def _in_time(
     path: Path, columns: Columns, action: str, options: ReadOptions
 ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray, set[str]]:
     """As for a table: the order of the rows, their episodes, the gaps, and the arrays that told them."""
-    rows, known = columns[action].length, {action, *FLAG_NAMES, *NAMES["rewards"], *NAMES["observations"]}
+    rows, known = columns[action].length, {action, *FLAG_NAMES, *NAMES["rewards"]}
     names = [name for name, own in columns.items() if own.shape in ((), (1,)) and name not in known]
     if not (rows and (names or options.episode or options.step)):
         return np.arange(rows), None, np.zeros(rows, bool), set()

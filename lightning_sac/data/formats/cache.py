@@ -13,7 +13,7 @@ from lightning_sac.data.formats.parsing import reading
 from lightning_sac.errors import UsageError
 from lightning_sac.utils.files import atomic_write, cache_folder, remove
 
-VERSION = 2  # part of each entry's name; raise it when the same source would decode differently
+VERSION = 3  # part of each entry's name; raise it when the same source would decode differently
 
 
 def available_memory() -> float:

@@ -51,6 +51,7 @@ def settled(
                 f"The rows of {source.metadata.source} are shuffled or interleaved, so nothing shows whether "
                 f"`{source.assumed}` marks time limits. Set {option('done')} to terminated or truncated.",
             )
+            recording = replace(recording, metadata=replace(recording.metadata, mixed_flag=True))
             recording = _as_timeouts(recording, at_limit)
         elif at_limit.sum() >= MANY_EPISODES and not _rewards_jump(recording, at_limit):
             length = np.diff(recording.episode_bounds()).max()
@@ -64,6 +65,15 @@ def settled(
         if source.metadata.format == "lerobot" and varies:
             recording = _as_timeouts(recording, recording.terminated)
     return _with_last_rewards(recording, options)
+
+
+def without_time_limit(fleet: EpisodeTable) -> EpisodeTable:
+    """For files with few episodes each, whose time limit shows only once they are joined."""
+    if not fleet.metadata.mixed_flag:
+        return fleet
+    return _as_timeouts(
+        fleet, _at_time_limit(fleet.episode, fleet.terminated | fleet.truncated) & fleet.terminated
+    )
 
 
 def _refuse_unmarked_resets(recording: EpisodeTable) -> None:

@@ -245,3 +245,10 @@ def test_hdf5_chunks_that_were_never_written(tmp_path, lost):
     with pytest.raises(UsageError, match=f"`{lost}` lacks chunks"):
         formats.read(path)
     assert formats.read(path, ReadOptions(episodes=[0])).num_rows == 4
+
+
+@pytest.mark.parametrize(("now", "later", "keys"), [("obs_x", "obs_x_next", None), ("x", "next_x", ["*x"])])
+def test_an_array_of_next_states_is_no_observation(tmp_path, now, later, keys):
+    states = np.array([[5.0], [1.0], [9.0], [3.0]])
+    table = read(tmp_path, {now: states, later: states + 1, "actions": np.ones(4)}, keys=keys)
+    assert (list(table.observations), pairs(table, "x")) == (["x"], [(5, 6), (1, 2), (9, 10), (3, 4)])
