@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,8 @@ Columns = dict[str, Column]
 
 def open_arrays(path: Path, format: str, stored: Columns, options: ReadOptions) -> OpenDataset:
     """The arrays have a row for each step, or the axes `[episodes, steps]` or `[steps, environments]`."""
+    aliases = {"discounts": "not_done"} | ({"obs2": "next_obs"} if "obs" in stored else {})
+    stored = {aliases.get(name, name): own for name, own in stored.items()}
     columns = {name: own.filled if isinstance(own, Incomplete) else own for name, own in stored.items()}
     action = action_names(path, columns, options)[0]
     axis, axes = _steps_axis(path, columns, action, options), _axes(columns[action])
@@ -92,25 +95,29 @@ def _steps_axis(path: Path, columns: Columns, action: str, options: ReadOptions)
         return None
     scalars = [role_name(NAMES["rewards"], columns) or "", *sorted(FLAG_NAMES)]
     scalar = next((columns[name] for name in scalars if name in columns), None)
-    if len(states[0].shape) < 2 if scalar is None else _axes(scalar) != axes:
+    one_axis = scalar is not None and _axes(scalar) != axes  # It is per step, or else per episode.
+    if (scalar is None and len(states[0].shape) < 2) or (
+        one_axis and (len(columns[action].shape) < 2 or 1 in axes)
+    ):
         return None
-    if any(extra):
+    if any(extra) and not one_axis:
         return extra.index(1)
-    if 1 in axes or role_name(LENGTHS, columns) or axes[1] == options.time_limit:
+    if not one_axis and (1 in axes or role_name(LENGTHS, columns) or axes[1] == options.time_limit):
         return 1
     rows = min(axes[0], max(block_rows(states[0].shape, states[0].dtype), 3))
-    values = np.nan_to_num(states[0].read(np.arange(rows)).reshape(rows, axes[1], -1).astype(np.float32))
+    values = np.nan_to_num(states[0].read(np.arange(rows))[:, : axes[1]]).astype(np.float32)
+    values = values.reshape(rows, axes[1], -1)
     changes = np.stack([np.square(np.diff(values, axis=axis)).mean((0, 1)) for axis in (0, 1)])
     spreads = np.stack([values.var(axis, ddof=1).mean(0) for axis in (0, 1)])
     # Neighbours in time are alike. Those in no order differ by twice the variance.
     ordered = (changes < 1.2 * spreads).sum(1) > (changes > 0).sum(1) / 3
     nearer = int(np.sign(changes[0] - changes[1])[changes.all(0)].sum() >= 0)
-    if ordered[1] and (nearer == 1 or not ordered[0]):
+    if ordered[1] and (not ordered[0] or (nearer == 1 and not one_axis)):
         return 1
-    if ordered[0] and (nearer == 0 or not changes[1].any()):
-        return None if scalar is None else 0
-    if scalar is None and len(columns[action].shape) < 2:
+    if one_axis or (scalar is None and (ordered[0] or len(columns[action].shape) < 2)):
         return None
+    if ordered[0] and (nearer == 0 or not changes[1].any()):
+        return 0
     require(
         options.time_limit == axes[0] or observation_names(NAMES["next_observations"], columns),
         f"In {path}, `{action}` begins with the axes {list(axes)}, and the states do not show whether those "
@@ -155,8 +162,9 @@ def _written(
 
     written, padded = np.zeros(grid.size, bool), len(grid) > 1
     flags = [name for name in columns.keys() & FLAG_NAMES if not padded and name not in ZERO_AT_TERMINALS]
-    for name in filter(columns.__contains__, [*flags, *values]):
-        if len(rows := np.flatnonzero(~written)):
+    # Mostly the last rows are written, and then no other is read.
+    for part, name in product((grid[:, -1:], grid), filter(columns.__contains__, [*values, *flags])):
+        if not written.all() and len(rows := np.sort(part[~written[part]])):
             written[rows] = np.nan_to_num(columns[str(name)].read(rows)).reshape(len(rows), -1).any(axis=1)
             written[grid] = ~_to_the_end(~written[grid])
     real = written[grid] | ~written.any()
@@ -168,8 +176,11 @@ def _written(
         real = read_flag(columns, name, str(path))[grid]
     elif (lengths := taken(LENGTHS if padded else SIZES, len(grid))) is not None:
         real = np.arange(grid.shape[1]) < lengths
-    if (pointer := taken(POINTERS, 1)) is not None and real.all() and not padded:
-        grid = np.roll(grid, -int(pointer.item()))
+    pointer, full = taken(POINTERS, 1), taken(("full",), 1)
+    if pointer is not None and full is not None and not full:
+        real = real & (np.arange(grid.shape[1]) < pointer)
+    elif pointer is not None and real.all():
+        grid = np.roll(grid, -int(pointer.item()), axis=1)
     return grid[real], np.nonzero(real)[0]
 
 

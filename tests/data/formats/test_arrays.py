@@ -59,7 +59,9 @@ def located(rng, arrays, episode, step):
 
 
 def unwritten(rng, arrays, episode, step):
-    return {n: np.concatenate([own, np.zeros((30, *own.shape[1:]), own.dtype)]) for n, own in arrays.items()}
+    told = [{}, {"size": len(step)}, {"pos": len(step), "full": False}][rng.integers(3)]
+    rest = {name: own[:30] if told else np.zeros_like(own[:30]) for name, own in arrays.items()}
+    return {name: np.concatenate([own, rest[name]]) for name, own in arrays.items()} | told
 
 
 def wrapped(rng, arrays, episode, step):
@@ -218,6 +220,14 @@ def test_padding_that_repeats_the_last_step(tmp_path, ends):
 )
 def test_other_ways_to_tell_episodes(tmp_path, told, options):
     assert sorted(pairs(read(tmp_path, steps(5) | told, **options))) == [(0, 1), (2, 3), (3, 4)]
+
+
+def test_a_value_for_each_episode_does_not_make_episodes_rows(tmp_path):
+    states = 100.0 * np.array([3, 1, 4, 2])[:, None, None] + np.arange(6)[:, None]
+    table = read(tmp_path, {"obs": states, "actions": states, "terminated": flags(4, 1)})
+    assert (table.num_rows, table.terminated.nonzero()[0].tolist()) == (24, [11])
+    with pytest.raises(UsageError, match="`rewards` has 4 rows and `actions` has 24"):
+        read(tmp_path, {"obs": states, "actions": states, "rewards": np.ones(4)})
 
 
 def test_history_needs_the_steps_before(tmp_path):
