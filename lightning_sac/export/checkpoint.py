@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 from lightning_sac.core.observations import match_keys
-from lightning_sac.core.options import as_group, dotted, merge, nested, to_plain, validated
+from lightning_sac.core.options import PRIVATE, as_group, dotted, merge, nested, to_plain, validated
 from lightning_sac.core.parts import describe_part
 from lightning_sac.core.spec import ACTION_KEY, DataSpec, describe, places_of
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.runs import BEST, LAST, LOGS, newest_run
 from lightning_sac.settings import BASE_SIZES, RESOLVED, Settings
 from lightning_sac.utils import remote
+from lightning_sac.utils.private import with_private, without_private
 
 VERSION = 3
 HEADER_KEY, METADATA_KEY, RUN_KEY = "_extra_state", "about", "run"
@@ -74,13 +75,13 @@ class Header:
     subclass: dict[str, Any] | None = None
 
     def encode(self) -> Tensor:
-        text = json.dumps({"version": VERSION} | to_plain(self))
+        text = json.dumps({"version": VERSION} | without_private(to_plain(self)))
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     @staticmethod
     def from_plain(values: dict[str, Any]) -> "Header":
         """From stored values, which are checked. Settings that their version lacked get their defaults."""
-        settings, subclass = dict(values["settings"]), values.get("subclass")
+        settings, subclass = with_private((dict(values["settings"]), values.get("subclass")))
         settings.setdefault("base", {"kind": "none"})
         if isinstance(settings["base"], dict) and settings["base"].get("kind") in [*BASE_SIZES]:
             settings = merge({"base": {"noise": 0.0}}, settings)
@@ -126,6 +127,7 @@ def find_checkpoint(name: str, root: remote.AnyPath | None = None, place: str | 
     if (run := newest_run(root, place)) is None:
         raise UsageError(f"There is no {LAST} under {place or root or LOGS}.")
     path = remote.join(run, LAST if name == "last" else BEST)
+    require(name == "best" or remote.exists(path), f"The newest run, in {run}, has no {LAST}. Name a file.")
     require(
         remote.exists(path),
         f"The newest run has no {BEST}, since it never validated on episodes. Use {remote.join(run, LAST)}.",
@@ -171,7 +173,7 @@ def with_choices(stored: dict[str, Any], chosen: dict[str, Any]) -> dict[str, An
         wanted["base"] = wanted["base"] | {"policy": policy}
     is_controller = policy is not None and not stored["base"]["saved"]
     require(
-        is_controller or wanted["base"]["policy"] == policy,
+        is_controller or wanted["base"]["policy"] == policy or PRIVATE.match(str(policy)),
         f"The checkpoint's weights do not allow changing base.policy from {policy}. Leave it out, or start a "
         "new run.",
     )
@@ -193,6 +195,7 @@ def refuse_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
         f"{name} from {before.get(name)} to {after.get(name)}"
         for name in sorted(before.keys() | after.keys())
         if before.get(name) != after.get(name)
+        and not PRIVATE.search(str(before.get(name)))  # It was left out, and is given again.
         and (name.startswith("encoder.") or not any(fnmatch(name, pattern) for pattern in CHANGEABLE))
     ]
     require(

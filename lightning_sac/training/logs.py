@@ -15,7 +15,6 @@ from lightning_sac.core.spec import CLIENT_KEY, DataSpec, state_keys
 from lightning_sac.data import formats
 from lightning_sac.data.action_spec import GivenActions, check_actions, choices_or_amounts
 from lightning_sac.data.clients import fleet
-from lightning_sac.data.clients.origin import warn_of_other_data
 from lightning_sac.data.clients.owners import on_all_ranks, read_own
 from lightning_sac.data.clients.personal import NOBODY, with_client_numbers, with_clients
 from lightning_sac.data.clients.pooling import pool_specs
@@ -135,10 +134,8 @@ class Logs:
         return replace(splits, rows=splits.rows | {split: splits.rows["train"]})
 
     def _remembered(self, options: formats.ReadOptions) -> LoadedData:
-        folder = self.data.index_dir
-        loaded = LoadedData.of(self.recording, options, self.splits, folder, self.data.clients is None)
-        if folder is not None:
-            warn_of_other_data(folder, loaded.identity.fingerprint, loaded.source)
+        describe = partial(LoadedData.of, self.recording, options, self.splits, self.data.index_dir)
+        loaded = on_all_ranks(self.holders, describe)
         return replace(loaded, training=reduce(or_, self.holders.gather(loaded.training)))
 
     def _check(self, recording: Any, spec: DataSpec) -> None:
