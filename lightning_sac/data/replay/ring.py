@@ -19,7 +19,7 @@ from lightning_sac.data.episodes import EpisodeTable, Metadata
 from lightning_sac.data.replay.host import HostColumns
 from lightning_sac.data.replay.memory import CPU, allocate, require_room
 from lightning_sac.data.replay.samplers import RowPool
-from lightning_sac.data.replay.storage import SampleWindow, Storage
+from lightning_sac.data.replay.storage import SampleWindow, Storage, selectable
 from lightning_sac.errors import require
 
 ColumnType = tuple[tuple[int, ...], np.dtype]
@@ -76,7 +76,7 @@ class RingBuffer:
         columns = (layout.action, ((), layout.reward), flag, flag, link, link, link)
         self.storage = Storage(
             self._allocate_frames(),
-            *(allocate((capacity, *shape), dtype, device) for shape, dtype in columns),
+            *(allocate((capacity, *shape), selectable(shape, dtype), device) for shape, dtype in columns),
         )
         self.storage.directory = directory
 
@@ -351,7 +351,7 @@ class RingBuffer:
 
     def _allocate_frames(self) -> dict[str, Tensor]:
         return {
-            key: allocate((self._slots, *shape), dtype, self.device, self.directory)
+            key: allocate((self._slots, *shape), selectable(shape, dtype), self.device, self.directory)
             for key, (shape, dtype) in self.layout.observations.items()
         }
 

@@ -241,9 +241,13 @@ def _scaled(column: Tensor, factors: Tensor) -> Tensor:
     return (column.movedim(0, -1) * factors).movedim(-1, 0)
 
 
+def selectable(shape: tuple[int, ...], dtype: np.dtype) -> np.dtype:
+    """The dtype of a column whose rows have this shape. torch cannot select single unsigned numbers."""
+    return np.dtype(np.float64) if not shape and dtype.kind == "u" and dtype.itemsize > 1 else dtype
+
+
 def _share(array: np.ndarray, device: torch.device | str) -> Tensor:
-    if array.ndim == 1 and array.dtype.kind == "u" and array.itemsize > 1:
-        array = array.astype(np.float64)  # torch cannot select from such a vector.
+    array = array.astype(selectable(array.shape[1:], array.dtype), copy=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # It is only read.
         tensor = torch.from_numpy(np.ascontiguousarray(array))
