@@ -111,7 +111,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         batch_size: int | None = None,
         num_envs: int = 1,
         random_steps: int | None = None,
-        handover: int = 5000,
+        handover: int = 1000,
         max_env_steps: int | None = None,
         eval_episodes: int = 10,
         updates_per_epoch: int | None = None,
