@@ -55,7 +55,7 @@ from lightning_sac.training.scoring import scoring_checksum
 from lightning_sac.training.stored_data import TYPES, as_stored, stored_data, without_code
 from lightning_sac.training.trainers import ranks_of, suited_to
 from lightning_sac.utils import remote
-from lightning_sac.utils.remembered import remember
+from lightning_sac.utils.remembered import note_folders_above, remember
 
 
 class ReplayDataModule(LightningDataModule, DataSource):
@@ -173,7 +173,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.gym = as_group(GymSettings, gym, "gym")
         self.dataset = None if dataset is None else with_paths(dataset, anchored)
         arguments["dataset"] = stored_form(self.dataset)
-        require_given(arguments | {"dataset": dataset if may_be_several(dataset) else None})
+        unused = {} if online or self.eval_env is not None else {"gym": None}
+        require_given(arguments | unused | {"dataset": dataset if may_be_several(dataset) else None}, "data")
         groups = ("index_dir", "goals", "read", "sampling", "buffer", "gym", "realtime")
         resolved = {name: getattr(self, name) for name in groups}
         self.extras = [extras] if isinstance(extras, str) else list(extras or self.read.extras or ())
@@ -222,6 +223,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         **changes: Any,
     ) -> Self:
         """The data module of a stored run. `trust` lets it import what the file names."""
+        note_folders_above(checkpoint_path)
         stored = stored_data(read_checkpoint(checkpoint_path), cls)
         stored = {name: value for name, value in stored.items() if name != "dataset" or name not in changes}
         require_given({name: stored[name] for name in stored.keys() - changes.keys() - TYPES.keys()})

@@ -19,6 +19,7 @@ from lightning_sac.export.runs import newest_run
 from lightning_sac.module import SAC
 from lightning_sac.training.loading import stored_arguments
 from lightning_sac.training.stored_data import PARTS, plain_arguments, stored_data, without_code
+from lightning_sac.utils.remembered import note_folders_above
 
 say = rank_zero_only(logging.getLogger(__name__).info)
 
@@ -40,6 +41,7 @@ class StoredRun:
     def __init__(self, command: str, options: dict[str, Any], path: str) -> None:
         self.command, self.path, self.trust = command, path, bool(options.get("trust"))
         self.resumes = command == "fit" and not options.get("init_from")
+        note_folders_above(path)
         is_checkpoint = options.get("ckpt_path") or path.endswith(".ckpt")
         self.checkpoint = read_checkpoint(path) if is_checkpoint else {}
         self.model = SavedModel.of_checkpoint(self.checkpoint) if is_checkpoint else read_model(path)
@@ -132,8 +134,6 @@ class StoredRun:
         if self.command == "fit":
             return data
         data |= dict.fromkeys(PARTS)  # Only training uses them.
-        if self.command == "predict":
-            data["gym"] = data.get("gym", {}) | {"kwargs": {}, "wrappers": []}
         if self.command == "predict" or given.get("eval_env"):
             data |= {"env": None, "eval_env": None, "max_env_steps": None, "realtime": {}}
         elif data.get("eval_env"):

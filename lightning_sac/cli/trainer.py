@@ -32,7 +32,7 @@ from lightning_sac.module import SAC
 from lightning_sac.training import compat
 from lightning_sac.training.builder import SETTING_NAMES
 from lightning_sac.training.loading import load_weights
-from lightning_sac.training.stored_data import as_stored
+from lightning_sac.training.stored_data import TYPES, as_stored
 from lightning_sac.utils import remote
 from lightning_sac.utils.files import atomic_write, refuse_existing
 from lightning_sac.utils.private import without_private
@@ -138,9 +138,9 @@ class Command(LightningCLI):
         if self._name == "fit":
             self._fill_in_defaults(config)
         for name, value in dotted(config.as_dict()).items():
-            # Of the model's own settings, a path is needed only by a part, which asks for it itself.
-            group, _, setting = name.partition(".")
-            if value == NOT_STORED or group != "model" or setting.partition(".")[0] not in SETTING_NAMES:
+            # The data module and the model's parts ask for what they need themselves.
+            group, setting = [*name.split("."), ""][:2]
+            if value == NOT_STORED or group not in BASES or setting not in (*TYPES, *SETTING_NAMES):
                 require_given(value, f"--{name}")
         _place_ranks(config.trainer)
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ class LoadedData:
     fitting_indices: bool
 
     @staticmethod
-    def of(table: EpisodeTable, options: ReadOptions, splits: Splits, folder: Any, *_: Any) -> "LoadedData":
+    def of(table: EpisodeTable, options: ReadOptions, splits: Splits, folder: Path | None) -> "LoadedData":
         fingerprint, source = Fingerprint.of(table, options), table.metadata.source
         identity = DataIdentity(fingerprint, path_of_dataset(table), None if folder is None else str(folder))
         training = RowSet.of(table.index[np.concatenate([splits.joined("train"), splits.public])])

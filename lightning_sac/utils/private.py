@@ -4,7 +4,6 @@ A secret is stored as `<private NAME>`, and is kept nowhere. A path is stored as
 and only a note in the user's cache says which folder that is.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -13,11 +12,11 @@ from typing import Any
 
 from lightning_sac.core.config_text import untyped
 from lightning_sac.core.options import PRIVATE, private_variable
-from lightning_sac.utils.remembered import read_note, write_note
+from lightning_sac.utils.remembered import note_folder, noted_folder
 
 USERS_OWN = re.compile(r"\b(?:kwargs|init_args|dict_kwargs)\.(.*)")
 """The arguments of the user's classes. Our own settings hold no secret, other than in a URL."""
-NO_PATHS = re.compile(r"\b(spec|keys|per_key|privileged)\b")
+NO_PATHS = re.compile(r"(?<!dataset)(^|\.)(spec|keys|per_key|privileged)$")
 """Our settings that name observations, which may look like paths."""
 SECRET_NAME = re.compile(
     r"""((secret|passw|passphrase|passcode|credential|authoriz|authentic|webhook)[\w-]*
@@ -29,7 +28,7 @@ SECRET_NAME = re.compile(
     )["']?\s*[=:] | \bbearer\s | --(passw\w*|token|api.?key)\s""",
     re.IGNORECASE | re.VERBOSE,
 )
-CREDENTIAL = re.compile(r"://[^/\s]*@|:(?!//)\S*@|://\S*[?#;]\S*=")
+CREDENTIAL = re.compile(r":/{0,2}[^/\\\s]*@|://[^/\s]*:\S*@|:/\S*[?#;]\S*=")
 RANDOM = re.compile(r"[a-z]\d+[a-z]+\d+[a-z]|\d[a-z]+\d+[a-z]+\d|[a-z\d+]{32}", re.IGNORECASE)
 PATH = re.compile(r"""(?:^|[\s=,;'"(]|:(?://+)?)(/[^/\s]+|[A-Za-z]:[\\/](?!/)|\\\\\w)""")
 
@@ -53,23 +52,24 @@ def with_private(value: Any) -> Any:
 
 
 def _changed(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
+    if isinstance(value, float) or (NO_PATHS.search(name) and not USERS_OWN.search(name)):
+        return value
     if type(value) in (list, tuple):
         return type(value)(_changed(item, f"{name}.{place}", change) for place, item in enumerate(value))
     if type(value) is dict:
-        items = ((key if NO_PATHS.search(name) else change(key, ""), item) for key, item in value.items())
+        items = ((change(key, ""), item) for key, item in value.items())
         return {key: _changed(item, f"{name}.{key}".lstrip("."), change) for key, item in items}
     return change(value, name)
 
 
 def _hidden(value: Any, name: str) -> Any:
     own = None if name.endswith("class_path") else USERS_OWN.search(name)
-    mark = "<private {}>".format
-    if not isinstance(untyped(value), str):  # A PIN is a secret, and the number of a GPIO pin is none.
-        is_code = own and type(number := untyped(value)) is int and number >= 1000
-        return mark(name) if is_code and SECRET_NAME.search(f"{name}=") else value
-    if not value or PRIVATE.match(value) or (NO_PATHS.search(name) and not own):
+    secret = "<private " + re.sub(r"[^\w.]", "_", name) + ">"
+    if not isinstance(plain := untyped(value), str):  # A PIN is a secret, and a GPIO pin's number is none.
+        is_code = own and type(plain) is int and plain >= 1000
+        return secret if is_code and SECRET_NAME.search(f"{name}=") else value
+    if not value or PRIVATE.match(value):
         return value
-    secret = mark(re.sub(r"[^\w.]", "_", name))
     if CREDENTIAL.search(value) or (own and SECRET_NAME.search(f"{own[1].replace('.', '=')}={value}")):
         return secret
     path = PATH.search(value)
@@ -85,20 +85,20 @@ def _hidden_path(text: str) -> str:
         kind, folder, rest = "cwd", os.getcwd(), text.removeprefix(os.getcwd() + os.sep)
     else:  # A text with a path somewhere inside it, such as a command, is noted whole.
         kind, folder, rest = "path", *(os.path.split(text) if os.path.isabs(text) else (text, ""))
-    name = f"{kind}_{hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]}"
-    write_note(name, folder)
-    return f"<private {name}>/{rest}" if os.path.isabs(text) else f"<private {name}>"
+    mark = f"<private {kind}_{note_folder(folder)}>"
+    return f"{mark}/{rest}" if os.path.isabs(text) else mark
 
 
 def _restored(value: Any, _: str) -> Any:
     if not isinstance(value, str) or not (mark := PRIVATE.match(value)):
         return value
-    known, rest = os.environ.get(private_variable(mark[1])) or read_note(mark[1]), value[mark.end() :]
+    kind, _, digest = mark[1].partition("_")
+    known, rest = os.environ.get(private_variable(mark[1])) or noted_folder(digest), value[mark.end() :]
     if not rest:
         return known or value
     noted, here = (os.path.join(folder, rest[1:]) for folder in (known or "", os.getcwd()))
     # A path that was in the working directory is also found in a copy of that, as a relative one would be.
-    if mark[1].startswith("cwd_") and _exists(here) and not _exists(noted if known else ""):
+    if kind == "cwd" and _exists(here) and not (known and _exists(noted)):
         return here
     return noted if known else value
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -174,7 +173,6 @@ def test_a_fleets_logs_from_conversion_to_each_clients_export(folders, tmp_path,
     with pytest.raises(SystemExit):
         run("test", f"--ckpt_path={path}", *QUICK)
     assert "data.dataset is not stored" in capsys.readouterr().err
-    monkeypatch.chdir(shutil.copytree(tmp_path / "work", tmp_path / "copy"))
     run("fit", f"--ckpt_path={path}", data[0], *QUICK, "--trainer.max_steps=3")
     assert step_of(find_checkpoint("last")) == 3
 
@@ -189,6 +187,13 @@ def test_a_classifier_and_a_ranking(folders, tmp_path, capsys):
     run("rank", "last", f"--dataset={tmp_path}/inputs/logs", "--updates=2", "--json")
     Path("ranking.json").write_text(capsys.readouterr().out)
     assert not holders(".", *folders) | holders(frames, *folders)
+
+
+def test_the_app_that_sites_get(folders, tmp_path):
+    data = {"eval_env": "Pendulum-v1", "gym": {"kwargs": {"api_key": SECRET, "scene": str(tmp_path / "x")}}}
+    (tmp_path / "fleet.yaml").write_text(json.dumps({"data": data}))
+    run("federate", "--write_app=app", f"--config={tmp_path}/fleet.yaml")
+    assert not holders("app", SECRET, *folders)
 
 
 def test_a_run_under_a_url_with_a_password_resumes_with_its_replay(tmp_path):

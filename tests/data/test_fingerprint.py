@@ -31,7 +31,7 @@ def write(path="logs.npz", order=ROWS, **changes):
         "actions": (order * 37 % 101 / 101)[:, None],
         "rewards": order % 13 / 3,
         "terminals": order % 10 == 9,
-        "timeouts": order < 0,
+        "timeouts": order == 9,
     }
     np.savez(path, **columns | changes)
     return path

@@ -22,6 +22,7 @@ SECRETS = [
     {"url": "https://hunter@plant.invalid/x"},
     {"url": "https://operator:a/hunter@plant.invalid/x"},
     {"url": "https://plant.invalid/logs.h5?X-Amz-Signature=hunter"},
+    {"source": "/tmp/https:/plant.invalid/logs.h5?X-Amz-Signature=hunter"},
     {"host": "operator:hunter@plant.invalid"},
     {"db": "Server=plant;Uid=me;Pwd=hunter"},
     {"db": "host=plant password=hunter"},
@@ -73,7 +74,14 @@ def test_ordinary_values_and_the_names_of_columns_and_clients_stay():
 
 @pytest.mark.parametrize(
     "text",
-    ["/home/ada/arm.xml", "/plant/ada/", "file:///home/ada/x", "sim --scene=/home/ada/x", r"C:\Users\ada\x"],
+    [
+        "/home/ada/arm.xml",
+        "/plant/ada/",
+        "file:///home/ada/x",
+        "sim --scene=/home/ada/x",
+        r"C:\Users\ada@lab\x",
+        "/tmp/10:30/ada@lab/x",
+    ],
 )
 def test_a_path_comes_back_only_for_its_user(text, monkeypatch, tmp_path):
     stored = without_private({"kwargs": {"scene": text}})

@@ -37,9 +37,6 @@ def refuse_other_data(folder: Path, fingerprint: Fingerprint, source: str) -> bo
     return True
 
 
-warn_of_other_data = refuse_other_data
-
-
 def _read(path: Path) -> Fingerprint:
     stored = read_json(path)
     require(
