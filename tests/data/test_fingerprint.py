@@ -24,6 +24,11 @@ ROWS = np.arange(120)
 SWAPPED = np.r_[:20, 30:40, 20:30, 40:120]
 
 
+@pytest.fixture(autouse=True)
+def _equal_lengths_are_no_time_limit(monkeypatch):
+    monkeypatch.setattr("lightning_sac.data.formats.ends.MANY_EPISODES", 100)
+
+
 def write(path="logs.npz", order=ROWS, **changes):
     """The values are plain arithmetic, since the stored index folders were made for them."""
     columns = {
@@ -31,7 +36,7 @@ def write(path="logs.npz", order=ROWS, **changes):
         "actions": (order * 37 % 101 / 101)[:, None],
         "rewards": order % 13 / 3,
         "terminals": order % 10 == 9,
-        "timeouts": order == 9,
+        "timeouts": order < 0,
     }
     np.savez(path, **columns | changes)
     return path
