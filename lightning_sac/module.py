@@ -6,15 +6,17 @@ docs/algorithm.md has the equations, and docs/extending.md shows how to change t
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import IO, Any, Self
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lightning_sac import losses
 from lightning_sac.algorithm import LossTerm, Update, polyak_update
+from lightning_sac.callbacks.checkpoints import use_our_checkpoints
 from lightning_sac.callbacks.defaults import add_default_callbacks
 from lightning_sac.core.actions import pack
 from lightning_sac.core.batch import Batch, Episodes, Rows
@@ -47,7 +49,7 @@ from lightning_sac.settings import (
     Settings,
     TemperatureSettings,
 )
-from lightning_sac.training import legacy, trainers
+from lightning_sac.training import compat, legacy, trainers
 from lightning_sac.training.builder import ModelBuilder, records_arguments
 from lightning_sac.training.evaluation import Evaluation, predictions
 from lightning_sac.training.loading import load_checkpoint, load_model
@@ -55,6 +57,7 @@ from lightning_sac.training.optimizers import default_optimizers, main_networks,
 from lightning_sac.training.protocols import DataSource
 from lightning_sac.training.provenance import Provenance
 from lightning_sac.training.run import TrainingRun, describe_in
+from lightning_sac.utils.private import with_private
 
 
 class SAC(LightningModule, HubMixin):
@@ -251,6 +254,13 @@ class SAC(LightningModule, HubMixin):
 
     # Setting up, saving and loading
 
+    @LightningModule.trainer.setter  # type: ignore[attr-defined, misc]
+    def trainer(self, trainer: Trainer | None) -> None:
+        """No hook comes before Lightning resolves `ckpt_path="last"`."""
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if isinstance(trainer, Trainer):
+            use_our_checkpoints(compat.callbacks_of(trainer))
+
     def configure_callbacks(self) -> list[Callback]:
         add_default_callbacks(self.trainer, self.default_callbacks)
         return []  # Returning them would make Lightning drop the user's own callbacks of related types.
@@ -324,6 +334,7 @@ class SAC(LightningModule, HubMixin):
             self._run.on_save_checkpoint(self.trainer, self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint.update(with_private(checkpoint))
         header = Header.of(checkpoint.get("state_dict"))
         self._builder.settings_for(header)
         self.data_source.match_model(header.spec)
@@ -344,7 +355,8 @@ class SAC(LightningModule, HubMixin):
 
     def _to_saved(self) -> SavedModel:
         self._ready()
-        return SavedModel.of(self.state_dict(), dict(self.metadata))
+        # The header among the weights lacks the secrets, and `to_policy` may need them.
+        return replace(SavedModel.of(self.state_dict(), dict(self.metadata)), header=self._builder.header())
 
     _from_saved: Any = classmethod(load_model)
     _critic_loss, _actor_losses, _backup = legacy.critic_loss, legacy.actor_losses, legacy.backup

@@ -39,6 +39,7 @@ def architecture_of(name: str) -> str:
         scaling = {key: config["pretrained_cfg"].get(key, usual) for key, usual in IMAGENET.items()}
         config = _timm_config(name, config.get("architecture"))
     require("model_type" in config, f"{name} has no config.json that transformers or timm wrote.")
+    config.pop("_name_or_path", None)  # It may be a folder of the user's.
     return json.dumps({"config": config} | scaling)
 
 

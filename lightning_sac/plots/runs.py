@@ -12,6 +12,7 @@ import yaml
 
 from lightning_sac.core.options import dotted
 from lightning_sac.errors import UsageError, require
+from lightning_sac.utils.private import with_private, without_private
 
 EVENTS, TABLE = "events.out.tfevents.*", "metrics.csv"
 PULSE = "train/critic_loss"
@@ -97,6 +98,7 @@ def _hparams(folder: Path) -> tuple[str, dict[str, Any]]:
     """The run's id and settings. If they are unknown, it is joined and grouped with no other."""
     with suppress(OSError, yaml.YAMLError, AttributeError):
         stored = dotted(yaml.safe_load((folder / "hparams.yaml").read_bytes()))
+        stored = without_private(with_private(stored))  # A path's mark depends on the working directory.
         ours = [name for name in stored if name.startswith(("model.", "data.")) and not name.endswith(LIMITS)]
         return str(stored.get("run", folder)), {name: stored[name] for name in ours}
     return str(folder), {"folder": str(folder)}

@@ -19,7 +19,7 @@ from lightning_sac.core.class_paths import (
     path_of,
     refuse_untrusted,
 )
-from lightning_sac.core.options import NOT_STORED, as_group, merge, nested, to_plain
+from lightning_sac.core.options import NOT_STORED, PRIVATE, as_group, merge, nested, require_given, to_plain
 from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import require
@@ -38,6 +38,7 @@ from lightning_sac.training import compat, legacy
 from lightning_sac.training.bases import announce
 from lightning_sac.training.given_base import GivenBase
 from lightning_sac.training.protocols import ALGORITHM, overrides
+from lightning_sac.utils.private import with_private, without_private
 
 Init = TypeVar("Init", bound=Callable[..., None])
 SETTING_NAMES = [field.name for field in fields(Settings)]
@@ -65,9 +66,10 @@ def records_arguments(init: Init) -> Init:
 
 def _with_command_line(arguments: dict[str, Any]) -> dict[str, Any]:
     """A user's own `LightningCLI` lets a checkpoint override the command line. This undoes that."""
+    arguments = {n: with_private(v) if _has_mark(v) else v for n, v in arguments.items()}
     for name, value in compat.options_lost_to_checkpoint().items():
         stored = to_plain(arguments.get(name, value))
-        if name in SETTING_NAMES:
+        if name in SETTING_NAMES or _has_mark(stored):
             arguments = arguments | merge({name: stored}, {name: value})
         else:  # `save_hyperparameters` would go on reporting the checkpoint's value.
             require(
@@ -78,6 +80,10 @@ def _with_command_line(arguments: dict[str, Any]) -> dict[str, Any]:
                 "resume with lightning-sac fit --model CLASS.",
             )
     return arguments
+
+
+def _has_mark(value: Any) -> bool:
+    return isinstance(value, str | dict | list) and PRIVATE.search(str(value)) is not None
 
 
 class ModelBuilder:
@@ -286,6 +292,7 @@ class ModelBuilder:
                 f"These weights were trained by {path}, and are loaded as {type(self.model).__name__}."
             )
         for name in self._defaulted & arguments.keys():
+            require_given({name: arguments[name]})
             if arguments[name] != self.arguments[name]:
                 rank_zero_warn(
                     f"{name} was {arguments[name]} in training, and has its default here. Give it again."
@@ -293,7 +300,7 @@ class ModelBuilder:
 
     def _apply(self, values: dict[str, Any]) -> None:
         self.model.settings = as_group(Settings, values, "model")
-        self.model.hparams.update(to_plain(self.model.settings))
+        self.model.hparams.update(without_private(to_plain(self.model.settings)))
 
 
 def _by_name(call: inspect.BoundArguments) -> dict[str, Any]:

@@ -49,6 +49,11 @@ class DataSource:
         return None
 
     @property
+    def scoring(self) -> int | None:
+        """A checksum of all that decides what a validation return means."""
+        return None
+
+    @property
     def episode_length(self) -> int | None:
         """The time limit of the training environment, if it is known."""
         return None

@@ -31,9 +31,10 @@ from lightning_sac.training.optimization import HookedOptimizerStep, average_gra
 from lightning_sac.training.optimizers import adopt_parameters
 from lightning_sac.training.rates import LearningRates
 from lightning_sac.training.reach import PATIENCE, ReachCheck
-from lightning_sac.training.stored_data import DATA_KEY
+from lightning_sac.training.stored_data import DATA_KEY, as_stored
 from lightning_sac.training.trainers import limits_of
 from lightning_sac.training.waiting import updates_between_waits
+from lightning_sac.utils.private import without_private
 
 STATISTICS_INTERVAL = 16
 """Updates between two refreshes of the running normalisers and the reward scale."""
@@ -269,7 +270,11 @@ class TrainingRun(Callback):
 
 
 def describe_in(checkpoint: dict[str, Any], model: Any) -> None:
-    """As plain values: a subclass's hyperparameters may be objects, which a safe load would refuse."""
+    """As plain values: a subclass's hyperparameters may be objects, which a safe load would refuse.
+
+    This is the last to touch a checkpoint, so it also takes out the secrets and the absolute paths.
+    """
     checkpoint[METADATA_KEY] = to_plain(model.metadata)
     for key in checkpoint.keys() & {model.CHECKPOINT_HYPER_PARAMS_KEY, DATA_KEY}:
-        checkpoint[key] = to_plain(checkpoint[key])
+        checkpoint[key] = as_stored(checkpoint[key])
+    checkpoint.update(without_private(checkpoint))
