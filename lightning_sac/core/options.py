@@ -32,8 +32,8 @@ def require_given(value: Any, name: str = "") -> None:
         raise UsageError(f"{name} was a Python object or a secret, so it is not stored. Give {name} again.")
     if isinstance(value, str) and (mark := PRIVATE.match(value)):
         raise UsageError(
-            f"{name} is not stored, since it holds a secret or a path of another machine. Give {name} again, "
-            f"or set {private_variable(mark[1])} to what {mark[0]} stands for in {value}."
+            f"{name} is not stored, since it holds a secret or a path of another machine: {value}. Give it "
+            f"again, or set {private_variable(mark[1])} to the part in brackets."
         )
 
 

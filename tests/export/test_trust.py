@@ -17,6 +17,7 @@ from lightning_sac.cli import main
 from lightning_sac.core.class_paths import OWN_CLASSES, resolve_class
 from lightning_sac.data import PrioritizedSampler
 from lightning_sac.training.stored_data import DATA_KEY, TYPES
+from lightning_sac.utils.private import with_private
 from tests.toys import fit, last, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -51,7 +52,7 @@ def stored(tmp_path_factory):
     data = ReplayDataModule(
         folder / "logs", "Pendulum-v1", sampler=PrioritizedSampler, read={"cache": True}, **options
     )
-    checkpoint = torch.load(last(fit(model, data, folder, steps=1)))
+    checkpoint = with_private(torch.load(last(fit(model, data, folder, steps=1))))
     checkpoint["run"]["limits"]["max_steps"] = 2
     header = json.loads(checkpoint["state_dict"]["_extra_state"].numpy().tobytes())
     return checkpoint | {"header": header}
