@@ -65,7 +65,7 @@ class Logs:
             options, self.holders = data.read, self.ranks
         else:
             self.recording, options = read(found, data.read)
-        given = GivenActions(*data.action_bounds, data.discrete_actions)
+        given = GivenActions._make([*data.action_bounds, data.discrete_actions])
         has_space = stage != "predict" and (data.collects_steps or data.eval_env is not None)
         self.question = None if has_space else choices_or_amounts(self.recording, given)
         if model is not None:

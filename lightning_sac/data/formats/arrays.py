@@ -33,7 +33,8 @@ def open_arrays(path: Path, format: str, stored: Columns, options: ReadOptions) 
     columns = {name: own.filled if isinstance(own, Incomplete) else own for name, own in stored.items()}
     action = action_names(path, columns, options)[0]
     axis, axes = _steps_axis(path, columns, action, options), _axes(columns[action])
-    grid, after = np.arange(rows := axes[0])[None], {}
+    grid = np.arange(rows := axes[0])[None]
+    after: Columns = {}
     if axis is not None:
         grid = np.arange(rows := axes[0] * axes[1]).reshape(axes)
         columns, after = _flattened(columns, axes, axis)
@@ -51,7 +52,7 @@ def open_arrays(path: Path, format: str, stored: Columns, options: ReadOptions) 
     columns, after = _taken(columns, order), _taken(after, order)
     for name, own in stored.items():
         if isinstance(own, Incomplete) and name in columns:
-            lost = own.lost.any(1) if axis is None else own.lost[: axes[0], : axes[1]].ravel()
+            lost = own.lost.max(1) if axis is None else own.lost[: axes[0], : axes[1]].ravel()
             columns[name] = guarded(columns[name], lost[order], own.where)
     for name, own in list(others.items()):
         if name in (*FLAG_NAMES, *success_columns(others)) and own.length == len(grid):

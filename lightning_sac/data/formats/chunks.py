@@ -31,7 +31,7 @@ def with_chunks(column: Column, size: tuple[int, ...], stored: list[list[int]], 
     lost = (counts < prod(grid[2:])).repeat(size[0], 0).repeat(size[1], 1)[: shape[0], : shape[1]]
     if prod(column.shape) == 1 and np.count_nonzero(column.read()[~lost[:, 0]]) <= 0.75 * (~lost).sum():
         return column
-    return Incomplete(**vars(guarded(column, lost.any(1), where)), filled=column, lost=lost, where=where)
+    return Incomplete(**vars(guarded(column, lost.max(1), where)), filled=column, lost=lost, where=where)
 
 
 def guarded(column: Column, lost: np.ndarray, where: str) -> Column:

@@ -12,8 +12,8 @@ from lightning_sac.data.formats.source import OpenDataset, first_rows
 from lightning_sac.errors import UsageError, require
 
 SEARCHED_ROWS, SHORTEST_LIMIT = 10_000, 5
-MANY_EPISODES = 10
-"""So many terminals at one length contradict even a flag that is meant to leave timeouts out."""
+MANY_EPISODES, LONG_EPISODE = 10, 20
+"""So many terminals at one such length contradict even a flag that is meant to leave timeouts out."""
 
 
 def end_flags(source: OpenDataset, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
@@ -54,11 +54,11 @@ def settled(
             recording = replace(recording, metadata=replace(recording.metadata, mixed_flag=True))
             recording = _as_timeouts(recording, at_limit)
         elif at_limit.sum() >= MANY_EPISODES and not _rewards_jump(recording, at_limit):
-            length = np.diff(recording.episode_bounds()).max()
-            raise UsageError(
+            require(
+                (length := np.diff(recording.episode_bounds()).max()) < LONG_EPISODE,
                 f"In {source.metadata.source}, {at_limit.sum():,} episodes are marked `{source.doubted}` "
                 f"after exactly {length:,} steps, and none is longer. If that is a time limit, give it as "
-                f"{option('time_limit')}. If the task is over there, set {option('done')} to terminated."
+                f"{option('time_limit')}. If the task is over there, set {option('done')} to terminated.",
             )
         # LeRobot's recorder flags every episode's end, also where the operator stopped it.
         varies = recording.rewards is None or np.ptp(recording.rewards) > 0

@@ -97,17 +97,13 @@ def is_one_episode(path: Path, columns: dict[str, Column]) -> bool:
     if not actions or not keys:
         return False
     steps = columns[actions[0]].length
-    flags = [
-        name
-        for name in columns
-        if name in FLAG_NAMES and columns[name].length == steps and columns[name].shape in ((), (1,))
-    ]
-    if any(read_flag(columns, name, str(path))[1:-1].any() for name in flags):
-        return False
     if (reward := role_name(NAMES["rewards"], columns)) in columns and columns[reward].shape[:1] > (1,):
         return False  # The axes are [steps, environments].
     aloha = {"action", "observations.qpos"} <= columns.keys()
-    return aloha or has_dummy_first_row(columns) or all(columns[n].length == steps + 1 for n in keys.values())
+    longer = all(columns[name].length == steps + 1 for name in keys.values())
+    flags = [name for name in columns.keys() & FLAG_NAMES if columns[name].length == steps]
+    ends = (read_flag(columns, name, str(path))[1:-1] for name in flags if columns[name].shape in ((), (1,)))
+    return (aloha or longer or has_dummy_first_row(columns)) and not any(own.any() for own in ends)
 
 
 def numbered(names: Collection[str]) -> dict[str, int]:

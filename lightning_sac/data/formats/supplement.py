@@ -112,7 +112,7 @@ def apply(source: OpenDataset, group: h5py.Group, where: Path) -> OpenDataset:
     """The source as it was before it was exported."""
     with reading(where):
         record = parse_object(group["description"][()], where)
-        metadata = replace(source.metadata, **{"names": {}} | decode_metadata(record, where))
+        metadata = replace(source.described(names={}).metadata, **decode_metadata(record, where))
         actions = source.columns.get(as_list(source.action)[0])
         if actions is None or _checksum(actions.read()) != record.get("checksum"):
             warnings.warn(

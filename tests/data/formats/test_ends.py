@@ -70,11 +70,11 @@ def test_a_flag_for_both_kinds_of_end_is_a_timeout_at_the_common_length(read, fl
 
 
 def test_many_declared_terminals_at_one_length_are_questioned(read):
-    columns, last = log(*[5] * 10)
-    columns |= {"terminated": last, "truncated": flags(50)}
-    with pytest.raises(UsageError, match=r"10 episodes are marked `terminated` after exactly 5 steps"):
+    columns, last = log(*[25] * 10)
+    columns |= {"terminated": last, "truncated": flags(250)}
+    with pytest.raises(UsageError, match=r"10 episodes are marked `terminated` after exactly 25 steps"):
         read(columns)
-    assert read(columns, time_limit=5).truncated.tolist() == last.tolist()
+    assert read(columns, time_limit=25).truncated.tolist() == last.tolist()
     assert read(columns, done="terminated").terminated.tolist() == last.tolist()
     assert read(columns | {"reward": 1.0 * last}).terminated.tolist() == last.tolist()
 
