@@ -24,6 +24,8 @@ from lightning_sac.errors import import_extra, require
 from lightning_sac.integrations.flower.local import LocalFederation, write_app
 from lightning_sac.integrations.flower.settings import RunSettings
 from lightning_sac.settings import Settings
+from lightning_sac.training.stored_data import as_stored
+from lightning_sac.utils.private import without_private
 
 OF_THE_PRESET = ("actor", "critic")
 
@@ -46,8 +48,10 @@ def main(argv: list[str]) -> None:
     settings = RunSettings(**given)
     if arguments.write_app:
         require(not dataset, "On real sites, each SuperNode names its own data set. Leave them out here.")
-        write_app(arguments.write_app, model, data, settings)
-        print(f"Wrote the app. Start it with: flwr run {arguments.write_app} SUPERLINK --stream")
+        settings = replace(settings, output=without_private(settings.output))  # The app goes to every site.
+        write_app(arguments.write_app, as_stored(model), as_stored(data), settings)
+        start = f"FLWR_TELEMETRY_ENABLED=0 flwr run {arguments.write_app} SUPERLINK --stream"
+        print(f"Wrote the app. Start it with: {start}")
         return
 
     import_extra("flwr", "flower")
@@ -60,14 +64,14 @@ def main(argv: list[str]) -> None:
         f"There are only {len(found.members)} data sets.",
     )
     folder = Path(settings.output).expanduser().absolute()
-    settings = replace(settings, output=str(folder), sites=given.get("sites", len(found.members)))
-    write_app(folder / "app", model, data, settings)
+    settings = replace(settings, sites=given.get("sites", len(found.members)))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the other processes are stopped too.
     with LocalFederation(folder, max((os.cpu_count() or 1) // len(found.members), 1)) as federation:
+        write_app(app := federation.home("app"), model, data, settings)
         federation.start_link()
         for name, member in found.members.items():
             federation.start_site(str(name), _site_arguments(member.fitted()))
-        federation.start_run(folder / "app")
+        federation.start_run(app)
         federation.wait()
 
 

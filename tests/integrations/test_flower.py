@@ -1,6 +1,7 @@
 """Most tests call the sites in this process. The last one runs Flower's own programs."""
 
 import json
+import re
 import shutil
 import time
 from dataclasses import replace
@@ -9,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -17,6 +19,7 @@ pytest.importorskip("flwr")
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.cli import main
 from lightning_sac.data.clients.pooling import pool_specs
+from lightning_sac.export.checkpoint import Header
 from lightning_sac.integrations.flower import components, messages
 from lightning_sac.integrations.flower.averaging import average
 from lightning_sac.integrations.flower.local import LocalFederation, write_app
@@ -39,17 +42,19 @@ def message(kind, content):
 
 
 class DirectServer(Server):
-    """It sends the real messages, without a network. `sent` has all that the sites answered."""
+    """It sends the real messages, without a network. The sites were `given` these, and `sent` those."""
 
     def __init__(self, sites, model=MODEL, **settings):
         super().__init__(None, RunSettings(**{"rounds": 2, "updates": 3} | settings), model)
         self.sites, self.sent = [Site.of({"dataset": path}, model, ReplayDataModule) for path in sites], []
+        self.given = []
 
     def _wait_for(self, *_):
         return []
 
     def _ask(self, kind, order, checkpoint=None, strict=False):
         replies = {}
+        self.given.append((order, checkpoint))
         for site in self.sites:
             values, update = components._work(site, message(kind, messages.pack(order, checkpoint)))
             answer = message(kind, messages.pack(values | {"name": site.name}, update))
@@ -104,7 +109,9 @@ def test_nothing_that_a_site_sends_names_its_file_or_grows_with_its_rows(sites):
 def test_a_run_resumes_exactly_and_its_checkpoint_is_an_ordinary_one(sites, personal):
     DirectServer(sites, output="whole", personal=personal).run()
     DirectServer(sites, rounds=1, personal=personal).run()
-    DirectServer(sites, personal=personal).run()
+    (server := DirectServer(sites, personal=personal)).run()
+    ((_, given),) = server.given
+    assert not re.search("small|large", f"{server.given} {Header.of(given['state_dict'])}")
     assert not differing(weights("whole/last.ckpt"), weights("federated/last.ckpt"))
     assert Policy.load("federated/last.ckpt").spec.clients == (["large", "small"] if personal else [])
     data = ReplayDataModule(sites, personal=personal)
@@ -184,11 +191,19 @@ def test_a_mistake_is_reported_before_any_process_starts(sites, arguments, cause
     assert cause in capsys.readouterr().err
 
 
+def test_the_app_for_real_sites_holds_no_secret_and_no_path(tmp_path):
+    data = {"gym": {"kwargs": {"password": "hunter2"}}, "read": {"cache_dir": str(tmp_path / "cache")}}
+    main(
+        ["federate", "--write_app=app", f"--output={tmp_path}/out", f"--config={json.dumps({'data': data})}"]
+    )
+    written = "".join(path.read_text() for path in Path("app").iterdir())
+    assert "cache_dir" in written
+    assert not re.search(f"hunter2|{tmp_path}", written)
+
+
 def test_supernodes_train_and_one_is_killed_and_returns(sites, tmp_path):
     folder = tmp_path / "run"
-    write_app(
-        folder / "app", SETTINGS, {}, RunSettings(rounds=100, updates=3, patience=20, output=str(folder))
-    )
+    write_app(folder / "app", SETTINGS, {}, RunSettings(rounds=100, updates=3, patience=20))
 
     def rounds():
         lines = (path.read_text() if (path := folder / "rounds.jsonl").exists() else "").split("\n")[:-1]
@@ -207,8 +222,14 @@ def test_supernodes_train_and_one_is_killed_and_returns(sites, tmp_path):
             federation.start_site(Path(path).stem, {"dataset": str(tmp_path / path)})
         federation.start_run(folder / "app")
         wait_until(rounds)
+        links = [psutil.Process(own.pid) for name, own in federation.processes.items() if name != "server"]
+        sockets = [socket for own in links for socket in own.net_connections() if socket.status == "LISTEN"]
+        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+        assert {own.environ()["FLWR_TELEMETRY_ENABLED"] for own in links} == {"0"}
         federation.kill("site-small")
         federation.start_site("small", {"dataset": str(tmp_path / "small.h5")})
         wait_until(lambda: len(rounds()) > 2 and "small" in rounds()[-1])
+    kept = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".log"]
+    assert not [path for path in kept if str(tmp_path).encode() in path.read_bytes()]
     assert rounds()[:2] == [["large", "small"], ["large"]]
     assert np.isfinite(Policy.load(folder / "last.ckpt")([1, 0, 0])).all()

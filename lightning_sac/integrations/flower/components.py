@@ -9,13 +9,14 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid, ServerApp
 
-from lightning_sac.core.options import as_group
+from lightning_sac.core.options import as_group, require_given
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.integrations.flower import messages
 from lightning_sac.integrations.flower.server import Server
 from lightning_sac.integrations.flower.settings import RunSettings
 from lightning_sac.integrations.flower.site import Site
 from lightning_sac.module import SAC
+from lightning_sac.utils.private import with_private
 
 Answer = tuple[dict[str, Any], dict[str, Any] | None]
 
@@ -36,7 +37,8 @@ def apps(model: Callable[..., SAC] = SAC, data: Callable[..., ReplayDataModule] 
 
     @server.main()
     def main(grid: Grid, context: Context) -> None:
-        Server(grid, as_group(RunSettings, dict(context.run_config), "the run config"), model).run()
+        require_given(config := with_private(dict(context.run_config)))
+        Server(grid, as_group(RunSettings, config, "the run config"), model).run()
 
     def answer(message: Message, context: Context) -> Message:
         name = context.node_config.get("name", "The site")

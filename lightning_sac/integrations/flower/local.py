@@ -6,6 +6,7 @@ import pprint
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -68,9 +69,7 @@ def write_app(folder: Path, model: dict[str, Any], data: dict[str, Any], setting
     path.write_text(
         APP.format(**{n: pprint.pformat(v, sort_dicts=False) for n, v in literals.items()}), encoding="utf-8"
     )
-    config = "\n".join(
-        f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in asdict(settings).items()
-    )
+    config = _toml(asdict(settings))
     (folder / "pyproject.toml").write_text(PROJECT.format(config=config), encoding="utf-8")
 
 
@@ -96,6 +95,7 @@ class LocalFederation(ExitStack):
 
     def __enter__(self) -> Self:
         (self.folder / "logs").mkdir(parents=True, exist_ok=True)
+        self._homes = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.callback(lambda: [self.kill(name) for name in list(self.processes)])
         return self
 
@@ -117,14 +117,12 @@ class LocalFederation(ExitStack):
 
     def start_site(self, name: str, data: dict[str, Any]) -> None:
         """`data` are its own arguments of the data module."""
-        path = self._home(f"site-{name}") / "data.yaml"
+        path = self.home(f"site-{name}") / "data.yaml"
         path.write_text(json.dumps(data), encoding="utf-8")
         node = {"name": name, "data": str(path)}
         # As a file, since Flower's inline form cannot hold every path.
         config = path.with_name("node.toml")
-        config.write_text(
-            "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in node.items()), encoding="utf-8"
-        )
+        config.write_text(_toml(node), encoding="utf-8")
         addresses = ["--superlink", f"{HOST}:{self.port}", "--host", HOST, "--port", str(_free_port())]
         self._start(
             f"site-{name}", "flower-supernode", "--insecure", *addresses, "--node-config", str(config)
@@ -132,10 +130,12 @@ class LocalFederation(ExitStack):
 
     def start_run(self, app: Path) -> None:
         link = CONNECTION.format(address=f"{HOST}:{self.port}")
-        (self._home("server") / "config.toml").write_text(link, encoding="utf-8")
+        (self.home("server") / "config.toml").write_text(link, encoding="utf-8")
         (self.folder / FINISHED).unlink(missing_ok=True)
         self.log_of("server").unlink(missing_ok=True)
-        self._start("server", "flwr", "run", str(app.absolute()), "here", "--stream")
+        config = self.home("server") / "run.toml"
+        config.write_text(_toml({"output": str(self.folder)}), encoding="utf-8")
+        self._start("server", "flwr", "run", str(app.absolute()), "here", "--stream", "-c", str(config))
 
     def wait(self, show: Callable[[str], Any] = print) -> None:
         """Until the run has ended, showing what the server says."""
@@ -172,17 +172,22 @@ class LocalFederation(ExitStack):
             if name.startswith("site-") and process.poll() is not None:
                 raise TrainingError(f"A SuperNode ended before the first round. See {self.log_of(name)}.")
 
-    def _home(self, name: str) -> Path:
-        home = self.folder / ".flower" / name
-        home.mkdir(parents=True, exist_ok=True)
+    def home(self, name: str) -> Path:
+        """A private folder until the end. Flower's own files name the data sets, so none is kept."""
+        home = self._homes / name
+        home.mkdir(exist_ok=True)
         return home
 
     def _start(self, name: str, *command: str) -> None:
-        environment = self._environment | {"FLWR_HOME": str(self._home(name))}
+        environment = self._environment | {"FLWR_HOME": str(self.home(name))}
         with self.log_of(name).open("ab") as output:
             self.processes[name] = subprocess.Popen(
                 command, stdout=output, stderr=subprocess.STDOUT, env=environment
             )
+
+
+def _toml(values: dict[str, Any]) -> str:
+    return "\n".join(f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
 
 
 def _free_port() -> int:

@@ -1,5 +1,6 @@
 """What the server and the sites send each other: plain values as JSON, and at most one checkpoint."""
 
+import hashlib
 import io
 import json
 from typing import Any
@@ -12,8 +13,13 @@ from lightning_sac.core.options import to_plain
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import read_checkpoint
 
-VERSION = 1
+VERSION = 2
 DESCRIBE, TRAIN = "query", "train"
+
+
+def alias_of(site: str) -> str:
+    """What stands for a site in the model that the other sites get."""
+    return f"site-{hashlib.sha256(site.encode()).hexdigest()[:16]}"
 
 
 def pack(values: dict[str, Any], checkpoint: dict[str, Any] | None = None) -> RecordDict:

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from logging import INFO, WARNING
 from operator import or_
@@ -26,11 +26,12 @@ from lightning_sac.data.clients.pooling import pool_specs
 from lightning_sac.data.formats.parsing import numeric_order
 from lightning_sac.data.statistics import combine
 from lightning_sac.errors import TrainingError, UsageError, require
-from lightning_sac.export.checkpoint import Header, read_checkpoint
+from lightning_sac.export.checkpoint import HEADER_KEY, Header, read_checkpoint
 from lightning_sac.integrations.flower import messages
 from lightning_sac.integrations.flower.averaging import average, check_update
 from lightning_sac.integrations.flower.settings import CHECKPOINT, FINISHED, HISTORY, RunSettings
 from lightning_sac.module import SAC
+from lightning_sac.training.stored_data import DATA_KEY
 from lightning_sac.utils.files import atomic_write
 
 KEY, VERSION = "flower", 1
@@ -120,13 +121,15 @@ class Server:
     def _round(self, shared: dict[str, Any]) -> dict[str, Any]:
         state, start = shared[KEY], time.monotonic()
         steps = shared.get("global_step", 0) + self.settings.updates
+        clients = Header.of(shared["state_dict"]).spec.clients
         sent = {name: value for name, value in shared.items() if name != KEY}
+        sent = _renamed(sent, [messages.alias_of(name) for name in clients])
         order = {"steps": steps, "seed": self.settings.seed, "rewards": state["rewards"]}
         order["columns"] = state["columns"]
         replies = self._ask(messages.TRAIN, order, sent)
         rows = {name: reply.values["rows"] for name, reply in replies.items()}
         mean = average([reply.checkpoint for reply in replies.values()], list(rows.values()))
-        mean[KEY] = state | {"round": state["round"] + 1}
+        mean = _renamed(mean, clients) | {KEY: state | {"round": state["round"] + 1}}
         with atomic_write(self.folder / CHECKPOINT, overwrite=True) as partial:
             torch.save(mean, partial)
         record = {
@@ -191,6 +194,16 @@ class Server:
                 log(INFO, f"Waiting for sites: {len(nodes)} of {count} are here.")
             told = True
             time.sleep(POLL_SECONDS)
+
+
+def _renamed(checkpoint: dict[str, Any], clients: list[str]) -> dict[str, Any]:
+    """With these names for the clients of a personal model."""
+    header = Header.of(checkpoint["state_dict"])
+    header = replace(header, spec=replace(header.spec, clients=clients))
+    renamed = checkpoint | {"state_dict": checkpoint["state_dict"] | {HEADER_KEY: header.encode()}}
+    if clients and DATA_KEY in checkpoint:
+        renamed[DATA_KEY] = checkpoint[DATA_KEY] | {"personal": clients}
+    return renamed
 
 
 def _was_lost(message: Message) -> bool:

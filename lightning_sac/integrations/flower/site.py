@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import lightning
 import torch
@@ -20,8 +21,11 @@ from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import Header, read_checkpoint
 from lightning_sac.integrations.flower.averaging import shared_part
+from lightning_sac.integrations.flower.messages import alias_of
 from lightning_sac.module import SAC
 from lightning_sac.training.stored_data import action_arguments
+from lightning_sac.utils.private import with_private
+from lightning_sac.utils.remote import is_url
 
 NODE_KEYS = ("dataset", "name", "data")
 
@@ -57,7 +61,8 @@ class Site:
             own = untyped(read_options(Path(node["data"]).read_text(encoding="utf-8"), node["data"]))
             arguments = merge(own, arguments)
         require("dataset" in arguments, "Start the SuperNode with --node-config 'dataset=\"PATH\"'.")
-        name = str(node.get("name") or Path(str(arguments["dataset"])).stem)
+        source = str(arguments["dataset"])  # A URL may have a credential before or after its path.
+        name = str(node.get("name") or Path(urlsplit(source).path if is_url(source) else source).stem)
         return Site(name, arguments, model, data)
 
     def describe(self) -> dict[str, Any]:
@@ -96,7 +101,7 @@ class Site:
         spec = Header.of(shared["state_dict"]).spec
         agreed = action_arguments(spec)
         if spec.clients:
-            agreed |= {"personal": spec.clients, "dataset": {self.name: self.arguments["dataset"]}}
+            agreed |= {"personal": spec.clients, "dataset": {alias_of(self.name): self.arguments["dataset"]}}
         data = self._data(**agreed)
         data.transforms.append(AgreedRewards(order["rewards"]))
         model = self.model()
@@ -104,11 +109,7 @@ class Site:
         return model, data
 
     def _data(self, **agreed: Any) -> ReplayDataModule:
-        common = {
-            name: value
-            for name, value in getattr(self.data, "keywords", {}).items()
-            if name in self.arguments
-        }
+        common = with_private(getattr(self.data, "keywords", {}))
         # A site need not have the simulator.
         data = self.data(**merge(common, self.arguments) | agreed | {"eval_env": None})
         require(not data.collects_steps, "Sites learn from their logs. Leave out env.")
