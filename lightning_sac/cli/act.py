@@ -1,9 +1,7 @@
 """Step a robot at a fixed rate for a learner that was started with --data.realtime.listen."""
 
 import math
-import signal
 import socket
-import sys
 from pathlib import Path
 
 from lightning_sac.cli.parser import CommandParser
@@ -15,7 +13,7 @@ from lightning_sac.errors import require
 from lightning_sac.realtime.actor import act
 from lightning_sac.realtime.link import Address
 from lightning_sac.realtime.messages import NAME
-from lightning_sac.realtime.settings import split_address, token_for
+from lightning_sac.realtime.settings import PATIENCE, split_address, token_for
 
 
 def main(argv: list[str]) -> None:
@@ -33,7 +31,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--tls", type=Path, metavar="PEM", help="use TLS, and trust the certificates in this file"
     )
-    parser.add_argument("--patience", type=float, default=math.inf, help="stop after so many seconds alone")
+    parser.add_argument(
+        "--patience", type=float, default=PATIENCE, help="stop after so many seconds alone (%(default)g)"
+    )
     parser.add_argument("--base", help="module:function, the controller that the learner's model corrects")
     parser.add_argument(
         "--trust", action="store_true", help="import the classes that the learner's model names"
@@ -46,23 +46,15 @@ def main(argv: list[str]) -> None:
     host, port = split_address(options.learner)
     authority = options.tls and options.tls.read_bytes()
     require(authority != b"", f"{options.tls} is empty.")
-    address = Address(host, port, token_for(host), authority)
+    address = Address(host, port, token_for(host, tls=authority is not None), authority)
     folder = options.folder or Path("realtime", options.name)
     gym = as_group(GymSettings, untyped(read_options(options.gym, "--gym")), "--gym")
     named = {name: getattr(options, name) for name in ("rate", "name", "patience", "seed", "trust")}
-    # A closed terminal must not leave the robot open. Under nohup, that signal stays ignored.
-    stops = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    stops = [number for number in stops if signal.getsignal(number) != signal.SIG_IGN]
-    earlier = {number: signal.signal(number, lambda own, _: sys.exit(128 + own)) for number in stops}
     try:
         base = options.base and resolve_class(options.base)
         act(options.env, lambda: address, folder=folder, gym=gym, base=base, **named)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
         if kept := len(list(folder.glob("*.arrow"))):
-            print(
-                f"{kept:,} pieces are in no checkpoint yet. They stay in {folder}, for the next actor there."
-            )
+            print(f"{kept:,} pieces are in no checkpoint yet. They stay in {folder} until their run resumes.")

@@ -1,6 +1,7 @@
 """Stepping environments into a ring."""
 
 import copy
+import math
 from collections import deque
 from functools import partial
 from typing import Any
@@ -15,10 +16,11 @@ from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.returns import RewardTracker
+from lightning_sac.envs.guide import Guide
 from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act, ActionClip, ObservationAdapter
 from lightning_sac.envs.vector import Environments, EnvStep
-from lightning_sac.errors import require
+from lightning_sac.errors import TrainingError, require
 from lightning_sac.networks.masks import ActionMask
 
 
@@ -78,7 +80,10 @@ class Collector:
         next_episode: The number that the next episode gets.
         finished: The return and length of the latest episodes, until someone takes them.
         interventions: If it is set, overridden steps go there too.
+        guide: If it is set, it acts in the warm-up.
     """
+
+    guide: Guide | None = None
 
     def __init__(
         self,
@@ -120,14 +125,14 @@ class Collector:
 
     def choose_actions(self, observation: Arrays, act: Act | None) -> np.ndarray:
         """`[environments, ...]` as they are stored. `act` is the exploring policy, or None in the warm-up."""
-        return self._random(observation, self.envs.count) if act is None else act(observation)
+        return (self.guide or self._random)(observation, self.envs.count) if act is None else act(observation)
 
     def step(self, act: Act | None) -> int:
-        """Step every environment once, at random without `act`. Returns the number of transitions stored."""
+        """Step every environment once. Returns the number of transitions stored."""
         if self._interrupted:
             self._start()
         chosen = self.choose_actions(self._stacked, act and partial(self._player, act))
-        actions = self._clip(self.envs.own(chosen))
+        actions = self._clip(self.envs.own(without_nan(chosen)))
         step = self.envs.step(actions)
         self._player.drop(step.first)
         for env, taken in step.overrides.items():
@@ -184,6 +189,13 @@ class Collector:
             self._totals[env] = (0.0, 0)
             self._episode[env] = self.next_episode
             self.next_episode += 1
+
+
+def without_nan(actions: Any) -> Any:
+    """Call it before clipping, which casts NaN to a whole number. A tensor is for a simulator, and passes."""
+    if isinstance(actions, np.ndarray) and math.isnan(actions.sum()):
+        raise TrainingError("The policy gave NaN, which was not played. Check its weights and its base.")
+    return actions
 
 
 def rows_of(column: Any, rows: np.ndarray | list[int]) -> Any:

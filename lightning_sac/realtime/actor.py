@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,21 @@ from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.observations import Arrays
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.replay.ring import Layout
-from lightning_sac.envs.collector import RandomActions, layout_of
+from lightning_sac.envs.collector import RandomActions, layout_of, without_nan
+from lightning_sac.envs.guide import Guide
 from lightning_sac.envs.make import EnvSource
 from lightning_sac.envs.noise import HeldNoise
 from lightning_sac.envs.rollout import ActionClip, ObservationAdapter, refuse_endless
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import TrainingError, UsageError, require
+from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.policy import load_network
+from lightning_sac.realtime.closing import Closer
 from lightning_sac.realtime.link import Address, Link, Weights
 from lightning_sac.realtime.messages import Evaluation, Hello, Scores
 from lightning_sac.realtime.pieces import EXTRA, OBSERVATION, make_piece, to_arrow
+from lightning_sac.realtime.settings import PATIENCE
 from lightning_sac.realtime.spool import Spool, lock_of
 
 PIECE_SECONDS, LARGEST_PIECE = 0.2, 2**23
@@ -47,7 +52,7 @@ def act(
     name: str,
     folder: Path,
     gym: GymSettings,
-    patience: float = math.inf,
+    patience: float = PATIENCE,
     seed: int | None = None,
     **loading: Any,
 ) -> None:
@@ -56,17 +61,19 @@ def act(
     Args:
         find: Gives the learner's address, for each new connection.
         folder: That of the spool.
-        patience: The seconds for which it goes on without an answer.
+        patience: The seconds without an answer after which it stops.
         loading: `trust` and `base`, as for `Policy.load`.
     """
+    require(patience >= 0, f"patience cannot be negative: {patience}.")
     torch.set_num_threads(1)
     with ExitStack() as stack:
         try:
             stack.enter_context(lock_of(folder))
         except Timeout:
             raise FolderInUse(f"Another actor is using {folder}. Give each its own name or folder.") from None
+        closer = stack.enter_context(Closer())
         with ExitStack() as robot:  # It closes before the last pieces are sent.
-            robot.callback((envs := Environments(env, 1, gym, training=False)).close)
+            robot.callback(closer.close_robot, envs := Environments(env, 1, gym, training=False))
             require(envs.is_single, "An actor steps one environment, and this is a vector environment.")
             hello = Hello.of(name, rate, envs, gym.action_repeat)
             spool = Spool(folder)
@@ -75,7 +82,9 @@ def act(
             link.start()
             stack.callback(link.close, FAREWELL_SECONDS)
             recorder = stack.enter_context(recording(spool, link))
-            Actor(envs, link, recorder, rate, patience, np.random.default_rng(seed)).run()
+            actor = Actor(envs, link, recorder, rate, patience, np.random.default_rng(seed))
+            threading.Thread(target=closer.watch, args=(envs, actor.must_end), daemon=True).start()
+            actor.run()
 
 
 class Recorder:
@@ -169,7 +178,7 @@ class Actor:
         while self._goes_on():
             if (wanted := self._evaluation()) is not None:
                 self._evaluate(wanted)
-            elif self.link.orders.mode in ("random", "policy"):
+            elif self._may_explore():
                 seed, self._seed = self._seed, None
                 self._play(seed, evaluating=False)
             else:
@@ -187,14 +196,18 @@ class Actor:
         gc.collect()
         gc.freeze()  # A full collection among torch's objects takes longer than a step.
 
+    def must_end(self) -> bool:
+        """Once it is true, it stays so."""
+        link = self.link
+        if time.monotonic() - link.heard > self.patience:
+            cause = f"The learner has not answered for {self.patience:g} seconds. The steps are on disk."
+            link.failure = link.failure or TrainingError(cause)
+        return link.failure is not None or link.orders.mode == "stop"
+
     def _goes_on(self) -> bool:
-        if self.link.failure is not None:
+        if (ends := self.must_end()) and self.link.failure is not None:
             raise self.link.failure
-        if time.monotonic() - self.link.heard > self.patience:
-            raise TrainingError(
-                f"The learner has not answered for {self.patience:g} seconds. The steps are on disk."
-            )
-        return self.link.orders.mode != "stop"
+        return not ends
 
     def _evaluation(self) -> Evaluation | None:
         orders = self.link.orders
@@ -218,14 +231,7 @@ class Actor:
         total, length, success, once, done = 0.0, 0, math.nan, math.nan, False
         while not done and self._goes_on() and (evaluating or self._may_explore()):
             stacked, weights = view.stack.push(observation), self._newest_weights()
-            if self.link.orders.mode == "random" and not evaluating:
-                action = self.clip(self._random(stacked, 1))
-            else:
-                noise = None if evaluating else torch.from_numpy(self._noise.draw())
-                action = self.clip(player(lambda seen: weights.network.act(seen, noise), stacked))  # noqa: B023
-            require(
-                np.isfinite(action).all(), "The policy gave NaN, so the actor stops before the robot moves."
-            )
+            action = self.clip(without_nan(self._choose(stacked, weights.network, player, evaluating)))
             interval = self.beat.wait()
             step = self.envs.step(action)
             if step.overrides:
@@ -248,10 +254,22 @@ class Actor:
         self.recorder.flush()
         return total, length, success, once
 
+    def _choose(self, seen: Arrays, policy: PolicyNetwork, player: ChunkPlayer, evaluating: bool) -> Any:
+        """Without a learner, there is no noise."""
+        orders, guide = self.link.orders, None
+        if orders.share is not None and self.link.guide is not None and not evaluating:
+            guide = Guide(self.link.guide, self.rng, orders.share)
+        if orders.mode == "random" and not evaluating:
+            return (guide or self._random)(seen, 1)
+        exploring = not (evaluating or self.link.alone)
+        noise = torch.from_numpy(self._noise.draw()) if exploring else None
+        action = player(partial(policy.act, noise=noise), seen)
+        return guide.mixed_with(action, seen, exploring) if guide else action
+
     def _may_explore(self) -> bool:
         """An evaluation waits for the episode to end, unless it may never do so."""
-        waiting = self._evaluation() is not None and not self.envs.time_limit
-        return self.link.orders.mode in ("random", "policy") and not waiting
+        mode, waiting = self.link.orders.mode, self._evaluation() is not None and not self.envs.time_limit
+        return (mode == "policy" or (mode == "random" and not self.link.alone)) and not waiting
 
     def _newest_weights(self) -> Weights:
         weights = self.link.weights

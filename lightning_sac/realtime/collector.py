@@ -103,6 +103,7 @@ class RealtimeCollector(Collector):
         server = self.robots.server
         self.robots.publish(now=not self._begun)  # The start of a run changes a base's room.
         self._begun = True
+        self.robots.follow(self.guide)
         server.mode = "pause" if self.resting else "random" if act is None else "policy"
         if not server.has_mail:
             self.end_episodes([own for own in self._open if time.monotonic() - server.heard[own] > SILENCE])

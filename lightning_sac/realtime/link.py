@@ -24,7 +24,9 @@ from lightning_sac.realtime.messages import (
     Setup,
     decode,
     encode,
+    run_and_process,
 )
+from lightning_sac.realtime.settings import is_loopback, token_for
 from lightning_sac.realtime.spool import Spool
 
 log = logging.getLogger(__name__)
@@ -34,10 +36,11 @@ POLL, RETRY, TIMEOUT = 0.1, 0.5, 10.0
 USUAL_MESSAGE, SLOWEST = 2**22, 50_000
 """The bytes at which a call takes no further piece, and the bytes a second that it is given time for."""
 LARGEST_WEIGHTS = 2**26
+LOST_SECONDS = 1.0
 
 
 class Address(NamedTuple):
-    """`authority` holds the certificates that TLS trusts. Empty, it takes any, for the loopback only."""
+    """`authority` holds the certificates that TLS trusts. Empty, it takes any, for a local learner."""
 
     host: str
     port: int
@@ -60,6 +63,7 @@ class Link(threading.Thread):
         orders: The latest. The weights that they name are there already.
         failure: Why the actor cannot go on.
         heard: When the learner last answered.
+        guide: The network of its `Guide`, if the orders have a `share`.
         scores: What to tell the learner of the latest evaluation.
         resting: Whether the actor has stopped stepping, and all of its pieces are in the spool.
     """
@@ -76,11 +80,18 @@ class Link(threading.Thread):
         self.orders, self._latest, self.heard, self.resting = Orders(), Orders(), time.monotonic(), True
         self.setup: Setup | None = None
         self.weights: Weights | None = None
+        self.guide: PolicyNetwork | None = None
         self.scores: Scores | None = None
         self.failure: Exception | None = None
         self._woken, self._closing = threading.Event(), False
         self._loaded: tuple[str, int] = ("", 0)
-        self._complaint = ""
+        self._complaint, self._guided_session = "", ""
+
+    @property
+    def alone(self) -> bool:
+        """Whether no learner stands behind the orders just now."""
+        silent = time.monotonic() - self.heard > LOST_SECONDS
+        return silent or bool(self._complaint) or self._latest.mode == "wait"
 
     def wake(self) -> None:
         self._woken.set()
@@ -118,9 +129,13 @@ class Link(threading.Thread):
                 "tls_root_certs": address.authority or None,
                 "disable_server_verification": not address.authority,
             }
-        scheme = "grpc" if address.authority is None else "grpc+tls"
-        self._headers = [(b"authorization", f"Bearer {address.token}".encode())] if address.token else []
-        with flight.connect(f"{scheme}://{address.host}:{address.port}", **options) as self._client:
+        tls = address.authority is not None
+        token = address.token or token_for(address.host, tls)
+        require(tls or is_loopback(address.host), f"The token goes to {address.host} only under TLS.")
+        self._headers = [(b"authorization", f"Bearer {token}".encode())]
+        with flight.connect(
+            f"{'grpc+tls' if tls else 'grpc'}://{address.host}:{address.port}", **options
+        ) as self._client:
             self._ask("hello", encode(self._hello))
             self._latest = Orders()
             while True:
@@ -160,9 +175,18 @@ class Link(threading.Thread):
         if orders.refused is not None:
             self._spool.set_aside(stream, *orders.refused)
         self._spool.release(orders.saved)
-        if orders.mode != "wait":
-            if orders.mode != "stop" and orders.version and (orders.session, orders.version) != self._loaded:
+        if orders.collecting and orders.run != self._spool.run:
+            self._spool.run = orders.run
+            if any(run_and_process(own)[0] != orders.run for own in held):
+                log.warning(
+                    f"{self._spool.folder} has steps of another run. They stay until that is resumed."
+                )
+        if orders.mode not in ("wait", "stop"):
+            if orders.version and (orders.session, orders.version) != self._loaded:
                 self._fetch(orders, arrived - orders.age)
+            if orders.share is not None and orders.session != self._guided_session:
+                self.guide = self._build(SavedModel.of(self._tensors("guide"), {}))
+                self._guided_session = orders.session
             self.orders = orders
         return bool(numbers)
 
@@ -190,18 +214,22 @@ class Link(threading.Thread):
     def _fetch(self, orders: Orders, published: float) -> None:
         """A learner that has started anew sends the whole model, and after that only what changes."""
         if orders.session == self._loaded[0] and self.weights is not None:
-            self.weights = Weights(
-                self.weights.network, safetensors.torch.load(self._ask("weights")), published
-            )
+            self.weights = Weights(self.weights.network, self._tensors("weights"), published)
         else:
             setup = decode(Setup, self._ask("setup"))
             same = self.setup is None or _layout(setup) == _layout(self.setup)
             require(
                 same, "The learner now wants other observations, actions or extras. Start the actor again."
             )
-            model = SavedModel.of(safetensors.torch.load(self._ask("model")), {})
+            model = SavedModel.of(self._tensors("model"), {})
             self.setup, self.weights = setup, Weights(self._build(model), {}, published)
         self._loaded = orders.session, orders.version
+
+    def _tensors(self, kind: str) -> dict[str, Tensor]:
+        tensors = safetensors.torch.load(self._ask(kind))
+        sound = not any(tensor.isnan().any() for tensor in tensors.values())
+        require(sound, "The learner's weights hold NaN, so the actor stops before it acts with them.")
+        return tensors
 
     def _ask(self, kind: str, body: bytes = b"") -> bytes:
         options = self._options(LARGEST_WEIGHTS if kind == "model" else USUAL_MESSAGE * (kind == "weights"))

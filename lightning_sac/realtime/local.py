@@ -1,9 +1,9 @@
 """The actor on the learner's own machine. It outlives a killed learner, and the resumed one takes it over."""
 
+import hashlib
 import json
 import logging
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -17,12 +17,11 @@ from filelock import Timeout
 
 from lightning_sac.core.class_paths import given_classes
 from lightning_sac.core.options import to_plain
-from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError, require
 from lightning_sac.realtime.actor import FolderInUse, act
 from lightning_sac.realtime.link import Address
+from lightning_sac.realtime.settings import write_privately
 from lightning_sac.realtime.spool import lock_of
-from lightning_sac.utils.files import atomic_write
 
 NAME, ADDRESS, TASK, FAILURE = "local", "learner.json", "actor.json", "failure.txt"
 CLOSING_SECONDS = 15.0
@@ -53,13 +52,11 @@ class LocalActor:
             process, earlier = json.loads((folder / TASK).read_bytes())
             require(
                 earlier == task,
-                f"The actor of a killed run still steps the robot, with other settings: {earlier}. Give "
-                f"those, or first end its process {process} with SIGTERM.",
+                "The actor of a killed run still steps the robot, with other settings. Give "
+                f"its env, rate, gym and base, or first end its process {process} with SIGTERM.",
             )
         (folder / FAILURE).unlink(missing_ok=True)
-        with atomic_write(folder / ADDRESS, overwrite=True) as path:
-            path.touch(0o600)  # It holds the token.
-            path.write_text(json.dumps([*address[:3], address.authority is not None]))
+        write_privately(folder / ADDRESS, json.dumps([*address[:3], address.authority is not None]))
         if running:
             return
         try:
@@ -76,7 +73,11 @@ class LocalActor:
         # In a session of its own, Ctrl-C does not reach it before the learner has saved.
         command = [sys.executable, "-m", __name__, file.name]
         self._process = subprocess.Popen(command, env=variables, start_new_session=True)
-        (folder / TASK).write_text(json.dumps([self._process.pid, task]), encoding="utf-8")
+        write_privately(folder / TASK, json.dumps([self._process.pid, task]))
+
+    @property
+    def was_taken_over(self) -> bool:
+        return self._process is None
 
     def failure(self) -> Exception | None:
         """Why it has ended, if it has."""
@@ -114,7 +115,7 @@ class LocalActor:
 
 
 def _task_of(options: dict[str, Any]) -> str:
-    """What an actor cannot change once it runs, as text."""
+    """A digest of what an actor cannot change once it runs. The text itself may hold secrets."""
 
     def named(value: Any) -> Any:
         if isinstance(value, partial):
@@ -124,9 +125,8 @@ def _task_of(options: dict[str, Any]) -> str:
         own = value if hasattr(value, "__qualname__") else type(value)
         return f"{own.__module__}:{own.__qualname__}"
 
-    task = {"env": named(options["env"]), "rate": float(options["rate"]), "base": named(options["base"])}
-    gym, usual = to_plain(options["gym"]), to_plain(GymSettings())
-    return json.dumps(task | {f"gym.{name}": value for name, value in gym.items() if value != usual[name]})
+    task = [named(options["env"]), float(options["rate"]), named(options["base"]), to_plain(options["gym"])]
+    return hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()
 
 
 def _address_in(folder: Path) -> Address:
@@ -140,7 +140,6 @@ def main() -> None:
     options, classes = cloudpickle.loads(job)
     given_classes.update(classes)
     logging.basicConfig(format="actor: %(message)s")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         act(find=partial(_address_in, options["folder"]), name=NAME, trust=True, **options)
     except FolderInUse:  # The actor of a killed learner was still starting, and now serves this one.

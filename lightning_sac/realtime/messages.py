@@ -14,12 +14,12 @@ from lightning_sac.data.action_spec import Actions
 from lightning_sac.data.describe import Spaces
 from lightning_sac.errors import UsageError, require
 
-PROTOCOL = 1
+PROTOCOL = 2
 LARGEST_MESSAGE = 64 * 2**20
 """The bytes of steps in one call."""
 NAME = re.compile(r"[\w.-]{1,64}")
 Mode = Literal["wait", "random", "policy", "pause", "stop"]
-"""While the learner says `wait`, an actor goes on as before."""
+"""While the learner says `wait`, an actor goes on as if it had lost the learner."""
 Message = TypeVar("Message")
 
 
@@ -126,7 +126,7 @@ class Report:
 
     Attributes:
         session: That of the orders which it last got.
-        stream: The pieces of one process make a stream. This is the actor's own.
+        stream: The pieces of one process for one run make a stream. This is the actor's own.
         held: All streams on its disk.
         sending: The stream of the pieces in this call.
         numbers: Theirs, in order.
@@ -149,12 +149,14 @@ class Orders:
 
     Attributes:
         session: It changes whenever the learner starts.
+        run: It stays the same when a run is resumed.
         collecting: Whether it takes steps. It does not in `validate` and `test`.
         version: That of its newest weights.
         age: The seconds since it published them.
         received: For each stream, the number of the next piece that it wants.
         saved: The same as its last checkpoint has it. Earlier pieces may be deleted.
         refused: The number of a piece that it will never take, and why.
+        share: That of its `Guide`, while it has one.
     """
 
     session: str = ""
@@ -166,6 +168,14 @@ class Orders:
     saved: dict[str, int] = field(default_factory=dict)
     evaluation: Evaluation | None = None
     refused: tuple[int, str] | None = None
+    run: str = ""
+    share: float | None = None
+
+
+def run_and_process(stream: str) -> tuple[str, str]:
+    """A stream is named `RUN.PROCESS`, or `PROCESS` if its run has no name."""
+    run, _, process = stream.rpartition(".")
+    return run, process
 
 
 def encode(message: Any) -> bytes:

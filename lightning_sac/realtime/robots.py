@@ -15,8 +15,11 @@ from safetensors.torch import save
 from lightning_sac.core.batch import Episodes
 from lightning_sac.core.options import to_plain
 from lightning_sac.core.spec import DataSpec
+from lightning_sac.envs.guide import Guide
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
+from lightning_sac.export.checkpoint import Header
+from lightning_sac.export.folder import SavedModel
 from lightning_sac.realtime import local
 from lightning_sac.realtime.link import Address
 from lightning_sac.realtime.messages import Evaluation, Setup, encode
@@ -45,12 +48,12 @@ class Robots:
         **options: Any,
     ) -> None:
         """`options` go to the actor on this machine, if `env` asks for one."""
-        self.extras, self.finished, self._local = extras, False, None
+        self.extras, self._local = extras, None
         self._listens, self._evaluations = settings.listen is not None, 0
         self._learner: Any = None
         host, port = split_address(settings.listen or 0)
-        token = token_for(host) if self._listens else secrets.token_hex(16)
         tls = [settings.certificate, settings.key] if settings.certificate and settings.key else []
+        token = token_for(host, bool(tls)) if self._listens else secrets.token_hex(16)
         self.server = Server(host, port, token, tls, gym.action_repeat)
         try:
             if self._listens:
@@ -64,7 +67,8 @@ class Robots:
                     "rate": settings.rate,
                     "patience": max(settings.patience, SILENCE),
                 }
-                self._local = local.LocalActor(folder, address, **options)
+                self._start_local = partial(local.LocalActor, folder, address, **options)
+                self._local = self._start_local()
             self.wait_until(lambda: self.server.first)
         except BaseException:
             self.close()
@@ -94,6 +98,31 @@ class Robots:
         self.server.blobs["setup"] = partial(encode, Setup(to_plain(spec), list(self.extras), hold))
         self.publish(now=True)
 
+    def begin_run(self, name: str, resumed: bool) -> None:
+        """A killed run's actor may have older code, so only a resumed run keeps it."""
+        self.server.run = name
+        if not resumed and self._local is not None and self._local.was_taken_over:
+            self.server.dismissed = {
+                key for key, own in self.server.present().items() if own.name == local.NAME
+            }
+            self._local.wait_for_end(told=True)
+            self._local = self._start_local()
+
+    def follow(self, guide: Guide | None) -> None:
+        if guide is not None and self.server.share is None:
+            weights = {
+                f"agent.{name}": value.cpu().clone() for name, value in guide.network.state_dict().items()
+            }
+            self.server.blobs["guide"] = partial(
+                save, SavedModel(Header(*guide.built_from), weights).state_dict()
+            )
+        self.server.share = None if guide is None else guide.share
+
+    def end_warm_up(self) -> None:
+        server = self.server
+        server.mode = "policy"
+        server.wait(lambda: all(own.told != "random" for own in server.present().values()), SILENCE)
+
     def publish(self, now: bool = False) -> None:
         """The learner's weights, if they have changed and the last ones are not too recent."""
         server, step = self.server, self._learner.global_step
@@ -117,7 +146,6 @@ class Robots:
                 server.mode = "pause" if server.mode == "wait" else server.mode
             self.wait_until(lambda: server.scores)
             server.evaluation = None
-            self.finished |= server.check is None  # Nothing follows in `validate` and `test`.
         episodes = server.scores.episodes if len(seeds) and server.scores else []
         return Episodes(*torch.tensor(episodes, dtype=torch.float32).reshape(-1, 4).T)
 
@@ -139,7 +167,7 @@ class Robots:
 
     def rest(self) -> None:
         """Stop the actors' steps, and wait a little for their last pieces."""
-        self.server.mode, self.finished = "pause", True
+        self.server.mode = "pause"
         since = time.monotonic()
 
         def all_rest() -> bool:
@@ -148,27 +176,20 @@ class Robots:
         self.server.wait(all_rest, SILENCE)
 
     def close(self) -> None:
-        """Actors elsewhere stop only if the run has `finished`. Else they go on until it is resumed."""
+        """However the run has ended, every actor closes its robot."""
         server = self.server
-        with server.changed:
-            server.stopping = {local.NAME, *(server.actors if self.finished else ())}
+        server.mode = "stop"
 
         def untold() -> list[str]:
             """One that has been silent for a short while may only be in a long call."""
-            recent = (n for n, own in server.actors.items() if time.monotonic() - own.seen < FAREWELL_SECONDS)
+            recent = (own for own in server.actors.values() if time.monotonic() - own.seen < FAREWELL_SECONDS)
             running = self._local is not None and self._local.failure() is None
-            names = (name for name in recent if name in server.stopping and (running or name != local.NAME))
-            return [name for name in names if server.actors[name].told != "stop"]
+            return [own.name for own in recent if own.told != "stop" and (running or own.name != local.NAME)]
 
         deadline = time.monotonic() + FAREWELL_SECONDS
         while not server.wait(lambda: not untold(), WAIT_SECONDS) and time.monotonic() < deadline:
             pass
-        for name, own in server.actors.items():
-            if name in server.stopping - {local.NAME} and own.told != "stop":
-                log.warning(
-                    f"The actor {name} could not be told that the run has ended. If it runs, stop it."
-                )
         if self._local is not None:
-            self._local.wait_for_end(told=local.NAME in server.present())
+            self._local.wait_for_end(told=any(own.name == local.NAME for own in server.present().values()))
             self._local = None
         server.shutdown()

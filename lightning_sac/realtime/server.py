@@ -28,6 +28,7 @@ from lightning_sac.realtime.messages import (
     Scores,
     decode,
     encode,
+    run_and_process,
 )
 from lightning_sac.realtime.pieces import from_arrow
 
@@ -50,7 +51,7 @@ class Delivery(NamedTuple):
 class Presence:
     """What is known of an actor. `told` is the mode in its latest orders."""
 
-    stream: str
+    name: str
     seen: float
     resting: bool
     told: Mode
@@ -61,15 +62,17 @@ class Server(flight.FlightServerBase):
 
     Attributes:
         first: The first actor's hello, which all others must agree with.
-        blobs: What makes the answers to `setup`, `model` and `weights`.
+        blobs: What makes the answers to `setup`, `model`, `weights` and `guide`.
         check: Raises for a piece that must not be stored. Without it, no piece is taken.
         received: For each stream, the number of the next piece.
         saved: The same as of the last checkpoint.
         heard: When each stream was last heard of.
-        stopping: The names of the actors that are to stop, whatever the `mode`.
+        actors: By their processes, since two may have one name.
+        run: Its name. No piece of another run is asked for.
+        dismissed: The processes that are to stop, whatever the `mode`.
     """
 
-    def __init__(self, host: str, port: int, token: str | None, tls: list[str], action_repeat: int) -> None:
+    def __init__(self, host: str, port: int, token: str, tls: list[str], action_repeat: int) -> None:
         self.session, self.changed, self._repeat = uuid.uuid4().hex, threading.Condition(), action_repeat
         self.mode: Mode = "wait"
         self.version, self.published, self._inbox_bytes = 0, 0.0, 0
@@ -80,7 +83,8 @@ class Server(flight.FlightServerBase):
         self.saved: dict[str, int] = {}
         self.heard: dict[str, float] = {}
         self.actors: dict[str, Presence] = {}
-        self.stopping: set[str] = set()
+        self.run, self.dismissed = "", set[str]()
+        self.share: float | None = None
         self.evaluation: Evaluation | None = None
         self.scores: Scores | None = None
         self._inbox: deque[Delivery] = deque()
@@ -110,7 +114,7 @@ class Server(flight.FlightServerBase):
 
     def present(self) -> dict[str, Presence]:
         with self.changed:
-            return {name: own for name, own in self.actors.items() if time.monotonic() - own.seen < SILENCE}
+            return {key: own for key, own in self.actors.items() if time.monotonic() - own.seen < SILENCE}
 
     def do_action(self, context: Any, action: flight.Action) -> Iterator[bytes]:
         with _refusing():
@@ -171,18 +175,19 @@ class Server(flight.FlightServerBase):
 
     def _orders_for(self, report: Report) -> Orders:
         with self.changed:
-            now, mode = time.monotonic(), "stop" if report.name in self.stopping else self.mode
-            if report.name not in self.present():
+            now, process = time.monotonic(), run_and_process(report.stream)[1]
+            mode = "stop" if process in self.dismissed else self.mode
+            if process not in self.present():
                 log.info(f"The actor {report.name} is here.")
-            self.actors[report.name] = Presence(report.stream, now, report.resting, mode)
+            self.actors[process] = Presence(report.name, now, report.resting, mode)
             self.heard[report.stream] = now
             scores, asked = report.scores, self.evaluation
             if scores and asked and (scores.session, scores.number) == (self.session, asked.number):
                 self.scores = scores
             if self._evaluator not in self.present():
-                self._evaluator = report.name
+                self._evaluator = process
             self.changed.notify_all()
-            streams = {report.stream, *report.held}
+            streams = [own for own in (report.stream, *report.held) if run_and_process(own)[0] == self.run]
             return Orders(
                 session=self.session,
                 mode=mode,
@@ -191,19 +196,21 @@ class Server(flight.FlightServerBase):
                 age=now - self.published,
                 received={stream: self.received.get(stream, 0) for stream in streams},
                 saved={stream: self.saved.get(stream, 0) for stream in streams},
-                evaluation=self.evaluation if self._evaluator == report.name else None,
+                evaluation=self.evaluation if self._evaluator == process else None,
+                run=self.run,
+                share=self.share,
             )
 
 
 class _TokenCheck(flight.ServerMiddlewareFactory):
     """It runs before a call's body is read."""
 
-    def __init__(self, token: str | None) -> None:
-        self._expected = None if token is None else f"Bearer {token}".encode()
+    def __init__(self, token: str) -> None:
+        self._expected = f"Bearer {token}".encode()
 
     def start_call(self, info: Any, headers: dict[str, list[str]]) -> None:
         given = "".join(headers.get("authorization", ())).encode()
-        if self._expected is not None and not hmac.compare_digest(given, self._expected):
+        if not hmac.compare_digest(given, self._expected):
             raise flight.FlightUnauthenticatedError("The token is wrong or missing: see LIGHTNING_SAC_TOKEN")
 
 

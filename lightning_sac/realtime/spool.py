@@ -14,7 +14,7 @@ from lightning_sac.utils.files import PARTIAL_SUFFIX, atomic_write
 
 log = logging.getLogger(__name__)
 
-FILE, REFUSED = re.compile(r"([\da-f]{32})-(\d+)\.arrow"), "refused"
+FILE, REFUSED = re.compile(r"((?:[\da-f]+\.)?[\da-f]{32})-(\d+)\.arrow"), "refused"
 
 
 def lock_of(folder: Path, holder: str = "actor") -> FileLock:
@@ -27,11 +27,11 @@ class Spool:
     """One thread writes, and another reads and deletes. It takes over what earlier actors have left.
 
     Attributes:
-        stream: The name of this process's pieces.
+        run: The name of the run that the next pieces are for.
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.stream, self._next = folder, uuid.uuid4().hex, 0
+        self.folder, self.run, self._process, self._next = folder, "", uuid.uuid4().hex, 0
         self._numbers: dict[str, list[int]] = {}
         self._lock = threading.Lock()
         for left_by_a_kill in folder.glob(f".*{PARTIAL_SUFFIX}"):
@@ -41,19 +41,24 @@ class Spool:
                 self._numbers.setdefault(found[1], []).append(int(found[2]))
 
     @property
+    def stream(self) -> str:
+        return f"{self.run}.{self._process}".removeprefix(".")
+
+    @property
     def streams(self) -> list[str]:
         """Those that it holds pieces of, the oldest first."""
         with self._lock:
             return [stream for stream, numbers in self._numbers.items() if numbers]
 
     def add(self, batch: pa.RecordBatch) -> None:
+        stream = self.stream
         with (
-            atomic_write(self._path(self.stream, self._next)) as path,
+            atomic_write(self._path(stream, self._next)) as path,
             pa.ipc.new_file(path, batch.schema) as file,
         ):
             file.write_batch(batch)
         with self._lock:
-            self._numbers.setdefault(self.stream, []).append(self._next)
+            self._numbers.setdefault(stream, []).append(self._next)
         self._next += 1
 
     def unsent(self, received: Mapping[str, int]) -> tuple[str, list[int]]:

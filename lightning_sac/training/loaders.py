@@ -16,6 +16,7 @@ from lightning_sac.data.replay.goals import GoalSampler, Hindsight
 from lightning_sac.data.replay.samplers import ClientSampler, RowPool
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.statistics import combine
+from lightning_sac.envs.guide import Guide, clone
 from lightning_sac.envs.noise import HeldNoise
 from lightning_sac.errors import UsageError, require
 from lightning_sac.training.online import OnlineData
@@ -71,7 +72,7 @@ class TrainingStream:
         self.device = data.trainer.strategy.root_device
         self.offline, self.online, self.window, self.rng = offline, online, window, rng
         self.sampler, self.transforms, self.size = data.sampler, data.transforms, data.batch_size
-        self.hindsight = hindsight
+        self.hindsight, self.handover = hindsight, data.handover
         if hindsight is not None and type(self.sampler) is ClientSampler:
             self.sampler = GoalSampler(hindsight)
         self.demonstrated: float = round(self.size * (data.sampling.dataset_share if online else 1))
@@ -96,6 +97,7 @@ class TrainingStream:
         demonstrated = self._demonstrated_rows()
         stored = demonstrated if self.offline else 0
         if (online := self.online) is not None:
+            online.collector.guide = online.guide = self._guide(online)
             knows_how = learner.trained or learner.agent.base is not None
             online.advance(1 / (learner.settings.updates_per_step or 1), self._explore if knows_how else None)
             self.trainer.should_stop |= online.finished
@@ -160,8 +162,24 @@ class TrainingStream:
             return min(demonstrated, held)
         return int(self.rng.binomial(demonstrated, held / (held + self.offline.size)))
 
+    def _guide(self, online: OnlineData) -> Guide | None:
+        """That of the next update. The model counts the guided ones, so a resumed run goes on from there."""
+        learner = cast(Any, self.learner)
+        if self.offline is None or learner.agent.base is not None:
+            return None
+        updates = learner.metadata.pop("guided_updates", None) if learner.trained else 0
+        if updates is None or updates >= self.handover:
+            return None
+        guide = online.guide or clone(
+            learner.agent, learner.settings, self.offline.pool(SampleWindow.of(online.spec)), self.rng
+        )
+        guide.share, learner.metadata["guided_updates"] = (updates / self.handover) ** 2, updates + 1
+        return guide
+
     def _explore(self, observation: Arrays) -> np.ndarray:
-        return self.learner.explore(observation, beside(next(iter(observation.values())), self.noise.draw()))
+        noise = beside(next(iter(observation.values())), self.noise.draw())
+        actions, guide = self.learner.explore(observation, noise), self.online and self.online.guide
+        return guide.mixed_with(actions, observation) if guide else actions
 
 
 def _joined(parts: list[Batch], device: torch.device) -> Batch:

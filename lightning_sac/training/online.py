@@ -18,6 +18,7 @@ from lightning_sac.data.returns import RewardTracker
 from lightning_sac.data.settings import BufferSettings
 from lightning_sac.envs.batched.simulator import Simulator
 from lightning_sac.envs.collector import Collector, layout_of
+from lightning_sac.envs.guide import Guide
 from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act
 from lightning_sac.envs.vector import Environments
@@ -50,6 +51,7 @@ class OnlineData:
     collector: Collector
     interventions: Interventions
     failure: EnvironmentFailure | None
+    guide: Guide | None = None
     recency = 0.0
 
     def __init__(

@@ -1,6 +1,7 @@
 """Online data from actors that keep their own pace."""
 
 import math
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +50,9 @@ def check_arguments(data: Any) -> None:
         data.num_envs == 1 and not data.gym.asynchronous, "An actor steps one environment. Start more actors."
     )
     require(data.hparams["collector"] is None, "With realtime the actors collect, so leave out collector.")
+    plain = GymSettings(action_repeat=data.gym.action_repeat, masks=data.gym.masks)
     require(
-        data.eval_env is not None or data.gym == GymSettings(action_repeat=data.gym.action_repeat),
+        data.eval_env is not None or data.gym == plain,
         "An actor elsewhere makes its own environment. Give the gym settings to lightning-sac act --gym.",
     )
 
@@ -70,6 +72,10 @@ class RealtimeData(OnlineData):
         if earlier is None:
             state = options["saved"][0] if options["saved"] else {}
             self._saved = validated(dict[str, int], state.get("streams", {}), "streams")
+            self._run = (
+                validated(str, state.get("run", ""), "run") if "streams" in state else secrets.token_hex(8)
+            )
+        envs.begin_run(self._run, resumed=bool(earlier or options["saved"]))
         options["horizon"] = None
         super().start(envs, *arguments, **options)
         self.collector.begin(earlier.stored if earlier else self._saved, self._saved)
@@ -80,6 +86,8 @@ class RealtimeData(OnlineData):
         collector.resting = self.collected >= enough and collector.ring.size > 0
         self.collected += collector.poll(act)
         super()._collect(steps, act)
+        if act is None:  # The first update may take long, and the warm-up must not go on meanwhile.
+            collector.robots.end_warm_up()
         if not self.checkpoints:
             collector.robots.server.saved = collector.stored
 
@@ -95,7 +103,7 @@ class RealtimeData(OnlineData):
 
     def state(self, folder: str) -> dict[str, Any]:
         self._in_checkpoint = dict(self.collector.stored)
-        return super().state(folder) | {"streams": self._in_checkpoint}
+        return super().state(folder) | {"streams": self._in_checkpoint, "run": self._run}
 
     def prune(self) -> None:
         super().prune()

@@ -1,6 +1,7 @@
 """Environments for an actor's process. It imports no Lightning, so the actor's own imports show."""
 
 import os
+import socket
 import sys
 import time
 from pathlib import Path
@@ -65,6 +66,11 @@ def read_diary(path="diary"):
 def steps_in(path="diary"):
     """(process, episode, t) of each step that a robot has made."""
     return [(pid, int(words[1]), int(words[2])) for pid, _, *words in read_diary(path) if words[0] == "step"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def wait_for(condition, seconds=120):

@@ -138,7 +138,7 @@ def test_an_oversized_call_is_refused(server, monkeypatch):
         ("another sixteen chars", HELLO, "The token is wrong or missing"),
         (TOKEN, hello_and_layout(Wider)[0], "the action shape [1], and the actor arm has [2]"),
         (TOKEN, replace(HELLO, rate=10), "the rate 20"),
-        (TOKEN, replace(HELLO, protocol=2), "the same release"),
+        (TOKEN, replace(HELLO, protocol=1), "the same release"),
         (TOKEN, replace(HELLO, action_dtype="nonsense"), "nonsense"),
         (TOKEN, replace(HELLO, features=3), "That is no Hello"),
     ],

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from functools import partial
@@ -18,7 +17,7 @@ from lightning_sac.envs import SuccessReward
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import EnvironmentFailure
-from tests.realtime.robots import Robot, read_diary, steps_in, wait_for
+from tests.realtime.robots import Robot, free_port, read_diary, steps_in, wait_for
 from tests.toys import At, fit, last, logged, tiny
 
 FAST = {"rate": 100}
@@ -144,8 +143,7 @@ def test_the_actor_outlives_a_killed_learner_and_the_next_one_takes_it_over():
 
 def test_actors_elsewhere_feed_one_learner_and_one_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGHTNING_SAC_TOKEN", "a secret of the test's")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     common = ["act", "--learner", port, "--env=tests.realtime.robots:Robot", "--rate=50", "--patience=200"]
     actors = {name: command(*common, "--name", name, f"--gym={{kwargs: {{diary: {name}}}}}") for name in "ab"}
 
