@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from lightning_sac import UsageError
+from lightning_sac.cli.option_types import Parser
 from lightning_sac.data import formats
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.formats import ReadOptions
@@ -183,13 +184,30 @@ def test_a_column_that_may_be_the_next_state_has_to_be_named():
 @pytest.mark.parametrize(("name", "role"), [("action_gripper", "action"), ("state_speed", "keys")])
 def test_a_column_that_is_named_for_its_role_is_not_left_out(name, role):
     table = log(action_logp=-1.0, prev_action=0.5, **{name: 0.25})
-    with pytest.raises(UsageError, match=f"has {name} beside") as refusal:
+    with pytest.raises(UsageError, match=f"has {name}, which would be left out") as refusal:
         read(table)
     recording = read(table, **refusal.value.suggested)
     assert (recording.actions if role == "action" else recording.observations["observation"])[0].tolist() == [
         0,
         0.25,
     ]
+
+
+def test_a_reward_or_a_flag_under_another_name_is_not_left_out():
+    table = log(2, episode_done=np.tile(COUNT == 19, 2)).rename(columns={"reward": "Reward (EUR)"})
+    with pytest.raises(UsageError, match=r"--data.read.reward 'Reward \(EUR\)'"):
+        read(table)
+    with pytest.raises(UsageError, match=r"--data.read.terminated episode_done"):
+        read(table, reward="Reward (EUR)")
+    assert changes(read(table, reward="Reward (EUR)", terminated="episode_done")) == 2 * ([1] * 19 + [0])
+
+
+def test_the_options_of_a_table_on_the_command_line():
+    parser = Parser()
+    parser.add_argument("--read", type=ReadOptions)
+    flags = ["--read.keys", "joint_*", "--read.step", "[]", "--read.time_format", "%d/%m/%Y %H:%M"]
+    options = parser.instantiate(parser.parse_args(flags)).read
+    assert (options.keys, options.step, options.time_format) == (["joint_*"], [], "%d/%m/%Y %H:%M")
 
 
 @pytest.mark.parametrize("name", ["not_done", "masks"])

@@ -26,9 +26,15 @@ SHORT_TIME = "t|ts|stamp|elapsed|seconds|millis|date"
 CLOCKS = [f"({words}){UNIT}" for words in ("time ?stamp|date ?time", TIME, SHORT_TIME, ".+ time ?stamp")]
 NEXT, MAYBE_NEXT = r"\b(next|nxt|prime|tp 1|t plus 1)\b", r"\b(new|after|post|t 1)\b"
 NOW = r"\b(t|current|cur|old|before|pre)\b"
-ROLE_WORDS = {"keys": "obs|observations?|states?", "action": "act|actions?"}
+NAMED_FOR = {
+    "keys": "(obs|observations?|states?) .+|.+ (obs|observations?|states?)",
+    "action": "(act|actions?) .+|.+ actions?",
+    "reward": "rewards? .+|.+ rewards?",
+    "terminated": "(is|episode|ep) (terminated|terminal|done)|(terminated|terminal|done) flag",
+    "truncated": ".+ truncated|(truncated|timeout) flag",
+}
 NO_PART = r"\b(next|prev|previous|last|mask|log ?p|log ?probs?|probs?|dist|logits)\b"
-"""A column with one of these words is about an observation or an action, and no part of it."""
+"""A column with one of these words is about a role, and no part of it."""
 HINTS = {
     "action": r"(a|u|act|action|cmd|command|ctrl|control|torque|throttle)([\W_\d].*)?"
     r"|steer.*|.*[\W_](cmd|action)",
@@ -138,14 +144,17 @@ class Roles:
 
     def _require_all_parts(self, where: str, options: ReadOptions) -> None:
         """No default leaves out a column that is named for its role, such as action_gripper."""
-        for role, taken in (("keys", self.observations), ("action", self.action)):
-            named = _named([rf"({ROLE_WORDS[role]}) .+|.+ ({ROLE_WORDS[role]})"], self.unused)
+        parts = {"keys": self.observations, "action": self.action}
+        settled = {"reward": self.reward, "terminated": self.flags}
+        for role in (role for role in NAMED_FOR if not settled.get(role)):
+            named = _named([NAMED_FOR[role]], self.unused)
             named = [name for name in named if name in self.numeric and not re.search(NO_PART, _words(name))]
             if named and getattr(options, role) is None:
+                suggested = {role: parts[role] + named if role in parts else named[0]}
                 raise UnnamedColumns(
-                    f"{where} has {listing(named)} beside {listing(taken, 4)}. Say which to read with "
-                    f"{option(role)}. For all of them: {as_flags({role: taken + named})}",
-                    {role: taken + named},
+                    f"{where} has {listing(named)}, which would be left out. Say what to read with "
+                    f"{option(role)}, such as: {as_flags(suggested)}",
+                    suggested,
                 )
 
     def suggestion(self, options: ReadOptions) -> dict[str, Any]:
