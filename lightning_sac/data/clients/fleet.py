@@ -18,6 +18,7 @@ from lightning_sac.data.clients.joining import Outline, agree, join
 from lightning_sac.data.clients.splits import Client
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
+from lightning_sac.data.formats.ends import without_time_limit
 from lightning_sac.data.formats.locate import find, is_pattern, is_table
 from lightning_sac.data.formats.options import UnnamedColumns
 from lightning_sac.data.formats.parsing import listing
@@ -117,7 +118,7 @@ class Fleet:
             if on_disk
             else None
         )
-        return join(parts, outlines[next(iter(self.members))], metadata, origin, keep)
+        return without_time_limit(join(parts, outlines[next(iter(self.members))], metadata, origin, keep))
 
 
 def read(source: Any, options: ReadOptions | None = None, *, keep: bool = True) -> EpisodeTable:

@@ -169,6 +169,7 @@ def agree(
         action_parts=declared["action_parts"] or [],
         joined=first.metadata.joined,
         names=names,
+        mixed_flag=all(own.mixed_flag for own in described),
         left_out=merged("left_out"),
         clients=dict(zip(outlines, pairwise(edges), strict=True)),
     )

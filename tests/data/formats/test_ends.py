@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from lightning_sac.data import formats
+from lightning_sac.data.clients import fleet
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.errors import UsageError
 from tests.data.formats.builders import flags
@@ -96,3 +97,12 @@ def test_done_in_shuffled_rows_must_be_declared(tmp_path):
     with pytest.raises(UsageError, match=r"shuffled.*`done`"):
         formats.read(path)
     assert formats.read(path, ReadOptions(done="terminated")).terminated.tolist() == last[order].tolist()
+
+
+def test_a_time_limit_shows_across_the_files_of_a_fleet():
+    frames = [pd.DataFrame(columns | {"done": last}) for columns, last in map(log, (10, 4, 10, 10))]
+    table = fleet.read(frames)
+    assert (table.terminated.nonzero()[0].tolist(), table.truncated.nonzero()[0].tolist()) == (
+        [13],
+        [9, 23, 33],
+    )
