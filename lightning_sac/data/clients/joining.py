@@ -1,6 +1,5 @@
 """Checking that the data sets of a fleet fit together, and making one table of them."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -144,11 +143,11 @@ def agree(
 
     described = [own.metadata for own in outlines.values()]
     rates, tasks = {own.fps for own in described if own.fps}, {own.env_id for own in described} - {None}
-    if len(rates) > 1:
-        warnings.warn(
-            f"{name} has {listing(sorted(rates))} steps a second, so the clients' steps differ in length.",
-            stacklevel=2,
-        )
+    require(
+        not rates or max(rates) < 1.05 * min(rates),
+        f"{name} has {listing(sorted(rates))} steps a second, so one action would mean different things. "
+        "Train on each rate apart, or record at one rate.",
+    )
     edges = list(accumulate((own.rows for own in outlines.values()), initial=0))
 
     def merged(field: str) -> list[str]:

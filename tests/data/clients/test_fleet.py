@@ -133,6 +133,14 @@ def test_clients_that_disagree_are_both_named(tmp_path, changes, message):
         assert set_up(tmp_path / "fleet", read={"out_of_bounds": "keep"}).spec.bounds_from == "data"
 
 
+def test_clients_with_other_rates_are_refused(tmp_path):
+    for name, fps in (("a", 29.97), ("b", 30.0), ("c", 50.0)):
+        formats.write(replace(ALL, metadata=replace(ALL.metadata, fps=fps)), tmp_path / f"{name}.h5")
+    assert fleet.read(tmp_path / "[ab].h5").num_rows == 2 * ALL.num_rows
+    with pytest.raises(UsageError, match=r"29\.97, 30\.0, 50\.0 steps a second"):
+        fleet.read(tmp_path)
+
+
 def test_a_shared_warning_is_given_once_and_an_error_names_its_client():
     tables = {name: table(np.arange(20)).drop(columns="run").filter(regex="^(?!next)") for name in "abc"}
     tables = {name: own.assign(step=np.arange(20) + (np.arange(20) > 9)) for name, own in tables.items()}
