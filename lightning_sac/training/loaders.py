@@ -90,7 +90,7 @@ class TrainingStream:
 
     @property
     def relabels(self) -> bool:
-        return self.hindsight is not None and self.hindsight.active
+        return self.hindsight is not None
 
     def next_batch(self) -> Batch:
         parts, rewards, learner, steps, self._drawn = [], self.stored_rewards, self.learner, None, []
@@ -115,7 +115,7 @@ class TrainingStream:
             steps = online.scheduled * online.ranks.count
         if self._stored_pool is not None and stored:
             parts.append(self._draw(self._stored_pool, stored))
-        if self.hindsight is not None and self.hindsight.active and rewards is not None:
+        if self.hindsight is not None and rewards is not None:
             rewards = combine(rewards, self.hindsight.rewards)
         device = self.device
         batch = parts[0].to(device) if len(parts) == 1 else _joined(parts, device)
