@@ -13,7 +13,7 @@ from lightning_sac.errors import UsageError, require
 
 Arrays = dict[str, np.ndarray]
 
-LARGEST_READING = float(np.finfo(np.float32).max)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 FEW_VALUES = 256
 
 
@@ -53,7 +53,7 @@ def refuse_bad_readings(arrays: Arrays, features: Mapping[str, Feature]) -> None
 
 def out_of_range(array: np.ndarray, dtype: np.dtype) -> tuple[int, str] | None:
     """For floats `[N, ...]`: the first member with a value beyond `dtype` or float32, and that value."""
-    limit = LARGEST_READING if dtype.itemsize >= 4 else float(np.finfo(dtype).max)
+    limit = FLOAT32_MAX if dtype.itemsize >= 4 else float(np.finfo(dtype).max)
     # No value is larger than the vector's length, and for a few values Python finds that sooner.
     if array.size <= FEW_VALUES and math.hypot(*array.ravel().tolist()) <= limit:
         return None

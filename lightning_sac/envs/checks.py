@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from lightning_sac.core.observations import (
-    LARGEST_READING,
+    FLOAT32_MAX,  # noqa: F401
     Arrays,
     as_array,
     as_numbers,
@@ -24,7 +24,6 @@ from lightning_sac.envs.spaces import describe_space
 from lightning_sac.errors import EnvironmentFailure, UsageError
 
 FLOAT64, BOOL = np.dtype(np.float64), np.dtype(bool)
-FLOAT32_MAX = LARGEST_READING
 RESULTS = {
     "reset": ("observation", "info"),
     "step": ("observation", "reward", "terminated", "truncated", "info"),

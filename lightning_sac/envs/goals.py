@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv
 from numpy import ndarray
 
 from lightning_sac.core.observations import example_batch
@@ -27,11 +26,8 @@ def goal_task(envs: Environments | None, spec: DataSpec, settings: GoalSettings)
         return None
     has_goals = {short_key(key).partition(".")[0] for key in spec.observations} >= {*GOAL_KEYS}
     env = None if envs is None else envs.original
-    if has_goals and envs is not None and (env is None or isinstance(env.unwrapped, AsyncVectorEnv)):
-        refuse_relabelling(
-            "The environment's compute_reward is in another process. Beside an actor, give an eval_env that "
-            "has it. In place of a vector environment, give one and set num_envs."
-        )
+    if has_goals and envs is not None and env is None:
+        refuse_relabelling("The environment is in an actor's process. Give an eval_env with compute_reward.")
     if not has_goals or not attribute(env, "compute_reward") or not (spec.rewarded or spec.mode == "mixed"):
         require(
             settings == GoalSettings(),

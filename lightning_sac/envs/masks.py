@@ -6,7 +6,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv
 
 from lightning_sac.core.observations import with_mask
 from lightning_sac.core.spec import ACTION_MASK, short_key
@@ -26,7 +25,7 @@ class MaskInObservation(gym.Wrapper):
 
     def __init__(self, env: gym.Env[Any, Any], choices: int) -> None:
         super().__init__(env)
-        self._choices, self._method = choices, attribute(env, METHOD)
+        self._choices, self._in_info = choices, attribute(env, METHOD) is None
         space = with_mask(env.observation_space, gym.spaces.MultiBinary(choices))
         self.observation_space = gym.spaces.Dict(space)
 
@@ -36,13 +35,14 @@ class MaskInObservation(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = checked_result(self.env.step(action), "step")
-        if terminated or (truncated and self._method is None and ACTION_MASK not in info):
+        if terminated or (truncated and self._in_info and ACTION_MASK not in info):
             # No action follows, so an environment may have no mask to give.
             return with_mask(observation, np.ones(self._choices)), reward, terminated, truncated, info
         return self._observed(observation, info), reward, terminated, truncated, info
 
     def _observed(self, observation: Any, info: Mapping[str, Any]) -> dict[str, Any]:
-        observed = with_mask(observation, info.get(ACTION_MASK) if self._method is None else self._method())
+        given = info.get(ACTION_MASK) if self._in_info else attribute(self.env, METHOD)
+        observed = with_mask(observation, given() if callable(given) else given)
         mask = numbers(observed[ACTION_MASK], "the action mask")
         if mask.size != self._choices:
             raise BadValue(
@@ -72,21 +72,16 @@ def masked(env: Any, max_points: int) -> Any:
     if any(short_key(key).partition(".")[0] == ACTION_MASK for key in features):
         return env
     choices = int((1.0 * actions.high - actions.low + 1).ravel()[actions.discrete].sum())
-    has_method = callable(attribute(env, METHOD))
-    if isinstance(workers := env.unwrapped, AsyncVectorEnv):
-        has_method = any(workers.call("has_wrapper_attr", METHOD))
-    info = {} if has_method else checked_result(env.reset(), "reset")[1]
-    if has_method or ACTION_MASK in info:
+    _, info = checked_result(env.reset(), "reset")
+    if ACTION_MASK in info or attribute(env, METHOD) is not None:
         require(
             single,
             "A vector environment must have its action mask in the observation, as the key action_mask. Put "
             f"it there, or give one environment and set num_envs. {WITHOUT}",
         )
         return MaskInObservation(env, choices)
-    alike = [
-        key for key, (feature, _) in features.items() if feature.size == choices and feature.kind != "mask"
-    ]
-    alike = [name for name in (*alike, *info) if LIKE_A_MASK.search(str(name))]
+    fitting = [key for key, (own, _) in features.items() if own.size == choices and own.kind != "mask"]
+    alike = [name for name in (*fitting, *info) if LIKE_A_MASK.search(str(name))]
     require(
         not alike,
         f"The environment's {' and '.join(alike)} may be an action mask. If so, name it action_mask, with 1 "

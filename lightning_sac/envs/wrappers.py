@@ -95,21 +95,22 @@ def layers(env: Any) -> list[Any]:
 
 
 def attribute(env: Any, name: str) -> Any:
-    """That of the outermost layer that has it, or None."""
+    """That of the outermost layer that has it, or None. A method of a worker process is called there."""
+    if isinstance(inner := layers(env)[-1], AsyncVectorEnv) and inner.call("has_wrapper_attr", name)[0]:
+        return lambda *arguments: inner.call(name, *arguments)[0]
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
 
 
 def refuse_running_statistics(env: Any) -> None:
     """Those of a wrapper would be in no checkpoint or export, and would differ in each copy."""
-    names = [
+    kinds = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+    names = [kind for name, kind in kinds.items() if callable(attribute(env, name))]  # In worker processes.
+    names += [
         type(layer).__name__
         for layer in layers(env)
         if getattr(layer, "update_running_mean", True)
         and any(type(value).__name__.startswith("RunningMean") for value in vars(layer).values())
     ]
-    if isinstance(workers := env.unwrapped, AsyncVectorEnv):
-        kinds = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
-        names += [kind for name, kind in kinds.items() if any(workers.call("has_wrapper_attr", name))]
     require(
         not names,
         f"The running statistics of {' and '.join(names)} would be in no checkpoint or export, and would "

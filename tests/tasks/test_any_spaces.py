@@ -3,7 +3,6 @@
 import copy
 import tempfile
 from functools import partial
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -14,17 +13,30 @@ from gymnasium import spaces
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
+from torch.utils._pytree import tree_leaves
 
 from lightning_sac import Policy, ReplayDataModule
 from lightning_sac.core.actions import members
 from lightning_sac.core.observations import flatten
+from lightning_sac.export.graphs import _Positional
 from tests.toys import fit, tiny
 
 FLOATS = ["float32", "float64", "float16"]
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 SHAPES = array_shapes(min_dims=0, max_dims=3, max_side=3)
 AXES = array_shapes(min_dims=1, max_dims=2, max_side=3)
-ONNX_TYPES = {"float": "float32", "double": "float64"}
+PRECISIONS = ["32-true", "64-true"]
+CHOICES = {
+    "one": spaces.Discrete(3, start=-1),
+    "many": spaces.MultiDiscrete([[2], [3]], np.int16),
+    "flags": spaces.MultiBinary(2),
+}
+SENSORS = {
+    "cloud": spaces.Sequence(spaces.Box(-1, 1, (2,))),
+    "mode": spaces.Discrete(3, start=1),
+    "state": spaces.Box(-1, 1, (), float),
+}
+RARE_DTYPES = [spaces.Box(0, 1, (1, 2), dtype) for dtype in ("float16", "uint16", "bool")]
 LENGTH, MAX_POINTS = 4, 6
 
 
@@ -120,7 +132,7 @@ def shaped_like(action, arrays):
     return row[()] if np.isscalar(action) else row
 
 
-def trains_validates_and_exports(observations, actions, folder, num_envs=1, precision="32-true"):
+def trained(observations, actions, num_envs, precision):
     torch.manual_seed(0)
     played, model = [], tiny(actor={"output_init": 3.0}, backend="eager")
     data = ReplayDataModule(
@@ -134,30 +146,57 @@ def trains_validates_and_exports(observations, actions, folder, num_envs=1, prec
     assert run.callback_metrics["val/return"] == LENGTH
     stored = data.replay.recording().actions.reshape(len(played), -1).astype(float)
     np.testing.assert_allclose(np.sort(stored, 0), np.sort(played, 0), rtol=1e-3, atol=1e-6)
+    return model.to_policy()
 
-    policy = model.to_policy()
-    for name in ("policy", "policy.onnx", "policy.pt2"):
-        policy.export(folder / name)
-    loaded, session = Policy.load(folder / "policy"), onnxruntime.InferenceSession(folder / "policy.onnx")
-    program = torch.export.load(folder / "policy.pt2").module()
-    types = {put.name: put.type[len("tensor(") : -1] for put in session.get_inputs()}
+
+def assert_the_same_actions(policy, graphs, observations, actions, precision):
+    """`graphs` take the tensors that the docs name, and give one array or several."""
+    with tempfile.TemporaryDirectory() as folder:
+        policy.export(folder, overwrite=True)
+        loaded, features = Policy.load(folder), policy.spec.observations
+    dtypes = {"vector": f"float{precision[:2]}", "discrete": "int64", "mask": "bool", "points": "float32"}
     observations.seed(0)
     for observation in (sample(observations) for _ in range(4)):
-        expected, flat = policy(observation), flatten(observation, policy.spec.observations)
-        inputs = {key: flat[key][None].astype(ONNX_TYPES.get(own, own)) for key, own in types.items()}
-        outputs = program(*map(torch.from_numpy, inputs.values()))
-        graphs = session.run(None, inputs), outputs if isinstance(outputs, tuple) else [outputs]
-        for action in (expected, loaded(observation), *(shaped_like(expected, iter(own)) for own in graphs)):
+        expected, flat = policy(observation), flatten(observation, features)
+        inputs = [
+            torch.tensor(flat[k][None].astype(dtypes.get(f.kind, flat[k].dtype))) for k, f in features.items()
+        ]
+        exported = [shaped_like(expected, iter(tree_leaves(graph(*inputs)))) for graph in graphs]
+        for action in (expected, loaded(observation), *exported):
             assert actions.contains(action), action
-            assert values(action) == pytest.approx(values(expected), rel=2e-3, abs=2e-2)
+            assert values(action) == pytest.approx(values(expected), rel=2e-3, abs=2e-3)
         assert actions.contains(policy(observation, deterministic=False))
 
 
-@settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
-@given(
-    nested(OBSERVATIONS), nested(ACTIONS), st.sampled_from([1, 2]), st.sampled_from(["32-true", "64-true"])
-)
+def written_graphs(policy):
+    policy.export("policy.onnx", overwrite=True)
+    policy.export("policy.pt2", overwrite=True)
+    session = onnxruntime.InferenceSession("policy.onnx")
+
+    def onnx(*inputs):
+        return session.run(
+            None, {put.name: x.numpy() for put, x in zip(session.get_inputs(), inputs, strict=True)}
+        )
+
+    return onnx, torch.export.load("policy.pt2").module()
+
+
+def of_any_spaces(count):
+    drawn = given(nested(OBSERVATIONS), nested(ACTIONS), st.sampled_from([1, 2]), st.sampled_from(PRECISIONS))
+    return lambda test: settings(max_examples=count, phases=[Phase.explicit, Phase.generate])(drawn(test))
+
+
+@of_any_spaces(40)
 @example(spaces.Box(-1, 1, (2, 2)), spaces.Box(-1, 1, (3, 2)), 1, "32-true")
-def test_any_spaces_train_validate_and_export_to_the_same_actions(observations, actions, num_envs, precision):
-    with tempfile.TemporaryDirectory() as folder:
-        trains_validates_and_exports(observations, actions, Path(folder), num_envs, precision)
+@example(spaces.Box(0, 9, (), np.uint16), spaces.Box(24, 59, (), np.uint64), 2, "32-true")
+def test_any_spaces_train_validate_and_give_the_same_actions(observations, actions, num_envs, precision):
+    """Tracing takes seconds, so this calls the module that the graphs are traced from."""
+    policy = trained(observations, actions, num_envs, precision)
+    assert_the_same_actions(policy, [_Positional(policy._network)], observations, actions, precision)
+
+
+@of_any_spaces(1)
+@example(spaces.Dict(SENSORS), spaces.Tuple([spaces.Dict(CHOICES), *RARE_DTYPES]), 2, "64-true")
+def test_onnx_and_pt2_give_them_too(observations, actions, num_envs, precision):
+    policy = trained(observations, actions, num_envs, precision)
+    assert_the_same_actions(policy, written_graphs(policy), observations, actions, precision)
