@@ -61,8 +61,7 @@ def equal(
 ) -> None:
     """Steps a second of textbook SAC on one core, with the same settings in each library.
 
-    `auto` multiplies in bfloat16 where the CPU can, and the others in float32. A limit counts only the
-    update's matrix products, at the core's peak rate for large matrices.
+    A limit counts only the update's matrix products, at the core's peak rate for large matrices.
     """
     for size, turn in product(sizes, range(rounds)):
         labels = {"size": size, "device": device, "round": turn}
@@ -77,7 +76,7 @@ def equal_table(rows: Rows) -> str:
     sizes = {size: rates(group, "learner") for (size,), group in grouped(rows, "size").items()}
     names = list(rates(rows, "learner"))
     lines = [[name, *(cell(rate.get(name, np.nan)) for rate in sizes.values())] for name in names]
-    pairs = [*product(BACKENDS, PEERS), ("auto", "bfloat16 limit"), ("auto", "float32 limit")]
+    pairs = [*product(BACKENDS, PEERS), ("auto", "float32 limit")]
     for ours, other in [*pairs, ("cpu_kernels", "float32 limit")]:
         if ours in names and other in names:
             ratios = (rate.get(ours, np.nan) / rate.get(other, np.nan) for rate in sizes.values())

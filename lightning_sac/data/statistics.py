@@ -66,7 +66,12 @@ def _describe_state(key: str, shape: tuple[int, ...], values: np.ndarray) -> Fea
             "are left out of its statistics, and are clipped when it is normalised.",
             stacklevel=2,
         )
-    reach = np.maximum(LEAST_REACH * std, MARGIN * np.maximum(high - mean, mean - low))
+    # A sensor that ticked once has next to no deviation, so any move would be hundreds of them.
+    furthest = np.maximum(high - mean, mean - low)
+    for element in np.flatnonzero(furthest > LEAST_REACH * std):
+        if np.mean(values[:, element] == np.median(values[:, element])) > 1 / 2:
+            std[element] = furthest[element] / LEAST_REACH
+    reach = np.maximum(LEAST_REACH * std, MARGIN * furthest)
     return replace(Feature(shape, "vector", *moments.tolist()), reach=reach.tolist())
 
 

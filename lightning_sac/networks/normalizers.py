@@ -231,9 +231,9 @@ class ChoiceScaler(ActionScaler):
 class RewardScale(nn.Module):
     """What rewards are divided by, so that values fit between `-support` and `support`.
 
-    It is the larger of the deviation of the running discounted return, and its peak over `support`. A
-    policy may become better than any episode seen, offline above all. So while Q-values press against
-    an end of the support and the rewards allow more, the scale grows.
+    It is the larger of the deviation of the running discounted return, and its peak or the largest reward
+    over `support`. A policy may become better than any episode seen, offline above all. So while Q-values
+    press against an end of the support and the rewards allow more, the scale grows.
 
     Attributes:
         warned: Whether the user has been told of values that the critics cannot hold.
@@ -253,12 +253,14 @@ class RewardScale(nn.Module):
     def horizon(self) -> float:
         return 1 / max(1 - self.discount, 1e-4)
 
-    def update(self, seen: RewardSummary, q: Tensor, ranks: DistributedContext) -> None:
-        """`q` holds the values of a recent batch, in the units of the rewards."""
+    def update(self, seen: RewardSummary, rewards: Tensor, q: Tensor, ranks: DistributedContext) -> None:
+        """`rewards` and `q` are a batch's, in the rewards' units. A transform may take them beyond `seen`."""
         largest, edge = torch.finfo(self.value.dtype).max, 0.9 * self.support * self.value
-        high, low = (min(max(reward, 0) * self.horizon, largest) for reward in (seen.highest, -seen.lowest))
-        pressed = (q.max().clamp(max=high) > edge) | ((-q.min()).clamp(max=low) > edge)
-        floor = (1.01 * self.value).where(pressed, self.floor)
+        rewards = rewards.to(self.value.dtype).nan_to_num(0, 0, 0)  # The loss reports what is not finite.
+        high = rewards.max().clamp(min=min(max(seen.highest, 0), largest))
+        low = (-rewards.min()).clamp(min=min(max(-seen.lowest, 0), largest))
+        pressed = q.max().minimum(high * self.horizon).maximum((-q.min()).minimum(low * self.horizon)) > edge
+        floor = (1.01 * self.value).where(pressed, self.floor).maximum(high.maximum(low) / self.support)
         wanted = floor.clamp(min=min(max(seen.return_std, seen.return_peak / self.support), largest))
         wanted, floor = ranks.max_(torch.stack([wanted, floor]))
         self.value.copy_(wanted.where(wanted > 0, 1))

@@ -1,7 +1,7 @@
 """Wild values, unusual units, and values that the critics cannot hold."""
 
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -11,12 +11,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_sac import SAC, DataSpec, ReplayBuffer, ReplayDataModule
-from lightning_sac.algorithm.reward_estimate import estimate_rewards
-from lightning_sac.core.batch import Batch, RewardSummary
+from lightning_sac import SAC, DataSpec, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.data.replay.transforms import BatchTransform
-from lightning_sac.data.returns import RewardTracker, summarize_rewards
+from lightning_sac.data.returns import RewardSizes, RewardTracker, summarize_rewards
 from lightning_sac.data.statistics import describe_rows
 from lightning_sac.networks import CategoricalHead
 from lightning_sac.networks.normalizers import ObservationNormalizer, RunningNormalizer
@@ -37,78 +35,37 @@ def told(pattern):
     found += [str(warning.message) for warning in caught if pattern in str(warning.message)]
 
 
-def online(rewards, terminated):
-    tracker = RewardTracker([0.0])
+@pytest.mark.parametrize("seed", range(12))
+def test_every_reward_counts_in_the_summary_online_and_offline(seed):
+    rng = np.random.default_rng(seed)
+    rewards, terminated = rng.normal(rng.choice([-2, 0, 2]), 1, STEPS), rng.uniform(size=STEPS) < 0.05
+    rewards[rng.integers(STEPS, size=seed % 6)] = rng.choice([-1, 1], seed % 6) * 10 ** rng.uniform(2, 4)
+    tracker, returns = RewardTracker([0.0]), [0.0]
     for step, (reward, ended) in enumerate(zip(rewards.tolist(), terminated.tolist(), strict=True)):
+        returns.append(reward + DISCOUNT * returns[-1] * (not terminated[step - 1]))
         tracker.add(0, reward, ended, DISCOUNT)
         if step == STEPS // 2:
             tracker = RewardTracker.from_state(tracker.state())
-    return tracker.summary()
+    expected = np.std(returns[1:]), np.abs(returns).max(), rewards.min(), rewards.max()
+    assert tuple(tracker.summary()) == pytest.approx(expected)
+    assert tuple(summarize_rewards(rewards, terminated, DISCOUNT)) == pytest.approx(expected)
 
 
-def own_loader(rewards, terminated):
-    """Three passes, so that each row comes again."""
-    seen, rng = RewardSummary(), np.random.default_rng(0)
-    for rows in np.concatenate([rng.permutation(STEPS) for _ in range(3)]).reshape(-1, 64):
-        state, reward, ended = (
-            torch.tensor(column[rows]) for column in (np.arange(STEPS), rewards, terminated)
-        )
-        batch = Batch({"x": state}, torch.zeros(64, 1), reward, {"x": state}, ended, ended)
-        seen = estimate_rewards(batch, DISCOUNT, seen)
-    return seen
-
-
-SUMMARIES = {"online": online, "offline": partial(summarize_rewards, discount=DISCOUNT), "own": own_loader}
-
-
-@pytest.mark.parametrize("source", SUMMARIES)
-@pytest.mark.parametrize("seed", range(12))
-def test_a_few_wild_rewards_leave_the_summary_as_it_was_and_are_reported(source, seed):
-    rng = np.random.default_rng(seed)
-    unit, count = 10 ** rng.uniform(-6, 6), rng.integers(1, 6)
-    rewards, terminated = unit * rng.normal(rng.choice([-2, 0, 2]), 1, STEPS), np.full(STEPS, seed % 3 == 0)
-    clean = SUMMARIES[source](rewards, terminated)
-    rows = [[0, STEPS - 1][seed % 2], *rng.integers(STEPS, size=count - 1)]
-    rewards[rows] = unit * rng.choice([-1, 1], count) * 10 ** rng.uniform(3, 12, count)
-    with told("is an outlier") as said:
-        assert tuple(SUMMARIES[source](rewards, terminated)) == pytest.approx(tuple(clean), rel=0.15)
-    assert len(said) == 1
-
-
-@pytest.mark.parametrize("source", SUMMARIES)
 @pytest.mark.parametrize(
-    ("shaping", "reward", "times", "terminal"),
+    ("rewards", "is_held"),
     [
-        (0, 1, 1, False),
-        (0, -1e6, 1, False),
-        (0.01, 100, 1, True),
-        (0.01, -100, 2, True),
-        (0.01, 100, 6, False),
-        (1, -1e4, 8, False),
+        ([0.0] * 99 + [1e9], True),
+        ([1e-20] * 99 + [1.0], True),
+        ([1e-3] * 99 + [-9999.0], True),
+        ([0.5] + [3e7] * 99, True),
+        (list(np.geomspace(1, 1e9, 100)), True),
+        ([0.5] * 99 + [-1e5], False),
+        ([3e38] + [40.0] * 97 + [3e38] * 2, False),
     ],
 )
-@pytest.mark.parametrize("glitch", [False, True])
-def test_sparse_and_recurring_rewards_count_in_full(source, shaping, reward, times, terminal, glitch):
-    rewards, terminated = -shaping * np.random.default_rng(0).uniform(size=STEPS), np.zeros(STEPS, bool)
-    rows = 100 * np.arange(1, times + 1)
-    rewards[rows], terminated[rows] = reward, terminal
-    if glitch and shaping:
-        rewards[-5] = 1e12
-    with told("is an outlier") as said:
-        seen = SUMMARIES[source](rewards, terminated)
-    assert seen.return_peak == pytest.approx(abs(reward), rel=0.01)
-    assert source == "own" or len(said) == (glitch and shaping > 0)
-
-
-def test_a_reward_that_turns_out_to_recur_counts_from_its_first_time():
-    tracker, returns = RewardTracker([0.0]), [0.0]
-    with told("outlier") as said:
-        for reward in ([1.0] * 19 + [1000.0]) * 6:
-            tracker.add(0, reward, False, 0.5)
-            returns.append(returns[-1] / 2 + reward)
-            seen = tracker.summary()
-    assert tuple(seen) == pytest.approx((np.std(returns[1:]), max(returns), 1, 1000))
-    assert ["recur" in message for message in said] == [False, True]
+def test_only_rewards_that_would_hide_all_others_are_refused(rewards, is_held):
+    with nullcontext() if is_held else pytest.raises(UsageError, match=f"row {np.abs(rewards).argmax()} is"):
+        RewardSizes().add_all(np.array(rewards), "row {}".format).refuse_gap()
 
 
 def buffer_of(states, rewards=0.0, terminated=False):
@@ -130,44 +87,58 @@ class Rewards(SAC):
         super().update_networks(batch, update)
 
 
-class Glitch(gym.Wrapper):
-    """Rewards are 1, and the third is a billion."""
+class Jackpot(gym.Wrapper):
+    """Rewards are 1, but for the third."""
 
-    def __init__(self):
+    def __init__(self, size):
         super().__init__(Sampled(unit_box(3)))
-        self.steps = 0
+        self.steps, self.size = 0, size
 
     def step(self, action):
         self.steps += 1
         observation, _, *rest = super().step(action)
-        return observation, 1e9 if self.steps == 3 else 1.0, *rest
+        return observation, self.size if self.steps == 3 else 1.0, *rest
 
 
-@pytest.mark.parametrize("source", SUMMARIES)
-@pytest.mark.parametrize(("scaled", "expected"), [(True, 10), (False, 1e9)])
-def test_the_learner_gets_a_wild_reward_clipped_unless_rewards_are_unscaled(source, scaled, expected):
-    logs = buffer_of(uniform(), np.where(np.arange(100) == 50, 1e9, 1))
+def with_jackpot(source, size):
+    logs = buffer_of(uniform(), np.where(np.arange(100) == 50, size, 1))
     loaders = {
-        "online": {"datamodule": ReplayDataModule(env=Glitch, random_steps=30, batch_size=32)},
+        "online": {
+            "datamodule": ReplayDataModule(env=partial(Jackpot, size), random_steps=30, batch_size=32)
+        },
         "offline": {"datamodule": ReplayDataModule(logs, batch_size=64)},
         "own": {"train_dataloaders": DataLoader(logs, batch_size=20)},
     }
-    settings = tiny_settings(critic={"bins": None, "scale_rewards": scaled}, discount=0.5)
-    model = Rewards(spec=DataSpec.from_spaces(unit_box(3), unit_box(2)), **settings)
+    model = Rewards(spec=DataSpec.from_spaces(unit_box(3), unit_box(2)), **tiny_settings(n_step=1))
     torch.manual_seed(0)
-    with told("is an outlier") as said:
-        trainer(steps=8, limit_val_batches=0).fit(model, **loaders[source])
-    assert model.largest == expected
-    assert model.agent.reward_scale.value < 2
-    assert said or not scaled
+    trainer(steps=17, limit_val_batches=0).fit(model, **loaders[source])
+    return model
 
 
-def test_a_resumed_run_goes_on_leaving_a_wild_reward_out(tmp_path):
-    with told("is an outlier"):
-        run = fit(tiny(), ReplayDataModule(env=Glitch, random_steps=30), tmp_path, 2, limit_val_batches=0)
-        data = ReplayDataModule(env=partial(Sampled, unit_box(3)), random_steps=30)
-        fit(model := tiny(), data, steps=17, ckpt_path=last(run), limit_val_batches=0)
-    assert model.agent.reward_scale.value < 20
+@pytest.mark.parametrize("source", ["online", "offline", "own"])
+def test_a_rare_large_reward_reaches_the_critics_whole_and_fits_their_support(source):
+    model = with_jackpot(source, 5000.0)
+    assert model.largest == 5000 <= 5 * model.agent.reward_scale.value
+
+
+@pytest.mark.parametrize(
+    ("source", "place"), [("online", "step 3 "), ("offline", "row 50"), ("own", "row 10 of batch 2")]
+)
+def test_a_reward_that_the_critics_cannot_hold_is_named(source, place):
+    with pytest.raises(UsageError, match=rf"{place}.*1e\+09"):
+        with_jackpot(source, 1e9)
+
+
+def test_a_choice_with_rare_accidents_is_valued_at_its_mean():
+    buffer, state = ReplayBuffer(200), np.zeros(1, np.float32)
+    for row in range(200):
+        buffer.add(state, [row % 2], -1000.0 if row in (1, 3) else row % 2, state, True, False)
+    torch.manual_seed(0)
+    model = tiny(critic={"lr": 0.02}, offline={"cloning": 0})
+    fit(model, ReplayDataModule(buffer, discrete_actions=[0]), steps=300)
+    safe, risky = model.q_values(np.zeros((2, 1)), [0, 1]).mean(0).tolist()
+    assert (safe, risky) == pytest.approx((0, -19), abs=8)
+    assert model.to_policy()(state) == 0
 
 
 class Hundredfold(BatchTransform):
@@ -175,28 +146,31 @@ class Hundredfold(BatchTransform):
         return batch._replace(reward=100 * batch.reward)
 
 
+def test_the_scale_covers_the_rewards_of_a_transform():
+    data = ReplayDataModule(buffer_of(uniform(), 1.0, terminated=True), transforms=[Hundredfold])
+    fit(model := tiny(), data, steps=1)
+    assert model.agent.reward_scale.value == 100 / 5
+
+
 @pytest.mark.parametrize(
-    ("settings", "reward", "transforms", "cause"),
-    [
-        ({"critic": {"scale_rewards": False}}, -1.0, [], "returns reach 63.4"),
-        ({"critic": {"scale_rewards": False, "support": 100}}, -1.0, [], None),
-        ({"critic": {"scale_rewards": False, "bins": None}}, 1e3, [], None),
-        ({}, 1e6, [], None),
-        ({"discount": 0.5}, 1.0, [Hundredfold], "a reward of size 100"),
-        (
-            {"temperature": {"initial": 100}, "critic": {"lr": 0.1, "norm": "none"}, "actor": {"std": 0.8}},
-            0.0,
-            [],
-            "mean value has reached",
-        ),
-    ],
+    ("critic", "reward", "fits"),
+    [({}, -1.0, False), ({"support": 100}, -1.0, True), ({"bins": None}, 1e3, True)],
 )
-def test_values_beyond_the_support_are_reported_once(settings, reward, transforms, cause):
+def test_unscaled_returns_beyond_the_support_are_refused(critic, reward, fits):
+    with nullcontext() if fits else pytest.raises(UsageError, match=r"returns reach 63\.4"):
+        fit(
+            tiny(critic=critic | {"scale_rewards": False}),
+            ReplayDataModule(buffer_of(uniform(), reward)),
+            steps=1,
+        )
+
+
+def test_an_entropy_bonus_beyond_the_support_is_reported_once():
     torch.manual_seed(0)
-    with told("support") as said:
-        data = ReplayDataModule(buffer_of(uniform(), reward), batch_size=16, transforms=transforms)
-        fit(tiny(**settings), data, steps=33)
-    assert [cause in message for message in said] == ([True] if cause else [])
+    model = tiny(temperature={"initial": 100}, critic={"lr": 0.1, "norm": "none"}, actor={"std": 0.8})
+    with told("mean value has reached") as said:
+        fit(model, ReplayDataModule(buffer_of(uniform()), batch_size=16), steps=33)
+    assert len(said) == 1
 
 
 def test_rewards_are_scaled_to_the_support_of_a_given_head():
@@ -248,9 +222,20 @@ def test_flags_contacts_and_heavy_tails_are_no_outliers():
     rng = np.random.default_rng(0)
     rare = rng.uniform(size=(2, 2000)) < [[0.001], [0.02]]
     states = np.float32([rare[0], rare[1] * rng.lognormal(3, 1, 2000), rng.standard_t(4, 2000)]).T
-    assert stored_normalizer(states).spread.tolist() == pytest.approx(states.std(0), rel=1e-4)
+    expected = [*(states.max(0) - states.mean(0))[:2] / 5, states[:, 2].std()]
+    assert stored_normalizer(states).spread.tolist() == pytest.approx(expected, rel=1e-4)
     rows = np.random.default_rng(0).integers(2000, size=20 * 128)
     assert running_normalizer(states).spread.tolist() == pytest.approx(states[rows].std(0), rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["mean_std", "min_max"])
+@pytest.mark.parametrize("flickers", [0, 0.02])
+def test_a_sensor_that_ticked_once_cannot_swamp_the_others(method, flickers):
+    states = np.float32(20 + 0.01 * (np.random.default_rng(0).uniform(size=(5000, 1)) < flickers))
+    states[77] = 20.1
+    normalizer = stored_normalizer(states, method)
+    normalizer.update(torch.tensor(states), ALONE)
+    assert normalizer(torch.tensor([[20.1], [25], [0]])).abs().max() < 7.6
 
 
 def test_a_constant_is_only_shifted_and_an_overflow_is_reported():
@@ -286,7 +271,7 @@ def test_a_run_with_outliers_resumes_exactly(tmp_path):
         torch.manual_seed(0)
         states = uniform()
         states[7] = 1e8
-        data = ReplayDataModule(buffer_of(states, np.where(np.arange(100) == 50, 1e9, 1)), batch_size=32)
+        data = ReplayDataModule(buffer_of(states, np.where(np.arange(100) == 50, 1e3, 1)), batch_size=32)
         with told("outlier"):
             return fit(tiny(), data, root, steps, ckpt_path)
 
@@ -297,10 +282,9 @@ def test_a_run_with_outliers_resumes_exactly(tmp_path):
 def test_a_run_on_an_own_loader_with_outliers_resumes_exactly(tmp_path):
     def run(steps, root=None, ckpt_path=None):
         torch.manual_seed(0)
-        loader = DataLoader(buffer_of(uniform(), np.where(np.arange(100) == 10, 1e9, 1)), batch_size=20)
+        loader = DataLoader(buffer_of(uniform(), np.where(np.arange(100) == 10, 1e3, 1)), batch_size=20)
         model = tiny(spec=DataSpec.from_spaces(unit_box(3), unit_box(2)))
-        with told("outlier"):
-            trainer(root, steps, limit_val_batches=0).fit(model, loader, ckpt_path=ckpt_path)
+        trainer(root, steps, limit_val_batches=0).fit(model, loader, ckpt_path=ckpt_path)
         return model
 
     resumed = run(20, ckpt_path=last(run(5, tmp_path).trainer))

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_sac.algorithm.support import clip_wild_rewards
 from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.devices import can_capture
@@ -43,7 +42,7 @@ class Backends:
         elif self.current.name in BYPASSING and self._fingerprint(batch) != self._seen:
             name = self.current.name
             self._use(name, coverage.reason_to_decline(name, self.step, batch), batch)
-        return self.current.update(clip_wild_rewards(self.model.agent, self.model.settings, batch), draws)
+        return self.current.update(batch, draws)
 
     def explore(self, observation: Arrays, noise: Any) -> Any:
         if not isinstance(noise, torch.Tensor) or isinstance(self.current, CudaGraph):
@@ -70,7 +69,7 @@ class Backends:
         if reason is None and name == "cpu_kernels":
             from lightning_sac.training.backends.cpu_kernels.update import CpuKernels
 
-            self.current = CpuKernels(self.step, bfloat16=self.model.settings.backend == "auto")
+            self.current = CpuKernels(self.step, bfloat16=torch.get_float32_matmul_precision() == "medium")
         elif reason is None and name == "cuda_graph":
             self.current = CudaGraph(self.step)
         elif reason is None and name == "compiled":

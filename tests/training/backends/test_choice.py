@@ -188,7 +188,7 @@ def test_the_kernels_pass_their_check_at_the_presets_sizes_and_the_run_says_so_o
     with caplog.at_level("INFO", "lightning_sac.fast"):
         fit(model, offline(), steps=2)
     (message,) = (record.message for record in caplog.records if record.name == "lightning_sac.fast")
-    assert message in ("Backend: cpu_kernels.", "Backend: cpu_kernels, with bfloat16 products.")
+    assert message == "Backend: cpu_kernels."
 
 
 MEDDLING = {

@@ -116,10 +116,15 @@ def moved(**options):
 
 
 @needs_bfloat16
-def test_auto_takes_bfloat16_and_says_so_while_cpu_kernels_by_name_keeps_float32(caplog):
+def test_bfloat16_is_taken_only_where_torch_is_told_to_allow_it(caplog):
     eager, _ = moved(backend="eager")
     with caplog.at_level("INFO", "lightning_sac.fast"):
-        (exact, _), (rounded, first), (_, again) = moved(backend="cpu_kernels"), moved(), moved()
+        exact, _ = moved()
+        torch.set_float32_matmul_precision("medium")
+        try:
+            (rounded, first), (_, again) = moved(), moved()
+        finally:
+            torch.set_float32_matmul_precision("highest")
     assert caplog.messages.count("Backend: cpu_kernels.") == 1
     assert caplog.messages.count("Backend: cpu_kernels, with bfloat16 products.") == 2
     assert (exact - eager).norm() < 1e-4 * eager.norm() < (rounded - eager).norm() < 0.02 * eager.norm()
