@@ -74,7 +74,7 @@ class ManiSkill(NextStep):
 
     def step(self, actions):
         done = self.advance(actions)
-        info = {"success": self.terminated.clone(), "cost": self.state[:, 2].clone()}
+        info = {"success": self.truncated.clone(), "cost": self.state[:, 2].clone()}
         if done.any():
             info = {"final_observation": self.state.clone(), "final_info": info}
             self.restart(done)

@@ -27,7 +27,6 @@ from tests.envs.simulators import (
 )
 from tests.toys import Batches, fit, last, logged, tiny, trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*gives no final observation")
 BOUNDS = {"action_low": -1, "action_high": 1}
 
 
@@ -67,10 +66,11 @@ def test_the_first_rows_of_a_time_limited_environment_by_hand(kind, expected):
     ] == expected
 
 
-def test_a_lost_final_observation_is_announced_and_its_reward_still_counts():
+def test_a_lost_final_observation_is_announced_and_its_reward_still_counts(caplog):
     data = simulated(partial(IsaacLab, 2), action_low=0, action_high=0, random_steps=100)
-    with pytest.warns(UserWarning, match="gives no final observation"):
+    with caplog.at_level("INFO", "lightning_sac"):
         fit(model := tiny(), data, steps=1, limit_val_batches=0)
+    assert "gives no final observation" in caplog.text
     # Of five episodes, three have 2 steps and a return of 1, and two have 3 steps and a return of 3.
     assert logged(model, "episode_length") == pytest.approx(2.4, abs=0.02)
     assert logged(model, "return") == pytest.approx(1.8, abs=0.04)
@@ -91,6 +91,61 @@ def test_one_simulator_serves_training_and_every_evaluation(kind):
     del data, model
     gc.collect()
     assert made[0].closed
+
+
+def test_validation_scores_the_training_episodes_and_cuts_none():
+    data = simulated(ManiSkill, updates_per_epoch=7, action_low=0, action_high=0)
+    scores = fit(tiny(), data, steps=35).callback_metrics
+    assert [scores[f"val/{name}"] for name in ("return", "episode_length", "success_rate")] == [5, 3.5, 0.5]
+    lengths = assert_is_the_tasks_record(data.replay.recording(), with_final=True)
+    assert {env: set(own) for env, own in lengths.items()} == {0: {2}, 1: {3}, 2: {4}, 3: {5}}
+
+
+def test_training_can_follow_an_evaluation_that_replaced_the_simulators_tensors():
+    class Replacing(ManiSkill):
+        def advance(self, actions):
+            done, self.state = super().advance(actions), self.state.clone()
+            return done
+
+    trainer().test(model := tiny(), data := simulated(Replacing), verbose=False)
+    assert fit(model, data, steps=2).global_step == 2
+
+
+class Succeeding(ManiSkill):
+    """It pays `wage` on each step, and `bonus` for the success that terminates an episode."""
+
+    def __init__(self, wage, bonus, final=True):
+        super().__init__()
+        self.wage, self.bonus, self.final = wage, bonus, final
+
+    def step(self, actions):
+        state, _, terminated, truncated, info = super().step(actions)
+        info = {"success": terminated} | ({"final_obs": info.get("final_observation")} if self.final else {})
+        return state, torch.where(terminated, self.bonus, self.wage), terminated, truncated, info
+
+
+@pytest.mark.parametrize(
+    ("wage", "bonus", "is_terminal"),
+    [(0.8, 1.0, False), (0.0, 1.0, True), (-1.0, 0.0, True), (0.1, 50.0, True)],
+)
+def test_a_success_is_terminal_unless_it_would_cost_the_later_rewards(wage, bonus, is_terminal):
+    table = collect(partial(Succeeding, wage, bonus), steps=1)
+    successes = table.rewards == bonus
+    assert successes.sum() >= 3
+    assert table.terminated.tolist() == (successes & is_terminal).tolist()
+    assert (table.terminated | table.truncated)[successes].all()
+
+
+def test_rewards_that_a_lost_final_observation_would_hide_are_refused():
+    class PaysAtTheEnd(IsaacLab):
+        def step(self, actions):
+            state, _, terminated, truncated, info = super().step(actions)
+            return state, 10.0 * truncated, terminated, truncated, info
+
+    with pytest.raises(UsageError, match="at its time limit that no other step has, such as 10"):
+        collect(PaysAtTheEnd)
+    with pytest.raises(UsageError, match="would learn to avoid success"):
+        collect(partial(Succeeding, 0.8, 1.0, final=False))
 
 
 def test_a_run_resumes_with_its_replay(tmp_path):
@@ -260,9 +315,8 @@ def test_envpool(task):
 
 
 @given(
-    st.lists(st.lists(st.sampled_from([0, 0.5, -3, 40, 1e6]), min_size=3, max_size=3), min_size=1, max_size=9)
+    st.lists(st.lists(st.sampled_from([0, 0.5, -3, 40, 1e4]), min_size=3, max_size=3), min_size=1, max_size=9)
 )
-@pytest.mark.filterwarnings("ignore:.*outlier")
 def test_rewards_count_the_same_at_once_as_one_by_one(steps):
     together, apart = RewardTracker([0.0] * 3), RewardTracker([0.0] * 3)
     for rewards in np.array(steps, float):

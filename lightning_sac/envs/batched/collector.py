@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
+import torch
 
-from lightning_sac.core.chunks import ChunkPlayer
-from lightning_sac.core.stacks import ObservationStack
+from lightning_sac.core.batch import Episodes
 from lightning_sac.envs.batched.simulator import Simulator
 from lightning_sac.envs.collector import Collector, rows_of
-from lightning_sac.envs.rollout import Act
 from lightning_sac.envs.vector import EnvStep
 from lightning_sac.errors import require
 
@@ -16,10 +15,7 @@ NO_ROW = -1
 
 
 class BatchedCollector(Collector):
-    """The `Collector` of a batched simulator, whose observations and actions may be tensors on its device.
-
-    If an evaluation has used the simulator, the unfinished episodes end as truncated and new ones begin.
-    """
+    """The `Collector` of a batched simulator, whose observations and actions may be tensors on its device."""
 
     envs: Simulator
 
@@ -30,17 +26,17 @@ class BatchedCollector(Collector):
             self.ring.capacity >= 2 * count,
             f"The buffer's capacity must be at least twice the simulator's {count} environments.",
         )
-        self._resets, self._last_rows = self.envs.resets, np.full(count, NO_ROW)
+        self._last_rows, self._succeeded = np.full(count, NO_ROW), np.full(count, np.nan)
+        self._latest = np.zeros((len(Episodes._fields), count), np.float32)
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
 
     @property
     def longest_open(self) -> int:
         return int(self._lengths.max())
 
-    def step(self, act: Act | None) -> int:
-        if self.envs.resets != self._resets:
-            self._start_over()
-        return super().step(act)
+    def latest_episodes(self) -> Episodes:
+        """The one that each environment has finished last, if any."""
+        return Episodes(*torch.from_numpy(self._latest[:, self._latest[1] > 0]))
 
     def _store_step(self, step: EnvStep, actions: Any, outcome: Any) -> int:
         ends = step.terminated, step.truncated
@@ -60,7 +56,10 @@ class BatchedCollector(Collector):
         self.rewards.add_all(stepped, step.reward, step.terminated, self.discount)
         self._returns += step.reward * stepped
         self._lengths += stepped
+        np.fmax(self._succeeded, step.success, out=self._succeeded, where=stepped)
         if (ended := done & stepped).any():
+            results = self._returns, self._lengths, step.success, self._succeeded
+            self._latest[:, ended], self._succeeded[ended] = [result[ended] for result in results], np.nan
             self.finished.extend(
                 zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True)
             )
@@ -75,14 +74,3 @@ class BatchedCollector(Collector):
         first, self.next_episode = self.next_episode, self.next_episode + int(envs.sum())
         self._episode[envs] = np.arange(first, self.next_episode)
         self._last_rows[envs], self._returns[envs], self._lengths[envs] = NO_ROW, 0, 0
-
-    def _start_over(self) -> None:
-        everyone = np.ones(self.envs.count, bool)
-        self._truncate(everyone)
-        self._begin_episodes(everyone)
-        self.rewards.restart(self.envs.count)
-        if self.interventions is not None:
-            self.interventions.end_runs([])
-        self.view.stack, self._player = ObservationStack(self.spec), ChunkPlayer(self.spec.action_shape)
-        self._observation = self.view.renamed(self.envs.reset(int(self.rng.integers(2**31))))
-        self._stacked, self._resets = self.view.stack.push(self._observation), self.envs.resets

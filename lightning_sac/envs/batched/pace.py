@@ -24,5 +24,5 @@ class Pace(NamedTuple):
 
 
 def epoch_length(time_limit: int | None, updates_per_step: float) -> int:
-    """Validation cuts the training episodes short, so an epoch is a little longer than a whole one."""
+    """Validation scores the training episodes, so an epoch is a little longer than a whole one."""
     return max(SHORTEST_EPOCH, round(((time_limit or 1000) + 2) * updates_per_step))

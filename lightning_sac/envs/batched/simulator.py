@@ -1,6 +1,6 @@
 """Stepping a batched simulator. Nothing here loops over its environments."""
 
-import warnings
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,21 +20,27 @@ from lightning_sac.envs.interventions import FLAG
 from lightning_sac.envs.make import EnvSource
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments, EnvStep
+from lightning_sac.errors import require
+
+log = logging.getLogger(__name__)
 
 FINAL_KEYS = ("final_obs", "final_observation")
 """Gymnasium's name, and ManiSkill's."""
+HORIZON = 100
+"""The steps for which a policy could go on earning the reward that it had before its success."""
+MOST_LOST_BONUSES = 2
 
 
 class Simulator(Environments):
     """Observations and actions are tensors on its device if it works with tensors, and else arrays.
 
     Rewards and flags always come to the host, which keeps the episodes apart. Where a time limit's last
-    observation is lost, that step is not `valid`.
+    observation is lost, that step is not `valid`. Where a success is flagged `terminated` in a task that pays
+    more for going on, the step is truncated instead, or the policy would learn to wait beside the goal.
 
     Attributes:
         device: That of its tensors, or None.
         keeps_tensors: Whether they are passed on as tensors. If not, they are converted both ways.
-        resets: How often all of its environments have been reset.
     """
 
     def __init__(
@@ -43,16 +49,34 @@ class Simulator(Environments):
         super().__init__(source, env.num_envs, settings, True, extras, made=(env, env))
         self.time_limit = known_time_limit(env) or self.time_limit
         self._read_info = BatchedInfo(self.count, self.spaces.actions, extras, sealed=False, training=True)
-        self.resets, self._warned, self._final_is_lost = 0, False, False
+        self._warned, self._final_is_lost, self._lost_bonuses = False, False, 0
+        self._earlier_reward, self._kept_rewards = np.zeros(self.count), (np.inf, -np.inf)
         try:
             self.device = device_of(checked_result(env.reset(), "reset")[0])
         except Exception as error:
             self._fail(error)
         self.keeps_tensors = self.device is not None and not (arrays or self._parts)
 
+    # Simulators change their tensors in place. Those made in inference mode would not allow that later.
+    @torch.inference_mode(False)
     def reset(self, seed: int | None) -> Arrays:
-        self.resets += 1
+        self._earlier_reward = np.zeros(self.count)
         return super().reset(seed)
+
+    @torch.inference_mode(False)
+    def step(self, actions: Any) -> EnvStep:
+        step = super().step(actions)
+        if (succeeded := step.terminated & (step.success > 0)).any():
+            costly = succeeded & (HORIZON * self._earlier_reward > step.reward.clip(min=0))
+            require(
+                not (self._final_is_lost and costly.any()),
+                f"The environment {self.name} terminates at a success, which ends its positive rewards, and "
+                "gives no final observation to go on from. The policy would learn to avoid success. Let its "
+                "episodes go on after a success, or add a bonus that outweighs the later rewards.",
+            )
+            step = step._replace(terminated=step.terminated & ~costly, truncated=step.truncated | costly)
+        self._earlier_reward = step.reward * ~(step.terminated | step.truncated)
+        return step
 
     def watch_resolution(self, keys: Sequence[str], precision: np.dtype) -> None:
         if not self.keeps_tensors:
@@ -91,16 +115,31 @@ class Simulator(Environments):
     ) -> EnvStep:
         self._final_is_lost = False
         step = super()._read_step(wide, reward, terminated, truncated, info)
-        if not self._final_is_lost:
-            return step
-        if (cut := truncated & ~terminated).any() and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"The environment {self.name} gives no final observation, so the last step before a time "
-                "limit is not stored. That matters only if a reward comes on just that step.",
-                stacklevel=2,
+        cut = truncated & ~terminated & self._final_is_lost
+        if len(kept := reward[~cut]):
+            self._kept_rewards = (
+                min(self._kept_rewards[0], kept.min()),
+                max(self._kept_rewards[1], kept.max()),
             )
+        if not cut.any():
+            return step
+        self._refuse_lost_bonus(reward[cut])
         return step._replace(valid=step.valid & ~cut)
+
+    def _refuse_lost_bonus(self, lost: np.ndarray) -> None:
+        """Leaving out a step changes no value, unless the task pays for reaching its time limit."""
+        low, high = self._kept_rewards
+        bonuses = lost[(lost > 2 * high - low) | (lost < 2 * low - high)]
+        self._lost_bonuses += len(bonuses)
+        require(
+            self._lost_bonuses <= MOST_LOST_BONUSES,
+            f"The environment {self.name} pays rewards at its time limit that no other step has, such as "
+            f"{bonuses[:1].sum():g}, but gives no final observation, so those steps cannot be stored. Give "
+            "it as info['final_obs'], or flag the end as terminated.",
+        )
+        if not self._warned:
+            self._warned = True
+            log.info(f"{self.name} gives no final observation, so the step at a time limit is not stored.")
 
     def _with_final(self, observation: Any, info: Mapping[str, Any], done: np.ndarray) -> Any:
         final = next((info[key] for key in FINAL_KEYS if info.get(key) is not None), None)
