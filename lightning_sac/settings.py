@@ -17,6 +17,8 @@ BackendName = Literal["auto", "eager", "compiled", "cpu_kernels", "cuda_graph"]
 PART_SETTINGS = ("head", "optimizer")
 ADAPTIVE_CLONING, BASE_CLONING = 0.07, 0.5
 FADE_STEPS, UPDATES_PER_CHUNK = 10_000, 1.6
+SHORT_EPISODE = 100
+"""Single steps carry a reward through so many soon enough, without the bias of an older policy's actions."""
 BASE_SIZES = {"gaussian": (128, 1), "flow": (192, 3)}
 """The width and the blocks of a fitted base."""
 
@@ -288,18 +290,18 @@ class BaseSettings:
         policy: Your own: a callable from an observation to an action, "module:function", a class, a
             `Policy`, or the path of a saved model.
         kind: The model to fit, if there is no `policy`. With a data set alone, `auto` is `flow` for logs that
-            are smooth or have no rewards, and else `gaussian`. It is `none` if `offline` has a loss, or if
+            follow a plan or have no rewards, and else `gaussian`. It is `none` if `offline` has a loss, or if
             there are `losses`, a head or an algorithm of your own.
         scale: How far a correction may go with an environment or with `policy`, as a part of half the
             action's range. None is 0.2 for `policy`, 0.04 for a flow, and 1 for a Gaussian.
         ramp_steps: The environment steps in which the room grows to `scale`. None is 100,000 times `scale`,
             and at least 40,000.
-        deviations: How far it may go by the logs, in their standard deviations. None is 2, or 0 without
-            rewards.
-        chunk: The steps that a fitted base predicts at once. None is 16 for a flow on smooth logs, else 1.
+        deviations: How far it may go by the logs, in their standard deviations. None is 2, 0.1 for
+            the logs of a controller with memory, and 0 without rewards.
+        chunk: The steps that a fitted base predicts at once. None is 1, or twice `played`.
         played: How many of them are played before it predicts again. None is half.
         noise: The deviation of the noise that a flow starts from. The states decide that noise, so it needs
-            some. None is 1 for chunks from logs without rewards, and else 0.
+            some. None is 1 for single steps that follow a plan and for chunks without rewards, and else 0.
         width: The width of a fitted base's network. None is 128, or 192 for a flow.
         blocks: Its residual blocks. None is 1, or 3 for a flow.
         lr: Its learning rate.
@@ -350,20 +352,25 @@ class BaseSettings:
 
     def resolved(self, spec: DataSpec, wanted: bool) -> "BaseSettings":
         """`wanted` says whether `auto` may fit one."""
-        kind = self.kind
+        kind, planned = self.kind, spec.smooth and not spec.remembers
         if kind == "auto":
-            flows = (spec.smooth or not spec.rewarded) and not spec.discrete_actions
+            flows = (planned or not spec.rewarded) and not spec.discrete_actions
             kind = "none" if self.policy or not wanted else "flow" if flows else "gaussian"
         defaults: dict[str, Any] = {"scale": 0.2} if self.policy else {}
         if kind in BASE_SIZES:
             is_flow, (width, blocks) = kind == "flow", BASE_SIZES[kind]
-            chunk = self.chunk or (2 * self.played if self.played else 16 if is_flow and spec.smooth else 1)
+            chunk = self.chunk or (2 * self.played if self.played else 1)
+            # A controller tried nothing else, and its memory would add up every error of a correction.
+            deviations = 0.1 if spec.remembers else 2.0
             defaults = {"chunk": chunk, "played": max(chunk // 2, 1), "width": width, "blocks": blocks}
-            defaults |= {"scale": 0.04 if is_flow else 1.0, "deviations": 2.0 if spec.rewarded else 0.0}
+            defaults |= {
+                "scale": 0.04 if is_flow else 1.0,
+                "deviations": deviations if spec.rewarded else 0.0,
+            }
             defaults["updates"] = 0 if is_flow else max(spec.logged_rows or 20_000, 2000)
             can_sample = is_flow and bool(state_keys(spec.observations))
             require(can_sample or not self.noise, "base.noise needs a flow, and states in the observation.")
-            defaults["noise"] = 1.0 if can_sample and chunk > 1 and not spec.rewarded else 0.0
+            defaults["noise"] = 1.0 if can_sample and (planned if chunk == 1 else not spec.rewarded) else 0.0
         if defaults:
             defaults["ramp_steps"] = max(round(100_000 * (self.scale or defaults["scale"])), 40_000)
         return replace(self, kind=kind, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
@@ -466,7 +473,9 @@ class Settings:
     def allows_graphs(self) -> bool:
         return self.fast and self.backend in ("auto", "cuda_graph")
 
-    def resolved(self, spec: DataSpec, own_algorithm: bool = False) -> "Settings":
+    def resolved(
+        self, spec: DataSpec, own_algorithm: bool = False, time_limit: int | None = None
+    ) -> "Settings":
         """With the choices made that depend on the data. `own_algorithm` is true for a subclass with one."""
         offline, encoder, actor, critic = self.offline, self.encoder, self.actor, self.critic
         # Under a base, the user's own code would get corrections where it expects actions.
@@ -496,7 +505,8 @@ class Settings:
         if encoder.shared is None:
             encoder = replace(encoder, shared=not self.privileged)
         # Later actions of a window are not the policy's. Online they are close; in logs they may not be.
-        online_steps = 8 if base.is_used else 3  # A correction keeps them closer still.
+        is_short = time_limit is not None and time_limit <= SHORT_EPISODE and not spec.goals
+        online_steps = 8 if base.is_used else 1 if is_short else 3  # A correction keeps them closer still.
         n_step = self.n_step or max(online_steps if spec.mode == "online" else 1, base.played or 1)
         groups: dict[str, Any] = {"offline": offline, "encoder": encoder, "actor": actor, "critic": critic}
         ratio = self.updates_per_step or min(UPDATES_PER_CHUNK / (base.played or 1), 1.0)
@@ -513,14 +523,9 @@ RESOLVED = {
 """With this value, a setting is decided as a run starts. On loading, it means the stored one."""
 
 
-def discount_for(episode_length: int, corrects: bool = False) -> float:
-    """The discount whose horizon, `1 / (1 - discount)`, is a fifth of an episode, and 20 to 100 steps.
-
-    If the model `corrects` a policy, it is a third of a long episode, so that it risks no late fall.
-    """
-    if corrects and episode_length > 300:
-        return round(1 - 3 / min(episode_length, 1000), 6)
-    return round(1 - 1 / min(max(episode_length / 5, 20), 100), 6)
+def correction_discount(episode_length: int) -> float:
+    """For a model that corrects a policy. It sees a third of a long episode, and so risks no late fall."""
+    return round(1 - 3 / min(max(episode_length, 300), 1000), 6)
 
 
 def unused_settings(settings: Settings) -> list[str]:

@@ -42,7 +42,7 @@ class Feature:
         low: The smallest values in the training rows, or the environment's finite bounds.
         high: The largest ones. For a `discrete` key, `low` to `high` are the categories.
         mean: The mean of the training rows.
-        std: Their standard deviation.
+        std: Their standard deviation. For an element that mostly stands still, a fifth of its largest move.
         alias: The environment's name for this key, where the data set has another.
         resized: Images of another size are brought to this one.
         reach: How far from its mean an element may lie before `mean_std` and `min_max` clip it.
@@ -85,6 +85,7 @@ class DataSpec:
         logged_rows: The training rows of the data set, if that is known.
         rewarded: False for a data set without rewards.
         smooth: Whether the logged actions follow from the ones before, far more than from the state.
+        remembers: Whether they are those of a controller with memory, which earlier states give away.
         clients: Those for which a personal model has a policy.
         names: For each key that has them, and for `ACTION_KEY`: the name of each value in the logs.
     """
@@ -105,6 +106,7 @@ class DataSpec:
     logged_rows: int = 0
     rewarded: bool = True
     smooth: bool = False
+    remembers: bool = False
     clients: list[str] = field(default_factory=list)
     names: dict[str, list[str]] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""Whether logged actions follow a plan that the state does not show, as those of people do."""
+"""Whether logged actions depend on more than the state: on a person's plan, or a controller's memory."""
 
 import numpy as np
 
@@ -7,6 +7,8 @@ from lightning_sac.data.episodes import EpisodeTable
 FEWEST_ROWS, MOST_ROWS, MOST_COLUMNS, RANDOM_FEATURES = 500, 4000, 256, 256
 RATIO = 0.5
 """Logs are smooth if the last action leaves less than this part of the error that the state leaves."""
+WINDOW = 3
+"""A PID's next action follows from so many of its latest readings and actions."""
 
 
 def is_smooth(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:
@@ -35,6 +37,39 @@ def is_smooth(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> boo
     return bool(
         (by_last[varies] / variance[varies]).sum() < RATIO * (by_state[varies] / variance[varies]).sum()
     )
+
+
+def has_memory(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:
+    """Whether smooth actions are a controller's: the latest states tell much more than the latest actions.
+
+    A person's next move is told about as well by their latest moves alone.
+    """
+    for _ in range(WINDOW):
+        rows = rows[np.isin(rows - 1, rows) & recording.followed[rows - 1]]
+    if len(rows := rows[:: len(rows) // MOST_ROWS + 1]) < FEWEST_ROWS // 2:
+        return False
+    action, *earlier = (recording.actions[rows - back].reshape(len(rows), -1) for back in range(WINDOW + 1))
+    states = [recording.observations[key][rows - back] for back in range(WINDOW) for key in keys]
+    x = np.concatenate([*earlier, *(state.reshape(len(rows), -1) for state in states)], axis=1, dtype=float)
+    x = np.concatenate([np.ones((len(x), 1)), _standardized(x[:, : min(MOST_COLUMNS, len(x) // 8)])], axis=1)
+    change = action.astype(float) - earlier[0]
+    by_actions, by_both = (
+        _median_errors(known, change) for known in (x[:, : 1 + WINDOW * change.shape[1]], x)
+    )
+    is_uncertain = by_actions > 0.01 * np.median(np.abs(change), axis=0)
+    return bool(
+        (is_uncertain & (np.mean(change != 0, axis=0) > 1 / 2) & (by_both < RATIO * by_actions)).any()
+    )
+
+
+def _median_errors(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Of a linear fit to each column. It is refitted to the better rows, as an actuator's limits bend it."""
+    kept = np.ones(len(x), bool)
+    for _ in range(4):
+        errors = np.abs(y - x @ np.linalg.lstsq(x[kept], y[kept])[0])
+        total = _standardized(errors).sum(1)
+        kept = total <= np.quantile(total, 0.75)
+    return np.median(errors, axis=0)
 
 
 def _standardized(x: np.ndarray) -> np.ndarray:

@@ -154,11 +154,6 @@ class BaseTraining:
 @rank_zero_only
 def announce(settings: Settings, asked_for: bool | None) -> None:
     """Say what `base.kind auto` came to, where that may surprise. `asked_for` is `offline.adaptive`."""
-    if (settings.base.played or 1) > 1:
-        log.info(
-            f"The base acts for {settings.base.played} steps at once, so call policy.reset() as an episode "
-            "begins. Exported graphs give all of those steps. For single actions, set base.chunk to 1."
-        )
     if settings.offline.adaptive and not asked_for:
         log.info(
             "Your own losses, head or algorithm see actions as they were logged, so this run has adaptive "
@@ -166,7 +161,7 @@ def announce(settings: Settings, asked_for: bool | None) -> None:
         )
 
 
-def refuse_unfit(model: Any) -> None:
+def refuse_unfit(model: Any, base_is_default: bool) -> None:
     """Raise if the model's base, or its lack of one, cannot learn from this run's data."""
     spec, fitted = model.data_source.spec, isinstance(model.agent.base, FittedBase)
     # Before now, a checkpoint that is to be resumed may not have brought its base.
@@ -184,7 +179,14 @@ def refuse_unfit(model: Any) -> None:
         "The data set has no rewards, so it can only be cloned, and this model has no fitted base. Set "
         "read.reward, or start a run with base.kind flow.",
     )
-    if fitted and spec.rewarded and not model.agent.spec.rewarded:
-        rank_zero_warn(
-            "This model's base leaves no room offline, so the rewards change no action. Start a new run."
-        )
+    require(
+        not (fitted and spec.rewarded and not model.agent.spec.rewarded),
+        "This model was cloned from logs without rewards, so offline the rewards would change no action. To "
+        "learn from them, start a new run.",
+    )
+    require(
+        model.trained or not (fitted and spec.remembers and spec.history == 1 and base_is_default),
+        "These logs look like those of a controller with memory, such as a PID: its actions depend on "
+        "earlier readings, and a policy that sees only the present one would do worse. Give it a memory with "
+        "history=4 (--data.history 4). To do without, choose base.kind or base.chunk yourself.",
+    )

@@ -30,7 +30,7 @@ from lightning_sac.networks.pretrained import architecture_of
 from lightning_sac.settings import (
     PART_SETTINGS,
     Settings,
-    discount_for,
+    correction_discount,
     idle_settings,
     unused_settings,
 )
@@ -123,6 +123,11 @@ class ModelBuilder:
     def built(self) -> bool:
         return getattr(self.model, "agent", None) is not None
 
+    @property
+    def base_is_default(self) -> bool:
+        base = self.chosen.get("base", {})
+        return base.get("kind", "auto") == "auto" and not (base.get("chunk") or base.get("played"))
+
     def discard_agent(self) -> None:
         """Its place among the modules stays, since optimizer states rely on the order of `parameters()`."""
         self.model.agent = None
@@ -158,12 +163,12 @@ class ModelBuilder:
         given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
         if self.built and not model.trained and model.agent.spec.mode != spec.mode:
             self._change_mode(spec)
-        settings = self._resolved(spec)
+        settings = self._resolved(spec, episode_length)
         undecided = (
             not model.trained and "discount" not in self.chosen and settings.discount == Settings.discount
         )
-        if undecided and episode_length:
-            settings = replace(settings, discount=discount_for(episode_length, bool(settings.base.policy)))
+        if undecided and episode_length and settings.base.policy:
+            settings = replace(settings, discount=correction_discount(episode_length))
         if not model.trained and self.chosen.get("updates_per_step") is None:
             settings = replace(
                 settings, updates_per_step=min(settings.updates_per_step or 1, updates_per_step)
@@ -234,9 +239,10 @@ class ModelBuilder:
             load_pretrained(self.model.agent, camera.backbone)
         self._base.copy_weights(self.model.agent.base)
 
-    def _resolved(self, spec: DataSpec) -> Settings:
+    def _resolved(self, spec: DataSpec, time_limit: int | None = None) -> Settings:
         methods = (*ALGORITHM, *legacy.DEPRECATED, "training_step", "build_agent", "explore")
-        return self.model.settings.resolved(spec, any(overrides(self.model, name) for name in methods))
+        own_algorithm = any(overrides(self.model, name) for name in methods)
+        return self.model.settings.resolved(spec, own_algorithm, time_limit)
 
     def _build(self, spec: DataSpec) -> None:
         model = self.model
@@ -274,7 +280,7 @@ class ModelBuilder:
             "base": {"saved": self.model.settings.base.saved},
         }
         self._apply(merge(self.chosen, filled_in))
-        logs: dict[str, Any] = {name: getattr(spec, name) for name in ("logged_rows", "rewarded", "smooth")}
+        logs = {name: getattr(spec, name) for name in ("logged_rows", "rewarded", "smooth", "remembers")}
         agent.spec, settings = replace(agent.spec, mode=spec.mode, **logs), self._resolved(spec)
         agent.behavior, agent.actor.settings = agent.behavior_model(settings), settings.actor
         if settings.base.policy is None:

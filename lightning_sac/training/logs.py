@@ -27,7 +27,8 @@ from lightning_sac.data.indices import find_clients
 from lightning_sac.data.naming import in_order_of
 from lightning_sac.data.offline import OfflineData, Others
 from lightning_sac.data.precision import check_float32
-from lightning_sac.data.smoothness import is_smooth
+from lightning_sac.data.returns import RewardSizes
+from lightning_sac.data.smoothness import has_memory, is_smooth
 from lightning_sac.errors import require
 from lightning_sac.training.provenance import LoadedData
 
@@ -83,10 +84,10 @@ class Logs:
     def described(self, spec: DataSpec) -> DataSpec:
         """With what the logs of all ranks say, given the spec of this rank's."""
         looked_at = self.stage == "fit" and spec.mode == "offline"
-        smooth = looked_at and is_smooth(self.recording, self.rows, state_keys(spec.unstacked()))
-        spec = replace(
-            spec, logged_rows=len(self.rows), rewarded=self.recording.rewards is not None, smooth=smooth
-        )
+        logs = self.recording, self.rows, state_keys(spec.unstacked())
+        smooth = looked_at and is_smooth(*logs)
+        spec = replace(spec, smooth=smooth, remembers=smooth and has_memory(*logs))
+        spec = replace(spec, logged_rows=len(self.rows), rewarded=self.recording.rewards is not None)
         if self.holders.count > 1:
             spec = pool_specs({f"rank {rank}": own for rank, own in self._once_each(spec).items()})
         return with_clients(spec, self._personal) if self.data.personal else spec
@@ -141,6 +142,10 @@ class Logs:
     def _check(self, recording: Any, spec: DataSpec) -> None:
         if recording.rewards is not None:
             formats.require_rewards(recording)
+            rows = self.rows if self.stage == "fit" else self.rows[:0]
+            RewardSizes().add_all(
+                recording.rewards[rows], lambda row: recording.place(rows[row])
+            ).refuse_gap()
         elif self.stage == "fit" and self.data.trainer is not None and self.ranks.rank == 0:
             formats.announce_no_rewards(recording, online=self.data.collects_steps)
         if self.stage == "fit":

@@ -4,20 +4,21 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_sac.algorithm.reward_estimate import Outlier, estimate_rewards
 from lightning_sac.algorithm.statistics import refresh_statistics
 from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import Batch, RewardSummary, concatenate
 from lightning_sac.core.class_paths import path_of
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import to_plain
-from lightning_sac.core.outliers import TrimmedSummary
 from lightning_sac.data.map_style import as_batch
 from lightning_sac.data.replay.transforms import RandomShift
+from lightning_sac.data.returns import RewardSizes, combine, estimate_rewards
 from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY
 from lightning_sac.networks.ensemble import EnsembleBatchNorm
 from lightning_sac.training import compat
@@ -53,6 +54,7 @@ class TrainingRun(Callback):
         self._unfinished_round: dict[str, Any] | None = None
         self._saved_ranks: list[dict[str, Any]] = []
         self._rewards, self._history = RewardSummary(), History()
+        self._sizes, self._unread = RewardSizes(), list[tuple[int, Tensor, Tensor]]()
         self._warn: Callable[[], None] | None = None
 
     def train_on(self, item: Any) -> None:
@@ -87,6 +89,7 @@ class TrainingRun(Callback):
 
     def _check(self, update: int, batch: Batch | None = None) -> None:
         """Read what the device has noted since the last call."""
+        self._read_rewards()
         if self._warn is not None:
             warn, self._warn = self._warn, None
             warn()
@@ -112,7 +115,7 @@ class TrainingRun(Callback):
         model, source, self.active = self.model, self.source, True
         model.to(torch.float64 if trainer.precision == "64-true" else torch.float32).train()
         model.metadata["env"] = source.eval_env_id
-        refuse_unfit(model)
+        refuse_unfit(model, model._builder.base_is_default)
         adopt_parameters(model, trainer.optimizers)
         went_online = model.agent.spec.mode == "offline" and source.spec.mode != "offline"
         self.rates = LearningRates(model, went_online)
@@ -184,7 +187,6 @@ class TrainingRun(Callback):
         self._check(trainer.global_step)
         device = self.generator.device  # After the run, the model is back on the CPU.
         own: dict[str, Any] = {"device": device.type, "rewards": list(self._rewards)}
-        own["outliers"] = [list(row) for row in getattr(self._rewards, "outliers", ())]
         own["compiled"] = asdict(self._history)
         own |= {"noise": self.generator.get_state(), "torch": torch.get_rng_state()}
         if device.type != "cpu":
@@ -231,10 +233,9 @@ class TrainingRun(Callback):
     def _complete(self, batch: Batch, step: int) -> Batch:
         """With the summary of the rewards, and all environment steps that the model has learned from."""
         if batch.rewards_seen is None:
-            on_host = batch.reward.is_cpu  # The estimate waits for the device.
-            due = step % STATISTICS_INTERVAL == 0 if on_host else (step + 1) % self._wait_interval == 0
-            if due or not self._rewards.return_peak:
-                self._rewards = estimate_rewards(batch, self.model.settings.discount, self._rewards)
+            self._unread.append((step, batch.reward, batch.terminated))
+            if batch.reward.is_cpu or not self._rewards.return_peak:
+                self._read_rewards()
             batch = batch._replace(rewards_seen=self._rewards)
         if batch.env_steps is not None:
             model = self.model
@@ -246,6 +247,17 @@ class TrainingRun(Callback):
         # A loader's last batch may have a single row, and batch statistics need two.
         return batch if batch.action.shape[0] > 1 else concatenate([batch, batch])
 
+    def _read_rewards(self) -> None:
+        """Those of a loader that brings no summary. It waits for the device."""
+        unread, self._unread = self._unread, []
+        for step, reward, terminated in unread:
+            rewards, ends = reward.float().cpu().numpy().ravel(), terminated.cpu().numpy()
+            if np.isfinite(rewards).all():  # Else the loss reports them.
+                self._rewards = combine(
+                    self._rewards, estimate_rewards(rewards, ends, self.model.settings.discount)
+                )
+                self._sizes.add_all(rewards, f"row {{}} of batch {step}".format).refuse_gap()
+
     def _restore_own_state(self, trainer: Trainer) -> None:
         """This rank's random streams, and under federation its own weights."""
         saved, self._saved_ranks = self._saved_ranks, []
@@ -254,8 +266,7 @@ class TrainingRun(Callback):
             self.base.restore(saved[ranks.rank % len(saved)].get("base", {}))
         if len(saved) == ranks.count and saved[ranks.rank]["device"] == device.type:
             own: dict[str, Any] = saved[ranks.rank]
-            outliers = map(Outlier._make, own.get("outliers", ()))
-            self._rewards = TrimmedSummary.of(RewardSummary(*own.get("rewards", ())), outliers)
+            self._rewards = RewardSummary(*own.get("rewards", ()))
             self._history = History(**own.get("compiled", {}))
             self.generator.set_state(own["noise"].cpu())
             torch.set_rng_state(own["torch"].cpu())

@@ -76,15 +76,17 @@ def test_a_chunk_stops_at_the_end_of_an_episode_and_of_a_clients_rows(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*has no rewards")
-def test_chunks_without_rewards_vary_as_the_logs_do_and_still_follow_from_the_state(tmp_path):
-    dataset, size = without_rewards(waves()), {"width": 32, "blocks": 1}
+@pytest.mark.parametrize("chunk", [None, 16])
+def test_clones_of_a_plan_vary_as_the_logs_do_and_still_follow_from_the_state(chunk, tmp_path):
+    dataset, size = without_rewards(waves()), {"width": 32, "blocks": 1, "chunk": chunk}
     sampling, still = (learned(dataset, base=size | own) for own in ({}, {"noise": 0}))
     close = np.float32(np.linspace(0, 0.1, 100)[:, None].repeat(2, 1))
     assert sampling(close).std() > 0.3 > 0.05 > still(close).std()  # The logs' deviation is 0.57.
     alone = torch.stack([sampling(state) for state in close])
     torch.testing.assert_close(alone, sampling(close), atol=1e-3, rtol=0)
     exported = onnx_outputs(sampling.to_policy(), {"observation": STATES}, tmp_path)["action"]
-    assert exported[:, 0] == pytest.approx(sampling(STATES).numpy(), abs=2e-3)
+    assert exported.shape == ((50, 8, 1) if chunk else (50, 1))
+    assert (exported[:, 0] if chunk else exported) == pytest.approx(sampling(STATES).numpy(), abs=2e-3)
 
 
 def test_noise_is_refused_where_it_would_have_no_effect():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from harness.floors import Tank, logs_of, pi_controller
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -65,7 +66,8 @@ def test_logs_without_rewards_are_cloned_and_a_flow_takes_one_way_round():
     ("dataset", "settings", "expected"),
     [
         (logs, {}, ("gaussian", 1)),
-        (waves, {}, ("flow", 8)),
+        (waves, {}, ("flow", 1)),
+        (waves, {"base": {"chunk": 16}}, ("flow", 8)),
         (waves, {"base": {"kind": "gaussian"}}, ("gaussian", 1)),
         (logs, {"base": {"kind": "flow", "played": 2}}, ("flow", 2)),
         (logs, {"offline": {"cloning": 0}}, ("none", None)),
@@ -80,17 +82,26 @@ def test_the_logs_choose_the_base_unless_the_user_chose_a_method(dataset, settin
     assert own.updates_per_step == {8: 0.2, 2: 0.8}.get(base.played, 1)
 
 
-@pytest.mark.parametrize(
-    ("dataset", "settings", "message"),
-    [
-        (waves, {}, "acts for 8 steps at once"),
-        (logs, {"actor": {"squash": False}}, "in place of a base policy"),
-    ],
-)
-def test_a_choice_that_may_surprise_is_announced(dataset, settings, message, caplog):
+def test_a_choice_that_may_surprise_is_announced(caplog):
     with caplog.at_level("INFO", "lightning_sac"):
-        fit(tiny(**settings), ReplayDataModule(dataset()), steps=1)
-    assert message in caplog.text
+        fit(tiny(actor={"squash": False}), ReplayDataModule(logs()), steps=1)
+    assert "in place of a base policy" in caplog.text
+
+
+def test_the_logs_of_a_controller_with_memory_need_a_history_and_are_then_followed_closely():
+    dataset = logs_of(Tank(), pi_controller, 6, 0)
+    with pytest.raises(UsageError, match="history=4"):
+        fit(tiny(), ReplayDataModule(dataset), steps=1)
+    fit(tiny(base={"kind": "gaussian"}), ReplayDataModule(dataset), steps=1)
+    fit(model := tiny(), ReplayDataModule(dataset, history=4), steps=1)
+    assert (model.settings.base.kind, model.settings.base.deviations) == ("gaussian", 0.1)
+
+
+@pytest.mark.parametrize(("integral_time", "remembers"), [(5, True), (60, True), (1e9, False)])
+def test_only_a_controller_with_an_integral_counts_as_one_with_memory(integral_time, remembers):
+    data = ReplayDataModule(logs_of(Tank(), partial(pi_controller, integral_time=integral_time), 6, 1))
+    data.setup("fit")
+    assert data.spec.remembers == remembers
 
 
 def test_settings_of_a_base_that_is_not_there_are_named():

@@ -1,4 +1,4 @@
-"""The default discount follows the time limit, and no other discount does."""
+"""A time limit never lowers the discount."""
 
 from functools import partial
 
@@ -44,10 +44,10 @@ def test_the_time_limit_is_counted_in_the_policys_steps(source, settings, limit)
     assert Environments(source, 1, GymSettings(**settings), training=True).time_limit == limit
 
 
-@pytest.mark.parametrize(("limit", "discount"), [(10, 0.95), (200, 0.975), (250, 0.98), (10**6, 0.99)])
-def test_the_default_follows_the_time_limit(limit, discount):
+@pytest.mark.parametrize(("limit", "n_step"), [(10, 1), (100, 1), (101, 3), (10**6, 3)])
+def test_the_time_limit_decides_the_steps_of_a_target_and_not_the_discount(limit, n_step):
     model = trained(tiny(), pendulum(max_episode_steps=limit))
-    assert model.settings.discount == model.hparams.discount == discount
+    assert (model.settings.discount, model.hparams.discount, model.settings.n_step) == (0.99, 0.99, n_step)
 
 
 def test_the_rewards_of_a_batch_are_summed_with_it():
@@ -55,14 +55,15 @@ def test_the_rewards_of_a_batch_are_summed_with_it():
     trained(tiny(n_step=2), data, callbacks=[batches := Batches()])
     batch = batches.seen[0]
     first = batch.observation["observation"][:, 1] + 1
-    assert batch.reward.tolist() == pytest.approx((first + 0.95 * (first + 1) * (batch.steps - 1)).tolist())
+    assert batch.reward.tolist() == pytest.approx((first + 0.99 * (first + 1) * (batch.steps - 1)).tolist())
 
 
 def test_a_model_that_was_built_from_spaces_takes_it_too():
     env = gym.make("Pendulum-v1")
-    model = trained(tiny(spec=DataSpec.from_spaces(env.observation_space, env.action_space)), pendulum())
-    assert model.settings.discount == 0.975
-    assert model.agent.reward_scale.horizon == pytest.approx(40)
+    spec = DataSpec.from_spaces(env.observation_space, env.action_space)
+    model = trained(tiny(spec=spec, base={"policy": lambda _: [0.0]}), pendulum(max_episode_steps=600))
+    assert model.settings.discount == 0.995
+    assert model.agent.reward_scale.horizon == pytest.approx(200)
 
 
 @pytest.mark.parametrize("discount", [0, 0.9, 0.99])
@@ -84,7 +85,7 @@ def test_without_a_time_limit_or_an_environment_it_is_the_usual_one():
     assert trained(tiny(), ReplayDataModule(dataset=logs())).settings.discount == 0.99
 
 
-@pytest.mark.parametrize(("given", "stored"), [(0.99, 0.99), (None, 0.975)])
+@pytest.mark.parametrize(("given", "stored"), [(0.9, 0.9), (None, 0.99)])
 def test_a_stored_model_keeps_its_own(given, stored, tmp_path):
     path = last(fit(tiny(discount=given), pendulum(), tmp_path, steps=2, limit_val_batches=0))
     for model, options in ((SAC(discount=None), {"ckpt_path": path}), (SAC.load_from_checkpoint(path), {})):
@@ -93,7 +94,7 @@ def test_a_stored_model_keeps_its_own(given, stored, tmp_path):
         assert data._stream.window.discount == data._online.collector.discount == stored
 
 
-@pytest.mark.parametrize(("limit", "expected"), [(200, 0.975), (600, 0.995), (1000, 0.997), (5000, 0.997)])
+@pytest.mark.parametrize(("limit", "expected"), [(200, 0.99), (600, 0.995), (1000, 0.997), (5000, 0.997)])
 def test_a_correction_looks_further_ahead_in_long_episodes(limit, expected):
     model = tiny(base={"policy": lambda observation: [0.0]})
     fit(model, online(gym={"max_episode_steps": limit}), steps=1, limit_val_batches=0)
