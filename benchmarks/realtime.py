@@ -241,9 +241,15 @@ def learn_pendulum(link: str, seed: int, steps: int) -> dict[str, Any]:
     if link == "lossy":
         assert CDLL(None).unshare(NEW_NETWORK) == 0
         (inside, holder), address = networks.lossy_namespace(0.1, 0.01, seed), f"{networks.LEARNER_HOST}:7400"
-        os.environ[TOKEN_VARIABLE], options = secrets.token_hex(16), {"realtime": {"listen": address}}
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=learner -keyout tls.key -out tls.pem"
+        subprocess.run(
+            [*request.split(), "-addext", f"subjectAltName=IP:{networks.LEARNER_HOST}"], check=True
+        )
+        os.environ[TOKEN_VARIABLE] = secrets.token_hex(16)
+        options = {"realtime": {"listen": address, "certificate": "tls.pem", "key": "tls.key"}}
         arguments = [
             f"--learner={address}",
+            "--tls=tls.pem",
             "--env=Pendulum-v1",
             "--rate=50",
             f"--seed={seed}",

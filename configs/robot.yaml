@@ -1,6 +1,6 @@
 # A robot with a sparse reward, a few demonstrations and a person who steps in, after HIL-SERL (arXiv:2410.21845).
 # Give --data.dataset, --data.env and --data.realtime.rate. Steps are dear, so each is learned from several times,
-# and few of them are random or go to validation.
+# and few of them go to the warm-up or to validation.
 model:
   critic:
     entropy_backup: false

@@ -11,7 +11,6 @@ import gymnasium as gym
 import numpy as np
 
 from lightning_sac.core.observations import (
-    FLOAT32_MAX,  # noqa: F401
     Arrays,
     as_array,
     as_numbers,

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lightning_sac.core.arrays import on_device, torch_dtype, where_rows
 from lightning_sac.core.devices import to_device
-from lightning_sac.core.observations import Arrays, as_array
+from lightning_sac.core.observations import FLOAT32_MAX, Arrays, as_array
 from lightning_sac.envs.batched.adapters import as_tensors, device_of, known_time_limit
-from lightning_sac.envs.checks import FLOAT32_MAX, BadValue, checked_result, numbers
+from lightning_sac.envs.checks import BadValue, checked_result, numbers
 from lightning_sac.envs.infos import SUCCESS_KEYS, InfoReader
 from lightning_sac.envs.interventions import FLAG
 from lightning_sac.envs.make import EnvSource
