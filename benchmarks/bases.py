@@ -1,12 +1,14 @@
 """Base policies: people's demonstrations, and corrections to a policy that is given. Each run has one thread.
 
     python benchmarks/bases.py pusht FOLDER --demonstrations pusht_cchi_v7_replay.zarr
+    python benchmarks/bases.py floors
     python benchmarks/bases.py residual FOLDER
     python benchmarks/bases.py panda
 
 To tune, use seeds below 100 and another `--output`, and give arguments of `SAC` as YAML in `options`.
 """
 
+import re
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -20,14 +22,17 @@ import yaml
 from harness import pusht as task
 from harness.command import Bench, main
 from harness.fitting import QUIET, VALIDATING, CpuLimit, Curve, curve_ends
+from harness.floors import Obstacle, Tank, either_way, logs_of, pi_controller
 from harness.learners import config
 from harness.logs import train_good_policy
 from harness.panda import ENV, OPTIONS, demonstrate
+from harness.protocol import mean_return
 from harness.records import every_row
 from harness.robots import Shadowless
 
-from lightning_sac import SAC, ReplayDataModule
+from lightning_sac import SAC, Policy, ReplayDataModule, UsageError
 from lightning_sac.core.options import merge
+from lightning_sac.training.loaders import FIRST_SEED
 
 SEEDS = (101, 102, 103)
 
@@ -37,29 +42,30 @@ def pusht(
     folder: Path,
     demonstrations: Path | None = None,
     minutes: float = 4,
-    steps: int = 100_000,
+    steps: int = 0,
     seeds: Sequence[int] = SEEDS,
     split: str = "test",
     options: str = "{}",
 ) -> None:
     """Push-T from keypoints: `minutes` on Diffusion Policy's demonstrations, and then `steps` online.
 
-    The logs have no rewards. `options` apply online. It needs `pip install gym-pusht 'pymunk<7' zarr`.
+    The logs have no rewards. It needs `pip install gym-pusht 'pymunk<7' zarr`.
     """
     if not (logs := folder / "pusht.zarr").exists():
         bench.call(task.write_keypoints, {"source": demonstrations, "target": logs})
     for seed in seeds:
-        job = {"logs": logs, "seed": seed, "split": split}
-        labels = {"stage": "offline", "options": "{}", "seed": seed}
-        bench.run(labels, clone_pusht, job | {"minutes": minutes})
-        labels = {"stage": "online", "options": options, "seed": seed}
-        bench.run(labels, improve_pusht, job | {"steps": steps, "options": options})
+        job = {"logs": logs, "seed": seed, "split": split, "options": options}
+        labels = {"options": options, "seed": seed}
+        bench.run({"stage": "offline"} | labels, clone_pusht, job | {"minutes": minutes})
+        if steps:
+            bench.run({"stage": "online"} | labels, improve_pusht, job | {"steps": steps})
 
 
-def clone_pusht(logs: str, seed: int, split: str, minutes: float) -> dict[str, Any]:
+def clone_pusht(logs: str, seed: int, split: str, minutes: float, options: str) -> dict[str, Any]:
     lightning.seed_everything(seed)
     limit = CpuLimit(60 * minutes, {60 * minutes: Path(logs).with_name(f"pusht-{seed}.ckpt")})
-    model, trainer = SAC(), lightning.Trainer(callbacks=limit, max_epochs=-1, **QUIET)
+    model = SAC(**yaml.safe_load(options))
+    trainer = lightning.Trainer(callbacks=limit, max_epochs=-1, **QUIET)
     start = time.process_time()
     trainer.fit(model, datamodule=ReplayDataModule(logs, eval_env=task.make))
     figures = {"env_steps": 0, "seconds": round(time.process_time() - start)}
@@ -74,6 +80,50 @@ def improve_pusht(logs: str, seed: int, split: str, steps: int, options: str) ->
     lightning.Trainer(max_epochs=-1, **QUIET).fit(model, datamodule=data, ckpt_path=path)
     figures = {"env_steps": steps, "seconds": round(time.process_time() - start)}
     return figures | task.best_reward(model.to_policy(), 100, split)
+
+
+FLOORS = {
+    "PI controller": (Tank, pi_controller, 14, 20, 10_000),
+    "two ways": (Obstacle, either_way, 100, 200, 3000),
+    "two ways, smooth": (Obstacle, partial(either_way, tremor=0.3, steadiness=0.98), 100, 200, 3000),
+}
+"""The task, who makes its logs, the logged and the tested episodes, and the updates."""
+
+
+def floors(
+    bench: Bench, logs: Sequence[str] = tuple(FLOORS), seeds: Sequence[int] = SEEDS, options: str = "{}"
+) -> None:
+    """The offline default beside whoever made its logs, on the same test episodes.
+
+    Where the run asks for a history, it gets the one that it names.
+    """
+    for seed, name in product(seeds, logs):
+        job = {"logs": name, "options": options, "seed": seed}
+        bench.run(job, against_maker, job)
+
+
+def against_maker(logs: str, options: str, seed: int) -> dict[str, Any]:
+    kind, maker, logged, episodes, updates = FLOORS[logs]
+    dataset, rng = logs_of(kind(), maker, logged, seed), np.random.default_rng(seed)
+
+    def learned(history: int) -> Policy:
+        lightning.seed_everything(seed)
+        model, data = SAC(**yaml.safe_load(options)), ReplayDataModule(dataset, history=history)
+        lightning.Trainer(max_steps=updates, **QUIET).fit(model, datamodule=data)
+        return model.to_policy()
+
+    try:
+        policy = learned(history=1)
+    except UsageError as error:
+        policy = learned(history=int(re.findall(r"history=(\d+)", str(error))[0]))
+    makers = [maker(rng) for _ in range(episodes)]
+    players = {
+        "maker": lambda seen: [act(own) for act, own in zip(makers, seen, strict=True)],
+        "ours": policy,
+    }
+    envs = [kind() for _ in range(episodes)]
+    returns = {name: round(mean_return(act, envs, FIRST_SEED["test"]), 3) for name, act in players.items()}
+    return {"history": policy.spec.history, "base": policy._header.settings["base"]["kind"]} | returns
 
 
 def swing_up(observation: np.ndarray, torque: float) -> np.ndarray:
@@ -150,4 +200,4 @@ def pick_cube(cameras: bool, updates: int, episodes: int, seed: int) -> dict[str
 
 
 if __name__ == "__main__":
-    main(__doc__, {pusht: every_row, residual: curve_ends, panda: every_row}, resumes=True)
+    main(__doc__, {pusht: every_row, floors: every_row, residual: curve_ends, panda: every_row}, resumes=True)

@@ -76,14 +76,15 @@ class Obstacle(gym.Env):
         return np.float32(self.place), float(arrived), bool(ended), self.steps == self.STEPS, {}
 
 
-def either_way(rng: np.random.Generator, tremor: float = 0.1) -> Actor:
-    """For one episode: it picks a side, wherever it starts."""
-    side = rng.choice([-1, 1])
+def either_way(rng: np.random.Generator, tremor: float = 0.1, steadiness: float = 0.0) -> Actor:
+    """For one episode: it picks a side, wherever it starts. `steadiness` correlates its errors in time."""
+    side, error = rng.choice([-1, 1]), rng.normal(0, tremor, 2)
 
     def act(place: np.ndarray) -> np.ndarray:
+        error[:] = steadiness * error + (1 - steadiness**2) ** 0.5 * rng.normal(0, tremor, 2)
         turns = [[0.65 * side, -0.2], [0.6 * side, 0.4], Obstacle.GOAL]
         heading = turns[int(np.searchsorted([-0.3, 0.3], place[1]))] - place
-        return (0.8 * heading / np.linalg.norm(heading) + rng.normal(0, tremor, 2)).clip(-1, 1)
+        return (0.8 * heading / np.linalg.norm(heading) + error).clip(-1, 1)
 
     return act
 
