@@ -61,6 +61,8 @@ class Policy(HubMixin):
             self._network.act_for(self.metadata["client"])
         covered = "client" not in self.metadata and NumpyPolicy.covers(self._network)
         self._numpy_policy = NumpyPolicy(self._network) if covered else None
+        bounds: Any = {name: np.array(getattr(self.spec, name)) for name in ("action_low", "action_high")}
+        self._bounded = replace(self.spec, **bounds)  # Its `clip` need not convert lists on every step.
         self._features = self.spec.unstacked()
         self._shapes = {key: feature.shape for key, feature in self._features.items()}
         self.reset()
@@ -113,10 +115,10 @@ class Policy(HubMixin):
         actions = self._player(
             (self._numpy_policy or self._network.act) if deterministic else self._sample, batch
         )
-        if math.isnan(actions.sum()):
+        if math.isnan(np.vdot(actions, actions)):
             self.reset()  # The reading that is to blame may be an earlier one in the history.
             raise UsageError("The networks gave NaN: a reading is far too large, or the weights are damaged.")
-        self._stack.record(actions := spec.clip(actions))
+        self._stack.record(actions := self._bounded.clip(actions))
         return spec.as_in_space(actions.reshape((*leading, *spec.action_shape)))
 
     def __call__(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:

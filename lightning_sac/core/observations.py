@@ -21,7 +21,8 @@ def flatten(observation: Any, features: Mapping[str, Feature]) -> Arrays:
     """The arrays of `features` from a raw observation, single or batched. Point sets come out padded."""
     given = dict(leaves(observation, features))
     flat = {}
-    for key, name in match_keys(given, features).items():
+    names = {key: key for key in features} if given.keys() == features.keys() else match_keys(given, features)
+    for key, name in names.items():
         feature = features[key]
         try:
             if feature.kind == "points" and name_of(mask_key(key), features[mask_key(key)], given) is None:

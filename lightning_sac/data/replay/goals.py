@@ -49,8 +49,6 @@ class Hindsight:
         tolerance: The deviation of the noise under which a goal mostly stays met.
     """
 
-    active = True
-
     def __init__(
         self, task: GoalTask, settings: GoalSettings, discount: float, rng: np.random.Generator
     ) -> None:
