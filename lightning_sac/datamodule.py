@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_sac.callbacks.checkpoints import use_our_checkpoints
 from lightning_sac.core.batch import Batch, Episodes
 from lightning_sac.core.devices import can_capture
 from lightning_sac.core.distributed import DistributedContext
@@ -267,10 +266,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def trainer(self, trainer: Trainer | None) -> None:
         """No hook comes before Lightning sets its default of 1,000 epochs."""
         self._trainer = trainer
-        if isinstance(trainer, Trainer):
-            use_our_checkpoints(trainer.callbacks)
-        fits = isinstance(trainer, Trainer) and trainer.state.fn == "fit"
-        if trainer is not None and fits and trainer.max_epochs is None and self.max_env_steps:
+        if not isinstance(trainer, Trainer):
+            return
+        if trainer.state.fn == "fit" and trainer.max_epochs is None and self.max_env_steps:
             trainer.fit_loop.max_epochs = -1
 
     def setup(self, stage: str = "fit") -> None:

@@ -92,7 +92,7 @@ class Checkpoints(ModelCheckpoint):
         goes_on = not trainer.ckpt_path and trainer.global_step > 0 and self._fitted == id(pl_module)
         source = trainer.ckpt_path or (self.last_model_path if goes_on else None)
         folder, best = str(self.dirpath), -math.inf
-        self._scoring, self.best_model_score = getattr(data_source(trainer), "scoring", None), None
+        self._scoring, self.best_model_score = data_source(trainer).scoring, None
         if trainer.is_global_zero and not _dry_run(trainer):
             try:
                 folder, best = self._begin_run(trainer, remote.absolute(source) if source else None)
