@@ -23,7 +23,7 @@ from lightning_sac.envs.opening import Opener
 from lightning_sac.envs.rollout import play, refuse_endless
 from lightning_sac.errors import require
 from lightning_sac.training.evaluation import scoring_policy
-from lightning_sac.training.loaders import episode_waves
+from lightning_sac.training.loaders import episode_waves, no_episodes
 from lightning_sac.training.online import OnlineData, default_random_steps
 from lightning_sac.training.protocols import Learner, overrides
 
@@ -47,6 +47,7 @@ class StageEnvironments:
         self.evaluation: Any = None
         self._robots: Any = None
         self._before_evaluation: Callable[[], None] | None = None
+        self._online: Any = None
         self.pace, self._opener = Pace(), Opener()
 
     @property
@@ -88,7 +89,7 @@ class StageEnvironments:
 
     def close(self) -> None:
         opened = dict.fromkeys([self._robots, self.training, self.evaluation])
-        self.training = self.evaluation = self._robots = self._before_evaluation = None
+        self.training = self.evaluation = self._robots = self._before_evaluation = self._online = None
         for envs in opened:
             self._opener.release(envs)
 
@@ -106,6 +107,7 @@ class StageEnvironments:
 
     def begin_training(self, data: Any, learner: Learner, online: Any) -> int | None:
         """Returns the length of an epoch, if the environments need a certain one."""
+        self._online = online
         if self._robots is not None:
             self._robots.serve(learner, data.spec)
             online.checkpoints = bool(data.trainer.checkpoint_callbacks)
@@ -132,6 +134,8 @@ class StageEnvironments:
 
     def play(self, learner: Learner, spec: DataSpec, seeds: range) -> Episodes:
         envs = self.evaluation
+        if isinstance(envs, Simulator) and envs is self.training:  # A reset would cut all of its episodes.
+            return self._online.collector.latest_episodes() if seeds and self._online else no_episodes()
         if self._before_evaluation is not None:
             self._before_evaluation()
         if envs is not self._robots:
