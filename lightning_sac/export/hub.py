@@ -7,6 +7,7 @@ from typing import Any, Self
 import yaml
 from huggingface_hub import ModelCard, ModelCardData, ModelHubMixin
 
+from lightning_sac.core.spec import CLIENT_KEY
 from lightning_sac.export.folder import SavedModel, read_model, write_folder
 from lightning_sac.utils.display import markdown_code, markdown_text
 from lightning_sac.utils.private import without_private
@@ -87,7 +88,8 @@ def _card(stored: SavedModel, metadata: dict[str, Any]) -> ModelCard:
         "pipeline_tag": "reinforcement-learning",
         "tags": tags,
     }
-    seen = spec.without(settings["privileged"]).unstacked()
+    known = [CLIENT_KEY] if "client" in stored.metadata else []  # A client's policy does not ask for it.
+    seen = spec.without([*settings["privileged"], *known]).unstacked()
     spaces = [f"| {markdown_code(key)} | {f.kind} | {f.shape} |" for key, f in seen.items()]
     low, high = ([float(f"{end:.6g}") for end in ends] for ends in (spec.action_low, spec.action_high))
     results = [
