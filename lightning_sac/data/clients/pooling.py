@@ -42,6 +42,7 @@ def pool_specs(specs: dict[str, DataSpec]) -> DataSpec:
         action_dtype=np.result_type(*(spec.action_dtype for spec in parts)).name,
         logged_rows=int(rows.sum()),
         smooth=bool(weights @ [spec.smooth for spec in parts] > 0.5),
+        remembers=bool(weights @ [spec.remembers for spec in parts] > 0.5),
     )
 
 
