@@ -85,7 +85,7 @@ def improve_pusht(logs: str, seed: int, split: str, steps: int, options: str) ->
 FLOORS = {
     "PI controller": (Tank, pi_controller, 14, 20, 10_000),
     "two ways": (Obstacle, either_way, 100, 200, 3000),
-    "two ways, smooth": (Obstacle, partial(either_way, tremor=0.3, steadiness=0.98), 100, 200, 3000),
+    "two ways, smooth": (Obstacle, partial(either_way, tremor=0.15, steadiness=0.98), 100, 200, 3000),
 }
 """The task, who makes its logs, the logged and the tested episodes, and the updates."""
 

@@ -290,8 +290,8 @@ class BaseSettings:
         policy: Your own: a callable from an observation to an action, "module:function", a class, a
             `Policy`, or the path of a saved model.
         kind: The model to fit, if there is no `policy`. With a data set alone, `auto` is `flow` for logs that
-            follow a plan or have no rewards, and else `gaussian`. It is `none` if `offline` has a loss, or if
-            there are `losses`, a head or an algorithm of your own.
+            follow a plan, fork or have no rewards, and else `gaussian`. It is `none` if `offline` has a loss,
+            or if there are `losses`, a head or an algorithm of your own.
         scale: How far a correction may go with an environment or with `policy`, as a part of half the
             action's range. None is 0.2 for `policy`, 0.04 for a flow, and 1 for a Gaussian.
         ramp_steps: The environment steps in which the room grows to `scale`. None is 100,000 times `scale`,
@@ -354,7 +354,7 @@ class BaseSettings:
         """`wanted` says whether `auto` may fit one."""
         kind, planned = self.kind, spec.smooth and not spec.remembers
         if kind == "auto":
-            flows = (planned or not spec.rewarded) and not spec.discrete_actions
+            flows = (planned or spec.forks or not spec.rewarded) and not spec.discrete_actions
             kind = "none" if self.policy or not wanted else "flow" if flows else "gaussian"
         defaults: dict[str, Any] = {"scale": 0.2} if self.policy else {}
         if kind in BASE_SIZES:

@@ -30,6 +30,8 @@ LARGEST_BOUND = 1e30
 Kind = Literal["vector", "image", "discrete", "points", "mask"]
 STATE_KINDS = ("vector", "discrete")
 MOST_CHOICES = 10_000
+LOG_TRAITS = ("smooth", "remembers", "forks")
+"""The fields of a `DataSpec` that tell what kind of policy made the logs."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class DataSpec:
         rewarded: False for a data set without rewards.
         smooth: Whether the logged actions follow from the ones before, far more than from the state.
         remembers: Whether they are those of a controller with memory, which earlier states give away.
+        forks: Whether they go one of two distinct ways in some states.
         clients: Those for which a personal model has a policy.
         names: For each key that has them, and for `ACTION_KEY`: the name of each value in the logs.
     """
@@ -107,6 +110,7 @@ class DataSpec:
     rewarded: bool = True
     smooth: bool = False
     remembers: bool = False
+    forks: bool = False
     clients: list[str] = field(default_factory=list)
     names: dict[str, list[str]] = field(default_factory=dict)
 

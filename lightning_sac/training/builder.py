@@ -21,7 +21,7 @@ from lightning_sac.core.class_paths import (
 )
 from lightning_sac.core.options import NOT_STORED, PRIVATE, as_group, merge, nested, require_given, to_plain
 from lightning_sac.core.parts import build_part, describe_part
-from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.spec import LOG_TRAITS, DataSpec
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import Header, refuse_changes, refuse_other_task, with_choices
 from lightning_sac.networks.agent import PolicyNetwork, target_copy
@@ -280,7 +280,7 @@ class ModelBuilder:
             "base": {"saved": self.model.settings.base.saved},
         }
         self._apply(merge(self.chosen, filled_in))
-        logs = {name: getattr(spec, name) for name in ("logged_rows", "rewarded", "smooth", "remembers")}
+        logs = {name: getattr(spec, name) for name in ("logged_rows", "rewarded", *LOG_TRAITS)}
         agent.spec, settings = replace(agent.spec, mode=spec.mode, **logs), self._resolved(spec)
         agent.behavior, agent.actor.settings = agent.behavior_model(settings), settings.actor
         if settings.base.policy is None:

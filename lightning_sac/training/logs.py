@@ -14,6 +14,7 @@ from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.spec import CLIENT_KEY, DataSpec, state_keys
 from lightning_sac.data import formats
 from lightning_sac.data.action_spec import GivenActions, check_actions, choices_or_amounts
+from lightning_sac.data.behavior import has_forks, has_memory, is_smooth
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.clients.owners import on_all_ranks, read_own
 from lightning_sac.data.clients.personal import NOBODY, with_client_numbers, with_clients
@@ -28,7 +29,6 @@ from lightning_sac.data.naming import in_order_of
 from lightning_sac.data.offline import OfflineData, Others
 from lightning_sac.data.precision import check_float32
 from lightning_sac.data.returns import RewardSizes
-from lightning_sac.data.smoothness import has_memory, is_smooth
 from lightning_sac.errors import require
 from lightning_sac.training.provenance import LoadedData
 
@@ -85,8 +85,8 @@ class Logs:
         """With what the logs of all ranks say, given the spec of this rank's."""
         looked_at = self.stage == "fit" and spec.mode == "offline"
         logs = self.recording, self.rows, state_keys(spec.unstacked())
-        smooth = looked_at and is_smooth(*logs)
-        spec = replace(spec, smooth=smooth, remembers=smooth and has_memory(*logs))
+        smooth, forks = (looked_at and shows(*logs) for shows in (is_smooth, has_forks))
+        spec = replace(spec, smooth=smooth, forks=forks, remembers=smooth and has_memory(*logs))
         spec = replace(spec, logged_rows=len(self.rows), rewarded=self.recording.rewards is not None)
         if self.holders.count > 1:
             spec = pool_specs({f"rank {rank}": own for rank, own in self._once_each(spec).items()})

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from harness.floors import Tank, logs_of, pi_controller
+from harness.floors import Obstacle, Tank, either_way, logs_of, pi_controller
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -67,6 +67,8 @@ def test_logs_without_rewards_are_cloned_and_a_flow_takes_one_way_round():
     [
         (logs, {}, ("gaussian", 1)),
         (waves, {}, ("flow", 1)),
+        (partial(logs_of, Obstacle(), either_way, 30, 0), {}, ("flow", 1)),
+        (partial(pushes, lambda _, rng: rng.uniform(-1, 1), 2000), {}, ("gaussian", 1)),
         (waves, {"base": {"chunk": 16}}, ("flow", 8)),
         (waves, {"base": {"kind": "gaussian"}}, ("gaussian", 1)),
         (logs, {"base": {"kind": "flow", "played": 2}}, ("flow", 2)),

@@ -1,4 +1,4 @@
-"""Whether logged actions depend on more than the state: on a person's plan, or a controller's memory."""
+"""What kind of policy made the logs. That decides which model can imitate it, and never an export's shape."""
 
 import numpy as np
 
@@ -9,6 +9,10 @@ RATIO = 0.5
 """Logs are smooth if the last action leaves less than this part of the error that the state leaves."""
 WINDOW = 3
 """A PID's next action follows from so many of its latest readings and actions."""
+NEIGHBOURS, QUERIES, NEAR = 40, 500, 0.3
+"""A state's neighbours count if they lie within this many deviations of it, in the mean over its elements."""
+SEPARATION = 0.87
+"""The part of the variance that lies between two distinct groups. Halving uniform values gives 0.75."""
 
 
 def is_smooth(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:
@@ -60,6 +64,26 @@ def has_memory(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bo
     return bool(
         (is_uncertain & (np.mean(change != 0, axis=0) > 1 / 2) & (by_both < RATIO * by_actions)).any()
     )
+
+
+def has_forks(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:
+    """Whether some states' actions fall into two groups, as before an obstacle. Their mean is neither."""
+    rows = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
+    if len(rows) < FEWEST_ROWS or not keys:
+        return False
+    states = np.concatenate(
+        [recording.observations[key][rows].reshape(len(rows), -1) for key in keys], axis=1
+    )
+    x = _standardized(states[:, :MOST_COLUMNS].astype(float))
+    queries, lengths = slice(None, None, len(x) // QUERIES), np.square(x).sum(1)
+    distances = (lengths[queries, None] + lengths - 2 * x[queries] @ x.T) / x.shape[1]
+    nearest = distances.argpartition(NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
+    are_near = np.take_along_axis(distances, nearest, axis=1).max(1) < NEAR**2
+    actions = np.sort(_standardized(recording.actions[rows].reshape(len(rows), -1))[nearest], axis=1)
+    actions, below = actions - actions.mean(1, keepdims=True), np.arange(1, NEIGHBOURS)[:, None]
+    between = np.square(actions.cumsum(1)[:, :-1]) / (below * (NEIGHBOURS - below))  # For each cut.
+    is_split = between[:, 4:-4].max(1) > SEPARATION * np.maximum(actions.var(1), 1 / 2)
+    return bool(np.mean(are_near & is_split.any(1)) > 0.01)
 
 
 def _median_errors(x: np.ndarray, y: np.ndarray) -> np.ndarray:
