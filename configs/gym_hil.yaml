@@ -8,6 +8,7 @@ model:
   encoder:
     channels: 16
   discount: 0.95
+  n_step: 3
   updates_per_step: 4
 data:
   env: gym_hil:gym_hil/PandaPickCube-v0

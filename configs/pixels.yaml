@@ -13,6 +13,7 @@ model:
   encoder:
     channels: 16
   discount: 0.96
+  n_step: 3
 data:
   image_size: 48
   frame_stack: 3

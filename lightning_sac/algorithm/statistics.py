@@ -37,6 +37,6 @@ def refresh_statistics(
 def _check(agent: Agent, settings: Settings, batch: Batch, q: torch.Tensor | None) -> None:
     if q is not None and batch.rewards_seen is not None:
         check_support(agent.reward_scale, settings.critic.scale_rewards, batch.rewards_seen, q)
-    for module in () if batch.action.is_cpu else agent.modules():  # On a CPU they have warned already.
+    for module in () if batch.action.is_cpu else agent.modules():  # On a CPU they have raised already.
         if isinstance(module, RunningNormalizer):
-            module.warn_of_overflow()
+            module.refuse_overflow()

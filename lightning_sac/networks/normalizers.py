@@ -1,6 +1,5 @@
 """From raw observations, actions and rewards to the learner's units. All of it is saved with the model."""
 
-import warnings
 from typing import get_args
 
 import numpy as np
@@ -82,7 +81,7 @@ class RunningNormalizer(Affine):
         mean = ranks.mean(x.mean(0))
         variance = ranks.mean((x - mean).square().mean(0))
         usable = variance.isfinite().all()  # If not, the moments stay, and the loss will report a NaN.
-        self._overflowed = x.isfinite().all() & variance.isinf().any()
+        self._overflowed = x.isfinite().all() & variance.isinf().any() & (self.batches == 0)
         self.batches += usable
         weight, shift = 1 / self.batches.to(x.dtype), mean - self.center
         variance = self.variance.lerp(variance + (1 - weight) * shift.square(), weight)
@@ -90,16 +89,15 @@ class RunningNormalizer(Affine):
         self.center.add_((weight * shift).where(usable, 0))
         self.spread.copy_(usable_spread(self.variance.sqrt(), self.center))
         if x.is_cpu:
-            self.warn_of_overflow()
+            self.refuse_overflow()
 
-    def warn_of_overflow(self) -> None:
-        """About the latest batch. On an accelerator, call it when waiting for the device does no harm."""
-        if self._overflowed:
-            warnings.warn(
-                f"An observation is too large to be normalised, as its square is beyond {self.center.dtype}. "
-                "Scale it down at its source.",
-                stacklevel=2,
-            )
+    def refuse_overflow(self) -> None:
+        """Raise if no batch has fitted yet. On an accelerator, this waits for the device."""
+        require(
+            not self._overflowed,
+            f"An observation is too large to be normalised, as its square is beyond {self.center.dtype}. "
+            "Scale it down at its source.",
+        )
 
 
 class OneHot(nn.Module):

@@ -241,7 +241,7 @@ def test_a_sensor_that_ticked_once_cannot_swamp_the_others(method, flickers):
 def test_a_constant_is_only_shifted_and_an_overflow_is_reported():
     states = np.float32(uniform() * [1, 0, 1e-17] + [0, 0.3, 0])
     assert running_normalizer(states).spread[1:].tolist() == [1, 1]
-    with pytest.warns(UserWarning, match="too large to be normalised"):
+    with pytest.raises(UsageError, match="too large to be normalised"):
         running_normalizer(uniform() * np.float32(1e25))
 
 
