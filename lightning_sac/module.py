@@ -49,12 +49,12 @@ from lightning_sac.settings import (
     Settings,
     TemperatureSettings,
 )
-from lightning_sac.training import compat, legacy, trainers
+from lightning_sac.training import compat, trainers
 from lightning_sac.training.builder import ModelBuilder, records_arguments
 from lightning_sac.training.evaluation import Evaluation, predictions
 from lightning_sac.training.loading import load_checkpoint, load_model
 from lightning_sac.training.optimizers import default_optimizers, main_networks, trainable
-from lightning_sac.training.protocols import DataSource
+from lightning_sac.training.protocols import DataSource, refuse_unused_hooks
 from lightning_sac.training.provenance import Provenance
 from lightning_sac.training.run import TrainingRun, describe_in
 from lightning_sac.utils.private import with_private
@@ -267,7 +267,7 @@ class SAC(LightningModule, HubMixin):
 
     def setup(self, stage: str) -> None:
         trainers.refuse_unsupported(self.trainer)
-        legacy.warn_of_old_hooks(self)
+        refuse_unused_hooks(self)
         self.data_source = source = trainers.find_data_source(
             self.trainer, self._builder.chosen.get("n_step")
         )
@@ -359,4 +359,3 @@ class SAC(LightningModule, HubMixin):
         return replace(SavedModel.of(self.state_dict(), dict(self.metadata)), header=self._builder.header())
 
     _from_saved: Any = classmethod(load_model)
-    _critic_loss, _actor_losses, _backup = legacy.critic_loss, legacy.actor_losses, legacy.backup

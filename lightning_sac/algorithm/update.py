@@ -70,17 +70,13 @@ class Update:
     ) -> None:
         self.agent, self.draws, self.trains_actor, self._descend = agent, draws, draws.trains_actor, descend
         self.metrics: dict[str, Tensor] = {}
-        self.set_observations(agent.prepare(concatenate([batch.observation, batch.next_observation])))
+        self.joined_observations = agent.prepare(concatenate([batch.observation, batch.next_observation]))
+        self.observation, self.next_observation = (
+            {key: value.chunk(2)[half] for key, value in self.joined_observations.items()} for half in (0, 1)
+        )
         self.action, scale = agent.action_scaler.to_unit(batch.action), agent.reward_scale.value
         self.reward = batch.reward.reshape(-1).to(scale.dtype) / scale
         self.bootstrap = losses.bootstrap_weight(batch.terminated.reshape(-1), discount, batch.steps, scale)
-
-    def set_observations(self, joined: Observation) -> None:
-        """`joined` holds the rows of s, then those of s'."""
-        self.joined_observations = joined
-        self.observation, self.next_observation = (
-            {key: value.chunk(2)[half] for key, value in joined.items()} for half in (0, 1)
-        )
 
     def evaluate_critics(self) -> None:
         """Compute Q(s, a), the next action a', and the target critics' prediction at (s', a')."""
@@ -107,11 +103,10 @@ class Update:
         self.prediction = agent.critic(*inputs)[:, :size]
         self.q = agent.critic.value(self.prediction)
 
-    def evaluate_actor(self, actor_features: Tensor | None = None) -> None:
+    def evaluate_actor(self) -> None:
         """Draw the policy's action at s, and value it with the critics as they are now."""
         agent, self.features = self.agent, self.features.detach()
-        if actor_features is None:
-            actor_features = self.features if agent.shared else agent.encoder(self.observation)
+        actor_features = self.features if agent.shared else agent.encoder(self.observation)
         head, noise, self.actor_features = agent.actor.head, self.draws.noise[1], actor_features
         self.actor_output = output = agent.actor.masked_output(actor_features, *allowed_in(self.observation))
         self.policy_action, self.log_prob = head.sample(output, noise)

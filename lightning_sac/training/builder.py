@@ -34,7 +34,7 @@ from lightning_sac.settings import (
     idle_settings,
     unused_settings,
 )
-from lightning_sac.training import compat, legacy
+from lightning_sac.training import compat
 from lightning_sac.training.bases import announce
 from lightning_sac.training.given_base import GivenBase
 from lightning_sac.training.protocols import ALGORITHM, overrides
@@ -240,7 +240,7 @@ class ModelBuilder:
         self._base.copy_weights(self.model.agent.base)
 
     def _resolved(self, spec: DataSpec, time_limit: int | None = None) -> Settings:
-        methods = (*ALGORITHM, *legacy.DEPRECATED, "training_step", "build_agent", "explore")
+        methods = (*ALGORITHM, "training_step", "build_agent", "explore")
         own_algorithm = any(overrides(self.model, name) for name in methods)
         return self.model.settings.resolved(spec, own_algorithm, time_limit)
 

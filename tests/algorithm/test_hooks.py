@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from lightning_sac import SAC, DataSpec, LossTerm, Policy, ReplayDataModule, UsageError, losses
+from lightning_sac import SAC, DataSpec, LossTerm, Policy, ReplayDataModule, UsageError
 from lightning_sac.algorithm import BehaviorCloning
 from lightning_sac.networks import ActionHead, Actor
 from tests.toys import differing, fit, last, logged, logs, seeded_fit, tiny, tiny_settings, unit_box, weights
@@ -43,13 +43,6 @@ class Pull(LossTerm):
         return {"pull": towards(update.policy_mode, self.value)}
 
 
-class OldPulled(SAC):
-    def _actor_losses(self, features, critic_features, data_action, noise):
-        action = self.agent.actor.squashed(self.agent.actor.gaussian(features)[0])
-        own = {"pull_loss": towards(action), "size": towards(action, -1.0)}
-        return super()._actor_losses(features, critic_features, data_action, noise) | own
-
-
 @pytest.mark.parametrize(
     "settings",
     [
@@ -67,54 +60,13 @@ def test_an_added_actor_loss_is_minimised_and_logged(settings):
     assert abs(quick()(STATES).mean() - 0.5) > 0.2
 
 
-def test_the_old_actor_hook_minimises_its_losses_and_only_logs_its_other_entries():
-    with pytest.warns(DeprecationWarning, match=r"_actor_losses is deprecated.*end in _loss"):
-        model = quick(OldPulled)
-    assert model(STATES).mean() == pytest.approx(0.5, abs=0.1)
-    assert logged(model, "size") == pytest.approx(225, rel=0.15)
-
-
-@pytest.mark.filterwarnings("ignore:.*is deprecated")
 @pytest.mark.parametrize(
-    "settings", [{"base": {"kind": "none"}}, {"offline": {"cql": 1.0}, "encoder": {"encode_states": True}}]
+    ("name", "hook"),
+    [("_backup", "td_target"), ("_critic_loss", "critic_losses"), ("_actor_losses", "actor_losses")],
 )
-def test_old_hooks_that_change_nothing_give_the_same_weights_and_metrics(settings):
-    class Old(SAC):
-        def _critic_loss(self, batch, both, noise, subset):
-            return super()._critic_loss(batch, both, noise, subset)
-
-        def _actor_losses(self, *arguments):
-            return super()._actor_losses(*arguments)
-
-    old, new = (seeded_fit(partial(cls, **tiny_settings(**settings, fast=False))) for cls in (Old, SAC))
-    assert not differing(weights(old), weights(new))
-    torch.testing.assert_close(old.last_metrics, new.last_metrics)
-
-
-@pytest.mark.filterwarnings("ignore:.*is deprecated")
-def test_the_old_critic_hook_may_change_the_batch_or_do_all_itself():
-    class Flipped(SAC):
-        def _critic_loss(self, batch, *rest):
-            return super()._critic_loss(batch._replace(reward=-batch.reward), *rest)
-
-    class Own(SAC):
-        def _critic_loss(self, batch, both, noise, subset):
-            features = self.agent.critic_encoder(both)[: len(noise)]
-            q = self.agent.critic.value(self.agent.critic(features, batch.action))
-            return losses.critic_loss(q, -self._backup(batch, noise[:, 0])[0] - 1), q.detach(), features
-
-    assert logged(quick(Flipped), "q") < 0 < logged(quick(), "q")
-    own = quick(Own)
-    assert logged(own, "q") / logged(own, "reward_scale") == pytest.approx(-1, abs=0.15)
-
-
-def test_a_private_hook_that_is_gone_is_refused():
-    class Gone(SAC):
-        def _backup(self, batch, next_log_prob):
-            pass
-
-    with pytest.raises(UsageError, match=r"does not call _backup. Override td_target"):
-        quick(Gone)
+def test_a_private_hook_that_is_never_called_is_refused(name, hook):
+    with pytest.raises(UsageError, match=rf"does not call {name}. Override {hook}"):
+        quick(type("Gone", (SAC,), {name: lambda *_: None}))
 
 
 @pytest.mark.parametrize("bins", [None, 51])

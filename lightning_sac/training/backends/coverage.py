@@ -17,7 +17,7 @@ from lightning_sac.networks import bases, ensemble, mlp, normalizers
 from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.encoders.camera import CameraEncoder
 from lightning_sac.networks.encoders.joint import Concatenate, JointEncoder
-from lightning_sac.training import compat, legacy
+from lightning_sac.training import compat
 from lightning_sac.training.guard import PHASES
 from lightning_sac.training.optimization import OptimizerStep
 from lightning_sac.training.optimizers import held_by, trainable
@@ -59,7 +59,7 @@ def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch, traced: b
     vouched = traced or model.settings.backend == "cuda_graph"
     known = DERIVED if backend == "cpu_kernels" else STATIC
     unknown = sorted({type(module).__name__ for module in modules if type(module) not in known})
-    overridden = [name for name in (*ALGORITHM, *legacy.DEPRECATED) if overrides(model, name)]
+    overridden = [name for name in ALGORITHM if overrides(model, name)]
     reasons = {
         f"the model has {', '.join(unknown)}": unknown and not vouched,
         f"{', '.join(overridden)} is overridden": overridden and not vouched,

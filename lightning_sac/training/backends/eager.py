@@ -1,7 +1,6 @@
 """The update as module.py writes it, by plain autograd."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from lightning_sac.algorithm.update import Draws, Losses, Phase, Update
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays
 from lightning_sac.errors import require
-from lightning_sac.training import legacy
 from lightning_sac.training.optimization import OptimizerStep
 
 Metrics = dict[str, Any]
@@ -27,10 +25,7 @@ class Eager:
 
     def __init__(self, step: OptimizerStep, descend: Descend | None = None) -> None:
         self.step, self.model, self.descend = step, step.model, descend or step
-        old_hooks = legacy.needs_adapter(self.model)
-        self.algorithm = (
-            partial(legacy.update_networks, self.model) if old_hooks else self.model.update_networks
-        )
+        self.algorithm = self.model.update_networks
 
     def update(self, batch: Batch, draws: Draws) -> Metrics:
         """One update. It waits for the device only if the networks do, as those for point clouds."""
