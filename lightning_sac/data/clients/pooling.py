@@ -1,10 +1,11 @@
 """One spec for all, from the specs that ranks or sites have made of their own rows."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from lightning_sac.core.spec import DataSpec, Feature, describe
+from lightning_sac.core.spec import LOG_TRAITS, DataSpec, Feature, describe
 from lightning_sac.data.statistics import LEAST_REACH, MARGIN
 from lightning_sac.errors import require
 
@@ -32,6 +33,7 @@ def pool_specs(specs: dict[str, DataSpec]) -> DataSpec:
         _require_within(first, name, specs)
     rows = np.array([spec.logged_rows for spec in parts], float)
     weights = rows / rows.sum() if rows.any() else np.full(len(rows), 1 / len(rows))
+    traits: Any = {name: bool(weights @ [getattr(spec, name) for spec in parts] > 0.5) for name in LOG_TRAITS}
     return replace(
         first,
         observations={
@@ -41,8 +43,7 @@ def pool_specs(specs: dict[str, DataSpec]) -> DataSpec:
         action_high=np.max([spec.action_high for spec in parts], 0).tolist(),
         action_dtype=np.result_type(*(spec.action_dtype for spec in parts)).name,
         logged_rows=int(rows.sum()),
-        smooth=bool(weights @ [spec.smooth for spec in parts] > 0.5),
-        remembers=bool(weights @ [spec.remembers for spec in parts] > 0.5),
+        **traits,
     )
 
 
