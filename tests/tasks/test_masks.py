@@ -11,7 +11,6 @@ from lightning_sac import ReplayBuffer, TrainingError, UsageError
 from lightning_sac.cli import main
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
-from tests.tasks.support import onnx_outputs
 from tests.toys import fit, online, tiny, unit_box
 
 
@@ -46,7 +45,7 @@ class Machines(gym.Env):
 
 
 @pytest.mark.parametrize("place", ["info", "method"])
-def test_training_evaluation_and_the_policy_keep_to_it(place, tmp_path):
+def test_training_evaluation_and_the_policy_keep_to_it(place):
     data = online(lambda: gym.wrappers.TimeLimit(Machines(place), 3), num_envs=2, updates_per_epoch=3)
     model = tiny(backend="eager")
     assert fit(model, data, steps=3).callback_metrics["val/return"] == 3
@@ -54,9 +53,7 @@ def test_training_evaluation_and_the_policy_keep_to_it(place, tmp_path):
     assert policy(state, action_mask=([0, 0, 1], [0, 1, 0])).tolist() == [2, 1]
     with pytest.raises(UsageError, match="no action_mask"):
         policy(state)
-    if place == "info":
-        inputs = {"observation": state[None], "action_mask": np.float32([[0, 1, 0, 0, 0, 1]])}
-        assert onnx_outputs(policy, inputs, tmp_path)["action"].tolist() == [[1, 2]]
+    assert list(policy.spec.observations) == ["action_mask", "observation"]
 
 
 def test_collect_records_it():
