@@ -1,7 +1,11 @@
 # A robot with a sparse reward, a few demonstrations and a person who steps in, after HIL-SERL (arXiv:2410.21845).
 # Give --data.dataset, --data.env and --data.realtime.rate. Steps are dear, so each is learned from several times,
 # and few of them go to the warm-up or to validation.
+# One departure: a cloning loss for the first few hundred steps, while the policy takes over from the demonstrations.
 model:
+  offline:
+    cloning: 0.4
+    fade_steps: 100
   critic:
     entropy_backup: false
   temperature:

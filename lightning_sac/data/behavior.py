@@ -78,7 +78,10 @@ def has_forks(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> boo
     queries, lengths = slice(None, None, len(x) // QUERIES), np.square(x).sum(1)
     distances = (lengths[queries, None] + lengths - 2 * x[queries] @ x.T) / x.shape[1]
     nearest = distances.argpartition(NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
-    are_near = np.take_along_axis(distances, nearest, axis=1).max(1) < NEAR**2
+    spans = np.sort(np.take_along_axis(distances, nearest, axis=1), axis=1)
+    distinct = 1 + (np.diff(spans, axis=1) > 1e-12).sum(1)
+    # Copies of a few states, as in logs that were given twice, fall into groups by chance.
+    are_near = (spans[:, -1] < NEAR**2) & ((distinct == 1) | (distinct > NEIGHBOURS // 4))
     actions = np.sort(_standardized(recording.actions[rows].reshape(len(rows), -1))[nearest], axis=1)
     actions, below = actions - actions.mean(1, keepdims=True), np.arange(1, NEIGHBOURS)[:, None]
     between = np.square(actions.cumsum(1)[:, :-1]) / (below * (NEIGHBOURS - below))  # For each cut.
