@@ -254,7 +254,7 @@ class SAC(LightningModule, HubMixin):
 
     # Setting up, saving and loading
 
-    @LightningModule.trainer.setter  # type: ignore[attr-defined, misc]
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
         """No hook comes before Lightning resolves `ckpt_path="last"`."""
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]

@@ -180,7 +180,7 @@ def test_files_that_are_no_checkpoints_are_named_and_run_nothing(tmp_path):
     assert not (tmp_path / "ran").exists()
 
     future = torch.load(good)
-    header = future["state_dict"]["_extra_state"].numpy().tobytes().replace(b'"version": 3', b'"version": 9')
+    header = future["state_dict"]["_extra_state"].numpy().tobytes().replace(b'"version": 4', b'"version": 9')
     future["state_dict"]["_extra_state"] = torch.tensor(list(header), dtype=torch.uint8)
     torch.save(future, "future.ckpt")
     with pytest.raises(UsageError, match=r"version 9.*Upgrade"):

@@ -24,7 +24,7 @@ from lightning_sac.settings import BASE_SIZES, RESOLVED, Settings
 from lightning_sac.utils import remote
 from lightning_sac.utils.private import with_private, without_private
 
-VERSION = 3
+VERSION = 4
 HEADER_KEY, METADATA_KEY, RUN_KEY = "_extra_state", "about", "run"
 
 CHANGEABLE = (

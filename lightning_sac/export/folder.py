@@ -17,7 +17,7 @@ from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
 from lightning_sac.utils.private import without_private
 from lightning_sac.utils.remote import is_url
 
-FORMAT, VERSION = "lightning_sac.model", 3
+FORMAT, VERSION = "lightning_sac.model", 4
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 

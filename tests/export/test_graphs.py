@@ -35,7 +35,7 @@ def test_onnx_gives_the_live_actions_at_any_batch_size(trained, kind):
     assert live.std(0).min() > 1e-3
     assert [path.name for path in Path().iterdir()] == ["policy.onnx"]
     assert session.get_outputs()[0].shape == ["batch", 2]
-    assert json.loads(session.get_modelmeta().custom_metadata_map["lightning_sac"])["version"] == 3
+    assert json.loads(session.get_modelmeta().custom_metadata_map["lightning_sac"])["version"] == 4
     assert b"agent.py" not in Path("policy.onnx").read_bytes()
 
 

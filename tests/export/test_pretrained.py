@@ -125,7 +125,7 @@ def test_saving_again_renews_the_card_unless_the_user_took_it_over():
     [
         ("config.json", lambda text: text[:50], "config.json is damaged"),
         ("config.json", lambda text: b'{"model_type": "bert"}', "another library"),
-        ("config.json", lambda text: text.replace(b'"version": 3', b'"version": 99'), "Upgrade"),
+        ("config.json", lambda text: text.replace(b'"version": %d' % VERSION, b'"version": 99'), "Upgrade"),
         ("config.json", lambda text: text.replace(b'"blocks": 0', b'"blocks": 1'), "lacks some"),
         ("model.safetensors", lambda text: text[:-9], "cut short"),
     ],
