@@ -113,7 +113,7 @@ class RealtimeCollector(Collector):
         if number < self.stored.get(stream, 0):  # It was in the inbox when `begin` asked for it again.
             return 0
         client = self.clients.setdefault(name, Client(len(self.clients)))
-        if len(self.rewards.tiers[0].running) < len(self.clients):
+        if len(self.rewards.running) < len(self.clients):
             self.rewards.restart(len(self.clients))
         if piece["first"][0] or number != self.stored.get(stream, 0):
             self.end_episodes([stream])
