@@ -126,12 +126,12 @@ def test_the_actor_outlives_a_killed_learner_and_the_next_one_takes_it_over():
     learner = command(
         *LEARNER, "--data.env=tests.realtime.robots:Robot", "--data.realtime={rate: 20, patience: 200}"
     )
-    wait_for(lambda: list(Path().glob("**/last.ckpt")))
+    wait_for(lambda: list(Path().glob("*/*/checkpoints/last.ckpt")))
     learner.kill()
     learner.wait()
     at_the_kill = len(steps_in())
     wait_for(lambda: len(steps_in()) > at_the_kill + 10)
-    (checkpoint,) = Path().glob("**/last.ckpt")
+    (checkpoint,) = Path().glob("*/*/checkpoints/last.ckpt")
     env, folder = "tests.realtime.robots:Robot", next(Path().glob("**/realtime"))
     with pytest.raises(UsageError, match="still steps the robot, with other settings"):
         fit(SAC(), on_robot(env, realtime={"rate": 30, "folder": folder}))
