@@ -13,17 +13,13 @@ from lightning_sac.core.batch import Batch, Observation
 from lightning_sac.core.observations import leaves, match_keys
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.formats.ends import without_time_limit
+from lightning_sac.data.formats.names import NAMES, ZERO_AT_TERMINALS
 from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.errors import UsageError, require
 
-NAMES = {
-    "observation": ("observation", "observations", "obs", "state"),
-    "action": ("action", "actions"),
-    "reward": ("reward", "rewards"),
-    "next_observation": ("next_observation", "next_observations", "next_obs", "next_state"),
-    "terminated": ("terminated", "terminal", "terminals", "done"),
-    "truncated": ("truncated", "timeout", "timeouts"),
-}
+TERMINALS = [name for name in NAMES["terminals"] + NAMES["dones"] if name not in ZERO_AT_TERMINALS]
+FIELDS = NAMES["observations"], NAMES["actions"], NAMES["rewards"], NAMES["next_observations"], TERMINALS
 FORMS = (
     "A transition is (observation, action, reward, next_observation, terminated), with truncated as an "
     "optional sixth value, or a dict with those keys."
@@ -55,8 +51,11 @@ def read_map_style(dataset: Any, extras: Sequence[str] = ()) -> EpisodeTable:
             buffer.add(*values)
         except UsageError as error:
             raise UsageError(f"Item {row} of {name}: {error}") from None
-    recording = buffer.recording()
-    return replace(recording, metadata=replace(recording.metadata, source=name))
+    recording, item = buffer.recording(), dataset[0]
+    fields = item if isinstance(item, Mapping) else getattr(item, "_fields", getattr(item, "__dict__", ()))
+    mixed = not {*NAMES["dones"]}.isdisjoint(fields) and {*NAMES["timeouts"]}.isdisjoint(fields)
+    metadata = replace(recording.metadata, source=name, mixed_flag=mixed)
+    return without_time_limit(replace(recording, metadata=metadata))
 
 
 def as_batch(item: Any, spec: DataSpec) -> Batch:
@@ -99,10 +98,12 @@ def _transition(item: Any) -> tuple[list[Any], dict[str, Any]]:
     if not isinstance(item, Mapping):
         require(isinstance(item, tuple | list) and len(item) in (5, 6), FORMS)
         return [*item, False][:6], {}
-    keys = [next((key for key in spellings if key in item), None) for spellings in NAMES.values()]
+    keys = [
+        next((key for key in spellings if key in item), None) for spellings in (*FIELDS, NAMES["timeouts"])
+    ]
     require(None not in keys[:5], f"{FORMS} This one has {', '.join(map(str, item))}.")
     values: list[Any] = [False if key is None else item[key] for key in keys]
-    if keys[4] == "done":
+    if keys[4] in NAMES["dones"]:
         values[4] = (values[4] != 0) & (values[5] == 0)  # Beside a timeout flag, "done" covers both ends.
     others = {key: value for key, value in item.items() if key not in keys}
     extras = others.pop("extras", {})

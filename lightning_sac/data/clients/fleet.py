@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from lightning_sac.core.options import as_group, suggestion
@@ -26,7 +25,7 @@ from lightning_sac.errors import UsageError, require
 
 log = logging.getLogger(__name__)
 
-NO_LOG = "\nIf it is no log, move it out of the folder, or give a pattern that leaves it out."
+NO_LOG = "\nIf it is no log, move it out of the folder, or give a path or a pattern that leaves it out."
 PATH = "path"
 """A client's entry may be a dict of this key and of read options that are for it alone."""
 
@@ -138,11 +137,10 @@ def read_member(member: Member, keep: bool = True) -> EpisodeTable:
 
 
 def resolve(dataset: Any, options: ReadOptions) -> Any:
-    """A `Fleet`, or else the one data set. It opens only tables that lie beside a single other file."""
+    """A `Fleet`, or else the one data set."""
     if isinstance(dataset, str | os.PathLike):
         paths = find(dataset)  # type: ignore[arg-type]
         pattern = is_pattern(Path(dataset).expanduser())
-        paths = paths if pattern else _without_notes(paths, options)
         if len(paths) == 1 and not pattern:
             return paths[0]
         name, entries = os.fspath(dataset), dict(zip(_names(paths), paths, strict=True))
@@ -256,16 +254,3 @@ def _client(name: str) -> Client:
         name and not re.search(r"[/\\]", name), f"A client cannot be called {name!r}. Leave out any slash."
     )
     return int(name) if re.fullmatch(r"0|[1-9][0-9]{0,11}", name) else name
-
-
-def _without_notes(paths: list[Path], options: ReadOptions) -> list[Path]:
-    """A folder with one data set may also hold tables that are no logs, such as results."""
-    tables = list(filter(is_table, paths))
-    if len(paths) - len(tables) != 1 or not tables:
-        return paths
-    has_actions = resolve_name(f"{formats.__name__}.tables.reader:has_actions")
-    if notes := [path for path in tables if not has_actions(path, options)]:
-        warnings.warn(
-            f"These tables have no column of actions, and are not read: {listing(notes, 10)}.", stacklevel=2
-        )
-    return [path for path in paths if path not in notes]

@@ -64,7 +64,7 @@ def open_arrays(path: Path, format: str, stored: Columns, options: ReadOptions) 
         order, breaks = order[places], gaps
         columns, after = _taken(columns, places), _taken(after, places)
     others = {name: own for name, own in others.items() if own.length > 1 or own.shape}
-    later = {form.format(name): name for name in states for form in ("next_{}", "{}_next")}
+    later = {form.format(name): name for name in states for form in ("next_{}", "{}_next", "next.{}")}
     usual = observation_names(NAMES["next_observations"], columns).values()
     paired = {name: columns.pop(own) for own, name in later.items() if own in columns and own not in usual}
     source = open_steps(path, format, columns | others, options, episode, after | paired, breaks=breaks)
@@ -161,6 +161,7 @@ def _written(
         name = role_name(names, [name for name, own in others.items() if own.length == length])
         return others.pop(name).read().reshape(-1, 1) if name in others else None
 
+    pointer, full = taken(POINTERS, 1), taken(("full",), 1)
     written, padded = np.zeros(grid.size, bool), len(grid) > 1
     flags = [name for name in columns.keys() & FLAG_NAMES if not padded and name not in ZERO_AT_TERMINALS]
     # Mostly the last rows are written, and then no other is read.
@@ -176,8 +177,12 @@ def _written(
     if padded and (name := role_name(VALID, columns)) in columns and not columns[name].shape:
         real = read_flag(columns, name, str(path))[grid]
     elif (lengths := taken(LENGTHS if padded else SIZES, len(grid))) is not None:
+        require(
+            padded or lengths == pointer or lengths >= real.sum(),
+            f"{path} has values beyond the row that its `size` names. If those rows are a ring buffer's "
+            "unwritten ones, cut them off. If it means something else, rename it.",
+        )
         real = np.arange(grid.shape[1]) < lengths
-    pointer, full = taken(POINTERS, 1), taken(("full",), 1)
     if pointer is not None and full is not None and not full:
         real = real & (np.arange(grid.shape[1]) < pointer)
     elif pointer is not None and real.all():

@@ -1,14 +1,15 @@
 """From a source and the user's options to a recording. The rules here hold for every format."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, last_rows
-from lightning_sac.data.formats.checks import SKIP_REMEDY, checked_rows
+from lightning_sac.data.formats.checks import SKIP_REMEDY, check_finite, checked_rows
 from lightning_sac.data.formats.columns import Column
-from lightning_sac.data.formats.ends import end_flags, settled
+from lightning_sac.data.formats.ends import end_flags, settled, without_reset_steps
 from lightning_sac.data.formats.observations import load_observations
 from lightning_sac.data.formats.options import (
     ReadOptions,
@@ -40,6 +41,8 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
     source = chosen.observed(source)
     if options.observation_after_action or source.after_action:
         source = _shifted(source)
+    with suppress(UsageError):  # A bad value is reported if its row is wanted.
+        source = without_reset_steps(source)
     rows = _chosen_rows(source, options)
     index = rows if source.index is None else source.index[rows]
     terminated, truncated = (flag[rows] for flag in end_flags(source, options))
@@ -117,9 +120,7 @@ def _chosen_rows(source: OpenDataset, options: ReadOptions) -> np.ndarray:
 
 def _extra(source: OpenDataset, name: str, column: Column, rows: np.ndarray) -> np.ndarray:
     values = column.read(rows)
-    if not np.isfinite(values).all():
-        row = rows[np.argwhere(~np.isfinite(values))[0, 0]]
-        raise UsageError(f"{source.metadata.source}: `{name}` is not finite in row {row}. Correct it there.")
+    check_finite([values], name, source.metadata.source, source.episode[rows], rows)
     return values if values.dtype.kind == "f" else values.astype(np.float32)
 
 

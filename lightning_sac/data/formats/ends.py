@@ -1,14 +1,16 @@
 """How episodes end: which ends are terminal, and what becomes of a row without a next observation."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, last_rows
+from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.names import NAMES
 from lightning_sac.data.formats.options import ReadOptions, option
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.data.formats.source import OpenDataset, first_rows
+from lightning_sac.data.formats.source import OpenDataset, first_rows, read_scalars
 from lightning_sac.errors import UsageError, require
 
 SEARCHED_ROWS, SHORTEST_LIMIT = 10_000, 5
@@ -43,7 +45,7 @@ def settled(
     if source.ours or options.done == "truncated":
         return recording
     if options.done == "auto" and (source.assumed or source.doubted) and not source.truncated.any():
-        at_limit = _at_time_limit(source.episode, source.terminated)[rows]
+        at_limit = _at_time_limit(source.episode, source.terminated, source.present)[rows]
         if source.assumed:
             unclear = source.assumed.lower() in NAMES["dones"] and source.terminated.any()
             require(
@@ -68,12 +70,41 @@ def settled(
 
 
 def without_time_limit(fleet: EpisodeTable) -> EpisodeTable:
-    """For files with few episodes each, whose time limit shows only once they are joined."""
+    """For a Dataset, and for files with few episodes each, whose time limit shows once they are joined."""
     if not fleet.metadata.mixed_flag:
         return fleet
     return _as_timeouts(
         fleet, _at_time_limit(fleet.episode, fleet.terminated | fleet.truncated) & fleet.terminated
     )
+
+
+def without_reset_steps(source: OpenDataset) -> OpenDataset:
+    """Gymnasium's vector environments spend the step after an end on the reset, which is no transition.
+
+    Its row has the final observation and a reward of 0, so the state jumps after it, and not before it.
+    """
+    ended = (source.terminated | source.truncated) & last_rows(source.episode)
+    rows = np.flatnonzero(ended[:-1] & ~ended[1:]) + 1
+    states = [own for own in source.observations.values() if len(own.shape) < 2]
+    if source.ours or source.present is not None or not (states and source.reward in source.columns):
+        return source
+    rewards = partial(read_scalars, source.columns, source.reward, source.metadata.source)
+    if len(resets := rows[rewards(rows) == 0]) < max(2, len(rows) / 2):
+        return source
+    near = [Column.side_by_side(states).read((resets + i).clip(max=len(ended) - 1)) for i in (-1, 0, 1, 2)]
+    changes = np.median(np.abs(np.diff(np.array(near, float), axis=0)), axis=1)
+    # If no other reward is 0, the states need not show it as clearly.
+    if not _jumps(changes, factor=1 if np.sum(rewards() == 0) == len(resets) else 3)[1]:
+        return source
+    return replace(source, present=~np.isin(np.arange(len(ended)), resets))
+
+
+def _jumps(changes: np.ndarray, factor: float = 3) -> np.ndarray:
+    """Of `[steps, values]` changes: the steps in which many values move far more than in the two around."""
+    jumped = changes > factor * np.maximum(np.roll(changes, 1, axis=0), np.roll(changes, -1, axis=0))
+    moving = np.median(changes, axis=0) > 0  # A set point and its error jump without a reset.
+    several = jumped[:, moving].sum(axis=1) >= np.clip(moving.sum(), 1, 2)
+    return several & (jumped.sum(axis=1) > changes.any(axis=0).sum() / 3)
 
 
 def _refuse_unmarked_resets(recording: EpisodeTable) -> None:
@@ -82,9 +113,7 @@ def _refuse_unmarked_resets(recording: EpisodeTable) -> None:
     states = [own for own in recording.observations.values() if own.ndim <= 2 and own.dtype.kind == "f"]
     if not (states and len(rows)):
         return
-    changes = np.column_stack([np.abs(own[rows + 1] - own[rows]) for own in states])
-    around = np.maximum(np.roll(changes, 1, axis=0), np.roll(changes, -1, axis=0))
-    jumps = (changes > 3 * around).sum(axis=1) > changes.any(axis=0).sum() / 3
+    jumps = _jumps(np.column_stack([np.abs(own[rows + 1] - own[rows]) for own in states]))
     steps = rows - first_rows(last_rows(recording.episode))[rows] + 1
     votes = np.bincount(steps, np.where(jumps, 1, -1))
     lead, limit = max(
@@ -98,10 +127,12 @@ def _refuse_unmarked_resets(recording: EpisodeTable) -> None:
     )
 
 
-def _at_time_limit(episode: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+def _at_time_limit(
+    episode: np.ndarray, terminated: np.ndarray, present: np.ndarray | None = None
+) -> np.ndarray:
     """`[N]` bool: the ends of the longest episodes, if all are terminal and many have that length."""
     ends = np.flatnonzero(last_rows(episode))
-    lengths = np.diff(ends, prepend=-1)
+    lengths = np.diff(ends + 1 if present is None else np.cumsum(present)[ends], prepend=0)
     longest, counts = ends[lengths == lengths.max()], np.bincount(lengths)
     # A few may have the same length by chance, and episodes of one step are a bandit's.
     many = len(longest) > 2 * counts[-6:-1].max(initial=1) or 1 < len(longest) == len(ends)
@@ -155,4 +186,6 @@ def _rewards_jump(recording: EpisodeTable, rows: np.ndarray) -> bool:
     count = max(len(others), 1)
     # The fewer other steps there are, the further the largest of them may be from the next largest.
     chance = (2 + 10 / count) * others.max(initial=0)
-    return bool(theirs.sum() > 3 * len(theirs) * others.sum() / count + chance)
+    rare = 2 * np.quantile(others[:: count // SEARCHED_ROWS + 1], 0.95) if len(others) else np.inf
+    often = (theirs > rare).sum() >= 3 + len(theirs) / 5  # A larger change elsewhere does not hide this.
+    return bool(often or theirs.sum() > 3 * len(theirs) * others.sum() / count + chance)

@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY
-from lightning_sac.data.episodes import EpisodeTable, Metadata, last_rows
+from lightning_sac.data.episodes import EpisodeTable, last_rows
 from lightning_sac.data.formats import hdf5, layouts, npz, supplement
 from lightning_sac.data.formats.arrays import open_arrays
 from lightning_sac.data.formats.columns import Column
 from lightning_sac.data.formats.episodic import is_one_episode
 from lightning_sac.data.formats.hdf5_output import create_file
+from lightning_sac.data.formats.names import match
 from lightning_sac.data.formats.options import ReadOptions
-from lightning_sac.data.formats.source import Link, OpenDataset, links_at_ends, read_flag
+from lightning_sac.data.formats.source import OpenDataset, read_flag
 from lightning_sac.data.formats.steps import number_episodes, open_steps
 from lightning_sac.errors import UsageError
 
@@ -36,7 +37,7 @@ def open_hdf5(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset
 def open_npz(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     columns = npz.find_columns(path, stack, scalars=True)
     if {"acts", "indices"} <= columns.keys():
-        return _imitation(path, columns)
+        return _imitation(path, columns, options)
     return _open(path, "npz", columns, options, stack)
 
 
@@ -66,11 +67,11 @@ def write(recording: EpisodeTable, path: Path) -> None:
         supplement.write(file, supplement.GROUP, recording, runs, names, finals=not complete)
 
 
-def _imitation(path: Path, columns: dict[str, Column]) -> OpenDataset:
+def _imitation(path: Path, columns: dict[str, Column], options: ReadOptions) -> OpenDataset:
     """`indices` splits the steps into episodes, and `obs` has one more row for each of them."""
     rows = columns["acts"].length
     lengths = np.diff([0, *columns.pop("indices").read().astype(np.int64).reshape(-1), rows])
-    stored = hdf5.take_group(columns, "obs")
+    stored = {name: columns.pop(name) for name in match("obs", columns)}
     if (lengths < 1).any():
         raise UsageError(
             f"{path}: `indices` leaves episode {(lengths < 1).argmax()} without steps. Repair the file."
@@ -85,19 +86,8 @@ def _imitation(path: Path, columns: dict[str, Column]) -> OpenDataset:
     episode = np.repeat(np.arange(len(lengths)), lengths)
     last = last_rows(episode)
     terminal = read_flag(columns, "terminal", str(path))[episode] & last
-    columns.pop("terminal", None)
     position = np.arange(rows) + episode
-    return OpenDataset(
-        Metadata(format="npz", source=str(path)),
-        files=[path],
-        observations={key: column.at(position) for key, column in stored.items()},
-        next_observations={key: column.at(position + 1) for key, column in stored.items()},
-        columns={name: column for name, column in columns.items() if column.length == rows},
-        action="acts",
-        reward="rews",
-        episode=episode,
-        link=links_at_ends(episode, Link.STORED),
-        terminated=terminal,
-        truncated=last & ~terminal,
-        assumed="terminal",
-    )
+    columns |= {name: column.at(position) for name, column in stored.items()}
+    columns |= {"terminal": Column.of(terminal), "timeouts": Column.of(last & ~terminal)}
+    after = {name: column.at(position + 1) for name, column in stored.items()}
+    return replace(open_steps(path, "npz", columns, options, episode, after), assumed="terminal")

@@ -28,7 +28,6 @@ from lightning_sac.data.formats.source import (
 )
 from lightning_sac.errors import UsageError
 
-NO_VIDEOS = "it is declared as a camera but has no video files"
 BOOKKEEPING = (
     *("index", "episode_index", "frame_index", "task_index", "timestamp"),
     *("next.done", "next.terminated", "next.truncated"),
@@ -82,9 +81,10 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
     for key in dict.fromkeys([*meta.features, *columns]):
         if key in columns and key in (*states, *cameras):
             source.observations[key] = columns.pop(key)
-    if options.keys is None and source.observations.keys() & cameras:  # Renamed cameras stay declared.
-        for key in [key for key, reason in source.missing.items() if reason == NO_VIDEOS]:
-            warnings.warn(f"{root}: `{key}` is skipped, because {source.missing.pop(key)}.", stacklevel=2)
+    spelled = {
+        key.replace("_", "") for key in source.observations
+    }  # GR00T declares a camera in two spellings.
+    source.missing = {key: why for key, why in source.missing.items() if key.replace("_", "") not in spelled}
     return supplement.apply_file(source, root / "meta", stack)
 
 
@@ -239,7 +239,7 @@ def _add_camera(
     paths = {path: number for number, path in enumerate(dict.fromkeys(clip.path for clip in clips.values()))}
     present = [path for path in paths if path.is_file()]
     if not present:
-        source.missing[key] = NO_VIDEOS
+        source.missing[key] = "it is declared as a camera but has no video files"
         return
     time = _times(source, meta, frame)
     time += np.array([clips[episode].start if episode in clips else 0 for episode in found])[inverse]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lightning_sac.data.formats.parsing import entry, read_json
 from lightning_sac.errors import UsageError, import_extra
 from lightning_sac.utils.files import PARTIAL_SUFFIX, remove
 from lightning_sac.utils.hub import not_found
@@ -19,21 +18,9 @@ def minari_root() -> Path:
 
 
 def find_local(dataset_id: str) -> Path | None:
-    """None if no episode of it is here. Minari's own downloads stop wherever they are interrupted."""
+    """None if no episode of it is here. Its reader says so if only some are."""
     folder = minari_root() / dataset_id
-    stored = [path for pattern in EPISODE_FILES for path in (folder / "data").glob(pattern)]
-    if not stored:
-        return None
-    if stored[0].suffix != ".hdf5":  # That one file is whole, or its reader says that it is not.
-        where = folder / "data" / "metadata.json"
-        declared = entry(read_json(where), "total_episodes", int, where, 0) if where.is_file() else None
-        if declared is None or len(stored) < declared:
-            lack = "has no metadata.json" if declared is None else f"has {len(stored)} of {declared} episodes"
-            raise UsageError(
-                f"{folder} is incomplete, as after an interrupted download: it {lack}. Delete it to download "
-                "it again. To read only what is there, give that path in place of the id."
-            )
-    return folder
+    return folder if any(path for own in EPISODE_FILES for path in (folder / "data").glob(own)) else None
 
 
 def download(dataset_id: str) -> Path:

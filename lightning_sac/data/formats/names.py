@@ -5,23 +5,27 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 from lightning_sac.core.spec import BARE_KEY
-from lightning_sac.data.formats.parsing import numeric_order
+from lightning_sac.data.formats.options import option
+from lightning_sac.data.formats.parsing import listing, numeric_order
+from lightning_sac.errors import require
 
 ZERO_AT_TERMINALS = ("not_done", "not_dones", "masks", "nonterminal", "nonterminals")
-GYMNASIUM_TERMINALS = ("terminations", "terminated", "terminateds")
-# The first name of each role is D4RL's, and the one that we write.
+GYMNASIUM_TERMINALS = ("terminations", "next.terminated", "terminated", "terminateds")
+NEXT_FORMS = ("next_{}", "new_{}", "{}_next", "next.{}")
+# The first name of each role is D4RL's, and the one that we write. TorchRL's `next.done` is a step's own
+# flag, so it comes before `done`.
 NAMES = {
     "observations": ("observations", "obs", "observation", "states", "state"),
     "next_observations": tuple(
         form.format(name)
-        for form in ("next_{}", "new_{}", "{}_next")
+        for form in NEXT_FORMS
         for name in ("observations", "obs", "observation", "states", "state")
     ),
     "actions": ("actions", "acts", "action", "act"),
-    "rewards": ("rewards", "rews", "reward", "rew"),
+    "rewards": ("rewards", "rews", "next.reward", "reward", "rew"),
     "terminals": ("terminals", *GYMNASIUM_TERMINALS, "terminal", "is_terminal", *ZERO_AT_TERMINALS),
-    "timeouts": ("timeouts", "truncations", "truncated", "timeout", "truncateds"),
-    "dones": ("dones", "done", "dones_float"),
+    "timeouts": ("timeouts", "truncations", "next.truncated", "truncated", "timeout", "truncateds"),
+    "dones": ("dones", "next.done", "done", "dones_float"),
     "ends": ("episode_terminals", "episode_ends", "episode_end", "is_last"),
     "starts": ("episode_starts", "episode_start", "is_first"),
 }
@@ -30,7 +34,7 @@ FLAGS = ("terminals", "timeouts", "dones", "ends", "starts")
 
 def role_name(choices: Iterable[str], names: Collection[str]) -> str | None:
     """The first of `choices` that is a column or a group among `names`, as they spell it."""
-    heads = list(dict.fromkeys(name.partition(".")[0] for name in names))
+    heads = list(dict.fromkeys(re.split(r"(?<!^next)\.", name)[0] for name in names))
     found = (head for choice in choices for head in _spellings(choice, heads))
     return next(found, None)
 
@@ -74,6 +78,14 @@ def match(wanted: str, names: Collection[str]) -> list[str]:
     items = re.split(r"\s*,\s*" if "," in wanted else r"\s+", wanted.strip(" ,"))
     parts = [match(item, names) for item in items] if len(items) > 1 else []
     return [name for part in parts for name in part] if all(parts) else []
+
+
+def find_named(wanted: str, names: Collection[str], where: object, role: str, one: bool = False) -> list[str]:
+    """What the option `role` names. It raises if that is no column, or several where `one` is needed."""
+    found, named = match(wanted, names), option(role)
+    require(found, f"{where} has no column `{wanted}` among {listing(names)}. Set {named} to one of those.")
+    require(len(found) == 1 or not one, f"In {where}, `{wanted}` is {listing(found)}. Give {named} only one.")
+    return found
 
 
 def in_order(names: list[str]) -> list[str]:

@@ -13,6 +13,7 @@ from lightning_sac.data.formats.checks import finite
 from lightning_sac.data.formats.columns import gather
 from lightning_sac.data.formats.options import TABLE_OPTIONS, ReadOptions, option
 from lightning_sac.data.formats.source import Link, OpenDataset, differs_from_next_row
+from lightning_sac.errors import require
 
 QUIET_BYTES = 2**28  # less than this loads without a progress bar
 
@@ -46,6 +47,11 @@ def load_observations(
         inner = np.flatnonzero((link == Link.STORED) & ~last_rows(episode))
         link[inner[~differs_from_next_row(source.observations, compared, rows[inner])]] = Link.NEXT_ROW
         if len(next_observations) < len(columns):
+            require(
+                np.mean((link == Link.STORED) & ~source.terminated[rows]) <= 0.75,
+                f"{name} has next values of only a part of the observation, and they are not the next row's. "
+                f"Add the others, or give the whole name of a forecast in {option('keys')}.",
+            )
             link[link == Link.STORED] = Link.UNKNOWN
         return link
 

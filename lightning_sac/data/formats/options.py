@@ -75,8 +75,7 @@ class ReadOptions:
         episodes: The episode numbers to read, or the name of a split that the data set defines.
         skip_episodes: Episode numbers to leave out.
         done: What the data's done flag means: "terminated", "truncated", or "success" (terminated where
-            the success flag is set, else truncated). "auto" takes what the data says, and warns if it
-            has to assume.
+            the success flag is set, else truncated). "auto" tells time limits by the episodes' lengths.
         reward: Where rewards come from: a column, a success flag (1 where it is set), or a function
             from one episode's columns to that episode's rewards, as such or as "module:function".
         action: The column that holds the actions, if it is not the format's usual one, or several to join.

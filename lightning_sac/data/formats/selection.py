@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_sac.core.spec import ACTION_KEY, BARE_KEY
 from lightning_sac.data.formats.columns import Column
-from lightning_sac.data.formats.names import match
+from lightning_sac.data.formats.names import find_named, match
 from lightning_sac.data.formats.options import ReadOptions, as_list, names_function, option
 from lightning_sac.data.formats.parsing import listing
 from lightning_sac.data.formats.source import OpenDataset
@@ -28,7 +28,9 @@ class Selection:
 
     @staticmethod
     def of(source: OpenDataset, options: ReadOptions) -> "Selection":
-        action = [name for own in as_list(options.action or source.action) for name in _find(source, own)]
+        columns, where = source.observations | source.columns, source.metadata.source
+        wanted = as_list(options.action or source.action)
+        action = [name for own in wanted for name in find_named(own, columns, where, "action")]
         if callable(options.reward) or (
             names_function(options.reward) and options.reward not in source.columns
         ):
@@ -36,7 +38,7 @@ class Selection:
         elif options.reward is None:
             reward = source.reward if source.reward in source.columns else None
         else:
-            reward = _find_one(source, options.reward, "reward")
+            reward = find_named(options.reward, columns, where, "reward", one=True)[0]
         extras = {name: _extra(source, name) for name in options.extras or ()}
         return Selection(_keys(source, options), action, reward, extras)
 
@@ -136,25 +138,9 @@ def _keys(source: OpenDataset, options: ReadOptions) -> dict[str, list[str]]:
     return ({BARE_KEY: vector} if vector else {}) | {name: [name] for name in names if name not in vector}
 
 
-def _find(source: OpenDataset, wanted: str, role: str = "action") -> list[str]:
-    available = source.observations | source.columns
-    require(
-        found := match(wanted, available),
-        f"{source.metadata.source} has no column `{wanted}` of numbers. Its columns are: "
-        f"{listing(available)}. Name the right one with {option(role)}.",
-    )
-    return found
-
-
-def _find_one(source: OpenDataset, wanted: str, role: str) -> str:
-    found = _find(source, wanted, role)
-    require(
-        len(found) == 1,
-        f"In {source.metadata.source}, `{wanted}` stands for {listing(found)}. Give {option(role)} one.",
-    )
-    return found[0]
-
-
 def _extra(source: OpenDataset, name: str) -> str:
     spellings = (prefix + name for prefix in ("", *INFO_GROUPS))
-    return _find_one(source, next((own for own in spellings if own in source.columns), name), "extras")
+    name = next((own for own in spellings if own in source.columns), name)
+    return find_named(name, source.observations | source.columns, source.metadata.source, "extras", one=True)[
+        0
+    ]

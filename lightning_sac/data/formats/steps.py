@@ -13,6 +13,7 @@ from lightning_sac.data.formats.names import (
     GYMNASIUM_TERMINALS,
     NAMES,
     ZERO_AT_TERMINALS,
+    find_named,
     match,
     observation_names,
     role_name,
@@ -29,7 +30,7 @@ from lightning_sac.data.formats.source import (
     read_flag,
     success_columns,
 )
-from lightning_sac.errors import UsageError, require
+from lightning_sac.errors import require
 
 
 def action_names(path: str | Path, columns: dict[str, Column], options: ReadOptions) -> list[str]:
@@ -156,12 +157,7 @@ def _flag_name(path: str | Path, role: str, columns: dict[str, Column], options:
             name for name, own in columns.items() if name not in ZERO_AT_TERMINALS or prod(own.shape) == 1
         ]
         return role_name(NAMES[role], names) or NAMES[role][0]
-    if len(found := match(wanted, columns)) != 1:
-        raise UsageError(
-            f"{path} has no column `{wanted}` of numbers. Its columns are: {listing(columns)}. "
-            f"Name the right one with {option(setting)}."
-        )
-    return found[0]
+    return find_named(wanted, columns, path, setting, one=True)[0]
 
 
 def _time_outs(stops: np.ndarray, terminals: np.ndarray, limit: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from lightning_sac.data.formats.arrays import open_arrays
 from lightning_sac.data.formats.chunks import with_chunks
 from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column
 from lightning_sac.data.formats.locate import EPISODE_ENDS, zarr_root
-from lightning_sac.data.formats.names import NAMES
+from lightning_sac.data.formats.names import NAMES, NEXT_FORMS
 from lightning_sac.data.formats.options import ReadOptions, as_list
 from lightning_sac.data.formats.parsing import listing, reading
 from lightning_sac.data.formats.source import OpenDataset, success_columns
@@ -65,7 +65,7 @@ def open_source(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
         raise UsageError(f"{fault}.")
     if not any(key.partition(".")[0] in roles & {*NAMES["observations"]} for key in columns):
         others = roles | {*success_columns(columns), *(options.extras or ())}
-        later = {form.format(key): key for key in columns for form in ("next_{}", "new_{}", "{}_next")}
+        later = {form.format(key): key for key in columns for form in NEXT_FORMS}
         renamed = {key: f"observations.{key}" for key in columns.keys() - others}
         renamed |= {name: f"next_observations.{key}" for name, key in later.items() if key in renamed}
         columns = {renamed.get(key, key): column for key, column in columns.items()}

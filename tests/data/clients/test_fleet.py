@@ -100,8 +100,8 @@ def test_names(paths, names):
 def test_tables_that_are_no_logs_beside_one_data_set(folder):
     formats.write(ALL, "one/logs.h5")
     Path("one/results.csv").write_text("seed,return\n0,1.5\n")
-    with pytest.warns(UserWarning, match="not read: .*results.csv"):
-        assert set_up("one").client_ids == ["all"]
+    with pytest.raises(UsageError, match=r"(?s)results\.csv.*no log, move it"):
+        set_up("one")
 
 
 def bounded(limit):

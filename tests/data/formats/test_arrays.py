@@ -59,7 +59,7 @@ def located(rng, arrays, episode, step):
 
 
 def unwritten(rng, arrays, episode, step):
-    told = [{}, {"size": len(step)}, {"pos": len(step), "full": False}][rng.integers(3)]
+    told = [{}, {"size": len(step), "ptr": len(step)}, {"pos": len(step), "full": False}][rng.integers(3)]
     rest = {name: own[:30] if told else np.zeros_like(own[:30]) for name, own in arrays.items()}
     return {name: np.concatenate([own, rest[name]]) for name, own in arrays.items()} | told
 
@@ -228,6 +228,11 @@ def test_a_value_for_each_episode_does_not_make_episodes_rows(tmp_path):
     assert (table.num_rows, table.terminated.nonzero()[0].tolist()) == (24, [11])
     with pytest.raises(UsageError, match="`rewards` has 4 rows and `actions` has 24"):
         read(tmp_path, {"obs": states, "actions": states, "rewards": np.ones(4)})
+
+
+def test_a_size_that_may_not_be_a_rings_drops_no_rows(tmp_path):
+    with pytest.raises(UsageError, match="beyond the row that its `size` names"):
+        read(tmp_path, steps(20) | {"size": 5})
 
 
 def test_history_needs_the_steps_before(tmp_path):

@@ -1,5 +1,6 @@
 """Which ends are terminal, and that no reward is lost at an end."""
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from lightning_sac.data import formats
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.formats import ReadOptions
+from lightning_sac.data.map_style import read_map_style
 from lightning_sac.errors import UsageError
 from tests.data.formats.builders import flags
 
@@ -44,6 +46,13 @@ def test_a_reward_for_the_outcome_is_never_dropped_unasked(read, mark, paid):
     assert (table.terminated.tolist(), table.truncated.any()) == (last.tolist(), False)
     assert read(columns, done="truncated").usable.tolist() == (~last).tolist()
     assert read(columns | {"next_obs": columns["obs"] + 1}).usable.all()
+
+
+def test_a_larger_penalty_elsewhere_does_not_hide_the_last_rewards(read):
+    columns, last = log(*[30] * 6)
+    columns["reward"] += 10 * last - 100 * flags(180, 40)
+    with pytest.raises(UsageError, match="last rewards"):
+        read(columns | {"episode_terminals": last})
 
 
 def test_ordinary_last_rewards_need_no_option(read):
@@ -87,6 +96,47 @@ def test_resets_that_no_flag_marks_are_refused(read):
         read(columns)
     table = read(columns, time_limit=20)
     assert (table.terminated | table.truncated).tolist() == last.tolist()
+
+
+def test_a_set_point_that_changes_on_schedule_is_no_reset(read):
+    goal, level = np.repeat([3.0, 0, 5, 1, 4, 2], 20), np.sin(np.arange(120) / 9)
+    columns = {"obs_level": level, "obs_goal": goal, "obs_error": goal - level, "action": level}
+    assert read(columns | {"terminals": flags(120)}).usable.sum() == 119
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "Acrobot-v1"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_the_steps_that_a_vector_environment_spends_on_resets(tmp_path, task, mode):
+    envs = gym.make_vec(task, 2, "sync", {"autoreset_mode": mode}, max_episode_steps=25)
+    state, rows, rng = envs.reset(seed=0)[0], [], np.random.default_rng(0)
+    for action in rng.integers(2, size=(90, 2)):
+        following, reward, terminated, truncated, _ = envs.step(action)
+        rows.append((state, action, reward, following, terminated | truncated))
+        state = following
+    columns = dict(zip(["obs", "action", "reward", "next_obs", "done"], zip(*rows, strict=True), strict=True))
+    np.savez(path := tmp_path / "log.npz", **columns)
+    table = formats.read(path)
+    # Both tasks pay something for every real step.
+    assert sorted(table.index[table.usable]) == np.flatnonzero(columns["reward"]).tolist()
+    assert task == "CartPole-v1" or not table.terminated.any()
+
+
+def test_torchrls_names(read):
+    columns, last = log(9, 12, 9, 20)
+    later = {"next.obs": columns["obs"] + 1, "next.reward": columns.pop("reward"), "next.done": last}
+    later |= {"next.terminated": flags(50, 8), "next.truncated": last & ~flags(50, 8)}
+    table = read(columns | {"done": flags(50), "terminated": flags(50)} | later)
+    states = table.observations["observation"].ravel()
+    assert states[table.successor].tolist() == later["next.obs"].tolist()
+    assert (table.rewards.tolist(), table.terminated.nonzero()[0]) == (later["next.reward"].tolist(), [8])
+
+
+@pytest.mark.parametrize(("flag", "terminal"), [("done", [13]), ("terminated", [9, 13, 23, 33])])
+def test_a_time_limit_in_a_dataset_of_dicts(flag, terminal):
+    columns, last = log(10, 4, 10, 10)
+    items = pd.DataFrame(columns | {"next_obs": columns["obs"] + 1, flag: last}).to_dict("records")
+    table = read_map_style(items)
+    assert (table.terminated.nonzero()[0].tolist(), table.usable.all()) == (terminal, True)
 
 
 def test_done_in_shuffled_rows_must_be_declared(tmp_path):

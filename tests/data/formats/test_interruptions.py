@@ -135,7 +135,7 @@ def test_what_minaris_own_broken_download_left_is_completed_or_named(server):
         server.files_left = 100
         episodes = sum(file.suffix != ".json" for file in server.files[:count])
         if episodes == 1:
-            with pytest.raises(UsageError, match=r"interrupted download: it has 1 of 2 episodes"):
+            with pytest.raises(UsageError, match=r"If a download .*interrupted"):
                 formats.read(NAME)
         else:
             assert formats.read(NAME).num_rows == 4

@@ -145,11 +145,13 @@ def test_images_as_bare_bytes_or_files_under_a_channels_first_declaration(tmp_pa
     np.testing.assert_array_equal(read(tmp_path).observations[CAMERA][7], builders.painted(7))
 
 
-def test_a_camera_without_files_is_skipped_only_beside_another(tmp_path):
+def test_a_camera_without_files_is_refused_unless_it_is_another_spelling(tmp_path):
     info = lerobot(tmp_path, camera="video") / "meta/info.json"
-    builders.edit_json(info, lambda own: own["features"].update(old=own["features"][CAMERA]))
-    with pytest.warns(UserWarning, match="`old` is skipped"):
-        assert list(read(tmp_path).observations) == [STATE, CAMERA]
+    builders.edit_json(info, lambda own: own["features"].update({f"{CAMERA}_": own["features"][CAMERA]}))
+    assert list(read(tmp_path).observations) == [STATE, CAMERA]
+    builders.edit_json(info, lambda own: own["features"].update(wrist=own["features"][CAMERA]))
+    with pytest.raises(UsageError, match=r"`wrist` .* has no video files.*`keys`"):
+        read(tmp_path)
     shutil.rmtree(tmp_path / "videos")
     for options in ({}, {"keys": [CAMERA]}):
         with pytest.raises(UsageError, match=r"has no video files.*`keys`"):

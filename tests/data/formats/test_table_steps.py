@@ -83,6 +83,13 @@ LOGS = {
     "days apart": (log(2, date=np.repeat(["2026-01-05", "2026-01-09"], 20)), 38),
     "a counter that goes on": (log(2, global_step=np.arange(40), t=np.tile(COUNT, 2)), 38),
     "the time that each step took": (log(step=COUNT, time=RNG.exponential(size=20)), 19),
+    "every row twice": (log().loc[COUNT.repeat(2)], 19),
+    "every row twice, with its time": (log(time=COUNT).loc[COUNT.repeat(2)], 19),
+    "an epsilon": (log(eps=1 - COUNT / 20), 19),
+    "a seed for each row": (log(seed=COUNT), 19),
+    "a human who steps in": (log(actor=np.where(COUNT % 6 < 2, "human", "policy")), 19),
+    "times as in file names": (log(timestamp=minutes(NIGHT, spelling="%Y%m%d_%H%M%S"))[::-1], 19),
+    "times as ctime prints them": (log(time=minutes(NIGHT, spelling="%a %b %d %H:%M:%S %Y"))[::-1], 19),
     "a step size": (log(timestep=0.02), 19),
     "a temperature": (log(T=90 - COUNT), 19),
     "a countdown": (log(time_left=20 - COUNT), 19),
@@ -172,6 +179,13 @@ def test_a_gap_is_no_terminal_state():
 def test_the_next_state_is_no_part_of_the_observation(now, later, keys):
     table = log(2).rename(columns={"obs_0": now})
     assert changes(read(table.assign(**{later: table[now] + 1}), keys=keys)) == [1] * 40
+
+
+def test_a_forecast_is_not_taken_for_a_next_state():
+    table = log(price=COUNT, price_next=0.5)
+    with pytest.raises(UsageError, match=r"only a part of the observation.*forecast"):
+        read(table, keys=["obs_0", "price*"])
+    assert read(table, keys=["obs_0", "price", "price_next"]).usable.sum() == 19
 
 
 def test_a_column_that_may_be_the_next_state_has_to_be_named():

@@ -143,8 +143,10 @@ def test_episodes_without_a_column_of_them():
     two = pd.concat([frame().assign(robot="a"), frame().assign(robot="b")])
     assert steps(two, episode=["robot", "run"]) == 2 * STEPS
     assert steps(two) == 2 * STEPS
+    twice = two.drop(columns="robot").sort_values(["run", "step"])
+    assert steps(twice) == STEPS
     with pytest.raises(UsageError, match="rows 3 and 4 below the header have the same `step`"):
-        steps(two.drop(columns="robot").sort_values(["run", "step"]), step="step")
+        steps(twice.assign(other=np.arange(12) % 2), step="step")
 
 
 def test_no_transition_crosses_absent_steps_or_a_flag():

@@ -37,11 +37,13 @@ class Cells:
 
     @staticmethod
     def of(table: pa.Table, where: str, decimal: str | None) -> "Cells":
-        """Without the rows that are no steps: notes, and a last row of totals."""
+        """Without the rows that are no steps: notes, a last row of totals, and a second copy of every row."""
         cells, notes = Cells(table, np.arange(table.num_rows), where, decimal), rows_of_words(table.columns)
         for column in table[-2:].columns if table.num_rows > 1 else ():
             before, last = (str(cell).strip().lower() for cell in column.to_pylist())
             notes[-1] |= last != before and bool(re.fullmatch(r"((grand )?total|sum|average)s?:?", last))
+        if table[:1] == table[1:2] and table[:-1] != table[1:] and table[::2] == table[1::2]:
+            notes[1::2] = True
         return cells.take(np.flatnonzero(~notes)) if notes.any() and not notes.all() else cells
 
     def take(self, rows: np.ndarray) -> "Cells":

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_sac.data.episodes import last_rows
-from lightning_sac.data.formats.options import ReadOptions, option
+from lightning_sac.data.formats.names import find_named
+from lightning_sac.data.formats.options import ReadOptions, as_list, option
 from lightning_sac.data.formats.parsing import numeric_order
 from lightning_sac.data.formats.source import first_rows
 from lightning_sac.data.formats.tables import times
@@ -28,6 +29,9 @@ REMEDY = (
 
 def in_order(cells: Cells, roles: Roles, options: ReadOptions) -> tuple[Cells, np.ndarray | None, np.ndarray]:
     """The sorted cells, each row's episode unless only flags tell it, and the rows that no step follows."""
+    for role in ("episode", "step"):
+        for wanted in as_list(getattr(options, role)):
+            find_named(wanted, cells.table.column_names, cells.where, role)
     label = _labels(cells, roles.episode) if roles.episode else np.zeros(len(cells.index), np.int8)
     if roles.streams:
         finer = _labels(cells, roles.streams + roles.episode)
@@ -72,7 +76,7 @@ def _arranged(
     if keys and not options.max_gap and all(np.ptp(stored[own]) == 0 and stored[own][0] > 0 for own in keys):
         return rows, np.append(~same, False), np.zeros(len(rows), bool)
     if not keys:  # A label that comes again is another session's, unless the labels take turns.
-        away, notes = np.diff(rows), np.diff(cells.index[rows] - rows) > 0
+        away, notes = np.diff(rows), np.diff(cells.index[rows] - rows) > (np.diff(cells.index) > 1).all()
         restart = ~same | notes | (away > (PAUSE * _usual(away[same]) if in_turns else 1))
         return rows, np.append(restart, False), np.zeros(len(rows), bool)
     name, lead = next(iter(keys.items()))

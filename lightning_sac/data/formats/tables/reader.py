@@ -32,13 +32,6 @@ def open_frame(frame: Any, options: ReadOptions, stack: ExitStack) -> OpenDatase
     return replace(source, files=[]).described(format="memory")
 
 
-def has_actions(path: Path, options: ReadOptions) -> bool:
-    """Whether a table may be a log at all."""
-    table = files.read_file(path, options)
-    roles = Roles.of(Cells.of(table, str(path), None), replace(options, episode=None, step=None))
-    return bool(roles.action or "action" in roles.suggestion(options))
-
-
 def _open(table: pa.Table, where: str, options: ReadOptions, typed: bool) -> OpenDataset:
     """A `typed` table tells integers from other numbers."""
     require(table.num_rows, f"{where} has no rows below its header. Record some first.")

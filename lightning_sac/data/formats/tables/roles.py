@@ -17,8 +17,9 @@ from lightning_sac.errors import require
 
 # These patterns are for names as `_words` spells them.
 ID = r" ?(id|index|idx|number|num|no|nr|name)"
-EPISODES = [f"{word}({ID})?" for word in ("episode", "eps?", "traj(ectory)?", "rollout", "trial", "run")]
-STREAM = r"env|environment|robot|worker|agent|actor|machine|device|vehicle|instance|session|seed"
+EPISODE_WORDS = ("episode", f"(ep|eps{ID})", "traj(ectory)?", "rollout", "trial", "run")
+EPISODES = [f"{word}({ID})?" for word in EPISODE_WORDS]
+STREAM = f"env|environment|robot|worker|agent|actor{ID}|machine|device|vehicle|instance|session|seed"
 COUNTERS = [f"(time ?|episode |env )?step({ID}| count)?", f"frame{ID}", "tick|global step"]
 UNIT = "( ([mun]?s|sec(ond)?s?|min(ute)?s?|h|hours?|utc|local|iso|unix|epoch))*"
 TIME = "((sim|wall|unix|epoch|elapsed|utc|local|log|event|sample) ?)?time|(created|recorded|logged) at"
@@ -96,17 +97,11 @@ class Roles:
             name for key, name in observation_names(NAMES["observations"], names).items() if key.isdigit()
         }
         numeric = [name for name in names if name in wanted or cells.holds_numbers(name)]
-        for role in ("episode", "step"):
-            for own in as_list(getattr(options, role)):
-                require(
-                    find(own),
-                    f"{cells.where} has no column `{own}`. Its columns are: {listing(names)}. Name the right "
-                    f"one with {option(role)}.",
-                )
         before = observation_names(NAMES["observations"], numeric)
         later = observation_names(NAMES["next_observations"], numeric)
         after = _later(NEXT, numeric) | {before[key]: name for key, name in later.items() if key in before}
-        after = {stem: name for stem, name in after.items() if name not in {*spelled_out, *action, *reward}}
+        taken = {*spelled_out, *action, *reward, *flags}
+        after = {stem: name for stem, name in after.items() if name not in taken}
         present = [name for name in numeric if name not in after.values()]
         observations = list(observation_names(NAMES["observations"], present).values())
         if (keys or observations) and after.keys().isdisjoint(keys or observations):
@@ -199,12 +194,13 @@ def _later(marker: str, names: list[str]) -> dict[str, str]:
 
 
 def _labels(cells: Cells, free: list[str], observed: list[str], given: list[str]) -> tuple[list[str], ...]:
-    """`episode` and `streams`. A flag such as `run`, or a position such as `agent`, is neither."""
+    """`episode` and `streams`. A flag `run`, a position `agent` or a `seed` for each row is neither."""
     free = [
         name for name in free if not re.fullmatch(r"True|False|-?\d+\.0*[1-9]\d*|\[.*", cells.first(name))
     ]
     episode = given or _named(EPISODES, free)[:1]
     streams = _named([*EPISODES, STREAM], free) + _named([f"({STREAM}){ID}"], free + observed)
+    streams = [name for name in streams if len(cells.table[name].unique()) < len(cells.index)]
     if not (episode or streams):
         streams = [name for name in _named([".+ id"], free) if _takes_turns_or_stays(cells.table[name])]
     return episode, [name for name in streams if name not in episode]

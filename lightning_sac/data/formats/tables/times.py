@@ -20,6 +20,7 @@ YEAR_FIRST = ["%Y-%m-%d "]
 DAY_FIRST = ["%d-%m-%Y ", "%d-%b-%Y ", "%d-%B-%Y ", "%b-%d-%Y ", "%B-%d-%Y "]
 MONTH_FIRST = ["%m-%d-%Y "]
 TIMES = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%H:%M:%S,%f", "%I:%M %p", "%I:%M:%S %p", "%I:%M:%S.%f %p", "")
+WHOLE = ["%Y-%m-%d %H-%M-%S", "%Y%m%d_%H%M%S", "%Y%m%d-%H%M%S", "%Y-%m", "%a-%b-%d %H:%M:%S %Y"]
 ZONES = ("", "%z", " %z", "Z", " %Z")
 
 
@@ -70,7 +71,7 @@ def _parsed(cells: Cells, name: str, format: str | None) -> list[pa.ChunkedArray
     else:
         orders = [DAY_FIRST] if re.match(r"\d+\.", first) else [DAY_FIRST, MONTH_FIRST]
         spellings = [
-            [date + time + zone for zone, date, time in product(ZONES, dates, TIMES)]
+            WHOLE + [date + time + zone for zone, date, time in product(ZONES, dates, TIMES)]
             for dates in ([YEAR_FIRST] if re.match(r"\d{4}", first) else orders)
         ]
         text = pc.replace_substring_regex(text, DATE, r"\1-\2-\3 ")
