@@ -354,7 +354,9 @@ class BaseSettings:
         """`wanted` says whether `auto` may fit one."""
         kind, planned = self.kind, spec.smooth and not spec.remembers
         if kind == "auto":
-            flows = (planned or (spec.forks and not spec.remembers) or not spec.rewarded) and not spec.discrete_actions
+            flows = (
+                planned or (spec.forks and not spec.remembers) or not spec.rewarded
+            ) and not spec.discrete_actions
             kind = "none" if self.policy or not wanted else "flow" if flows else "gaussian"
         defaults: dict[str, Any] = {"scale": 0.2} if self.policy else {}
         if kind in BASE_SIZES:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_sac.algorithm.targets import polyak_update
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import TrainingError, require
 from lightning_sac.networks.bases import ControllerBase, FittedBase
 from lightning_sac.networks.bases.base import full_precision
@@ -152,8 +153,13 @@ class BaseTraining:
 
 
 @rank_zero_only
-def announce(settings: Settings, asked_for: bool | None) -> None:
+def announce(settings: Settings, spec: DataSpec, asked_for: bool | None) -> None:
     """Say what `base.kind auto` came to, where that may surprise. `asked_for` is `offline.adaptive`."""
+    if settings.base.noise and spec.history == 1:
+        log.info(
+            "The logged actions depend on more than the observation, so the policy's will vary as they do. "
+            "If a controller with memory made the logs, give data.history."
+        )
     if settings.offline.adaptive and not asked_for:
         log.info(
             "Your own losses, head or algorithm see actions as they were logged, so this run has adaptive "

@@ -181,7 +181,7 @@ class ModelBuilder:
         else:
             self._build_new(spec)
             if spec.mode == "offline" and self.chosen.get("base", {}).get("kind", "auto") == "auto":
-                announce(settings, asked_for=self.chosen.get("offline", {}).get("adaptive"))
+                announce(settings, spec, asked_for=self.chosen.get("offline", {}).get("adaptive"))
 
     def build_stored(self, state_dict: Mapping[str, Any], running: bool) -> None:
         """Make the networks that these weights belong to, unless they are `running` in a fit."""

@@ -75,7 +75,7 @@ def test_the_critics_learn_an_own_target(bins):
         def td_target(self, batch, update):
             return torch.full_like(update.reward, 1.25)
 
-    model = quick(Constant, critic={"bins": bins, "lr": 0.03, "scale_rewards": False}, steps=150)
+    model = quick(Constant, critic={"bins": bins, "lr": 0.03, "scale_rewards": False}, discount=0, steps=150)
     assert logged(model, "q") == pytest.approx(1.25, abs=0.05)
 
 

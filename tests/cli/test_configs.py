@@ -196,10 +196,9 @@ def test_anchors_are_no_repetition_and_merging_leaves_them_alone():
     }
 
 
-def test_a_repeated_block_of_another_class_does_not_inherit_arguments():
-    with pytest.warns(UserWarning, match="head is given"):
-        read = read_yaml("head: {class_path: A, init_args: {x: 1}}\nhead: {class_path: B}", "here")
-    assert read == {"head": {"class_path": "B"}}
+def test_a_repeated_block_of_another_class_is_refused():
+    with pytest.raises(UsageError, match="head is given in line 1 and again in line 2"):
+        read_yaml("head: {class_path: A, init_args: {x: 1}}\nhead: {class_path: B}", "here")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -65,7 +65,8 @@ def test_a_resumed_run_keeps_its_own(tmp_path):
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_run_of_an_earlier_release_goes_on_uniformly(version, tmp_path):
     folder = shutil.copytree(Path(__file__).parents[2] / "released" / f"version_{version}", tmp_path / "run")
-    fit(SAC(), data := online("Pendulum-v1"), steps=5, ckpt_path=folder / "last.ckpt", limit_val_batches=0)
+    data = online("Pendulum-v1", sampler=ClientSampler)
+    fit(SAC(), data, steps=5, ckpt_path=folder / "last.ckpt", limit_val_batches=0)
     assert data._online.recency == 0
 
 
