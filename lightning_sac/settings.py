@@ -301,7 +301,7 @@ class BaseSettings:
         chunk: The steps that a fitted base predicts at once. None is 1, or twice `played`.
         played: How many of them are played before it predicts again. None is half.
         noise: The deviation of the noise that a flow starts from. The states decide that noise, so it needs
-            some. None is 1 for single steps that follow a plan and for chunks without rewards, and else 0.
+            some. None is 1 for a plan without forks and for chunks without rewards, and else 0.
         width: The width of a fitted base's network. None is 128, or 192 for a flow.
         blocks: Its residual blocks. None is 1, or 3 for a flow.
         lr: Its learning rate.
@@ -372,7 +372,9 @@ class BaseSettings:
             defaults["updates"] = 0 if is_flow else max(spec.logged_rows or 20_000, 2000)
             can_sample = is_flow and bool(state_keys(spec.observations))
             require(can_sample or not self.noise, "base.noise needs a flow, and states in the observation.")
-            defaults["noise"] = 1.0 if can_sample and (planned if chunk == 1 else not spec.rewarded) else 0.0
+            # At a fork, new noise on each step would change sides and go down the middle.
+            samples = (planned and not spec.forks) if chunk == 1 else not spec.rewarded
+            defaults["noise"] = 1.0 if can_sample and samples else 0.0
         if defaults:
             defaults["ramp_steps"] = max(round(100_000 * (self.scale or defaults["scale"])), 40_000)
         return replace(self, kind=kind, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
