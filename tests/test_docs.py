@@ -102,6 +102,7 @@ def test_the_examples_run(page, names, monkeypatch):
     monkeypatch.setattr(lightning.Trainer, "fit", short_fit)
     if page.name == "checkpoints.md":  # It begins with no run to resume.
         shutil.rmtree("lightning_logs")
+        Path("plant.py").write_text("import gymnasium\nLine = lambda api_key: gymnasium.make('Pendulum-v1')")
     for example in examples(page):
         if isinstance(example, str):
             exec(example, names)

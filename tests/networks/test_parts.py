@@ -163,14 +163,13 @@ def test_running_moments_are_those_of_all_batches(seed, batches, offset):
 
 def test_the_reward_scale_grows_while_values_press_and_rewards_allow_more():
     scale, seen = RewardScale(support=5, discount=0.9), RewardSummary(0.5, 5.0, 0.0, 2.0)
-    scale.update(seen, T([0.0]), DistributedContext())
+    scale.update(seen, rewards := T([0.0, 2.0]), T([0.0]), DistributedContext())
     assert scale.value == 1
-    scale.update(
-        seen, T([-5.0]), DistributedContext()
-    )  # No reward is negative, so this is not for want of room.
+    # No reward is negative, so this is not for want of room.
+    scale.update(seen, rewards, T([-5.0]), DistributedContext())
     assert scale.value == 1
     for _ in range(300):
-        scale.update(seen, 5 * scale.value[None], DistributedContext())
+        scale.update(seen, rewards, 5 * scale.value[None], DistributedContext())
     assert 20 < 5 * scale.value < 23  # No return can exceed 2 / (1 - 0.9).
 
 

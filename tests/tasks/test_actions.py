@@ -289,7 +289,7 @@ def test_d3rlpy_says_whether_its_actions_are_discrete(flag, choices, tmp_path):
     with h5py.File(tmp_path / "logs.h5", "w") as file:
         file["observations"], file["rewards"] = np.ones((9, 2)), np.ones(9)
         file["actions"], file["discrete_action"] = np.arange(9) % 3, flag
-        file["terminals"] = file["episode_terminals"] = np.arange(9) % 3 == 2
+        file["terminals"] = file["episode_terminals"] = np.isin(np.arange(9), [2, 8])
     fit(model := tiny(), ReplayDataModule(tmp_path / "logs.h5", batch_size=4), steps=2)
     assert model.agent.spec.choices == choices
 
