@@ -297,7 +297,7 @@ class BaseSettings:
         ramp_steps: The environment steps in which the room grows to `scale`. None is 100,000 times `scale`,
             and at least 40,000.
         deviations: How far it may go by the logs, in their standard deviations. None is 2, 0.1 for
-            the logs of a controller with memory, and 0 without rewards.
+            forks and for a controller with memory, and 0 without rewards.
         chunk: The steps that a fitted base predicts at once. None is 1, or twice `played`.
         played: How many of them are played before it predicts again. None is half.
         noise: The deviation of the noise that a flow starts from. The states decide that noise, so it needs
@@ -362,8 +362,8 @@ class BaseSettings:
         if kind in BASE_SIZES:
             is_flow, (width, blocks) = kind == "flow", BASE_SIZES[kind]
             chunk = self.chunk or (2 * self.played if self.played else 1)
-            # A controller tried nothing else, and its memory would add up every error of a correction.
-            deviations = 0.1 if spec.remembers else 2.0
+            # A controller's memory adds up every error of a correction, and between two ways lies no third.
+            deviations = 0.1 if spec.remembers or spec.forks else 2.0
             defaults = {"chunk": chunk, "played": max(chunk // 2, 1), "width": width, "blocks": blocks}
             defaults |= {
                 "scale": 0.04 if is_flow else 1.0,

@@ -88,7 +88,7 @@ class DataSpec:
         rewarded: False for a data set without rewards.
         smooth: Whether the logged actions follow from the ones before, far more than from the state.
         remembers: Whether they are those of a controller with memory, which earlier states give away.
-        forks: Whether they go one of two distinct ways in some states.
+        forks: Whether they go one of two distinct and equally good ways in some states.
         clients: Those for which a personal model has a policy.
         names: For each key that has them, and for `ACTION_KEY`: the name of each value in the logs.
     """

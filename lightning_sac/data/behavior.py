@@ -11,6 +11,8 @@ WINDOW = 3
 """A PID's next action follows from so many of its latest readings and actions."""
 NEIGHBOURS, QUERIES, NEAR = 40, 500, 0.3
 """A state's neighbours count if they lie within this many deviations of it, in the mean over its elements."""
+ALIKE = 1 / 3
+"""Most returns lie this close together, as a part of their size, if no way is better than another."""
 SEPARATION = 0.87
 """The part of the variance that lies between two distinct groups. Halving uniform values gives 0.75."""
 
@@ -67,7 +69,12 @@ def has_memory(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bo
 
 
 def has_forks(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:
-    """Whether some states' actions fall into two groups, as before an obstacle. Their mean is neither."""
+    """Whether equally good episodes go two distinct ways in some states, as round an obstacle."""
+    if recording.rewards is not None and len(rows):
+        episode, rewards = np.unique(recording.episode[rows], return_inverse=True)[1], recording.rewards[rows]
+        poor, good = np.quantile(np.bincount(episode, rewards), [0.1, 0.9])
+        if good - poor > ALIKE * np.bincount(episode, np.abs(rewards)).mean():
+            return False
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
     if len(rows) < FEWEST_ROWS or not keys:
         return False

@@ -69,6 +69,7 @@ def test_logs_without_rewards_are_cloned_and_a_flow_takes_one_way_round():
         (waves, {}, ("flow", 1)),
         (partial(logs_of, Obstacle(), either_way, 30, 0), {}, ("flow", 1)),
         (partial(pushes, lambda _, rng: rng.uniform(-1, 1), 2000), {}, ("gaussian", 1)),
+        (partial(pushes, lambda _, rng: rng.choice([-0.6, 0.6]), 2000), {}, ("gaussian", 1)),
         (waves, {"base": {"chunk": 16}}, ("flow", 8)),
         (waves, {"base": {"kind": "gaussian"}}, ("gaussian", 1)),
         (logs, {"base": {"kind": "flow", "played": 2}}, ("flow", 2)),
