@@ -38,7 +38,7 @@ VARIANTS = {
     "no squash, soft bounds": {"actor": {"squash": False, "soft_bounds": True}},
     "fixed deviation": {"actor": {"std": 0.4}},
     "n-step": {"n_step": 3, "discount": 0.8},
-    "narrow support": {"critic": {"bins": 2, "support": 0.5, "scale_rewards": False}},
+    "narrow support": {"critic": {"bins": 2, "support": 0.5}},
     "clipping": {"actor": {"gradient_clip": 0.02}, "critic": {"gradient_clip": 0.5}},
     "idle clipping": {"actor": {"gradient_clip": 1e3}, "critic": {"gradient_clip": 1e3}},
     "schedule": {"schedule": {"updates": 4, "shape": "cosine"}, "critic": {"betas": [0.5, 0.9]}},
