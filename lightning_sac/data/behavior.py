@@ -15,6 +15,8 @@ ALIKE = 1 / 3
 """Most returns lie this close together, as a part of their size, if no way is better than another."""
 SEPARATION = 0.87
 """The part of the variance that lies between two distinct groups. Halving uniform values gives 0.75."""
+LEAST_GAP = 0.6
+"""Deviations of empty space between them. An action that swings to and fro leaves none."""
 
 
 def is_smooth(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:
@@ -92,6 +94,7 @@ def has_forks(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> boo
     actions = np.sort(_standardized(recording.actions[rows].reshape(len(rows), -1))[nearest], axis=1)
     actions, below = actions - actions.mean(1, keepdims=True), np.arange(1, NEIGHBOURS)[:, None]
     between = np.square(actions.cumsum(1)[:, :-1]) / (below * (NEIGHBOURS - below))  # For each cut.
+    between = np.where(np.diff(actions, axis=1) > LEAST_GAP, between, 0)
     is_split = between[:, 4:-4].max(1) > SEPARATION * np.maximum(actions.var(1), 1 / 2)
     return bool(np.mean(are_near & is_split.any(1)) > 0.01)
 
