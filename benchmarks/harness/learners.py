@@ -23,7 +23,7 @@ PEERS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "sbx-1step": ("sbx", "SAC", SMALL | {"policy_delay": 2, "train_freq": 8, "gradient_steps": 8}),
     "sbx-crossq": ("sbx", "CrossQ", CROSSQ),
 }
-"""Each also gets our warm-up and our discount for the task."""
+"""Each also gets our warm-up, and a discount that suits the task."""
 BEST_SBX = "sbx-1step"
 """The best in results/sbx_settings.csv."""
 TITLES = {
@@ -79,7 +79,7 @@ def zoo(env: str) -> dict[str, Any]:
 
 
 def from_task(env: str) -> dict[str, Any]:
-    """Our rules: 1,000 random steps an action dimension up to 5,000, and a discount of 1 - 5/T."""
+    """Our warm-up, 1,000 random steps an action dimension up to 5,000, and a discount of 1 - 5/T."""
     with gym.make(env) as task:
         actions, length = math.prod(task.action_space.shape), task.spec.max_episode_steps or math.inf
     return {"learning_starts": min(1000 * actions, 5000), "gamma": min(max(1 - 5 / length, 0.95), 0.99)}
