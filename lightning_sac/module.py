@@ -75,7 +75,7 @@ class SAC(LightningModule, HubMixin):
         schedule: A decay of all learning rates.
         federation: Ranks that train alone and average their models now and then.
         losses: Further `LossTerm`s: objects, classes, or dicts of `class_path` and `init_args`.
-        discount: The weight of a reward one step later. None is 0.99, or more under `base.policy`.
+        discount: The weight of a reward one step later. None is 0.99, but for goals and `base.policy`.
         n_step: Rewards summed before the target bootstraps. None is 3, or 1 for logs and short episodes.
         updates_per_step: Critic updates for each transition that a rank collects. It may be a fraction.
             None is 1, or less for a batched simulator or a base that plays chunks.

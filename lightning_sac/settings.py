@@ -527,9 +527,14 @@ RESOLVED = {
 """With this value, a setting is decided as a run starts. On loading, it means the stored one."""
 
 
-def correction_discount(episode_length: int) -> float:
-    """For a model that corrects a policy. It sees a third of a long episode, and so risks no late fall."""
-    return round(1 - 3 / min(max(episode_length, 300), 1000), 6)
+def default_discount(settings: Settings, spec: DataSpec, time_limit: int | None) -> float:
+    """A long time limit may raise it, and none lowers it."""
+    steps = time_limit or 0
+    if settings.base.policy:  # It sees a third of a long episode, and so risks no late fall.
+        return round(1 - 3 / min(max(steps, 300), 1000), 6)
+    if spec.goals and spec.mode != "offline":  # Sooner is always better, and relabelled goals are near.
+        return round(1 - 5 / min(max(steps, 100), 500), 6)
+    return Settings.discount
 
 
 def unused_settings(settings: Settings) -> list[str]:

@@ -30,7 +30,7 @@ from lightning_sac.networks.pretrained import architecture_of
 from lightning_sac.settings import (
     PART_SETTINGS,
     Settings,
-    correction_discount,
+    default_discount,
     idle_settings,
     unused_settings,
 )
@@ -167,8 +167,8 @@ class ModelBuilder:
         undecided = (
             not model.trained and "discount" not in self.chosen and settings.discount == Settings.discount
         )
-        if undecided and episode_length and settings.base.policy:
-            settings = replace(settings, discount=correction_discount(episode_length))
+        if undecided:
+            settings = replace(settings, discount=default_discount(settings, spec, episode_length))
         if not model.trained and self.chosen.get("updates_per_step") is None:
             settings = replace(
                 settings, updates_per_step=min(settings.updates_per_step or 1, updates_per_step)

@@ -8,6 +8,7 @@ import pytest
 from lightning_sac import SAC, DataSpec, ReplayDataModule, presets
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
+from lightning_sac.settings import Settings, default_discount
 from tests.toys import Batches, Counter, fit, last, logs, online, tiny
 
 
@@ -48,6 +49,12 @@ def test_the_time_limit_is_counted_in_the_policys_steps(source, settings, limit)
 def test_the_time_limit_decides_the_steps_of_a_target_and_not_the_discount(limit, n_step):
     model = trained(tiny(), pendulum(max_episode_steps=limit))
     assert (model.settings.discount, model.hparams.discount, model.settings.n_step) == (0.99, 0.99, n_step)
+
+
+@pytest.mark.parametrize(("limit", "discount"), [(None, 0.95), (50, 0.95), (250, 0.98), (5000, 0.99)])
+def test_with_goals_a_long_time_limit_raises_it(limit, discount):
+    spec = DataSpec({}, (1,), [-1], [1], goals=True)
+    assert default_discount(Settings(), spec, limit) == discount
 
 
 def test_the_rewards_of_a_batch_are_summed_with_it():
