@@ -85,5 +85,6 @@ def _cloning_loss(network: PolicyNetwork, batch: Batch) -> Tensor:
         (values, choices), (output, logits), head = head.split(values), head.split(output), head.continuous
         terms.append(losses.choice_loss(logits, choices))
     if head is not None:
-        terms.append(losses.beta_nll_loss(*head.gaussian(output), values))
+        mean, log_std = head.gaussian(output)
+        terms.append(losses.beta_nll_loss(mean, log_std, values))
     return torch.stack(terms).sum()
