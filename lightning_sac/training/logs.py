@@ -142,10 +142,10 @@ class Logs:
     def _check(self, recording: Any, spec: DataSpec) -> None:
         if recording.rewards is not None:
             formats.require_rewards(recording)
-            rows = self.rows if self.stage == "fit" else self.rows[:0]
-            RewardSizes().add_all(
-                recording.rewards[rows], lambda row: recording.place(rows[row])
-            ).refuse_gap()
+            if self.stage == "fit":
+                rows = self.rows
+                sizes = RewardSizes().add_all(recording.rewards[rows], lambda row: recording.place(rows[row]))
+                sizes.refuse_gap()
         elif self.stage == "fit" and self.data.trainer is not None and self.ranks.rank == 0:
             formats.announce_no_rewards(recording, online=self.data.collects_steps)
         if self.stage == "fit":
