@@ -10,6 +10,7 @@ from lightning_sac.core.lazy import import_quickly
 def test_an_import_pauses_the_collector_and_leaves_it_as_it_was(tmp_path, monkeypatch, collects, frozen):
     (tmp_path / "telling.py").write_text("import gc\nraise LookupError(gc.isenabled())")
     monkeypatch.syspath_prepend(tmp_path)
+    gc.unfreeze()  # A command that ran earlier in this process has frozen its objects.
     try:
         if not collects:
             gc.disable()
