@@ -7,7 +7,6 @@ from lightning_sac.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from lightning_sac import losses, presets
     from lightning_sac.algorithm import LossTerm, Update
-    from lightning_sac.callbacks.graph import GraphEncoder
     from lightning_sac.core.batch import Batch
     from lightning_sac.core.spec import DataSpec
     from lightning_sac.data import BatchTransform, Sampler
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from lightning_sac.data.replay.buffer import ReplayBuffer
     from lightning_sac.datamodule import ReplayDataModule
     from lightning_sac.errors import TrainingError, UsageError
+    from lightning_sac.extensions.points.callbacks.graph import GraphEncoder
     from lightning_sac.knn import knn_graph
     from lightning_sac.module import SAC
     from lightning_sac.policy import Policy
@@ -62,7 +62,7 @@ __getattr__, __dir__ = lazy_exports(
         "losses": ".losses",
         "presets": ".presets",
         "rank": ".ranking",
-        "GraphEncoder": ".callbacks.graph",
+        "GraphEncoder": ".extensions.points.callbacks.graph",
         "Policy": ".policy",
         "ReplayBuffer": ".data.replay.buffer",
         "ReplayDataModule": ".datamodule",

@@ -31,19 +31,19 @@ from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.offline import OfflineData, every_row
 from lightning_sac.data.replay import segments
 from lightning_sac.data.replay.buffer import ReplayBuffer
-from lightning_sac.data.replay.goals import Hindsight
 from lightning_sac.data.replay.samplers import ClientSampler, Sampler
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.data.settings import RECENCY, BufferSettings, GoalSettings, SamplingSettings
-from lightning_sac.envs.batched.pace import SHORTEST_EPOCH, Pace
 from lightning_sac.envs.collector import Collector
-from lightning_sac.envs.goals import goal_task
 from lightning_sac.envs.rollout import ObservationAdapter
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import read_checkpoint
-from lightning_sac.realtime.settings import RealtimeSettings
+from lightning_sac.extensions.goals.data import Hindsight
+from lightning_sac.extensions.goals.envs import goal_task
+from lightning_sac.extensions.realtime.envs.settings import RealtimeSettings
+from lightning_sac.extensions.simulators.envs.pace import SHORTEST_EPOCH, Pace
 from lightning_sac.training import environments
 from lightning_sac.training.loaders import Loader, TrainingStream, mixed_share, no_episodes
 from lightning_sac.training.logs import Logs

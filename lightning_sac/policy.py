@@ -11,7 +11,6 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.class_paths import refuse_untrusted
 from lightning_sac.core.observations import (
     Arrays,
@@ -23,14 +22,15 @@ from lightning_sac.core.observations import (
 )
 from lightning_sac.core.options import NOT_STORED, as_group, merge
 from lightning_sac.core.spec import CLIENT_KEY, DataSpec, describe
-from lightning_sac.core.stacks import ObservationStack
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export import graphs
-from lightning_sac.export.client import spec_of_client, weights_of_client
 from lightning_sac.export.folder import SavedModel, read_model
 from lightning_sac.export.hub import HubMixin
+from lightning_sac.extensions.bases.networks import ControllerBase
+from lightning_sac.extensions.chunks.envs import ChunkPlayer
+from lightning_sac.extensions.history.envs import ObservationStack
+from lightning_sac.extensions.personal.export import spec_of_client, weights_of_client
 from lightning_sac.networks.agent import PolicyNetwork
-from lightning_sac.networks.bases import ControllerBase
 from lightning_sac.networks.numpy_policy import NumpyPolicy
 from lightning_sac.settings import Settings
 from lightning_sac.utils.display import html_table

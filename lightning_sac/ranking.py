@@ -14,8 +14,8 @@ from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import refuse_other_task
+from lightning_sac.extensions.bases.networks import FittedBase
 from lightning_sac.networks.agent import PolicyNetwork
-from lightning_sac.networks.bases import FittedBase
 from lightning_sac.policy import Policy
 from lightning_sac.training.stored_data import stacking
 

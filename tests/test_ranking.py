@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lightning_sac import SAC, ReplayBuffer, UsageError, cli, rank
-from tests.bases.support import SPEC, half_of_first, learned, pushes
+from tests.extensions.bases.support import SPEC, half_of_first, learned, pushes
 from tests.toys import last, logs
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_sac.algorithm.targets import polyak_update
+from lightning_sac.extensions.bases.networks.models import GaussianModel
 from lightning_sac.networks import MLP
-from lightning_sac.networks.bases.models import GaussianModel
 
 BATCH_SIZE, RATE, TAU = 128, 2e-3, 0.1
 COVERED = 4.0

@@ -27,7 +27,7 @@ GRACE_ALONE, GRACE_WITH_OTHERS = 3.0, 20.0
 since they can save only together."""
 DEADLINE = 30.0
 """Seconds without an update or a save, after SIGTERM, until the process ends wherever it is."""
-WAITING = {"lightning_sac.envs.vector", "lightning_sac.realtime.server"}
+WAITING = {"lightning_sac.envs.vector", "lightning_sac.extensions.realtime.training.server"}
 """While these modules wait for an environment, neither a weight nor the buffer is half written."""
 
 

@@ -8,8 +8,8 @@ import psutil
 import torch
 from lightning.pytorch import Callback, Trainer
 
+from lightning_sac.extensions.points.networks.pooled import CloudEncoder
 from lightning_sac.networks import Agent
-from lightning_sac.networks.encoders.points import CloudEncoder
 from lightning_sac.training import compat
 
 VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")

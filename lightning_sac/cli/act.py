@@ -10,10 +10,10 @@ from lightning_sac.core.config_text import read_options, untyped
 from lightning_sac.core.options import as_group
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
-from lightning_sac.realtime.actor import act
-from lightning_sac.realtime.link import Address
-from lightning_sac.realtime.messages import NAME
-from lightning_sac.realtime.settings import PATIENCE, split_address, token_for
+from lightning_sac.extensions.realtime.envs.link import Address
+from lightning_sac.extensions.realtime.envs.messages import NAME
+from lightning_sac.extensions.realtime.envs.settings import PATIENCE, split_address, token_for
+from lightning_sac.extensions.realtime.policy.actor import act
 
 
 def main(argv: list[str]) -> None:

@@ -9,11 +9,11 @@ from lightning_sac.errors import UsageError, require
 
 OWN_CLASSES = {
     "lightning_sac.networks": "MLP GaussianHead ScalarHead CategoricalHead",
-    "lightning_sac.networks.encoders.camera": "CameraEncoder",
-    "lightning_sac.networks.encoders.backbone": "TunedCamera",
-    "lightning_sac.networks.encoders.graph": "GraphNetwork",
+    "lightning_sac.extensions.cameras.networks.encoder": "CameraEncoder",
+    "lightning_sac.extensions.cameras.networks.backbone": "TunedCamera",
+    "lightning_sac.extensions.points.networks.graph": "GraphNetwork",
     "lightning_sac.networks.encoders.joint": "Concatenate",
-    "lightning_sac.networks.encoders.points": "PooledPoints",
+    "lightning_sac.extensions.points.networks.pooled": "PooledPoints",
     "lightning_sac.algorithm": "BehaviorCloning ConservativeQ",
     "lightning_sac.envs": "BatchedCollector SuccessReward",
     "lightning_sac.data": "Sampler ClientSampler PrioritizedSampler RandomShift",

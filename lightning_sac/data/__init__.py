@@ -10,9 +10,9 @@ if TYPE_CHECKING:
         load_client_indices,
         load_public_indices,
     )
-    from lightning_sac.data.replay.prioritized import PrioritizedSampler
     from lightning_sac.data.replay.samplers import ClientSampler, RowPool, Sampler
     from lightning_sac.data.replay.transforms import BatchTransform, RandomShift
+    from lightning_sac.extensions.prioritized.data import PrioritizedSampler
 
 __all__ = [
     "BatchTransform",
@@ -30,5 +30,5 @@ __getattr__, __dir__ = lazy_exports(
     dict.fromkeys(__all__, ".indices")
     | dict.fromkeys(["ClientSampler", "RowPool", "Sampler"], ".replay.samplers")
     | dict.fromkeys(["BatchTransform", "RandomShift"], ".replay.transforms")
-    | {"PrioritizedSampler": ".replay.prioritized"},
+    | {"PrioritizedSampler": "lightning_sac.extensions.prioritized.data"},
 )

@@ -11,7 +11,7 @@ from lightning_sac.core.actions import ActionPart
 from lightning_sac.core.spec import ACTION_MASK, LARGEST_BOUND, MOST_CHOICES, DataSpec, short_key
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.errors import UsageError, require
-from lightning_sac.networks.masks import ActionMask
+from lightning_sac.extensions.masks.networks import ActionMask
 
 log = logging.getLogger("lightning_sac.data.describe")
 

@@ -21,7 +21,7 @@ from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.options import MAX_IMAGE_SIDE
 from lightning_sac.data.statistics import describe_rows
 from lightning_sac.errors import UsageError, require
-from lightning_sac.networks.masks import ActionMask
+from lightning_sac.extensions.masks.networks import ActionMask
 
 log = logging.getLogger(__name__)
 

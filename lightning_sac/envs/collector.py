@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from lightning_sac.core.arrays import beside
-from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.observations import Arrays, as_array
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.episodes import Metadata
@@ -21,7 +20,8 @@ from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act, ActionClip, ObservationAdapter
 from lightning_sac.envs.vector import Environments, EnvStep
 from lightning_sac.errors import TrainingError, require
-from lightning_sac.networks.masks import ActionMask
+from lightning_sac.extensions.chunks.envs import ChunkPlayer
+from lightning_sac.extensions.masks.networks import ActionMask
 
 
 def layout_of(envs: Environments, spec: DataSpec, double: bool, stacked: bool = False) -> Layout:

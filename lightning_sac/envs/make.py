@@ -18,8 +18,6 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from lightning_sac.core.class_paths import path_of
 from lightning_sac.core.parts import build_part
 from lightning_sac.envs import tasks  # noqa: F401  (registers the built-in ids)
-from lightning_sac.envs.batched.adapters import as_vector
-from lightning_sac.envs.masks import masked
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import describe_actions
 from lightning_sac.envs.wrappers import (
@@ -30,6 +28,8 @@ from lightning_sac.envs.wrappers import (
     render_offscreen,
 )
 from lightning_sac.errors import UsageError, require
+from lightning_sac.extensions.masks.envs import masked
+from lightning_sac.extensions.simulators.envs.adapters import as_vector
 
 EnvSource = str | Callable[..., Any]
 

@@ -4,12 +4,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_sac.envs.batched.adapters import is_simulator
-from lightning_sac.envs.batched.simulator import Simulator
 from lightning_sac.envs.make import EnvSource, make_vector
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import UsageError
+from lightning_sac.extensions.simulators.envs.adapters import is_simulator
+from lightning_sac.extensions.simulators.envs.simulator import Simulator
 
 
 class Opener:

@@ -10,13 +10,13 @@ import torch
 
 from lightning_sac.core.arrays import on_device, torch_dtype
 from lightning_sac.core.batch import Episodes
-from lightning_sac.core.chunks import ChunkPlayer
 from lightning_sac.core.devices import dtype_on
 from lightning_sac.core.observations import Arrays, match_keys, resize_images
 from lightning_sac.core.spec import DataSpec
-from lightning_sac.core.stacks import ObservationStack
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import UsageError
+from lightning_sac.extensions.chunks.envs import ChunkPlayer
+from lightning_sac.extensions.history.envs import ObservationStack
 
 Act = Callable[[Arrays], np.ndarray]
 """From a batch of observations, frames stacked, to actions in the environment's units, or chunks of them."""

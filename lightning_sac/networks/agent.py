@@ -14,14 +14,14 @@ from lightning_sac.core.observations import Arrays, flatten, leading_shape, matc
 from lightning_sac.core.options import as_group, suggestion
 from lightning_sac.core.spec import CLIENT_KEY, GOAL_OFFSET, DataSpec, Feature
 from lightning_sac.errors import require
+from lightning_sac.extensions.bases.networks import Base, ControllerBase, FittedBase, SavedBase
+from lightning_sac.extensions.cameras.networks.backbone import FrozenCameras
+from lightning_sac.extensions.masks.networks import ALLOWED, ActionMask
 from lightning_sac.networks.actor import Actor
-from lightning_sac.networks.bases import Base, ControllerBase, FittedBase, SavedBase
 from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.critic import Critic
-from lightning_sac.networks.encoders.backbone import FrozenCameras
 from lightning_sac.networks.encoders.joint import build_encoder, output_size, prepared
 from lightning_sac.networks.heads import CategoricalHead, CriticHead
-from lightning_sac.networks.masks import ALLOWED, ActionMask
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.networks.normalizers import ActionScaler, ChoiceScaler, ObservationNormalizer, RewardScale
 from lightning_sac.networks.temperature import Temperature

@@ -15,10 +15,10 @@ from PIL import Image
 
 from lightning_sac.data.formats.video import VideoWriter
 from lightning_sac.envs.make import EnvSource, make_one, rendering
-from lightning_sac.envs.masks import masked
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.wrappers import render
 from lightning_sac.errors import require
+from lightning_sac.extensions.masks.envs import masked
 from lightning_sac.utils.files import atomic_write
 
 MOST_GIF_FPS = 20

@@ -24,9 +24,11 @@ from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.core.spec import LOG_TRAITS, DataSpec
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import Header, refuse_changes, refuse_other_task, with_choices
+from lightning_sac.extensions.bases.training.fitting import announce
+from lightning_sac.extensions.bases.training.given import GivenBase
+from lightning_sac.extensions.cameras.networks.backbone import load_pretrained
+from lightning_sac.extensions.cameras.networks.pretrained import architecture_of
 from lightning_sac.networks.agent import PolicyNetwork, target_copy
-from lightning_sac.networks.encoders.backbone import load_pretrained
-from lightning_sac.networks.pretrained import architecture_of
 from lightning_sac.settings import (
     PART_SETTINGS,
     Settings,
@@ -35,8 +37,6 @@ from lightning_sac.settings import (
     unused_settings,
 )
 from lightning_sac.training import compat
-from lightning_sac.training.bases import announce
-from lightning_sac.training.given_base import GivenBase
 from lightning_sac.training.protocols import ALGORITHM, overrides
 from lightning_sac.utils.private import with_private, without_private
 

@@ -15,13 +15,13 @@ from lightning_sac.core.observations import Arrays
 from lightning_sac.core.parts import describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.describe import Spaces
-from lightning_sac.envs.batched.collector import BatchedCollector
-from lightning_sac.envs.batched.pace import MANY_ENVIRONMENTS, Pace, epoch_length
-from lightning_sac.envs.batched.simulator import Simulator
 from lightning_sac.envs.collector import Collector
 from lightning_sac.envs.opening import Opener
 from lightning_sac.envs.rollout import play, refuse_endless
 from lightning_sac.errors import require
+from lightning_sac.extensions.simulators.envs.collector import BatchedCollector
+from lightning_sac.extensions.simulators.envs.pace import MANY_ENVIRONMENTS, Pace, epoch_length
+from lightning_sac.extensions.simulators.envs.simulator import Simulator
 from lightning_sac.training.evaluation import scoring_policy
 from lightning_sac.training.loaders import episode_waves, no_episodes
 from lightning_sac.training.online import OnlineData, default_random_steps
@@ -30,7 +30,7 @@ from lightning_sac.training.protocols import Learner, overrides
 
 def realtime() -> Any:
     """Only a run with actors waits for Arrow Flight to be imported."""
-    return import_module("lightning_sac.training.realtime")
+    return import_module("lightning_sac.extensions.realtime.training.source")
 
 
 class StageEnvironments:

@@ -12,13 +12,13 @@ from lightning_sac.core.devices import to_device
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.offline import OfflineData
-from lightning_sac.data.replay.goals import GoalSampler, Hindsight
 from lightning_sac.data.replay.samplers import ClientSampler, RowPool
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.statistics import combine
 from lightning_sac.envs.guide import Guide, clone
 from lightning_sac.envs.noise import HeldNoise
 from lightning_sac.errors import UsageError, require
+from lightning_sac.extensions.goals.data import GoalSampler, Hindsight
 from lightning_sac.training.online import OnlineData
 from lightning_sac.training.protocols import Learner
 

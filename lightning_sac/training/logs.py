@@ -14,10 +14,8 @@ from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.spec import CLIENT_KEY, DataSpec, state_keys
 from lightning_sac.data import formats
 from lightning_sac.data.action_spec import GivenActions, check_actions, choices_or_amounts
-from lightning_sac.data.behavior import has_forks, has_memory, is_smooth
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.clients.owners import on_all_ranks, read_own
-from lightning_sac.data.clients.personal import NOBODY, with_client_numbers, with_clients
 from lightning_sac.data.clients.pooling import pool_specs
 from lightning_sac.data.clients.splits import Splits, by_data_set, describe_counts, load_splits
 from lightning_sac.data.datasets import read_dataset
@@ -30,6 +28,8 @@ from lightning_sac.data.offline import OfflineData, Others
 from lightning_sac.data.precision import check_float32
 from lightning_sac.data.returns import RewardSizes
 from lightning_sac.errors import require
+from lightning_sac.extensions.bases.data import has_forks, has_memory, is_smooth
+from lightning_sac.extensions.personal.data import NOBODY, with_client_numbers, with_clients
 from lightning_sac.training.provenance import LoadedData
 
 log = logging.getLogger("lightning_sac.datamodule")

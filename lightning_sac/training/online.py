@@ -16,13 +16,13 @@ from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.replay.segments import SegmentLog, reshard
 from lightning_sac.data.returns import RewardTracker
 from lightning_sac.data.settings import BufferSettings
-from lightning_sac.envs.batched.simulator import Simulator
 from lightning_sac.envs.collector import Collector, layout_of
 from lightning_sac.envs.guide import Guide
 from lightning_sac.envs.interventions import Interventions
 from lightning_sac.envs.rollout import Act
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import EnvironmentFailure, require
+from lightning_sac.extensions.simulators.envs.simulator import Simulator
 
 DEFAULT_CAPACITY = 1_000_000
 RANDOM_STEPS_PER_DIMENSION, MOST_RANDOM_STEPS = 1000, 5000

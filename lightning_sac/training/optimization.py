@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from lightning_sac.algorithm.update import Losses, Phase
 from lightning_sac.core.devices import to_device
 from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.extensions.cameras.networks.backbone import backbones
 from lightning_sac.networks import MLP
-from lightning_sac.networks.encoders.backbone import backbones
 from lightning_sac.training import compat
 from lightning_sac.training.guard import NonFiniteGuard
 from lightning_sac.training.optimizers import held_by, trainable

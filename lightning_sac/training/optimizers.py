@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from lightning_sac.core.class_paths import resolve_class
 from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.errors import require
+from lightning_sac.extensions.cameras.networks.backbone import backbones
 from lightning_sac.networks import Agent
-from lightning_sac.networks.encoders.backbone import backbones
 from lightning_sac.settings import NetworkSettings, Settings
 
 Groups = Sequence[tuple[nn.Module | None, float]]

@@ -7,7 +7,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_sac.algorithm.update import Losses, Phase
-from lightning_sac.networks.encoders.backbone import backbones
+from lightning_sac.extensions.cameras.networks.backbone import backbones
 from lightning_sac.training.optimization import OptimizerStep
 from lightning_sac.training.optimizers import trainable
 

@@ -20,13 +20,13 @@ from lightning_sac.data.map_style import as_batch
 from lightning_sac.data.replay.transforms import RandomShift
 from lightning_sac.data.returns import RewardSizes, combine, estimate_rewards
 from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY
+from lightning_sac.extensions.bases.training.fitting import BaseTraining, refuse_unfit
+from lightning_sac.extensions.federation.training import Federation
 from lightning_sac.networks.ensemble import EnsembleBatchNorm
 from lightning_sac.training import compat
 from lightning_sac.training.backends import Backends
 from lightning_sac.training.backends.compiled import History
-from lightning_sac.training.bases import BaseTraining, refuse_unfit
 from lightning_sac.training.compat_loop import restore_loop, shorten_loop
-from lightning_sac.training.federation import Federation
 from lightning_sac.training.guard import NonFiniteGuard
 from lightning_sac.training.optimization import HookedOptimizerStep, average_gradients
 from lightning_sac.training.optimizers import adopt_parameters

@@ -15,7 +15,7 @@ from lightning_sac.data.formats.options import names_function
 from lightning_sac.data.settings import BufferSettings, GoalSettings, SamplingSettings
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
-from lightning_sac.realtime.settings import RealtimeSettings
+from lightning_sac.extensions.realtime.envs.settings import RealtimeSettings
 from lightning_sac.settings import Settings
 from lightning_sac.utils.private import with_private, without_private_arguments
 from lightning_sac.utils.remembered import remembered

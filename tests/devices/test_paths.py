@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sac import SAC, DataSpec, Policy, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.callbacks import GraphEncoder
-from lightning_sac.networks.encoders.backbone import pool_to_grid
+from lightning_sac.extensions.cameras.networks.backbone import pool_to_grid
 from tests.tasks.support import Line
 from tests.toys import (
     Sampled,

@@ -8,7 +8,7 @@ import torch
 from lightning_sac import ReplayDataModule
 from lightning_sac.envs import BatchedPendulum
 from tests.devices.test_paths import BetweenLogs
-from tests.envs.simulators import (
+from tests.extensions.simulators.stand_ins import (
     WITH_FINAL,
     IsaacLab,
     ManiSkill,
@@ -16,7 +16,7 @@ from tests.envs.simulators import (
     NextStep,
     assert_is_the_tasks_record,
 )
-from tests.envs.test_simulators import simulated
+from tests.extensions.simulators.test_simulators import simulated
 from tests.toys import fit, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*gives no final observation")

@@ -26,7 +26,7 @@ from lightning_sac.integrations.flower.local import LocalFederation, write_app
 from lightning_sac.integrations.flower.server import Server, _checked
 from lightning_sac.integrations.flower.settings import RunSettings
 from lightning_sac.integrations.flower.site import Site
-from tests.bases.support import SPEC
+from tests.extensions.bases.support import SPEC
 from tests.toys import differing, fit, logs, tiny_settings, weights
 
 SETTINGS = tiny_settings(

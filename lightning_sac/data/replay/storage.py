@@ -17,8 +17,8 @@ from lightning_sac.core.batch import Batch, Observation
 from lightning_sac.core.devices import dtype_on, to_device
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.episodes import EpisodeTable
-from lightning_sac.data.replay.features import Extractor, FeatureCache
 from lightning_sac.data.replay.host import HostColumns
+from lightning_sac.extensions.cameras.data.features import Extractor, FeatureCache
 from lightning_sac.utils.cuda_graphs import Graphed, cloned
 
 

@@ -21,12 +21,12 @@ from lightning_sac.core.batch import RewardSummary
 from lightning_sac.core.options import validated
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.clients.joining import require_same_order
-from lightning_sac.data.clients.personal import with_clients
 from lightning_sac.data.clients.pooling import pool_specs
 from lightning_sac.data.formats.parsing import numeric_order
 from lightning_sac.data.statistics import combine
 from lightning_sac.errors import TrainingError, UsageError, require
 from lightning_sac.export.checkpoint import HEADER_KEY, Header, read_checkpoint
+from lightning_sac.extensions.personal.data import with_clients
 from lightning_sac.integrations.flower import messages
 from lightning_sac.integrations.flower.averaging import average, check_update
 from lightning_sac.integrations.flower.settings import CHECKPOINT, FINISHED, HISTORY, RunSettings

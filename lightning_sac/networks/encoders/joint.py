@@ -7,9 +7,9 @@ from lightning_sac.core.batch import Observation
 from lightning_sac.core.parts import build_part
 from lightning_sac.core.spec import Feature, describe, mask_key
 from lightning_sac.errors import require
-from lightning_sac.networks.encoders.backbone import TunedCamera
-from lightning_sac.networks.encoders.camera import CameraEncoder
-from lightning_sac.networks.encoders.points import PooledPoints
+from lightning_sac.extensions.cameras.networks.backbone import TunedCamera
+from lightning_sac.extensions.cameras.networks.encoder import CameraEncoder
+from lightning_sac.extensions.points.networks.pooled import PooledPoints
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.settings import CameraSettings, EncoderSettings
 

@@ -13,9 +13,10 @@ from lightning_sac.algorithm.regularizers import BehaviorCloning, ConservativeQ,
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.devices import can_capture
 from lightning_sac.core.distributed import DistributedContext
-from lightning_sac.networks import bases, ensemble, mlp, normalizers
+from lightning_sac.extensions.bases import networks as bases
+from lightning_sac.extensions.cameras.networks.encoder import CameraEncoder
+from lightning_sac.networks import ensemble, mlp, normalizers
 from lightning_sac.networks.behavior import BehaviorModel
-from lightning_sac.networks.encoders.camera import CameraEncoder
 from lightning_sac.networks.encoders.joint import Concatenate, JointEncoder
 from lightning_sac.training import compat
 from lightning_sac.training.guard import PHASES

@@ -1,0 +1,1 @@
+"""A base policy in a run."""

@@ -1,0 +1,1 @@
+"""Policies that give the actions of several steps at once."""

@@ -1,0 +1,1 @@
+"""Ranks that train alone, and average their models now and then."""

@@ -1,0 +1,1 @@
+"""Tasks with goals, and hindsight relabelling."""

@@ -1,0 +1,1 @@
+"""Observations that reach back: the latest frames, states and actions."""

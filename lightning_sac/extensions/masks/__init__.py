@@ -1,0 +1,1 @@
+"""Action masks: which choices an observation allows."""

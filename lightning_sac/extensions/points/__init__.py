@@ -1,0 +1,1 @@
+"""Point sets as observations."""

@@ -1,0 +1,1 @@
+"""Choosing a graph encoder, and looking at its graphs."""

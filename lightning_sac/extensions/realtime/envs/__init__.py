@@ -1,0 +1,1 @@
+"""The link and the spool, through which an actor's steps reach the learner."""

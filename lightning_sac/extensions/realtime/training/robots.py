@@ -1,0 +1,195 @@
+"""The actors as the learner sees them: the source of the spaces, and the players of its evaluations."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save
+
+from lightning_sac.core.batch import Episodes
+from lightning_sac.core.options import to_plain
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.envs.guide import Guide
+from lightning_sac.envs.settings import GymSettings
+from lightning_sac.errors import require
+from lightning_sac.export.checkpoint import Header
+from lightning_sac.export.folder import SavedModel
+from lightning_sac.extensions.realtime.envs.link import Address
+from lightning_sac.extensions.realtime.envs.messages import Evaluation, Setup, encode
+from lightning_sac.extensions.realtime.envs.settings import RealtimeSettings, split_address, token_for
+from lightning_sac.extensions.realtime.policy import local
+from lightning_sac.extensions.realtime.training.server import SILENCE, Server
+
+log = logging.getLogger(__name__)
+
+PUBLISH_SECONDS, WAIT_SECONDS, PATIENT_SECONDS, FAREWELL_SECONDS = 0.2, 0.1, 20.0, 15.0
+FROZEN = ("cameras.", "base.model.", "base.network.")
+"""The weights that no online update changes. An actor gets them once."""
+
+
+class Robots:
+    """It stands where `Environments` would, and returns once the first actor has said what its spaces are."""
+
+    count, original = 1, None
+
+    def __init__(
+        self,
+        settings: RealtimeSettings,
+        folder: Path,
+        env: Any,
+        gym: GymSettings,
+        extras: Sequence[str],
+        **options: Any,
+    ) -> None:
+        """`options` go to the actor on this machine, if `env` asks for one."""
+        self.extras, self._local = extras, None
+        self._listens, self._evaluations = settings.listen is not None, 0
+        self._learner: Any = None
+        host, port = split_address(settings.listen or 0)
+        tls = [settings.certificate, settings.key] if settings.certificate and settings.key else []
+        token = token_for(host, bool(tls)) if self._listens else secrets.token_hex(16)
+        self.server = Server(host, port, token, tls, gym.action_repeat)
+        try:
+            if self._listens:
+                log.info(f"Listening for actors on {host}:{self.server.port}.")
+            if env is not None:
+                here = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
+                address = Address(here, self.server.port, token, b"" if tls else None)
+                options |= {
+                    "env": env,
+                    "gym": gym,
+                    "rate": settings.rate,
+                    "patience": max(settings.patience, SILENCE),
+                }
+                self._start_local = partial(local.LocalActor, folder, address, **options)
+                self._local = self._start_local()
+            self.wait_until(lambda: self.server.first)
+        except BaseException:
+            self.close()
+            raise
+        first = self.server.first
+        assert first is not None
+        self.spaces = first.spaces
+        self.features = first.features
+        self.time_limit = first.time_limit
+        self.rate = first.rate
+        self.dtypes = {key: np.dtype(name) for key, name in first.dtypes.items()}
+
+    def serve(self, learner: Any, spec: DataSpec) -> None:
+        """Let the actors fetch this learner's policy. They rest until they are told what to do with it."""
+        if learner is self._learner:
+            return
+        policy = learner.to_policy()
+        require(
+            not policy.metadata.get("own_policy"),
+            "An actor cannot repeat build_agent's change to the policy. Give it by actor.class_path.",
+        )
+        saved = policy._to_saved()
+        self._learner, self._step, self._whole = learner, None, saved.state_dict()
+        names = (name.removeprefix("agent.") for name in saved.weights)
+        self._changing = [name for name in names if not name.startswith(FROZEN)]
+        hold = learner.settings.actor.noise_hold or 1
+        self.server.blobs["setup"] = partial(encode, Setup(to_plain(spec), list(self.extras), hold))
+        self.publish(now=True)
+
+    def begin_run(self, name: str, resumed: bool) -> None:
+        """A killed run's actor may have older code, so only a resumed run keeps it."""
+        self.server.run = name
+        if not resumed and self._local is not None and self._local.was_taken_over:
+            self.server.dismissed = {
+                key for key, own in self.server.present().items() if own.name == local.NAME
+            }
+            self._local.wait_for_end(told=True)
+            self._local = self._start_local()
+
+    def follow(self, guide: Guide | None) -> None:
+        if guide is not None and self.server.share is None:
+            weights = {
+                f"agent.{name}": value.cpu().clone() for name, value in guide.network.state_dict().items()
+            }
+            self.server.blobs["guide"] = partial(
+                save, SavedModel(Header(*guide.built_from), weights).state_dict()
+            )
+        self.server.share = None if guide is None else guide.share
+
+    def end_warm_up(self) -> None:
+        server = self.server
+        server.mode = "policy"
+        server.wait(lambda: all(own.told != "random" for own in server.present().values()), SILENCE)
+
+    def publish(self, now: bool = False) -> None:
+        """The learner's weights, if they have changed and the last ones are not too recent."""
+        server, step = self.server, self._learner.global_step
+        if not now and (step == self._step or time.monotonic() - server.published < PUBLISH_SECONDS):
+            return
+        state = self._learner.agent.state_dict()
+        weights = {name: state[name].cpu().contiguous().clone() for name in self._changing}
+        whole = self._whole | {f"agent.{name}": tensor for name, tensor in weights.items()}
+        with server.changed:
+            server.blobs |= {"weights": partial(save, weights), "model": partial(save, whole)}
+            server.version, server.published, self._step = server.version + 1, time.monotonic(), step
+
+    def evaluate(self, seeds: range) -> Episodes:
+        """One actor plays an episode for each seed, once its own has ended."""
+        server = self.server
+        if len(seeds):
+            self.publish(now=True)
+            with server.changed:
+                self._evaluations += 1
+                server.evaluation, server.scores = Evaluation(self._evaluations, list(seeds)), None
+                server.mode = "pause" if server.mode == "wait" else server.mode
+            self.wait_until(lambda: server.scores)
+            server.evaluation = None
+        episodes = server.scores.episodes if len(seeds) and server.scores else []
+        return Episodes(*torch.tensor(episodes, dtype=torch.float32).reshape(-1, 4).T)
+
+    def wait_until(self, condition: Callable[[], Any], meanwhile: Callable[[], None] | None = None) -> None:
+        """It raises if the only actor that could bring that about has ended."""
+        since, told = time.monotonic(), False
+        while not self.server.wait(condition, WAIT_SECONDS):
+            if meanwhile is not None:
+                meanwhile()
+            if self._local is not None and (failure := self._local.failure()) is not None and not condition():
+                if not (self._listens and self.server.first):
+                    raise failure
+                log.warning(f"The run goes on with its other actors. {failure}")
+                self._local.wait_for_end(told=False)
+                self._local = None
+            if not told and time.monotonic() - since > PATIENT_SECONDS and not self.server.present():
+                told = True
+                log.info("Waiting for an actor.")
+
+    def rest(self) -> None:
+        """Stop the actors' steps, and wait a little for their last pieces."""
+        self.server.mode = "pause"
+        since = time.monotonic()
+
+        def all_rest() -> bool:
+            return all(own.resting and own.seen > since for own in self.server.present().values())
+
+        self.server.wait(all_rest, SILENCE)
+
+    def close(self) -> None:
+        """However the run has ended, every actor closes its robot."""
+        server = self.server
+        server.mode = "stop"
+
+        def untold() -> list[str]:
+            """One that has been silent for a short while may only be in a long call."""
+            recent = (own for own in server.actors.values() if time.monotonic() - own.seen < FAREWELL_SECONDS)
+            running = self._local is not None and self._local.failure() is None
+            return [own.name for own in recent if own.told != "stop" and (running or own.name != local.NAME)]
+
+        deadline = time.monotonic() + FAREWELL_SECONDS
+        while not server.wait(lambda: not untold(), WAIT_SECONDS) and time.monotonic() < deadline:
+            pass
+        if self._local is not None:
+            self._local.wait_for_end(told=any(own.name == local.NAME for own in server.present().values()))
+            self._local = None
+        server.shutdown()
