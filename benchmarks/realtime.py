@@ -112,7 +112,7 @@ def survive(trials: int, seed: int) -> dict[str, int]:
         f"--data.realtime.listen={port}",
         "--data.random_steps=100",
     ]
-    learner += ["--model.fast=false", "--model.updates_per_step=0.1", "--trainer.limit_val_batches=0"]
+    learner += ["--model.backend=eager", "--model.updates_per_step=0.1", "--trainer.limit_val_batches=0"]
     learner += [
         "--trainer.callbacks+=lightning_sac.callbacks.Checkpoints",
         "--trainer.callbacks.every_seconds=2",

@@ -54,7 +54,7 @@ from lightning_sac.training.builder import ModelBuilder, records_arguments
 from lightning_sac.training.evaluation import Evaluation, predictions
 from lightning_sac.training.loading import load_checkpoint, load_model
 from lightning_sac.training.optimizers import default_optimizers, main_networks, trainable
-from lightning_sac.training.protocols import DataSource, refuse_unused_hooks
+from lightning_sac.training.protocols import DataSource
 from lightning_sac.training.provenance import Provenance
 from lightning_sac.training.run import TrainingRun, describe_in
 from lightning_sac.utils.private import with_private
@@ -80,7 +80,6 @@ class SAC(LightningModule, HubMixin):
         updates_per_step: Critic updates for each transition that a rank collects. It may be a fraction.
             None is 1, or less for a batched simulator or a base that plays chunks.
         backend: How the update is run. `auto` takes `cpu_kernels` or `cuda_graph` where they apply.
-        fast: False is the same as the backend `eager`.
         privileged: Observation keys that only the critics see. The policy does not ask for them.
         spec: The task. With it the networks exist at once, and any DataLoader can supply the batches.
     """
@@ -113,7 +112,6 @@ class SAC(LightningModule, HubMixin):
         n_step: int | None = None,
         updates_per_step: float | None = None,
         backend: BackendName = "auto",
-        fast: bool = True,
         privileged: list[str] | None = None,
         spec: Any = None,
     ) -> None:
@@ -267,7 +265,6 @@ class SAC(LightningModule, HubMixin):
 
     def setup(self, stage: str) -> None:
         trainers.refuse_unsupported(self.trainer)
-        refuse_unused_hooks(self)
         self.data_source = source = trainers.find_data_source(
             self.trainer, self._builder.chosen.get("n_step")
         )

@@ -447,7 +447,6 @@ class Settings:
     discount: float = 0.99
     n_step: int | None = None
     updates_per_step: float | None = None
-    fast: bool = True
     camera: CameraSettings = field(default_factory=CameraSettings)
     offline: OfflineSettings = field(default_factory=OfflineSettings)
     losses: list[dict[str, Any]] = field(default_factory=list)
@@ -462,10 +461,6 @@ class Settings:
             not (self.privileged and self.encoder.shared),
             "A shared encoder would show the privileged keys to the actor. Leave encoder.shared out.",
         )
-        require(
-            self.fast or self.backend in ("auto", "eager"),
-            f"fast=False asks for the eager backend, and backend for {self.backend}. Give one of them.",
-        )
         require(0 <= self.discount <= 1, f"discount must be in [0, 1], not {self.discount}.")
         require(self.n_step is None or self.n_step >= 1, f"n_step must be at least 1, not {self.n_step}.")
         require(
@@ -475,7 +470,7 @@ class Settings:
 
     @property
     def allows_graphs(self) -> bool:
-        return self.fast and self.backend in ("auto", "cuda_graph")
+        return self.backend in ("auto", "cuda_graph")
 
     def resolved(
         self, spec: DataSpec, own_algorithm: bool = False, time_limit: int | None = None

@@ -42,7 +42,7 @@ def shown_cells(markdown):
 
 
 def test_in_the_tables_of_the_trainer_and_the_commands(index_dir, capsys):
-    model, data = tiny(fast=False), ReplayDataModule(logs(), index_dir=index_dir, batch_size=8)
+    model, data = tiny(backend="eager"), ReplayDataModule(logs(), index_dir=index_dir, batch_size=8)
     run = fit(model, data, steps=1)
     (results,) = run.test(model, datamodule=data)
     assert first_column(capsys.readouterr().out) == sorted(results)
@@ -83,7 +83,7 @@ def test_in_plots(index_dir):
 
 def test_in_the_model_card():
     rows = [({n: [x] for n in NAMES}, [x], x, {n: [x] for n in NAMES}, True) for x in (-1.0, 0.5, 1.0)]
-    fit(model := tiny(fast=False), ReplayDataModule(rows, batch_size=2), steps=1)
+    fit(model := tiny(backend="eager"), ReplayDataModule(rows, batch_size=2), steps=1)
     model.metadata["env"] = "robots:_Arm_<b>"
     model.save_pretrained("model")
     card = Path("model/README.md").read_text(encoding="utf-8")

@@ -31,7 +31,7 @@ CHANGEABLE = (
     *("*.lr", "*.betas", "*.gradient_clip", "*.dropout", "schedule.*", "federation.*"),
     *("actor.delay", "actor.q_reduction", "critic.target_subset", "critic.entropy_backup", "critic.tau"),
     *("temperature.target_entropy", "temperature.entropy_per_dim", "discount", "n_step", "updates_per_step"),
-    *("actor.noise_hold", "fast", "backend", "camera.shift", "losses", "*.optimizer*"),
+    *("actor.noise_hold", "backend", "camera.shift", "losses", "*.optimizer*"),
     "temperature.choice_entropy",
     *("offline.cloning", "offline.cql*", "offline.fade_steps", "offline.online_rate"),
     *("base.policy*", "base.scale", "base.ramp_steps", "base.updates", "base.batched"),
@@ -82,6 +82,8 @@ class Header:
     def from_plain(values: dict[str, Any]) -> "Header":
         """From stored values, which are checked. Settings that their version lacked get their defaults."""
         settings, subclass = with_private((dict(values["settings"]), values.get("subclass")))
+        if not settings.pop("fast", True):
+            settings["backend"] = "eager"
         settings.setdefault("base", {"kind": "none"})
         if isinstance(settings["base"], dict) and settings["base"].get("kind") in [*BASE_SIZES]:
             settings = merge({"base": {"noise": 0.0}}, settings)

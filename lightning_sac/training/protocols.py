@@ -9,7 +9,6 @@ from torch import Tensor
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
 from lightning_sac.core.spec import DataSpec
-from lightning_sac.errors import require
 from lightning_sac.networks.agent import Agent
 from lightning_sac.settings import Settings
 
@@ -99,13 +98,6 @@ def overrides(model: Any, name: str) -> bool:
     """Whether this method of a `SAC` is somebody's own: a subclass's, a patch, or one set on the object."""
     origin = getattr(getattr(model, name, None), "__module__", "")
     return hasattr(model, name) and origin != "lightning_sac.module"
-
-
-def refuse_unused_hooks(model: Any) -> None:
-    """An override of one of these would change nothing."""
-    hooks = {"_critic_loss": "critic_losses", "_actor_losses": "actor_losses"}
-    for name, hook in (hooks | {"_backup": "td_target", "_update": "update_networks"}).items():
-        require(not hasattr(model, name), f"SAC does not call {name}. Override {hook} instead.")
 
 
 def data_source(trainer: Trainer) -> DataSource:

@@ -193,7 +193,10 @@ def test_an_optimizer_of_all_parameters_gives_each_its_own_state_back(tmp_path):
 
 
 def test_cloning_as_a_term_equals_cloning_as_a_setting():
-    by_term, by_setting = quick(losses=[BehaviorCloning(0.4)]), quick(offline={"cloning": 0.4}, fast=False)
+    by_term, by_setting = (
+        quick(losses=[BehaviorCloning(0.4)]),
+        quick(offline={"cloning": 0.4}, backend="eager"),
+    )
     assert not differing(weights(by_term), weights(by_setting))
 
 

@@ -78,7 +78,7 @@ def test_mujoco_is_filmed_without_a_display():
         "--data.env=InvertedPendulum-v5",
         "--trainer.max_steps=2",
     ]
-    subprocess.run([*call, *options, "--model.fast=false", film], env=env, check=True, timeout=300)
+    subprocess.run([*call, *options, "--model.backend=eager", film], env=env, check=True, timeout=300)
     (path,) = Path().rglob("*.gif")
     assert np.asarray(Image.open(path).convert("L")).std() > 5
 

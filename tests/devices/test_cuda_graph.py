@@ -41,7 +41,7 @@ CASES = {
 def assert_replays_equal_eager(model, data, on, steps=12, **options):
     """Returns whether each update was replayed."""
     replayed = traces(model, data, steps, **on() | options)
-    eager = traces(partial(model, fast=False), data, steps, **on() | options)
+    eager = traces(partial(model, backend="eager"), data, steps, **on() | options)
     for (ours, _), (theirs, _) in zip(replayed, eager, strict=True):
         assert_alike(ours, theirs)
     return replayed[0][1]
@@ -81,7 +81,7 @@ def test_a_capture_that_fails_falls_back_and_says_so(on):
     with pytest.warns(UserWarning, match="The update runs eagerly") as caught:
         ((vouched, _),) = traces(partial(learner, Waits, backend="cuda_graph"), offline, 14, **on())
     assert sum("runs eagerly" in str(warning.message) for warning in caught) == 1
-    assert_alike(vouched, traces(partial(learner, Waits, fast=False), offline, 14, **on())[0][0])
+    assert_alike(vouched, traces(partial(learner, Waits, backend="eager"), offline, 14, **on())[0][0])
 
 
 def test_a_hook_that_wants_the_gradients_gets_the_eager_update(on, caplog):

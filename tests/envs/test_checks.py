@@ -267,7 +267,7 @@ def test_values_that_the_learner_cannot_resolve_are_refused(offset, scale, dtype
 
     data = ReplayDataModule(env=make, random_steps=520, batch_size=4)
     with pytest.raises(UsageError, match="the precision of float32") if refused else nullcontext():
-        run = fit(tiny(fast=False), data, steps=1, limit_val_batches=0, precision=precision)
+        run = fit(tiny(backend="eager"), data, steps=1, limit_val_batches=0, precision=precision)
         assert run.global_step == 1
 
 

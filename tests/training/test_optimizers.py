@@ -284,7 +284,7 @@ def test_each_hook_runs_once_for_each_phase(owner, hook):
     calls, cls = [], type("Own", (owner,), {hook: counting})
     model = run(cls, 4) if owner is SAC else run(steps=4, options={"callbacks": [cls()]})
     assert len(calls) == 4 + 2
-    assert not differing(weights(model), weights(run(steps=4, fast=False)))
+    assert not differing(weights(model), weights(run(steps=4, backend="eager")))
 
 
 @pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step"])

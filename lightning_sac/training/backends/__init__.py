@@ -55,7 +55,7 @@ class Backends:
     def _choose(self, batch: Batch) -> None:
         settings = self.model.settings
         name = fastest_on(self.model.device) if settings.backend == "auto" else settings.backend
-        reason = "fast is off" if not settings.fast else coverage.reason_to_decline(name, self.step, batch)
+        reason = coverage.reason_to_decline(name, self.step, batch)
         if reason is None and name == "cpu_kernels":
             from lightning_sac.training.backends.cpu_kernels import probe  # Importing numba takes a while.
 
@@ -100,7 +100,7 @@ class Backends:
     def _compiles_later(self, declined: str, batch: Batch) -> bool:
         """Whether `auto` falls back on tracing the model's code."""
         settings = self.model.settings
-        if not (settings.backend == "auto" and settings.fast and coverage.gains_by_compiling(self.model)):
+        if not (settings.backend == "auto" and coverage.gains_by_compiling(self.model)):
             return False
         if declined == "cuda_graph":
             mixed = torch.is_autocast_enabled(self.model.device.type)

@@ -118,7 +118,13 @@ def command(*arguments):
     )
 
 
-LEARNER = ["fit", "--ckpt_path=last", "--data.random_steps=10", "--data.batch_size=4", "--model.fast=false"]
+LEARNER = [
+    "fit",
+    "--ckpt_path=last",
+    "--data.random_steps=10",
+    "--data.batch_size=4",
+    "--model.backend=eager",
+]
 LEARNER += ["--trainer.accelerator=cpu", "--trainer.limit_val_batches=0", "--model.updates_per_step=0.02"]
 
 

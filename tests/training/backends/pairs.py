@@ -90,7 +90,7 @@ def traces(model, data, steps=6, callbacks=(), eps=EPS, **options):
 
 def assert_paths_agree(settings, data=offline, **options):
     fast, eager = (
-        traces(lambda on=on: learner(**settings, fast=on), data, **options) for on in (True, False)
+        traces(lambda on=on: learner(**settings, backend=on), data, **options) for on in ("auto", "eager")
     )
     for (ours, our_path), (theirs, their_path) in zip(fast, eager, strict=True):
         assert (our_path, their_path) == ({True}, {False})

@@ -51,7 +51,7 @@ def discrete():
 
 
 DECLINED = {
-    "fast is off": lambda: learner(fast=False),
+    "fast is off": lambda: learner(backend="eager"),
     "has SiLU": lambda: learner(actor={"final_activation": "silu"}),
     "JointEncoder": lambda: learner(encoder={"encode_states": True}),
     "OneHot": learner,
@@ -173,13 +173,13 @@ def test_an_edit_of_the_source_takes_effect_because_the_kernels_give_way(edit, m
         settings |= {"critic": {"bins": None}, "offline": {"adaptive": True}}
         return weights(seeded_fit(partial(learner, n_step=2, **settings), offline()))
 
-    before = trained(fast=False)
+    before = trained(backend="eager")
     monkeypatch.setattr(*EDITS[edit])
     with caplog.at_level("INFO", "lightning_sac.fast"):
         after = trained()
     assert "cpu_kernels declined: the algorithm's code has been edited" in caplog.text
     assert differing(before, after)
-    assert not differing(after, trained(fast=False))
+    assert not differing(after, trained(backend="eager"))
 
 
 @pytest.mark.parametrize("preset", ["sac", "redq", "crossq", "wide", "xqc", "rlpd", "offline"])
@@ -206,7 +206,7 @@ def test_the_kernels_give_way_to_a_change_in_mid_run(reason, caplog):
     meddler = Meddler(lambda run, model, _: MEDDLING[reason](run, model))
     with caplog.at_level("INFO", "lightning_sac.fast"):
         ((ours, paths),) = traces(learner, offline, callbacks=[meddler])
-    ((eager, _),) = traces(partial(learner, fast=False), offline, callbacks=[meddler])
+    ((eager, _),) = traces(partial(learner, backend="eager"), offline, callbacks=[meddler])
     assert paths == {True, False}
     assert reason in caplog.text
     assert_alike(ours, eager)
