@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sac.algorithm.targets import polyak_update
+from lightning_sac.algorithm.update import polyak_update
 from lightning_sac.extensions.bases.networks.models import GaussianModel
 from lightning_sac.networks import MLP
 

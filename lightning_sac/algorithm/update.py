@@ -1,10 +1,11 @@
 """`Update`: the forward passes of one update. `E` counts critics, `B` rows, `F` features and `A` actions."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_sac import losses
 from lightning_sac.core.batch import Batch, Observation, concatenate
@@ -175,3 +176,14 @@ def _check(part: Any, phase: Phase, taken: Losses) -> None:
             raise UsageError(f"The loss {name} must be a tensor without axes. Take its mean.")
         if name in taken or name in ("q", "q_spread", "td_error", "temperature", "reward_scale"):
             raise UsageError(f"The name {name} is taken by another loss or metric. Give this loss its own.")
+
+
+@torch.no_grad()
+def polyak_update(source: nn.Module, target: nn.Module, tau: float | Tensor) -> None:
+    """`target += tau * (source - target)`, for weights and running statistics. Counters are copied."""
+    sources, targets = (chain(module.parameters(), module.buffers()) for module in (source, target))
+    for new, old in zip(sources, targets, strict=True):
+        if old.is_floating_point():
+            old.lerp_(new, tau)
+        else:
+            old.copy_(new)

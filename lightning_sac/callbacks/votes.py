@@ -3,8 +3,7 @@
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_sac.training.trainers import ranks_of
-from lightning_sac.training.waiting import updates_between_waits
+from lightning_sac.training.trainers import ranks_of, updates_between_waits
 
 VOTE_INTERVAL, LONGEST_INTERVAL = 16, 200
 """Updates between two votes of several ranks on CPUs. On accelerators they vote as they log."""

@@ -4,10 +4,10 @@ import difflib
 import functools
 import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import field, fields, is_dataclass
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin
 
 from lightning_sac.core.class_paths import path_of
 from lightning_sac.errors import UsageError, require
@@ -17,6 +17,42 @@ Group = TypeVar("Group")
 NOT_STORED = "<not stored>"
 PRIVATE = re.compile(r"<private ([\w.]*)>")
 """The mark that a stored file has in place of a secret or a folder."""
+
+
+class Range(NamedTuple):
+    """The numbers that a setting allows. `rule` completes a sentence that starts with the setting's name."""
+
+    allows: Callable[[Any], bool]
+    rule: str
+
+
+POSITIVE = Range(lambda value: value > 0, "must be positive")
+NOT_NEGATIVE = Range(lambda value: value >= 0, "cannot be negative")
+BELOW_ONE = Range(lambda value: 0 <= value < 1, "must be in [0, 1)")
+
+
+def at_least(low: int) -> Range:
+    return Range(lambda value: value >= low, f"must be at least {low}")
+
+
+def between(low: float, high: float) -> Range:
+    return Range(lambda value: low <= value <= high, f"must be in [{low}, {high}]")
+
+
+def setting(default: Any, allowed: Range | None = None, changeable: bool = False) -> Any:
+    """A field of a `SettingsGroup`. If it is `changeable`, trained weights do not depend on it."""
+    return field(default=default, metadata={"allowed": allowed, "changeable": changeable})
+
+
+class SettingsGroup:
+    """A dataclass that checks the range of each `setting`. None and `auto` are outside of any range."""
+
+    def __post_init__(self) -> None:
+        for item in fields(cast(Any, self)):
+            allowed, value = item.metadata.get("allowed"), getattr(self, item.name)
+            if allowed is not None and value is not None and value != "auto":
+                fits = not isinstance(value, str) and allowed.allows(value)
+                require(fits, f"{item.name} {allowed.rule}, not {value!r}.")
 
 
 def private_variable(mark: str) -> str:
@@ -49,7 +85,7 @@ def as_group(group: type[Group], value: Any, name: str, stored: bool = False) ->
     """
     values = fields_of(value)
     require(values is not None, f"{name} must be a dict or a {group.__name__}, not {value!r}.")
-    types = {field.name: field.type for field in fields(cast(Any, group))}
+    types = {item.name: item.type for item in fields(cast(Any, group))}
     arguments = {}
     for key, item in (values or {}).items():
         if key not in types:
@@ -131,7 +167,7 @@ def nested(name: str, value: Any) -> dict[str, Any]:
 
 def fields_of(value: Any) -> Mapping[str, Any] | None:
     if is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+        return {item.name: getattr(value, item.name) for item in fields(value)}
     return value if isinstance(value, Mapping) else None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_sac.core.arrays import beside
+from lightning_sac.core.devices import beside
 from lightning_sac.core.observations import Arrays, as_array
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.episodes import Metadata

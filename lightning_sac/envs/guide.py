@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_sac import losses
-from lightning_sac.core.arrays import beside
 from lightning_sac.core.batch import Batch
+from lightning_sac.core.devices import beside
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
 from lightning_sac.core.options import to_plain

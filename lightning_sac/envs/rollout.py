@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_sac.core.arrays import on_device, torch_dtype
 from lightning_sac.core.batch import Episodes
-from lightning_sac.core.devices import dtype_on
+from lightning_sac.core.devices import dtype_on, on_device, torch_dtype
 from lightning_sac.core.observations import Arrays, match_keys, resize_images
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.envs.vector import Environments

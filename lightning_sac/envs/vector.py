@@ -9,7 +9,7 @@ from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from lightning_sac.core.actions import unpack
-from lightning_sac.core.arrays import copy_of
+from lightning_sac.core.devices import copy_of
 from lightning_sac.core.observations import Arrays, out_of_range
 from lightning_sac.data.describe import Spaces
 from lightning_sac.envs.checks import (

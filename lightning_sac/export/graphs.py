@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sac.core.actions import ActionPart, slices
-from lightning_sac.core.arrays import torch_dtype
+from lightning_sac.core.devices import torch_dtype
 from lightning_sac.core.observations import example_batch
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import UsageError

@@ -6,9 +6,8 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from lightning_sac.core.arrays import beside
 from lightning_sac.core.batch import Batch, Episodes, concatenate
-from lightning_sac.core.devices import to_device
+from lightning_sac.core.devices import beside, to_device
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.offline import OfflineData

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_sac.algorithm.update import Losses, Phase
+from lightning_sac.core.batch import Batch
 from lightning_sac.core.devices import to_device
 from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.options import dotted
+from lightning_sac.errors import TrainingError
 from lightning_sac.extensions.cameras.networks.backbone import backbones
 from lightning_sac.networks import MLP
 from lightning_sac.training import compat
-from lightning_sac.training.guard import NonFiniteGuard
 from lightning_sac.training.optimizers import held_by, trainable
 
 Gradients = Sequence[Tensor | None]
@@ -35,6 +37,41 @@ class Plan(NamedTuple):
     parameters: list[Tensor]
     clipped: int
     holders: list[tuple[Optimizer, list[Tensor]]]
+
+
+PHASES: tuple[Phase, Phase] = ("critic", "actor")
+
+
+class NonFiniteGuard:
+    """Remembers on the device which loss was the first not to be finite, and on which ranks.
+
+    It sets the flag `tripped`, which holds all weights still. So the host need not read it on every update.
+    """
+
+    def __init__(self, ranks: DistributedContext, tripped: Tensor) -> None:
+        self.rank, self.tripped = ranks.rank, tripped.fill_(False)
+        self.culprits = tripped.new_zeros(len(PHASES), ranks.count)
+
+    def record(self, phase: Phase, bad: Tensor) -> None:
+        """`bad` is this rank's flag, or one for each rank."""
+        self.culprits[PHASES.index(phase), slice(None) if bad.ndim else self.rank] |= bad & ~self.tripped
+        self.tripped |= self.culprits.any()
+
+    def check(self, update: int, batch: Batch | None = None) -> None:
+        if not self.tripped:
+            return
+        phase = int(self.culprits.any(1).int().argmax())
+        ranks = self.culprits[phase].nonzero().flatten().tolist()
+        where = f" on rank {', '.join(map(str, ranks))}" if self.culprits.shape[1] > 1 else ""
+        columns = dotted(batch._asdict()).items() if batch else ()
+        bad = [name for name, value in columns if torch.is_tensor(value) and not value.isfinite().all()]
+        cause = "Check the size of rewards and observations, lower the learning rates or set gradient_clip."
+        if bad:
+            cause = f"The batch holds NaN or infinity in {', '.join(bad)}."
+        raise TrainingError(
+            f"The {PHASES[phase]} loss or its gradient was not finite{where} by update {update}. "
+            f"It changed no weight and no checkpoint. {cause}"
+        )
 
 
 class OptimizerStep:

@@ -27,14 +27,12 @@ from lightning_sac.training import compat
 from lightning_sac.training.backends import Backends
 from lightning_sac.training.backends.compiled import History
 from lightning_sac.training.compat_loop import restore_loop, shorten_loop
-from lightning_sac.training.guard import NonFiniteGuard
-from lightning_sac.training.optimization import HookedOptimizerStep, average_gradients
+from lightning_sac.training.optimization import HookedOptimizerStep, NonFiniteGuard, average_gradients
 from lightning_sac.training.optimizers import adopt_parameters
 from lightning_sac.training.rates import LearningRates
 from lightning_sac.training.reach import PATIENCE, ReachCheck
 from lightning_sac.training.stored_data import DATA_KEY, as_stored
-from lightning_sac.training.trainers import limits_of
-from lightning_sac.training.waiting import updates_between_waits
+from lightning_sac.training.trainers import limits_of, updates_between_waits
 from lightning_sac.utils.private import without_private
 
 STATISTICS_INTERVAL = 16

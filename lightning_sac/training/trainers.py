@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -111,3 +111,13 @@ def refuse_unsupported(trainer: Trainer) -> None:
         f"The strategy {name} is not supported: SAC needs whole networks on every rank, and averages their "
         "gradients itself. Use one device, ddp, ddp_spawn or ddp_notebook.",
     )
+
+
+WITHOUT_LOGGING = 50
+
+
+def updates_between_waits(trainer: Trainer) -> int:
+    """On an accelerator, those between two logging steps, which read the metrics anyway."""
+    if trainer.strategy.root_device.type == "cpu":
+        return 1
+    return cast(Any, trainer).log_every_n_steps or WITHOUT_LOGGING

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sac.core.arrays import torch_dtype
-from lightning_sac.core.devices import dtype_on, free_memory
+from lightning_sac.core.devices import dtype_on, free_memory, torch_dtype
 from lightning_sac.data.formats.cache import available_memory
 from lightning_sac.errors import UsageError
 

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sac.core.arrays import on_device, torch_dtype
 from lightning_sac.core.batch import Batch
-from lightning_sac.core.devices import dtype_on
+from lightning_sac.core.devices import dtype_on, on_device, torch_dtype
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.episodes import EpisodeTable, Metadata
 from lightning_sac.data.replay.host import HostColumns

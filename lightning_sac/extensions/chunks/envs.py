@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from lightning_sac.core.arrays import beside, copy_of, where_rows
+from lightning_sac.core.devices import beside, copy_of, where_rows
 from lightning_sac.core.observations import Arrays
 
 

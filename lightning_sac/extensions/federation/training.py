@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from lightning_sac.algorithm.regularizers import Proximal
 from lightning_sac.core.distributed import DistributedContext
-from lightning_sac.training.guard import PHASES
-from lightning_sac.training.optimization import OptimizerStep, copy_from_flat, flat_copy
+from lightning_sac.training.optimization import PHASES, OptimizerStep, copy_from_flat, flat_copy
 
 
 class Federation:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 from torch import Tensor
 
-from lightning_sac.core.arrays import beside, library_of, torch_dtype, where_rows
+from lightning_sac.core.devices import beside, library_of, torch_dtype, where_rows
 from lightning_sac.core.observations import Arrays
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.errors import require

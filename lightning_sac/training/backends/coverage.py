@@ -19,8 +19,7 @@ from lightning_sac.networks import ensemble, mlp, normalizers
 from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.encoders.joint import Concatenate, JointEncoder
 from lightning_sac.training import compat
-from lightning_sac.training.guard import PHASES
-from lightning_sac.training.optimization import OptimizerStep
+from lightning_sac.training.optimization import PHASES, OptimizerStep
 from lightning_sac.training.optimizers import held_by, trainable
 from lightning_sac.training.protocols import ALGORITHM, overrides
 

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from torch import Tensor
 
-from lightning_sac.algorithm.targets import polyak_update
+from lightning_sac.algorithm.update import polyak_update
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.spec import DataSpec

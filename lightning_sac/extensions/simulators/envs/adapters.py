@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from torch import Tensor
 
 from lightning_sac.core.actions import members
-from lightning_sac.core.arrays import on_device
+from lightning_sac.core.devices import on_device
 from lightning_sac.errors import require
 
 

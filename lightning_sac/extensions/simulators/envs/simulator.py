@@ -10,8 +10,7 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from lightning_sac.core.arrays import on_device, torch_dtype, where_rows
-from lightning_sac.core.devices import to_device
+from lightning_sac.core.devices import on_device, to_device, torch_dtype, where_rows
 from lightning_sac.core.observations import FLOAT32_MAX, Arrays, as_array
 from lightning_sac.envs.checks import BadValue, checked_result, numbers
 from lightning_sac.envs.infos import SUCCESS_KEYS, InfoReader

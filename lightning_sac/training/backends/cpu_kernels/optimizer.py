@@ -11,8 +11,7 @@ from lightning_sac.algorithm.update import Phase
 from lightning_sac.errors import require
 from lightning_sac.training import compat
 from lightning_sac.training.backends.cpu_kernels.compiling import Table, cell, kernel, view
-from lightning_sac.training.guard import PHASES
-from lightning_sac.training.optimization import OptimizerStep
+from lightning_sac.training.optimization import PHASES, OptimizerStep
 
 TINY = float32(1e-30)
 

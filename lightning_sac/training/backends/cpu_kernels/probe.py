@@ -11,8 +11,7 @@ from lightning_sac.core.batch import Batch, RewardSummary
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.training.backends.cpu_kernels.update import CpuKernels
 from lightning_sac.training.backends.eager import Eager
-from lightning_sac.training.guard import NonFiniteGuard
-from lightning_sac.training.optimization import OptimizerStep, flat_copy
+from lightning_sac.training.optimization import NonFiniteGuard, OptimizerStep, flat_copy
 from lightning_sac.training.optimizers import default_optimizers
 
 ROWS, REWARD_SCALE, TOLERANCE = 32, 50.0, 1e-4

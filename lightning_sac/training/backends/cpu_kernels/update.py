@@ -22,8 +22,7 @@ from lightning_sac.training.backends.cpu_kernels.policy import GaussianPass
 from lightning_sac.training.backends.cpu_kernels.products import has_fast_bfloat16
 from lightning_sac.training.backends.cpu_kernels.scaling import Scaling, place, rows
 from lightning_sac.training.backends.eager import Eager, Metrics
-from lightning_sac.training.guard import PHASES
-from lightning_sac.training.optimization import OptimizerStep
+from lightning_sac.training.optimization import PHASES, OptimizerStep
 
 
 class CpuKernels(Eager):
