@@ -51,7 +51,7 @@ def discrete():
 
 
 DECLINED = {
-    "fast is off": lambda: learner(backend="eager"),
+    "Backend: eager.": lambda: learner(backend="eager"),
     "has SiLU": lambda: learner(actor={"final_activation": "silu"}),
     "JointEncoder": lambda: learner(encoder={"encode_states": True}),
     "OneHot": learner,
@@ -93,7 +93,7 @@ def test_every_setting_has_been_considered():
         "temperature.": "initial learn target_entropy entropy_per_dim lr choice_entropy",
         "federation.": "every proximal",
         "offline.": "cloning adaptive cql cql_actions fade_steps online_rate",
-        "": "discount n_step updates_per_step fast backend losses privileged",
+        "": "discount n_step updates_per_step backend losses privileged",
     }
     outside_the_update = ("encoder.", "camera.", "normalization.", "schedule.", "base.")
     present = {name for name in dotted(to_plain(Settings())) if not name.startswith(outside_the_update)}

@@ -138,8 +138,8 @@ def test_batches_may_change_size():
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_batch_that_is_not_finite_changes_nothing(settings, spoil):
     messages = []
-    for fast in (True, False):
-        model, meddler = learner(**settings, fast=fast), Meddler(lambda _, __, batch: spoil(batch))
+    for backend in ("auto", "eager"):
+        model, meddler = learner(**settings, backend=backend), Meddler(lambda _, __, batch: spoil(batch))
         with pytest.raises(TrainingError, match="The critic loss") as error:
             fit(model, offline(), callbacks=[meddler])
         after = state_of(model.trainer) | {"step": meddler.before["step"]}
@@ -148,9 +148,9 @@ def test_a_batch_that_is_not_finite_changes_nothing(settings, spoil):
     assert messages[0] == messages[1]
 
 
-@pytest.mark.parametrize("fast", [True, False])
-def test_an_actor_loss_that_is_not_finite_leaves_the_actor_and_the_targets(fast):
-    model = learner(fast=fast)
+@pytest.mark.parametrize("backend", ["auto", "eager"])
+def test_an_actor_loss_that_is_not_finite_leaves_the_actor_and_the_targets(backend):
+    model = learner(backend=backend)
     meddler = Meddler(lambda *_: setattr(model.agent.temperature, "target_entropy", float("inf")))
     with pytest.raises(TrainingError, match="The actor loss"):
         fit(model, offline(), callbacks=[meddler])
@@ -168,13 +168,13 @@ def test_a_resumed_run_is_exact(tmp_path):
     assert not differing(weights(whole), weights(resumed))
 
 
-@pytest.mark.parametrize("fast", [True, False])
-def test_a_checkpoint_of_one_path_resumes_on_the_other(tmp_path, fast):
-    ((whole, _),) = traces(partial(learner, fast=fast), offline, root=tmp_path / "whole")
-    traces(partial(learner, fast=fast), offline, steps=3, root=tmp_path)
+@pytest.mark.parametrize(("backend", "other"), [("auto", "eager"), ("eager", "auto")])
+def test_a_checkpoint_of_one_path_resumes_on_the_other(tmp_path, backend, other):
+    ((whole, _),) = traces(partial(learner, backend=backend), offline, root=tmp_path / "whole")
+    traces(partial(learner, backend=backend), offline, steps=3, root=tmp_path)
     path = tmp_path / "checkpoints/last.ckpt"
-    ((resumed, paths),) = traces(partial(SAC, fast=not fast), offline, ckpt_path=path)
-    assert paths == {not fast}
+    ((resumed, paths),) = traces(partial(SAC, backend=other), offline, ckpt_path=path)
+    assert paths == {other == "auto"}
     assert_alike(resumed[-1], whole[-1])
 
 
