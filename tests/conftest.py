@@ -1,9 +1,15 @@
 import gc
+import multiprocessing.resource_tracker
+import multiprocessing.spawn
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from lightning_sac.core.lazy import import_quickly
+from tests import forkserver
 
 # One thread a process: the tests run side by side, and some start processes of their own.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -31,6 +37,25 @@ def _isolated(monkeypatch, tmp_path, tmp_path_factory):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture
+def forked_python(monkeypatch):
+    """The interpreters that the code under test starts, or that multiprocessing spawns, are forked."""
+    multiprocessing.resource_tracker.ensure_running()  # It outlives the test and the server.
+    real = sys.executable
+    monkeypatch.setattr(sys, "executable", forkserver.PYTHON)
+    multiprocessing.spawn.set_executable(forkserver.PYTHON)
+    yield
+    multiprocessing.spawn.set_executable(real)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        return  # This process only hands out the tests.
+    import_quickly("lightning")
+    config.add_cleanup(forkserver.start())
 
 
 def pytest_addoption(parser):

@@ -4,7 +4,6 @@ import ast
 import math
 import re
 import subprocess
-import sys
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -22,6 +21,7 @@ from examples.resets import Resets
 from examples.tqc import TQC
 from lightning_sac import SAC, ReplayBuffer, ReplayDataModule
 from lightning_sac.cli import main
+from tests.forkserver import PYTHON
 from tests.toys import differing, seeded_fit, tiny, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -136,7 +136,7 @@ def test_a_subclass_trains_on_two_ranks_from_the_command_line():
         "--trainer.accelerator=cpu",
         "--trainer.max_steps=4",
     ]
-    subprocess.run([sys.executable, "-m", "lightning_sac", "fit", *options], check=True, timeout=120)
+    subprocess.run([PYTHON, "-m", "lightning_sac", "fit", *options], check=True, timeout=120)
     assert Lagrangian.load_from_checkpoint(next(Path().rglob("last.ckpt"))).log_multiplier > -3
 
 

@@ -178,6 +178,7 @@ def test_every_mode_finishes_with_equal_ranks(tmp_path, data, settings, options)
         assert not set(first["replay"] or ()) & set(other["replay"] or ())
 
 
+@pytest.mark.usefixtures("forked_python")
 def test_each_episode_counts_once_and_spawned_ranks_give_the_parent_its_model(tmp_path):
     model, data = (
         tiny(),
