@@ -20,6 +20,8 @@ model:
     initial: 1.0
     entropy_per_dim: -1.0
     lr: 1.0e-3
+  schedule:
+    updates: null
   discount: 0.99
   n_step: 1
 data:

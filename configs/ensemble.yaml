@@ -23,6 +23,8 @@ model:
     lr: 3.0e-4
   offline:
     cloning: 0.0
+  schedule:
+    updates: null
   discount: 0.99
   n_step: 1
 data:

@@ -17,6 +17,8 @@ model:
     tau: 0.01
   temperature:
     lr: 1.0e-3
+  schedule:
+    updates: null
   discount: 0.99
   n_step: 1
 data:

@@ -7,6 +7,8 @@ model:
     shift: 2
   encoder:
     channels: 16
+  schedule:
+    updates: null
   discount: 0.95
   n_step: 3
   updates_per_step: 4

@@ -24,6 +24,8 @@ model:
   encoder:
     latent: 256
     encode_states: true
+  schedule:
+    updates: null
   discount: 0.99
   n_step: 1
 data:

@@ -12,6 +12,8 @@ model:
     shift: 2
   encoder:
     channels: 16
+  schedule:
+    updates: null
   discount: 0.96
   n_step: 3
 data:

@@ -22,6 +22,8 @@ model:
   temperature:
     initial: 1.0
     lr: 3.0e-4
+  schedule:
+    updates: null
   updates_per_step: 20
   discount: 0.99
   n_step: 1

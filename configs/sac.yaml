@@ -24,6 +24,8 @@ model:
     lr: 3.0e-4
   normalization:
     default: none
+  schedule:
+    updates: null
   discount: 0.99
   n_step: 1
 data:

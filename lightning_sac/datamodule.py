@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_sac.core.batch import Batch, Episodes
+from lightning_sac.core.batch import Batch, Episodes, Progress, RewardSummary
 from lightning_sac.core.devices import can_capture
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import as_group, merge, require_given, to_plain
@@ -35,6 +35,7 @@ from lightning_sac.data.replay.samplers import ClientSampler, Sampler
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.data.settings import RECENCY, BufferSettings, GoalSettings, SamplingSettings
+from lightning_sac.defaults import Task
 from lightning_sac.envs.collector import Collector
 from lightning_sac.envs.rollout import ObservationAdapter
 from lightning_sac.envs.settings import GymSettings
@@ -199,6 +200,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
         self.ranks = DistributedContext()
         self._stream: TrainingStream | None = None
+        self.agreed_rewards: RewardSummary | None = None
         self._model: DataSpec | None = None
         self._question: str | None = None
         self._offline: OfflineData | None = None
@@ -251,12 +253,14 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return scoring_checksum(self.eval_env, self.gym, self.eval_episodes)
 
     @property
-    def episode_length(self) -> int | None:
-        return self._envs.training.time_limit if self._envs.training else None
+    def task(self) -> Task:
+        envs = self._envs.training
+        limit, count = (envs.time_limit, getattr(envs, "count", 1)) if envs else (None, 1)
+        return Task(self.spec, limit, count, self._envs.batched, self.ranks.count, self.max_env_steps)
 
-    @property
-    def suited_update_ratio(self) -> float:
-        return self._envs.pace.updates
+    def progress(self) -> Progress:
+        progress = Progress() if self._stream is None else self._stream.progress
+        return progress if self.agreed_rewards is None else progress._replace(rewards=self.agreed_rewards)
 
     @property
     def trainer(self) -> Trainer | None:
@@ -443,8 +447,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return trainer, cast(Learner, trainer.lightning_module)
 
     def _window(self, learner: Learner) -> SampleWindow:
-        base, window = learner.agent.base, SampleWindow.of(self.spec)
-        return window if base is None else window._replace(chunk=base.chunk, rated=base.follows_logs)
+        actions = learner.agent.output_map
+        return SampleWindow.of(self.spec)._replace(chunk=actions.logged_steps, rated=actions.rates_episodes)
 
     def _keep(self, logs: Logs) -> None:
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")

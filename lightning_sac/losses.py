@@ -94,7 +94,7 @@ def beta_nll_loss(mean: Tensor, log_std: Tensor, action: Tensor) -> Tensor:
 def choice_loss(logits: Sequence[Tensor], choices: Sequence[Tensor]) -> Tensor:
     """The mean cross-entropy of one-hot `choices`. Both hold `[B, count]` for each discrete element."""
     pairs = zip(logits, choices, strict=True)
-    return -torch.stack([(choice * own.log_softmax(1)).sum(1) for own, choice in pairs]).mean()
+    return -torch.stack([(choice * x.log_softmax(1)).sum(1) for x, choice in pairs]).mean()
 
 
 def narrowness(log_std: Tensor, choices: Tensor | float = 1.0) -> Tensor:

@@ -4,7 +4,7 @@ docs/algorithm.md has the equations, and docs/extending.md shows how to change t
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import IO, Any, Self
@@ -46,7 +46,6 @@ from lightning_sac.settings import (
     NormalizationSettings,
     OfflineSettings,
     ScheduleSettings,
-    Settings,
     TemperatureSettings,
 )
 from lightning_sac.training import compat, trainers
@@ -54,13 +53,13 @@ from lightning_sac.training.builder import ModelBuilder, records_arguments
 from lightning_sac.training.evaluation import Evaluation, predictions
 from lightning_sac.training.loading import load_checkpoint, load_model
 from lightning_sac.training.optimizers import default_optimizers, main_networks, trainable
-from lightning_sac.training.protocols import DataSource
+from lightning_sac.training.protocols import Learner
 from lightning_sac.training.provenance import Provenance
 from lightning_sac.training.run import TrainingRun, describe_in
 from lightning_sac.utils.private import with_private
 
 
-class SAC(LightningModule, HubMixin):
+class SAC(Learner, HubMixin):
     """Soft Actor-Critic. Shapes come from the data and are saved with the model.
 
     Args:
@@ -84,11 +83,6 @@ class SAC(LightningModule, HubMixin):
         spec: The task. With it the networks exist at once, and any DataLoader can supply the batches.
     """
 
-    agent: Agent
-    settings: Settings
-    loss_terms: Any
-    """The `LossTerm`s in `losses`, then those that the settings ask for."""
-    data_source: DataSource
     default_callbacks: Sequence[Callback] = ()
     """Added to a Trainer that has none of their kind."""
     _init_calls: Any
@@ -118,8 +112,7 @@ class SAC(LightningModule, HubMixin):
         super().__init__()
         self.automatic_optimization = False
         self.ranks, self.trained = DistributedContext(), False
-        self.last_metrics: dict[str, Any] = {}
-        self.metadata: dict[str, Any] = {}
+        self.last_metrics, self.metadata = {}, {}
         self._run: TrainingRun | None = None
         self._builder = ModelBuilder(self, self._init_calls[-1])
 
@@ -242,7 +235,7 @@ class SAC(LightningModule, HubMixin):
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
         """Actions in the environment's units, for raw observations and standard normal noise."""
-        if self._run is not None and self._run.backends is not None and self.agent.base is None:
+        if self._run is not None and self._run.backends is not None and not self.agent.output_map.is_prior:
             return self._run.backends.explore(observation, noise)
         return self.agent.act(observation, torch.as_tensor(noise))
 
@@ -271,20 +264,24 @@ class SAC(LightningModule, HubMixin):
         if self.trained:
             source.match_model(self.agent.spec)
         self.ranks, self._evaluation = self.data_source.ranks, Evaluation()
-        self._builder.build_for(source.spec, source.episode_length, source.suited_update_ratio)
+        self._builder.build_for(source.task)
         trainers.install(self.trainer, self._evaluation)
         if stage == "fit":
-            self._run = TrainingRun(self)
+            self._run = TrainingRun(self, self._builder.chosen)
             trainers.install(self.trainer, self._run)
 
     def add_encoder_part(self, part: dict[str, Any], raw_keys: list[str]) -> None:
         """Encode some keys with a module of their own, and leave `raw_keys` unnormalised for it."""
         self._builder.add_encoder_part(part, raw_keys)
 
-    def averaged_weights(self) -> AbstractContextManager[None]:
+    def averaged_weights(self) -> AbstractContextManager[object]:
         """Inside it, the ranks of a federated run all hold their average."""
-        federation = self._run and self._run.federation
-        return federation.averaged() if federation else nullcontext()
+        return nullcontext() if self._run is None else self._run.shared_weights()
+
+    @property
+    def controller(self) -> Callable[..., Any] | None:
+        """The function that was given as `base.policy`, if any."""
+        return self._builder.parts.controller
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -26,11 +26,10 @@ from lightning_sac.errors import UsageError, require
 from lightning_sac.export import graphs
 from lightning_sac.export.folder import SavedModel, read_model
 from lightning_sac.export.hub import HubMixin
-from lightning_sac.extensions.bases.networks import ControllerBase
 from lightning_sac.extensions.chunks.envs import ChunkPlayer
 from lightning_sac.extensions.history.envs import ObservationStack
-from lightning_sac.extensions.personal.export import spec_of_client, weights_of_client
 from lightning_sac.networks.agent import PolicyNetwork
+from lightning_sac.networks.build import attach_controller
 from lightning_sac.networks.numpy_policy import NumpyPolicy
 from lightning_sac.settings import Settings
 from lightning_sac.utils.display import html_table
@@ -59,8 +58,7 @@ class Policy(HubMixin):
         self._network = load_network(stored, trust, network, base).to(device).eval().requires_grad_(False)
         if "client" in self.metadata:
             self._network.act_for(self.metadata["client"])
-        covered = "client" not in self.metadata and NumpyPolicy.covers(self._network)
-        self._numpy_policy = NumpyPolicy(self._network) if covered else None
+        self._numpy_policy = NumpyPolicy(self._network) if NumpyPolicy.covers(self._network) else None
         bounds: Any = {name: np.array(getattr(self.spec, name)) for name in ("action_low", "action_high")}
         self._bounded = replace(self.spec, **bounds)  # Its `clip` need not convert lists on every step.
         self._features = self.spec.unstacked()
@@ -153,7 +151,7 @@ class Policy(HubMixin):
             self.save_pretrained(target)
             return
         require(
-            not isinstance(self._network.base, ControllerBase),
+            self._network.output_map.controller is None,
             f"This policy calls your controller, which {chosen} cannot hold. Export it as safetensors.",
         )
         self._require_one_client()
@@ -213,12 +211,15 @@ class Policy(HubMixin):
         """Itself, or if it acts for one of several clients, a policy that knows of no other."""
         if "client" not in self.metadata or len(self._header.spec.clients) == 1:
             return self
-        header = replace(self._header, spec=spec_of_client(self._header.spec, self.metadata["client"]))
+        client: Any = self._network.fixed_client
+        header = replace(self._header, spec=client.narrow_spec(self._header.spec))
         metadata = {key: value for key, value in self.metadata.items() if key != "scores"}  # Of all clients.
         with torch.random.fork_rng(devices=[]):
             narrow = PolicyNetwork(header.spec, as_group(Settings, header.settings, "checkpoint"))
         if not metadata.get("own_policy") and count_parameters(narrow) < count_parameters(self._network):
-            weights = {f"agent.{n}": value for n, value in weights_of_client(self._network, narrow).items()}
+            weights = {
+                f"agent.{n}": value for n, value in client.narrow_weights(self._network, narrow).items()
+            }
             alone = type(self)(SavedModel(header, weights, metadata), trust=True)
             example, networks = example_batch(self.spec.observations, 16), (alone._network, self._network)
             now, before = (net.action_scaler.to_unit(net(net.tensor(example))).cpu() for net in networks)
@@ -248,8 +249,8 @@ def load_network(
         "This model's actor was changed in build_agent, which Policy cannot repeat. Load the model with its "
         "class and call to_policy(), or give the actor by actor.class_path.",
     )
-    if live is not None and isinstance(live.base, ControllerBase):
-        base = live.base.controller
+    if live is not None and live.output_map.controller is not None:
+        base = live.output_map.controller
     if base is not None:
         has_controller = settings["base"]["policy"] is not None and not settings["base"]["saved"]
         require(has_controller, "base is for a model that corrects a controller, and this one does not.")
@@ -272,6 +273,5 @@ def load_network(
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         cause = str(error).strip().rpartition("\n")[2].strip()
         raise UsageError(f"The model's weights do not fit its settings: {cause}") from None
-    if isinstance(network.base, ControllerBase):
-        network.base.attach(base)
+    attach_controller(network, base)
     return network

@@ -2,12 +2,20 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass, field, fields, is_dataclass
+from typing import Any, Literal, cast
 
-from lightning_sac.core.options import dotted, to_plain
+from lightning_sac.core.options import (
+    BELOW_ONE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Range,
+    SettingsGroup,
+    at_least,
+    between,
+    setting,
+)
 from lightning_sac.core.parts import describe_part
-from lightning_sac.core.spec import DataSpec, state_keys
 from lightning_sac.errors import require
 
 Activation = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "mish", "tanh", "sigmoid", "identity"]
@@ -15,16 +23,13 @@ Normalization = Literal["auto", "mean_std", "min_max", "running", "none"]
 BackendName = Literal["auto", "eager", "compiled", "cpu_kernels", "cuda_graph"]
 
 PART_SETTINGS = ("head", "optimizer")
-ADAPTIVE_CLONING, BASE_CLONING = 0.07, 0.5
-FADE_STEPS, UPDATES_PER_CHUNK = 10_000, 1.6
-SHORT_EPISODE = 100
-"""Single steps carry a reward through so many soon enough, without the bias of an older policy's actions."""
+COUNT, RATE = at_least(1), Range(lambda value: 0 < value <= 1, "must be in (0, 1]")
 BASE_SIZES = {"gaussian": (128, 1), "flow": (192, 3)}
 """The width and the blocks of a fitted base."""
 
 
 @dataclass(frozen=True)
-class NetworkSettings:
+class NetworkSettings(SettingsGroup):
     """What the actor and the critic have in common.
 
     Args:
@@ -48,40 +53,34 @@ class NetworkSettings:
     """
 
     hidden: tuple[int, ...] = (128, 128)
-    blocks: int = 0
-    expansion: int = 4
+    blocks: int = setting(0, NOT_NEGATIVE)
+    expansion: int = setting(4, COUNT)
     activation: Activation = "relu"
     final_activation: Activation | None = None
     norm: Literal["batch", "layer", "none"] = "batch"
-    dropout: float = 0.0
+    dropout: float = setting(0.0, BELOW_ONE, changeable=True)
     unit_norm: bool = True
     init: Literal["orthogonal", "activation"] = "orthogonal"
     output_init: float | None = 3e-3
-    lr: float = 2e-3
-    betas: tuple[float, float] = (0.9, 0.999)
-    gradient_clip: float | None = None
-    class_path: str | type | None = field(default=None, kw_only=True)
-    init_args: dict[str, Any] = field(default_factory=dict, kw_only=True)
-    head: dict[str, Any] | str | type | None = field(default=None, kw_only=True)
-    optimizer: dict[str, Any] | str | type | None = field(default=None, kw_only=True)
+    lr: float = setting(2e-3, NOT_NEGATIVE, changeable=True)
+    betas: tuple[float, float] = setting((0.9, 0.999), changeable=True)
+    gradient_clip: float | None = setting(None, POSITIVE, changeable=True)
+    _: KW_ONLY
+    class_path: str | type | None = None
+    init_args: dict[str, Any] = field(default_factory=dict)
+    head: dict[str, Any] | str | type | None = None
+    optimizer: dict[str, Any] | str | type | None = setting(None, changeable=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in PART_SETTINGS:
             if (part := getattr(self, name)) is not None:
                 object.__setattr__(self, name, describe_part(part))
         require(self.class_path or not self.init_args, "init_args needs a class_path.")
         widths = isinstance(self.hidden, list | tuple) and all(width > 0 for width in self.hidden)
         require(widths, f"hidden must be a list of positive widths, not {self.hidden}.")
-        require(
-            self.blocks >= 0 and self.expansion >= 1, "blocks must be 0 or more, and expansion 1 or more."
-        )
-        require(
-            self.hidden or not self.blocks, "blocks take their width from the last hidden layer: give one."
-        )
-        require(0 <= self.dropout < 1, f"dropout must be in [0, 1), not {self.dropout}.")
-        require(self.lr >= 0, f"lr cannot be negative: {self.lr}.")
+        require(self.hidden or not self.blocks, "blocks take their width from a hidden layer: give one.")
         require(all(0 <= beta < 1 for beta in self.betas), f"betas must be in [0, 1), not {self.betas}.")
-        require(self.gradient_clip is None or self.gradient_clip > 0, "gradient_clip must be positive.")
 
 
 @dataclass(frozen=True)
@@ -105,20 +104,14 @@ class ActorSettings(NetworkSettings):
     squash: bool = True
     log_std_bounds: tuple[float, float] = (-5.0, 2.0)
     soft_bounds: bool | None = None
-    std: float | None = None
-    delay: int = 2
-    noise_hold: int | None = None
-    q_reduction: Literal["auto", "min", "mean"] = "auto"
+    std: float | None = setting(None, POSITIVE)
+    delay: int = setting(2, COUNT, changeable=True)
+    noise_hold: int | None = setting(None, between(1, 10**6), changeable=True, resolved=True)
+    q_reduction: Literal["auto", "min", "mean"] = setting("auto", changeable=True, resolved=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.log_std_bounds[0] < self.log_std_bounds[1], "log_std_bounds must be [low, high].")
-        require(self.std is None or self.std > 0, f"std must be positive, not {self.std}.")
-        require(
-            self.noise_hold is None or 1 <= self.noise_hold <= 10**6,
-            f"noise_hold must be 1 to a million, not {self.noise_hold}.",
-        )
-        require(self.delay >= 1, f"delay must be at least 1, not {self.delay}.")
 
     @property
     def bounds_are_soft(self) -> bool:
@@ -140,28 +133,24 @@ class CriticSettings(NetworkSettings):
         scale_rewards: Divide rewards by the running size of the return.
     """
 
-    num_critics: int = 2
-    target_subset: int | Literal["auto"] | None = "auto"
-    entropy_backup: bool | None = None
-    tau: float = 0.02
-    bins: int | None = 51
-    support: float = 5.0
+    num_critics: int = setting(2, COUNT)
+    target_subset: int | Literal["auto"] | None = setting("auto", changeable=True, resolved=True)
+    entropy_backup: bool | None = setting(None, changeable=True, resolved=True)
+    tau: float = setting(0.02, RATE, changeable=True)
+    bins: int | None = setting(51, at_least(2))
+    support: float = setting(5.0, POSITIVE)
     scale_rewards: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.num_critics >= 1, f"num_critics must be at least 1, not {self.num_critics}.")
         require(
             self.target_subset in (None, "auto", *range(1, self.num_critics + 1)),
             f"target_subset must be between 1 and num_critics ({self.num_critics}).",
         )
-        require(0 < self.tau <= 1, f"tau must be in (0, 1], not {self.tau}.")
-        require(self.bins is None or self.bins >= 2, f"bins must be at least 2, or null, not {self.bins}.")
-        require(self.support > 0, f"support must be positive, not {self.support}.")
 
 
 @dataclass(frozen=True)
-class TemperatureSettings:
+class TemperatureSettings(SettingsGroup):
     """The weight of the entropy bonus.
 
     Args:
@@ -174,21 +163,16 @@ class TemperatureSettings:
         choice_entropy: The target of discrete choices, as a part of the largest entropy that they can have.
     """
 
-    initial: float = 0.01
+    initial: float = setting(0.01, POSITIVE)
     learn: bool = True
-    target_entropy: float | None = None
-    entropy_per_dim: float = -0.5
-    lr: float = 2e-3
-    choice_entropy: float = 0.3
-
-    def __post_init__(self) -> None:
-        require(0 <= self.choice_entropy < 1, f"choice_entropy must be in [0, 1), not {self.choice_entropy}.")
-        require(self.initial > 0, f"initial must be positive, not {self.initial}.")
-        require(self.lr >= 0, f"lr cannot be negative: {self.lr}.")
+    target_entropy: float | None = setting(None, changeable=True)
+    entropy_per_dim: float = setting(-0.5, changeable=True)
+    lr: float = setting(2e-3, NOT_NEGATIVE, changeable=True)
+    choice_entropy: float = setting(0.3, BELOW_ONE, changeable=True)
 
 
 @dataclass(frozen=True)
-class EncoderSettings:
+class EncoderSettings(SettingsGroup):
     """From observations to one vector.
 
     Args:
@@ -204,26 +188,25 @@ class EncoderSettings:
         prediction: The weight of a loss under which the actor's encoder predicts the privileged vectors.
     """
 
-    latent: int = 64
-    channels: int = 32
-    shared: bool | None = None
+    latent: int = setting(64, at_least(2))
+    channels: int = setting(32, POSITIVE)
+    shared: bool | None = setting(None, resolved=True)
     encode_states: bool = False
     class_path: str | type | None = None
     init_args: dict[str, Any] = field(default_factory=dict)
     parts: list[dict[str, Any]] = field(default_factory=list)
-    target: bool | None = None
-    prediction: float = 1.0
+    target: bool | None = setting(None, resolved=True)
+    prediction: float = setting(1.0, NOT_NEGATIVE)
 
     def __post_init__(self) -> None:
-        require(self.latent > 1 and self.channels > 0, "latent must be above 1 and channels positive.")
-        require(self.prediction >= 0, f"prediction cannot be negative: {self.prediction}.")
+        super().__post_init__()
         for part in self.parts:
             known = {"keys", "class_path"} <= set(part) <= {"keys", "class_path", "init_args"}
             require(known, f"a part has keys, class_path and optionally init_args, not {list(part)}.")
 
 
 @dataclass(frozen=True)
-class CameraSettings:
+class CameraSettings(SettingsGroup):
     """How images are treated.
 
     Args:
@@ -234,14 +217,14 @@ class CameraSettings:
         architecture: The backbone's description, as JSON. It is filled in, so that loading needs no download.
     """
 
-    shift: int = 0
+    shift: int = setting(0, NOT_NEGATIVE, changeable=True)
     backbone: str | None = None
     frozen: bool = True
-    lr: float = 3e-5
-    architecture: str | None = None
+    lr: float = setting(3e-5, NOT_NEGATIVE, changeable=True)
+    architecture: str | None = setting(None, resolved=True)
 
     def __post_init__(self) -> None:
-        require(self.shift >= 0 and self.lr >= 0, "shift and lr cannot be negative.")
+        super().__post_init__()
         require(
             not (self.shift and self.backbone and self.frozen),
             "a frozen backbone sees each frame once, so frames cannot be shifted. Set shift to 0, or frozen "
@@ -250,7 +233,7 @@ class CameraSettings:
 
 
 @dataclass(frozen=True)
-class OfflineSettings:
+class OfflineSettings(SettingsGroup):
     """The losses that keep the policy near the logged actions.
 
     Args:
@@ -261,29 +244,20 @@ class OfflineSettings:
         cql: The weight of a penalty on the values of other actions than the data's.
         cql_actions: How many of those come from the policy for each row, and how many at random.
         fade_steps: With an environment, both weights are divided by 1 + its steps / this. None keeps them.
-            `auto` is 10,000, or None under a base, whose growing room weakens the cloning loss.
+            `auto` is 10,000, or None under a base, whose growing bound weakens the cloning loss.
         online_rate: Once a model that was trained offline goes online, this multiplies the actor's rates.
     """
 
-    cloning: float | None = None
-    adaptive: bool | None = None
-    cql: float = 0.0
-    cql_actions: int = 4
-    fade_steps: int | Literal["auto"] | None = "auto"
-    online_rate: float = 0.25
-
-    def __post_init__(self) -> None:
-        require((self.cloning or 0) >= 0 and self.cql >= 0, "cloning and cql cannot be negative.")
-        require(self.online_rate >= 0, f"online_rate cannot be negative: {self.online_rate}.")
-        require(self.cql_actions >= 1, f"cql_actions must be at least 1, not {self.cql_actions}.")
-        require(
-            self.fade_steps is None or self.fade_steps == "auto" or self.fade_steps > 0,
-            "fade_steps must be positive, or null.",
-        )
+    cloning: float | None = setting(None, NOT_NEGATIVE, changeable=True, resolved=True)
+    adaptive: bool | None = setting(None, resolved=True)
+    cql: float = setting(0.0, NOT_NEGATIVE, changeable=True)
+    cql_actions: int = setting(4, COUNT, changeable=True)
+    fade_steps: int | Literal["auto"] | None = setting("auto", POSITIVE, changeable=True, resolved=True)
+    online_rate: float = setting(0.25, NOT_NEGATIVE, changeable=True)
 
 
 @dataclass(frozen=True)
-class BaseSettings:
+class BaseSettings(SettingsGroup):
     """A policy that SAC only corrects: your own, or a model of whoever made the logs.
 
     Args:
@@ -291,10 +265,10 @@ class BaseSettings:
             `Policy`, or the path of a saved model.
         kind: The model to fit, if there is no `policy`. With a data set alone, `auto` is `flow` for logs that
             follow a plan, fork or have no rewards, and else `gaussian`. It is `none` if `offline` has a loss,
-            or if there are `losses`, a head or an algorithm of your own.
+            or if the actor does not squash.
         scale: How far a correction may go with an environment or with `policy`, as a part of half the
             action's range. None is 0.2 for `policy`, 0.04 for a flow, and 1 for a Gaussian.
-        ramp_steps: The environment steps in which the room grows to `scale`. None is 100,000 times `scale`,
+        ramp_steps: The environment steps in which the bound grows to `scale`. None is 100,000 times `scale`,
             and at least 40,000.
         deviations: How far it may go by the logs, in their standard deviations. None is 2, 0.1 for
             forks and for a controller with memory, and 0 without rewards.
@@ -311,22 +285,23 @@ class BaseSettings:
         saved: The description of a saved `policy`. It is filled in, so that loading needs no second file.
     """
 
-    policy: dict[str, Any] | str | Callable[..., Any] | None = None
-    kind: Literal["auto", "none", "gaussian", "flow"] = "auto"
-    scale: float | None = None
-    ramp_steps: int | None = None
-    deviations: float | None = None
-    chunk: int | None = None
-    played: int | None = None
-    noise: float | None = None
-    width: int | None = None
-    blocks: int | None = None
-    lr: float = 2e-3
-    updates: int | None = None
-    batched: bool = False
+    policy: dict[str, Any] | str | Callable[..., Any] | None = setting(None, changeable=True)
+    kind: Literal["auto", "none", "gaussian", "flow"] = setting("auto", resolved=True)
+    scale: float | None = setting(None, NOT_NEGATIVE, changeable=True, resolved=True)
+    ramp_steps: int | None = setting(None, COUNT, changeable=True, resolved=True)
+    deviations: float | None = setting(None, NOT_NEGATIVE, resolved=True)
+    chunk: int | None = setting(None, between(1, 1000), resolved=True)
+    played: int | None = setting(None, COUNT, resolved=True)
+    noise: float | None = setting(None, NOT_NEGATIVE, resolved=True)
+    width: int | None = setting(None, COUNT, resolved=True)
+    blocks: int | None = setting(None, COUNT, resolved=True)
+    lr: float = setting(2e-3, NOT_NEGATIVE, changeable=True)
+    updates: int | None = setting(None, NOT_NEGATIVE, changeable=True, resolved=True)
+    batched: bool = setting(False, changeable=True)
     saved: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         policy = self.policy
         # As a class_path, a function in a stored file is imported only if the user trusts it.
         if isinstance(policy, Mapping) or (
@@ -334,12 +309,6 @@ class BaseSettings:
         ):
             object.__setattr__(self, "policy", describe_part(policy))
         require(policy is None or not self.is_fitted, "Give a policy or a kind to fit, not both.")
-        for name in ("scale", "deviations", "noise", "lr", "updates"):
-            require((getattr(self, name) or 0) >= 0, f"{name} cannot be negative: {getattr(self, name)}.")
-        for name in ("ramp_steps", "chunk", "played", "width", "blocks"):
-            value = getattr(self, name)
-            require(value is None or value >= 1, f"{name} must be at least 1, not {value}.")
-        require((self.chunk or 1) <= 1000, f"chunk can be at most 1,000, not {self.chunk}.")
         require((self.played or 1) <= (self.chunk or 1000), f"played cannot exceed chunk ({self.chunk}).")
 
     @property
@@ -349,35 +318,6 @@ class BaseSettings:
     @property
     def is_used(self) -> bool:
         return self.is_fitted or self.policy is not None
-
-    def resolved(self, spec: DataSpec, wanted: bool) -> "BaseSettings":
-        """`wanted` says whether `auto` may fit one."""
-        kind, planned = self.kind, spec.smooth and not spec.remembers
-        if kind == "auto":
-            flows = (
-                planned or (spec.forks and not spec.remembers) or not spec.rewarded
-            ) and not spec.discrete_actions
-            kind = "none" if self.policy or not wanted else "flow" if flows else "gaussian"
-        defaults: dict[str, Any] = {"scale": 0.2} if self.policy else {}
-        if kind in BASE_SIZES:
-            is_flow, (width, blocks) = kind == "flow", BASE_SIZES[kind]
-            chunk = self.chunk or (2 * self.played if self.played else 1)
-            # A controller's memory adds up every error of a correction, and between two ways lies no third.
-            deviations = 0.1 if spec.remembers or spec.forks else 2.0
-            defaults = {"chunk": chunk, "played": max(chunk // 2, 1), "width": width, "blocks": blocks}
-            defaults |= {
-                "scale": 0.04 if is_flow else 1.0,
-                "deviations": deviations if spec.rewarded else 0.0,
-            }
-            defaults["updates"] = 0 if is_flow else max(spec.logged_rows or 20_000, 2000)
-            can_sample = is_flow and bool(state_keys(spec.observations))
-            require(can_sample or not self.noise, "base.noise needs a flow, and states in the observation.")
-            # At a fork, new noise on each step would change sides and go down the middle.
-            samples = (planned and not spec.forks) if chunk == 1 else not spec.rewarded
-            defaults["noise"] = 1.0 if can_sample and samples else 0.0
-        if defaults:
-            defaults["ramp_steps"] = max(round(100_000 * (self.scale or defaults["scale"])), 40_000)
-        return replace(self, kind=kind, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
 
 @dataclass(frozen=True)
@@ -394,29 +334,23 @@ class NormalizationSettings:
 
 
 @dataclass(frozen=True)
-class ScheduleSettings:
+class ScheduleSettings(SettingsGroup):
     """A decay of all learning rates. It has a horizon of its own, so `max_steps` may grow on resume.
 
     Args:
-        updates: The length of the decay. None keeps the rates constant. With `auto`, the default rates of
-            an online run stay for 15,000 updates and then fall as 1 / updates. Any others are constant.
+        updates: The length of the decay. None keeps the rates constant. With `auto`, the rates of an
+            online run stay for 15,000 updates and then fall as 1 / updates. With a data set they stay.
         final_factor: What the rates are multiplied by from then on.
         shape: The curve of a decay that has a length.
     """
 
-    updates: int | Literal["auto"] | None = "auto"
-    final_factor: float = 0.1
-    shape: Literal["linear", "cosine"] = "linear"
-
-    def __post_init__(self) -> None:
-        if self.updates is not None and self.updates != "auto":
-            positive = not isinstance(self.updates, str) and self.updates > 0
-            require(positive, f"updates must be positive, auto or None, not {self.updates!r}.")
-        require(self.final_factor >= 0, f"final_factor cannot be negative: {self.final_factor}.")
+    updates: int | Literal["auto"] | None = setting("auto", POSITIVE, changeable=True, resolved=True)
+    final_factor: float = setting(0.1, NOT_NEGATIVE, changeable=True)
+    shape: Literal["linear", "cosine"] = setting("linear", changeable=True)
 
 
 @dataclass(frozen=True)
-class FederationSettings:
+class FederationSettings(SettingsGroup):
     """Ranks that train alone and average their models now and then.
 
     Args:
@@ -424,17 +358,16 @@ class FederationSettings:
         proximal: The weight mu of the penalty mu/2 |weights - last average|^2.
     """
 
-    every: int | None = None
-    proximal: float = 0.0
+    every: int | None = setting(None, COUNT, changeable=True)
+    proximal: float = setting(0.0, NOT_NEGATIVE, changeable=True)
 
     def __post_init__(self) -> None:
-        require(self.every is None or self.every >= 1, f"every must be at least 1, not {self.every}.")
-        require(self.proximal >= 0, f"proximal cannot be negative: {self.proximal}.")
+        super().__post_init__()
         require(self.every or not self.proximal, "proximal needs federated training: set every as well.")
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(SettingsGroup):
     """All arguments of `SAC`, which documents them."""
 
     actor: ActorSettings = field(default_factory=ActorSettings)
@@ -444,130 +377,42 @@ class Settings:
     normalization: NormalizationSettings = field(default_factory=NormalizationSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
     federation: FederationSettings = field(default_factory=FederationSettings)
-    discount: float = 0.99
-    n_step: int | None = None
-    updates_per_step: float | None = None
+    discount: float = setting(0.99, between(0, 1), changeable=True)
+    n_step: int | None = setting(None, COUNT, changeable=True, resolved=True)
+    updates_per_step: float | None = setting(None, POSITIVE, changeable=True, resolved=True)
     camera: CameraSettings = field(default_factory=CameraSettings)
     offline: OfflineSettings = field(default_factory=OfflineSettings)
-    losses: list[dict[str, Any]] = field(default_factory=list)
-    backend: BackendName = "auto"
+    losses: list[dict[str, Any]] = field(default_factory=list, metadata={"changeable": True})
+    backend: BackendName = setting("auto", changeable=True)
     privileged: list[str] = field(default_factory=list)
     base: BaseSettings = field(default_factory=BaseSettings)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         names = isinstance(self.privileged, list) and all(isinstance(key, str) for key in self.privileged)
         require(names, f"privileged must be a list of observation keys, not {self.privileged!r}.")
         require(
             not (self.privileged and self.encoder.shared),
             "A shared encoder would show the privileged keys to the actor. Leave encoder.shared out.",
         )
-        require(0 <= self.discount <= 1, f"discount must be in [0, 1], not {self.discount}.")
-        require(self.n_step is None or self.n_step >= 1, f"n_step must be at least 1, not {self.n_step}.")
-        require(
-            self.updates_per_step is None or self.updates_per_step > 0,
-            f"updates_per_step must be positive, not {self.updates_per_step}.",
-        )
 
     @property
     def allows_graphs(self) -> bool:
         return self.backend in ("auto", "cuda_graph")
 
-    def resolved(
-        self, spec: DataSpec, own_algorithm: bool = False, time_limit: int | None = None
-    ) -> "Settings":
-        """With the choices made that depend on the data. `own_algorithm` is true for a subclass with one."""
-        offline, encoder, actor, critic = self.offline, self.encoder, self.actor, self.critic
-        # Under a base, the user's own code would get corrections where it expects actions.
-        own_code = own_algorithm or self.losses or actor.head or not actor.squash
-        has_loss = offline.cloning is not None or offline.adaptive is not None or offline.cql
-        base = self.base.resolved(spec, wanted=spec.mode == "offline" and not (own_code or has_loss))
-        if actor.noise_hold is None:  # An object moves only if the arm pushes one way for a while.
-            actor = replace(actor, noise_hold=8 if spec.goals else 1)
-        if critic.entropy_backup is None:  # The bonus would drown a sparse reward.
-            critic = replace(critic, entropy_backup=not spec.goals)
-        # A few choices leave little to exploit, and the minimum then makes the policy too timid.
-        cautious = spec.continuous_size > 0 or spec.mode != "online"
-        if actor.q_reduction == "auto":
-            actor = replace(actor, q_reduction="min" if cautious else "mean")
-        if critic.target_subset == "auto":
-            critic = replace(critic, target_subset=None if cautious else 1)
-        if offline.adaptive is None:
-            unconstrained = offline.cloning is None and not offline.cql and not base.is_used
-            offline = replace(offline, adaptive=spec.mode == "offline" and unconstrained)
-        if offline.cloning is None:
-            under_base = BASE_CLONING if base.is_used and spec.continuous_size else 0.0
-            offline = replace(offline, cloning=ADAPTIVE_CLONING if offline.adaptive else under_base)
-        if offline.fade_steps == "auto":
-            offline = replace(offline, fade_steps=None if base.is_used else FADE_STEPS)
-        if encoder.target is None:
-            encoder = replace(encoder, target=not spec.image_keys)
-        if encoder.shared is None:
-            encoder = replace(encoder, shared=not self.privileged)
-        # Later actions of a window are not the policy's. Online they are close; in logs they may not be.
-        is_short = time_limit is not None and time_limit <= SHORT_EPISODE and not spec.goals
-        online_steps = 8 if base.is_used else 1 if is_short else 3  # A correction keeps them closer still.
-        n_step = self.n_step or max(online_steps if spec.mode == "online" else 1, base.played or 1)
-        groups: dict[str, Any] = {"offline": offline, "encoder": encoder, "actor": actor, "critic": critic}
-        ratio = self.updates_per_step or min(UPDATES_PER_CHUNK / (base.played or 1), 1.0)
-        return replace(self, **groups, base=base, n_step=n_step, updates_per_step=ratio)
+
+def _marked(mark: str) -> dict[str, Any]:
+    """The dotted name and the default of each setting that has this mark."""
+    groups = {f"{item.name}.": item.type for item in fields(Settings) if is_dataclass(item.type)}
+    return {
+        prefix + item.name: item.default
+        for prefix, group in (groups | {"": Settings}).items()
+        for item in fields(cast(Any, group))
+        if item.metadata.get(mark)
+    }
 
 
-RESOLVED = {
-    **dict.fromkeys(["n_step", "offline.cloning", "offline.adaptive", "encoder.target", "encoder.shared"]),
-    **dict.fromkeys(["camera.architecture", "actor.noise_hold", "critic.entropy_backup"]),
-    **dict.fromkeys(["base.scale", "base.ramp_steps", "base.deviations", "base.chunk", "base.played"]),
-    **dict.fromkeys(["base.noise", "base.width", "base.blocks", "base.updates", "updates_per_step"]),
-    **dict.fromkeys(["actor.q_reduction", "critic.target_subset", "base.kind", "offline.fade_steps"], "auto"),
-}
+CHANGEABLE = tuple(pattern for name in _marked("changeable") for pattern in (name, f"{name}.*"))
+"""Patterns of the settings that trained weights do not depend on."""
+RESOLVED = _marked("resolved")
 """With this value, a setting is decided as a run starts. On loading, it means the stored one."""
-
-
-def default_discount(settings: Settings, spec: DataSpec, time_limit: int | None) -> float:
-    """A long time limit may raise it, and none lowers it."""
-    steps = time_limit or 0
-    if settings.base.policy:  # It sees a third of a long episode, and so risks no late fall.
-        return round(1 - 3 / min(max(steps, 300), 1000), 6)
-    if spec.goals and spec.mode != "offline":  # Sooner is always better, and relabelled goals are near.
-        return round(1 - 5 / min(max(steps, 100), 500), 6)
-    return Settings.discount
-
-
-def unused_settings(settings: Settings) -> list[str]:
-    """The changed settings that describe a built-in class, where the user has given their own."""
-    mlp = "hidden blocks expansion activation final_activation norm dropout unit_norm init output_init"
-    heads = {"actor": "squash log_std_bounds soft_bounds std", "critic": "bins"}
-    unused = []
-    for name, head in heads.items():
-        group, default = getattr(settings, name), getattr(Settings(), name)
-        keys = [*(mlp.split() if group.class_path else ()), *(head.split() if group.head else ())]
-        unused += [
-            f"{name}.{k}" for k in keys if to_plain(getattr(group, k)) != to_plain(getattr(default, k))
-        ]
-    return unused
-
-
-def idle_settings(settings: Settings, spec: DataSpec, predicts: bool) -> list[str]:
-    """The changed settings for kinds of actions or keys that the task does not have."""
-    gaussian = "actor.squash actor.log_std_bounds actor.soft_bounds actor.std temperature.entropy_per_dim"
-    names = [
-        *(() if spec.continuous_size else gaussian.split()),
-        *(() if spec.discrete_actions else ["temperature.choice_entropy"]),
-        *(() if predicts or not settings.encoder.prediction else ["encoder.prediction"]),
-    ]
-    return _changed(settings, names)
-
-
-def idle_base_settings(settings: Settings) -> list[str]:
-    """The changed settings for a kind of base that the model does not have."""
-    fitted, base = "deviations chunk played noise width blocks lr updates", settings.base
-    names = [
-        *(() if base.is_fitted else fitted.split()),
-        *(() if base.is_used else ["scale", "ramp_steps"]),
-        *(() if base.policy and not base.saved else ["batched"]),
-    ]
-    return _changed(settings, [f"base.{name}" for name in names])
-
-
-def _changed(settings: Settings, names: list[str]) -> list[str]:
-    own, default = dotted(to_plain(settings)), dotted(to_plain(Settings()))
-    return [name for name in names if own[name] != default[name]]

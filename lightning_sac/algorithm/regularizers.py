@@ -1,19 +1,19 @@
-"""The built-in loss terms. docs/offline.md and docs/distributed.md explain them."""
+"""The built-in loss terms. docs/offline.md and docs/tasks.md explain them."""
 
 import math
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from lightning_sac import losses
-from lightning_sac.algorithm.choices import ChoiceEntropy
-from lightning_sac.algorithm.privileged import PrivilegedPrediction
 from lightning_sac.algorithm.terms import LossTerm
-from lightning_sac.algorithm.update import Losses, Phase, Update
-from lightning_sac.core.batch import Batch
+from lightning_sac.algorithm.update import Losses, Update
+from lightning_sac.core.batch import CLONING_WEIGHT, Batch, Progress
+from lightning_sac.extensions.federation.algorithm import Proximal  # noqa: F401
 from lightning_sac.networks import Agent, ChoiceHead, evaluating
 from lightning_sac.networks.agent import allowed_in
-from lightning_sac.settings import FADE_STEPS, Settings
+from lightning_sac.settings import Settings
 
 
 class FadingTerm(LossTerm):
@@ -28,10 +28,10 @@ class FadingTerm(LossTerm):
         self.register_buffer("regularizer_scale", torch.ones(()), persistent=False)
         self.register_buffer("return_peak", torch.zeros(()), persistent=False)
 
-    def before_update(self, batch: Batch, step: int) -> None:
+    def note_progress(self, progress: Progress) -> None:
         # It never quite reaches 0: with none left, a policy that has just gone online has sudden falls.
-        self.regularizer_scale.fill_(1 / (1 + (batch.env_steps or 0) / (self.fade_steps or math.inf)))
-        self.return_peak.fill_(batch.rewards_seen.return_peak if batch.rewards_seen else 0)
+        self.regularizer_scale.fill_(1 / (1 + (progress.env_steps or 0) / (self.fade_steps or math.inf)))
+        self.return_peak.fill_(progress.rewards.return_peak if progress.rewards else 0)
 
 
 class BehaviorCloning(FadingTerm):
@@ -44,43 +44,43 @@ class BehaviorCloning(FadingTerm):
         agent, named = update.agent, {}
         weight, least_size = self.regularizer_scale * self.weight, update.policy_q.new_zeros(())
         if agent.behavior is not None:
-            named["behavior_loss"], narrowness = _fit_behavior(update, agent.behavior)
-            weight = weight * narrowness
+            named["behavior_loss"], factor = _fit_behavior(update, agent.behavior)
+            weight = weight * factor
             # Q starts at 0, and with negative rewards it returns there just as it runs away.
             least_size = self.return_peak / agent.reward_scale.value
         update.log("cloning_weight", weight)
-        if not isinstance(head := agent.actor.head, ChoiceHead):
-            distance = losses.cloning_loss(
-                update.policy_mode, update.action, update.policy_q, least_size, batch.narrowness
+        row_weight, head = batch.extras.get(CLONING_WEIGHT), agent.actor.head
+        mode, action, distance = update.policy_mode, update.action, None
+        if isinstance(head, ChoiceHead):
+            mode, (action, choices), logits = (
+                head.split(mode)[0],
+                head.split(action),
+                head.split(update.actor_output)[1],
             )
-            return named | {"cloning_loss": weight * distance}
-        (values, choices), logits = head.split(update.action), head.split(update.actor_output)[1]
-        size = update.policy_q.detach().abs().mean().clamp(min=least_size)
-        # A base forbids the choices that the logs seldom make, so they need no loss.
-        distance = size * (losses.choice_loss(logits, choices) if agent.base is None else 0.0)
-        if head.continuous is not None:
-            own = head.split(update.policy_mode)[0]
-            distance = distance + losses.cloning_loss(
-                own, values, update.policy_q, least_size, batch.narrowness
-            )
+            size = update.policy_q.detach().abs().mean().clamp(min=least_size)
+            # A prior forbids the choices that the logs seldom make, so they need no loss.
+            distance = size * (0.0 if agent.output_map.is_prior else losses.choice_loss(logits, choices))
+        if agent.spec.continuous_size:
+            squares = losses.cloning_loss(mode, action, update.policy_q, least_size, row_weight)
+            distance = squares if distance is None else distance + squares
         return named | {"cloning_loss": weight * distance}
 
 
 def _fit_behavior(update: Update, behavior: nn.Module) -> tuple[Tensor, Tensor]:
-    """The loss of the model of the logged policy, and how narrow that policy is."""
+    """The loss of the model of the logged policy, and how much to clone that policy."""
     (mean, log_std), head = behavior(update.actor_features.detach()), update.agent.actor.head
     if not isinstance(head, ChoiceHead):
         return losses.behavior_loss(mean, log_std, update.action), losses.narrowness(log_std)
     for allowed in allowed_in(update.observation):
         mean = head.masked(mean, allowed)
     values, choices = head.split(update.action)
-    own_mean, logits = head.split(mean)
-    own_log_std = head.split(log_std)[0]
+    value_mean, logits = head.split(mean)
+    value_log_std = head.split(log_std)[0]
     loss = losses.choice_loss(logits, choices)
     if head.continuous is not None:
-        loss = loss + losses.behavior_loss(own_mean, own_log_std, values)
+        loss = loss + losses.behavior_loss(value_mean, value_log_std, values)
     entropy, largest = head.entropy(mean.detach())
-    return loss, losses.narrowness(own_log_std, (entropy - largest).mean().exp())
+    return loss, losses.narrowness(value_log_std, (entropy - largest).mean().exp())
 
 
 class ConservativeQ(FadingTerm):
@@ -98,41 +98,59 @@ class ConservativeQ(FadingTerm):
                 seen = update.features if agent.shared else agent.encoder(update.observation)
                 like = update.action.repeat(count, 1)
                 allowed = (mask.repeat(count, 1) for mask in allowed_in(update.observation))
-                own = agent.actor(seen.repeat(count, 1), torch.randn_like(like), *allowed)
-                actions = torch.cat([update.action, own, agent.action_scaler.uniform_like(like)])
+                drawn = agent.actor(seen.repeat(count, 1), torch.randn_like(like), *allowed)
+                actions = torch.cat([update.action, drawn, agent.action_scaler.uniform_like(like)])
             q = agent.critic.value(agent.critic(update.features.repeat(2 * count + 1, 1), actions))
         penalty = losses.conservative_loss(q.unflatten(1, (2 * count + 1, -1)), 1 / agent.reward_scale.value)
         return {"cql_loss": self.weight * self.regularizer_scale * penalty}
 
 
-class Proximal(LossTerm):
-    """FedProx's `weight / 2 * |parameters - anchors|^2` (Li et al., 2020).
+class ChoiceEntropy(LossTerm):
+    """Rewards the choices' entropy in the actor's loss, and adjusts the temperature that weights it.
 
-    Attributes:
-        anchors: For each phase, its parameters with their values at the last average of all ranks.
+    Args:
+        share: The target, as a part of the largest entropy that the mask allows.
+        target: The target in nats, in place of that.
+    """
+
+    def __init__(self, share: float, target: float | None = None) -> None:
+        super().__init__()
+        self.share, self.target = share, target
+
+    def actor_losses(self, batch: Batch, update: Update) -> Losses:
+        entropy, largest = cast(ChoiceHead, update.agent.actor.head).entropy(update.actor_output)
+        temperature = update.agent.temperature.log_choice_value.exp()
+        target = self.share * largest.mean() if self.target is None else self.target
+        update.log("choice_entropy", entropy)
+        update.log("choice_temperature", temperature)
+        return {
+            "choice_entropy_loss": -temperature.detach() * entropy.mean(),
+            "choice_temperature_loss": losses.temperature_loss(temperature, -entropy, target),
+        }
+
+
+class PrivilegedPrediction(LossTerm):
+    """The actor's features must predict the privileged vectors (Pinto et al., 2018).
+
+    The critics' gradient alone is a weak teacher for an encoder of images or points.
     """
 
     def __init__(self, weight: float) -> None:
         super().__init__()
         self.weight = weight
-        self.anchors: dict[Phase, list[tuple[Tensor, Tensor]]] = {}
-
-    def critic_losses(self, batch: Batch, update: Update) -> Losses:
-        return {"critic_proximal_loss": self.penalty("critic")}
 
     def actor_losses(self, batch: Batch, update: Update) -> Losses:
-        return {"actor_proximal_loss": self.penalty("actor")}
-
-    def penalty(self, phase: Phase) -> Tensor:
-        distances = [(parameter - anchor).square().sum() for parameter, anchor in self.anchors[phase]]
-        return self.weight / 2 * torch.stack(distances).sum()
+        agent, features = update.agent, update.actor_features
+        assert agent.predictor is not None
+        truth = torch.cat([update.observation[key].reshape(len(features), -1) for key in agent.predicted], 1)
+        return {"privileged_loss": self.weight * (agent.predictor(features) - truth).square().mean()}
 
 
 def terms_of(settings: Settings, agent: Agent) -> list[LossTerm]:
-    """The terms for discrete actions, privileged keys, and the groups `offline` and `federation`."""
+    """The terms for discrete actions, privileged keys, and the group `offline`."""
     offline, temperature, spec = settings.offline, settings.temperature, agent.spec
     terms: list[LossTerm] = []
-    fade_steps = FADE_STEPS if offline.fade_steps == "auto" else offline.fade_steps
+    fade_steps: Any = offline.fade_steps
     if spec.discrete_actions:
         target = None if spec.continuous_size else temperature.target_entropy
         terms.append(ChoiceEntropy(temperature.choice_entropy, target))
@@ -142,6 +160,4 @@ def terms_of(settings: Settings, agent: Agent) -> list[LossTerm]:
         terms.append(BehaviorCloning(offline.cloning or 0.0, fade_steps))
     if offline.cql:
         terms.append(ConservativeQ(offline.cql, fade_steps, offline.cql_actions))
-    if settings.federation.proximal:
-        terms.append(Proximal(settings.federation.proximal))
     return terms

@@ -3,7 +3,7 @@
 from torch import nn
 
 from lightning_sac.algorithm.update import Losses, Phase, Update
-from lightning_sac.core.batch import Batch
+from lightning_sac.core.batch import Batch, Progress
 from lightning_sac.core.parts import Part
 from lightning_sac.networks import Agent
 
@@ -21,6 +21,9 @@ class LossTerm(nn.Module, Part):
 
     def setup(self, agent: Agent) -> None:
         """Make layers here, where `agent.width` and `agent.spec` give their sizes."""
+
+    def note_progress(self, progress: Progress) -> None:
+        """Hear how many steps and which rewards the data has seen. It runs just before `before_update`."""
 
     def before_update(self, batch: Batch, step: int) -> None:
         """Runs before each update under every backend. `step` counts the updates so far."""

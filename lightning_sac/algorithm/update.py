@@ -16,6 +16,9 @@ from lightning_sac.networks.agent import allowed_in
 Phase = Literal["critic", "actor"]
 Losses = dict[str, Tensor]
 
+TARGET_INPUTS = ("reward", "bootstrap", "next_prediction", "next_log_prob")
+"""The fields of an `Update` that may be replaced until its `target` is set."""
+
 
 class Draws(NamedTuple):
     """What is decided before an update, so that every backend makes the same one.
@@ -36,6 +39,9 @@ class Update:
 
     Actions are in [-1, 1], followed by a one-hot vector for each discrete value. Log-probabilities are those
     of the continuous values. Rewards and values are divided by `agent.reward_scale.value`.
+
+    `reward`, `bootstrap`, `next_prediction` and `next_log_prob` can be changed until `target` is set. All
+    other results have been used by the time that they can be read, so replacing one raises.
 
     Attributes:
         agent: The networks.
@@ -59,7 +65,32 @@ class Update:
         metrics: All that was logged.
     """
 
+    agent: Agent
+    draws: Draws
+    trains_actor: bool
+    observation: Observation
+    next_observation: Observation
+    joined_observations: Observation
+    action: Tensor
+    reward: Tensor
+    bootstrap: Tensor
+    features: Tensor
+    next_features: Tensor
+    next_action: Tensor
+    next_log_prob: Tensor
+    next_prediction: Tensor
+    prediction: Tensor
+    q: Tensor
     target: Tensor
+    actor_features: Tensor
+    actor_output: Tensor
+    policy_action: Tensor
+    log_prob: Tensor
+    policy_mode: Tensor
+    policy_q: Tensor
+    metrics: dict[str, Tensor]
+    _descend: Callable[[Phase, Losses], Tensor] | None
+    _used: dict[str, int] | None
 
     def __init__(
         self,
@@ -69,15 +100,26 @@ class Update:
         draws: Draws,
         descend: Callable[[Phase, Losses], Tensor] | None = None,
     ) -> None:
-        self.agent, self.draws, self.trains_actor, self._descend = agent, draws, draws.trains_actor, descend
-        self.metrics: dict[str, Tensor] = {}
-        self.joined_observations = agent.prepare(concatenate([batch.observation, batch.next_observation]))
-        self.observation, self.next_observation = (
-            {key: value.chunk(2)[half] for key, value in self.joined_observations.items()} for half in (0, 1)
+        joined, scale = (
+            agent.prepare(concatenate([batch.observation, batch.next_observation])),
+            agent.reward_scale.value,
         )
-        self.action, scale = agent.action_scaler.to_unit(batch.action), agent.reward_scale.value
-        self.reward = batch.reward.reshape(-1).to(scale.dtype) / scale
-        self.bootstrap = losses.bootstrap_weight(batch.terminated.reshape(-1), discount, batch.steps, scale)
+        now, later = ({key: value.chunk(2)[half] for key, value in joined.items()} for half in (0, 1))
+        self._set(agent=agent, draws=draws, trains_actor=draws.trains_actor, metrics={}, _descend=descend)
+        self._set(joined_observations=joined, observation=now, next_observation=later, _used=None)
+        self._set(
+            action=agent.learned_action(batch),
+            reward=batch.reward.reshape(-1).to(scale.dtype) / scale,
+            bootstrap=losses.bootstrap_weight(batch.terminated.reshape(-1), discount, batch.steps, scale),
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_open = name in (*TARGET_INPUTS, "target") and self._used is None
+        if name in Update.__annotations__ and not is_open:
+            raise _too_late(name)
+        object.__setattr__(self, name, value)
+        if name == "target":
+            self._set(_used=self._versions())
 
     def evaluate_critics(self) -> None:
         """Compute Q(s, a), the next action a', and the target critics' prediction at (s', a')."""
@@ -86,35 +128,37 @@ class Update:
         # different scales (Bhatt et al., 2024). So with them, each critic sees one joint batch.
         joint = any(hasattr(module, "running_mean") for module in agent.critic.modules())
         features, next_features = self._encode(joint)
-        self.features, self.next_features = features, next_features.detach()
         with torch.no_grad():
             with evaluating(agent.encoder, agent.actor):
                 seen = next_features if agent.shared else agent.encoder(self.next_observation)
-                drawn = agent.actor.sample(seen, self.draws.noise[0], *allowed_in(self.next_observation))
-                self.next_action, self.next_log_prob = drawn
-            action = torch.cat([self.action, self.next_action]) if joint else self.next_action
+                allowed = allowed_in(self.next_observation)
+                next_action, next_log_prob = agent.actor.sample(seen, self.draws.noise[0], *allowed)
+            action = torch.cat([self.action, next_action]) if joint else next_action
             if agent.target_encoder is not None:
                 seen = agent.target_encoder(self.joined_observations if joint else self.next_observation)
             else:
                 seen = torch.cat([features, next_features]) if joint else next_features
-            self.next_prediction = agent.target_critic(seen, action)[:, -size:]
+            next_prediction = agent.target_critic(seen, action)[:, -size:]
             if self.draws.target_critics is not None:
-                self.next_prediction = self.next_prediction[self.draws.target_critics]
+                next_prediction = next_prediction[self.draws.target_critics]
         inputs = (torch.cat([features, next_features]), action) if joint else (features, self.action)
-        self.prediction = agent.critic(*inputs)[:, :size]
-        self.q = agent.critic.value(self.prediction)
+        prediction = agent.critic(*inputs)[:, :size]
+        self._set(features=features, prediction=prediction, q=agent.critic.value(prediction), _used=None)
+        self._set(next_features=next_features.detach(), next_prediction=next_prediction)
+        self._set(next_action=next_action, next_log_prob=next_log_prob)
 
     def evaluate_actor(self) -> None:
         """Draw the policy's action at s, and value it with the critics as they are now."""
-        agent, self.features = self.agent, self.features.detach()
-        actor_features = self.features if agent.shared else agent.encoder(self.observation)
-        head, noise, self.actor_features = agent.actor.head, self.draws.noise[1], actor_features
-        self.actor_output = output = agent.actor.masked_output(actor_features, *allowed_in(self.observation))
-        self.policy_action, self.log_prob = head.sample(output, noise)
-        self.policy_mode = head.mode(output)
+        agent, head, noise = self.agent, self.agent.actor.head, self.draws.noise[1]
+        self._set(features=self.features.detach())
+        features = self.features if agent.shared else agent.encoder(self.observation)
+        output = agent.actor.masked_output(features, *allowed_in(self.observation))
+        action, log_prob = head.sample(output, noise)
+        self._set(actor_features=features, actor_output=output, policy_mode=head.mode(output))
         with evaluating(agent.critic):
-            self.policy_q = head.expectation(self._value, output, self.policy_action, noise)
-        self.log("entropy", -self.log_prob)
+            policy_q = head.expectation(self._value, output, action, noise)
+        self._set(policy_action=action, log_prob=log_prob, policy_q=policy_q)
+        self.log("entropy", -log_prob)
 
     def mode_at(self, observation: Observation) -> Tensor:
         """`[B, A]`: the deterministic action at a normalised observation, with gradients for the actor.
@@ -144,9 +188,23 @@ class Update:
         for part in parts:
             _check(part, phase, {**self.metrics, **named})
             named |= part
+        for name, version in self._versions().items():
+            if self._used and version != self._used[name]:  # It was changed in place.
+                raise _too_late(name)
         assert self._descend is not None
         for name, value in (named | {f"{phase}_grad_norm": self._descend(phase, named)}).items():
             self.log(name, value)
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def _versions(self) -> dict[str, int]:
+        """How often the target and its inputs have been written to. Only eager training counts."""
+        if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+            return {}
+        tensors = {name: getattr(self, name, None) for name in (*TARGET_INPUTS, "target")}
+        return {name: tensor._version for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
 
     def _value(self, action: Tensor) -> Tensor:
         """What the actor follows at s, for one batch of actions or for several in a row."""
@@ -166,6 +224,13 @@ class Update:
             # features drift until they saturate. So s takes it, which spares a backward pass through s'.
             next_features = next_features + (features - features.detach())
         return features, next_features
+
+
+def _too_late(name: str) -> UsageError:
+    return UsageError(
+        f"update.{name} has been used already, so changing it would have no effect. To change rewards or "
+        "observations, give a BatchTransform. To change the target, override td_target."
+    )
 
 
 def _check(part: Any, phase: Phase, taken: Losses) -> None:

@@ -63,7 +63,7 @@ class Monitor(Callback):
         step, every = trainer.global_step, cast(Any, trainer).log_every_n_steps
         if self._mark is None or (every and step % every == 0) or step == trainer.max_steps:
             metrics = self._metrics(cast(Learner, pl_module), data_source(trainer), step)
-            seen = getattr(batch, "rewards_seen", None) if "q" in metrics else None
+            seen = data_source(trainer).progress().rewards if "q" in metrics else None
             if not self._warned and step >= SETTLING and trainer.is_global_zero and seen:
                 self._warned = _warn_of_values(metrics, seen, cast(Learner, pl_module), step)
             named = {f"train/{name}": value for name, value in metrics.items()}

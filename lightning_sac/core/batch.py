@@ -10,6 +10,18 @@ from lightning_sac.core.devices import to_device
 
 Observation = dict[str, Tensor]
 
+# The entries that we add to `Batch.extras`. Their brackets keep them apart from the user's columns.
+CLIENT = "(client)"
+"""`[B]`, on held-out rows: each row's position in the list of clients."""
+CHUNK = "(chunk)"
+"""`[B, steps, ...]`: `action` and those after it. Past the end of an episode, the last one repeats."""
+ABOVE_AVERAGE = "(above average)"
+"""`[B]`: 0 but for logged rows of the better episodes, which have how many times longer those are, or 1."""
+LEARNED_ACTION = "(learned action)"
+"""What the critics take in place of `action`, in its shape and units."""
+CLONING_WEIGHT = "(cloning weight)"
+"""`[B]`: each row's weight in the cloning loss."""
+
 
 class RewardSummary(NamedTuple):
     """The size of the rewards seen so far, and of their running discounted sum."""
@@ -18,6 +30,18 @@ class RewardSummary(NamedTuple):
     return_peak: float = 0.0
     lowest: float = 0.0
     highest: float = 0.0
+
+
+class Progress(NamedTuple):
+    """What the data has seen up to the latest training batch.
+
+    Attributes:
+        rewards: None if the learner is to estimate them from the batches.
+        env_steps: The environment steps of all ranks, or None if there are no environments to count them.
+    """
+
+    rewards: RewardSummary | None = None
+    env_steps: float | None = None
 
 
 class Batch(NamedTuple):
@@ -31,17 +55,9 @@ class Batch(NamedTuple):
         terminated: `[B]` bool. Only this flag stops the bootstrap.
         truncated: `[B]` bool.
         steps: `[B]`, or None for single steps.
-        client: `[B]`, on held-out rows: each row's position in the list of clients.
-        rewards_seen: On training batches, for scaling the rewards.
-        env_steps: On training batches: the environment steps of all ranks so far.
         weight: `[B]`, if a sampler gives each row a weight in the critics' loss.
         extras: `[B, ...]` a name: further `info` keys or columns, from each row's first step.
         summed_extras: The same, discounted and summed over the steps as the reward is. Use it for costs.
-        chunk: `[B, steps, ...]`, for a base that plays chunks: `action` and those after it. Past the end of
-            an episode, the last one repeats.
-        narrowness: `[B]`, under a base: each row's weight in the cloning loss.
-        above_average: `[B]`, under a fitted base. It is 0 but for logged rows of the better episodes.
-            For those it is how many times as long as the others these episodes are, and at least 1.
     """
 
     observation: Observation
@@ -51,15 +67,12 @@ class Batch(NamedTuple):
     terminated: Tensor
     truncated: Tensor
     steps: Tensor | None = None
-    client: Tensor | None = None
-    rewards_seen: RewardSummary | None = None
-    env_steps: float | None = None
     weight: Tensor | None = None
     extras: Mapping[str, Tensor] = {}
     summed_extras: Mapping[str, Tensor] = {}
-    chunk: Tensor | None = None
-    narrowness: Tensor | None = None
-    above_average: Tensor | None = None
+
+    def with_extras(self, extras: Mapping[str, Tensor]) -> "Batch":
+        return self._replace(extras={**self.extras, **extras})
 
     def to(self, device: torch.device | str) -> "Batch":
         if self.action.device == device:
@@ -93,22 +106,16 @@ class Rows(NamedTuple):
 def concatenate(parts: list[Any]) -> Any:
     """Join batches, observations or tensors along the batch axis."""
     first = parts[0]
-    if len(parts) == 1 or isinstance(first, RewardSummary | int | float | None):
+    if len(parts) == 1 or first is None:
         return first
     if isinstance(first, Batch):
-        if any(part.above_average is not None for part in parts):
-            parts = [_with_above_average(part) for part in parts]
+        if any(ABOVE_AVERAGE in part.extras for part in parts):  # Online rows have no such column.
+            zeros = [{ABOVE_AVERAGE: torch.zeros_like(p.terminated, dtype=torch.float32)} for p in parts]
+            parts = [p.with_extras(zero | p.extras) for p, zero in zip(parts, zeros, strict=True)]
         return Batch(*(concatenate(list(column)) for column in zip(*parts, strict=True)))
     if isinstance(first, dict):
         return {key: torch.cat([part[key] for part in parts]) for key in first}
     return torch.cat(parts)
-
-
-def _with_above_average(batch: Batch) -> Batch:
-    """Online rows have no such column."""
-    if batch.above_average is not None:
-        return batch
-    return batch._replace(above_average=torch.zeros_like(batch.terminated, dtype=torch.float32))
 
 
 def _move(column: Any, device: torch.device | str) -> Any:

@@ -39,9 +39,16 @@ def between(low: float, high: float) -> Range:
     return Range(lambda value: low <= value <= high, f"must be in [{low}, {high}]")
 
 
-def setting(default: Any, allowed: Range | None = None, changeable: bool = False) -> Any:
-    """A field of a `SettingsGroup`. If it is `changeable`, trained weights do not depend on it."""
-    return field(default=default, metadata={"allowed": allowed, "changeable": changeable})
+def setting(
+    default: Any, allowed: Range | None = None, changeable: bool = False, resolved: bool = False
+) -> Any:
+    """A field of a `SettingsGroup`.
+
+    Trained weights do not depend on a `changeable` one. By default, the task decides a `resolved` one.
+    """
+    return field(
+        default=default, metadata={"allowed": allowed, "changeable": changeable, "resolved": resolved}
+    )
 
 
 class SettingsGroup:

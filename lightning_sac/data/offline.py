@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lightning_sac.core.batch import Batch, RewardSummary, Rows
+from lightning_sac.core.batch import ABOVE_AVERAGE, CLIENT, Batch, RewardSummary, Rows
 from lightning_sac.core.devices import to_device
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.data.clients.splits import (
@@ -121,8 +121,8 @@ class OfflineData:
         batch = self._training.gather(rows[chosen], window, self._reach[chosen])
         if not window.rated:
             return batch
-        return batch._replace(
-            above_average=to_device(torch.from_numpy(self._above_average[chosen]), batch.action.device)
+        return batch.with_extras(
+            {ABOVE_AVERAGE: to_device(torch.from_numpy(self._above_average[chosen]), batch.action.device)}
         )
 
     def pool(self, window: SampleWindow) -> RowPool:
@@ -150,7 +150,7 @@ class OfflineData:
 
         def batch(part: slice) -> Batch:
             client = torch.from_numpy(clients[part]).to(self.storage.actions.device)
-            return self.storage.gather(rows[part], window)._replace(client=client)
+            return self.storage.gather(rows[part], window).with_extras({CLIENT: client})
 
         return [partial(batch, slice(start, start + batch_size)) for start in range(0, len(rows), batch_size)]
 
@@ -170,7 +170,7 @@ def every_row(
 
 
 def _above_average(episode: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-    """`Batch.above_average`. The average is that of the returns over all rows."""
+    """The extra `ABOVE_AVERAGE`. The average is that of the returns over all rows."""
     returns = np.bincount(episode, rewards)[episode]
     better = returns * len(returns) > returns.sum()
     if not better.any() or better.all():

@@ -21,7 +21,7 @@ from lightning_sac.envs.rollout import Act, ActionClip, ObservationAdapter
 from lightning_sac.envs.vector import Environments, EnvStep
 from lightning_sac.errors import TrainingError, require
 from lightning_sac.extensions.chunks.envs import ChunkPlayer
-from lightning_sac.extensions.masks.networks import ActionMask
+from lightning_sac.networks.build import action_mask
 
 
 def layout_of(envs: Environments, spec: DataSpec, double: bool, stacked: bool = False) -> Layout:
@@ -53,7 +53,7 @@ class RandomActions:
     """Uniform ones, among the choices that an observation's mask allows."""
 
     def __init__(self, spec: DataSpec, rng: np.random.Generator) -> None:
-        self.spec, self.rng, self._mask = spec, rng, ActionMask(spec)
+        self.spec, self.rng, self._mask = spec, rng, action_mask(spec)
 
     def __call__(self, observation: Arrays, count: int) -> np.ndarray:
         spec = self.spec

@@ -61,14 +61,3 @@ class Actor(nn.Module):
     def sample(self, features: Tensor, noise: Tensor, allowed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """An action and its log-probability `[B]`, both differentiable."""
         return self.head.sample(self.masked_output(features, allowed), noise)
-
-    def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """With a Gaussian head: the mean and the log standard deviation, before the squash."""
-        return self.head.gaussian(self.output(features))
-
-    def draw(self, mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """`sample`, from the result of `gaussian`."""
-        return self.head.draw(mean, log_std, noise)
-
-    def squashed(self, mean: Tensor) -> Tensor:
-        return mean.tanh() if self.settings.squash else mean

@@ -1,65 +1,56 @@
 """All networks of one learner, and the part of them that is enough to act."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_sac.core.batch import Batch, Observation
+from lightning_sac.core.batch import LEARNED_ACTION, Batch, Observation
 from lightning_sac.core.observations import Arrays, flatten, leading_shape, match_keys, name_of
-from lightning_sac.core.options import as_group, suggestion
-from lightning_sac.core.spec import CLIENT_KEY, GOAL_OFFSET, DataSpec, Feature
+from lightning_sac.core.spec import CLIENT_KEY, LOG_TRAITS, DataSpec, Feature
 from lightning_sac.errors import require
-from lightning_sac.extensions.bases.networks import Base, ControllerBase, FittedBase, SavedBase
-from lightning_sac.extensions.cameras.networks.backbone import FrozenCameras
-from lightning_sac.extensions.masks.networks import ALLOWED, ActionMask
+from lightning_sac.networks import build
 from lightning_sac.networks.actor import Actor
 from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.critic import Critic
-from lightning_sac.networks.encoders.joint import build_encoder, output_size, prepared
+from lightning_sac.networks.encoders import output_size, prepared
+from lightning_sac.networks.encoders.joint import build_encoder
 from lightning_sac.networks.heads import CategoricalHead, CriticHead
 from lightning_sac.networks.modes import evaluating
 from lightning_sac.networks.normalizers import ActionScaler, ChoiceScaler, ObservationNormalizer, RewardScale
+from lightning_sac.networks.parts import ActionMap, InputStep
 from lightning_sac.networks.temperature import Temperature
 from lightning_sac.settings import Settings
 from lightning_sac.utils.tensors import to_tensor
+
+ALLOWED = "allowed choices"
+"""The entry of a prepared observation that says which choices the actor may make."""
+IDENTITY = ActionMap()
 
 
 class PolicyNetwork(nn.Module):
     """Raw observations `[B, ...]` to actions in the environment's units.
 
+    An observation passes the input steps, the normaliser, the encoder, the actor and the action maps.
+
     Attributes:
         policy_features: The observation keys that it takes: all but the privileged ones.
-        base: The policy that the actor corrects, if there is one.
-        client: The number of the one client that it acts for, if it has been told one.
     """
-
-    client: int | None = None
 
     def __init__(self, spec: DataSpec, settings: Settings) -> None:
         super().__init__()
         hidden = _privileged(spec, settings)
         self.spec = spec = spec.without(settings.privileged)
-        self.policy_features, self.action_mask = spec.observations, ActionMask(spec)
-        camera, derived = settings.camera, dict[str, Feature]()
-        self.cameras = None
-        if camera.backbone and camera.frozen and spec.image_keys:
-            self.cameras = FrozenCameras(spec, camera.architecture)
-            derived |= self.cameras.features
-        self._goal_keys = spec.goal_keys if spec.goals and not settings.encoder.class_path else None
-        if self._goal_keys:
-            derived[GOAL_OFFSET] = Feature(spec.observations[self._goal_keys[0]].shape)
-        methods: dict[str, Any] = dict.fromkeys(derived, "running")
-        methods |= {
-            key: method for key, method in settings.normalization.per_key.items() if key not in hidden
-        }
+        self.policy_features = spec.observations
+        self._step_names = self._register(build.input_steps(spec, settings))
+        derived = {key: feature for step in self.input_steps for key, feature in step.features.items()}
+        methods = {key: m for key, m in settings.normalization.per_key.items() if key not in hidden}
         self.normalizer = ObservationNormalizer(
             replace(spec, observations=spec.observations | derived),
-            replace(settings.normalization, per_key=methods),
+            replace(settings.normalization, per_key=dict.fromkeys(derived, "running") | methods),
         )
         self.action_scaler = ChoiceScaler(spec) if spec.discrete_actions else ActionScaler(spec)
         parts = [part for part in settings.encoder.parts if hidden.keys().isdisjoint(part["keys"])]
@@ -67,71 +58,66 @@ class PolicyNetwork(nn.Module):
             require(
                 hidden.keys() >= {*keys}, f"The encoder part for {keys} mixes privileged keys with others."
             )
-        self._encoder_settings = replace(settings.encoder, parts=parts)
-        self.encoder = build_encoder(self.normalizer.features, self._encoder_settings, camera)
+        self._encoder_settings = replace(settings.encoder, parts=parts), settings.camera
+        self.encoder = self.new_encoder()
         self.width = self.actor_width = output_size(self.encoder, self.normalizer.features)
         self.actor = Actor(self.width, spec.action_size, settings.actor, spec.choices)
-        self.base = self.build_base(settings)
+        self._add_action_maps(settings)
 
-    def build_base(self, settings: Settings) -> Base | None:
-        base, spec = settings.base, replace(self.spec, observations=self.policy_features)
-        require(
-            not spec.discrete_actions or not (base.policy or base.kind == "flow" or (base.chunk or 1) > 1),
-            "base.policy, a flow and chunks need actions that are all continuous, and these have choices.",
-        )
-        if base.is_fitted:
-            encoder = build_encoder(self.normalizer.features, self._encoder_settings, settings.camera)
-            return FittedBase(self.normalizer, encoder, spec, base)
-        if base.policy is None:
-            return None
-        require(not spec.clients, "A personal model cannot correct base.policy. Leave out one of the two.")
-        require(self.cameras is None, "base.policy needs the images, which a frozen backbone does not keep.")
-        if not base.saved:
-            return ControllerBase(spec, base)
-        own = as_group(Settings, base.saved["settings"], "base.saved", stored=True)
-        network = PolicyNetwork(DataSpec.from_plain(base.saved["spec"]), own)
-        return SavedBase(network, network.played, spec)
+    def new_encoder(self) -> nn.Module:
+        """One like the actor's, with fresh weights."""
+        return build_encoder(self.normalizer.features, *self._encoder_settings)
 
-    def act_for(self, client: str) -> None:
-        """From now on, observations need not say whose they are."""
-        names = self.spec.clients
-        require(names, "This model has no policy for each client. Train it with data.personal.")
-        require(client in names, f"The model has no client {client}.{suggestion(client, names)}")
-        self.client = names.index(client)
-        self.spec = replace(self.spec.without([CLIENT_KEY]), clients=[])
-        self.policy_features = self.spec.observations
+    def _add_action_maps(self, settings: Settings) -> None:
+        spec = replace(self.spec, observations=self.policy_features)
+        self._map_names = self._register(build.action_maps(spec, settings, self, PolicyNetwork))
+
+    def _register(self, parts: Mapping[str, nn.Module | None]) -> list[str]:
+        """Each becomes an attribute. Returns the names of those that are there."""
+        for name, part in parts.items():
+            setattr(self, name, part)
+        return [name for name, part in parts.items() if part is not None]
+
+    @property
+    def input_steps(self) -> list[InputStep]:
+        return [getattr(self, name) for name in self._step_names]
+
+    @property
+    def action_maps(self) -> list[ActionMap]:
+        return [getattr(self, name) for name in self._map_names]
+
+    @property
+    def output_map(self) -> ActionMap:
+        """The last action map, whose attributes describe the actions. Without one, the identity."""
+        return getattr(self, self._map_names[-1]) if self._map_names else IDENTITY
 
     @property
     def played(self) -> int:
         """The steps for which `forward` acts at once."""
-        return 1 if self.base is None else self.base.played
+        return self.output_map.played
 
-    def own_keys(self, observation: dict[str, Any]) -> dict[str, Any]:
-        """The arrays or tensors that the networks use, under the names that they know."""
+    def act_for(self, client: str) -> None:
+        """From now on, observations need not say which of `spec.clients` they are from."""
+        self._step_names += self._register({"fixed_client": build.fixed_client(self.spec, client)})
+        self.spec = replace(self.spec.without([CLIENT_KEY]), clients=[])
+        self.policy_features = self.spec.observations
+
+    def inputs(self, observation: dict[str, Any]) -> dict[str, Any]:
+        """What the normaliser takes: the networks' keys under their names, after the input steps."""
         features = self.policy_features
         if observation.keys() != features.keys():
             observation = {key: observation[name] for key, name in match_keys(observation, features).items()}
-        if self.client is not None:
-            like = next(iter(observation.values()))
-            observation = observation | {
-                CLIENT_KEY: torch.full((like.shape[0], 1), self.client, device=like.device)
-            }
-        if self._goal_keys is None:
-            return observation
-        achieved, desired = (1.0 * observation[key] for key in self._goal_keys)  # They may be bytes or flags.
-        return observation | {GOAL_OFFSET: desired - achieved}
+        for step in self.input_steps:
+            observation = step(observation)
+        return observation
 
-    def inputs(self, observation: Observation) -> Observation:
-        """What the normaliser takes: the networks' keys, with a frozen backbone's features for images."""
-        observation = self.own_keys(observation)
-        return observation if self.cameras is None else self.cameras(observation)
+    own_keys = inputs
 
     def extractors(self, data: DataSpec) -> dict[str, Callable[[Tensor], Tensor]]:
-        """For each of the data's keys that a frozen backbone takes: from its frames to their features."""
-        if (cameras := self.cameras) is None:
-            return {}
-        names = match_keys(data.observations, self.spec.observations)
-        return {names[key]: partial(cameras.extract, key) for key in cameras.features}
+        """Those of the input steps, under the data's keys."""
+        found = {key: extract for step in self.input_steps for key, extract in step.extractors().items()}
+        names = match_keys(data.observations, self.spec.observations) if found else {}
+        return {names[key]: extract for key, extract in found.items()}
 
     def batch_of(self, raw: Any, privileged: bool = True) -> tuple[Observation, tuple[int, ...]]:
         """A user's observation as tensors with one batch axis, and the batch dimensions that it had."""
@@ -148,25 +134,29 @@ class PolicyNetwork(nn.Module):
     def prepare(self, observation: Observation) -> Observation:
         """What every encoder takes: normalised, with all that is computed once a batch."""
         inputs = self.inputs(observation)
-        ready = prepared(self.encoder, self.normalizer(inputs))
-        allowed = self.action_mask(inputs) if self.action_mask else None
-        if self.base is not None:
-            allowed = self.base.allowed(inputs, allowed)
+        ready, allowed = prepared(self.encoder, self.normalizer(inputs)), None
+        for action_map in self.action_maps:
+            allowed = action_map.restrict(inputs, allowed)
         return ready if allowed is None else ready | {ALLOWED: allowed}
 
     def forward(self, observation: Observation, noise: Tensor | None = None) -> Tensor:
-        """Actions `[B, ...]`, or `[B, played, ...]` if they come in chunks."""
-        if self.base is not None:
-            observation = self.inputs(observation)  # So a frozen backbone runs only once.
+        """Actions `[B, ...]`, or `[B, played, ...]` if it acts for several steps."""
+        if self._map_names:
+            observation = self.inputs(observation)  # So a costly input step runs only once.
         ready = self.prepare(observation)
         actions = self.to_actions(observation, self.actor(self.encoder(ready), noise, *allowed_in(ready)))
         return actions if self.played > 1 else actions[:, 0]
 
     def to_actions(self, observation: Observation, output: Tensor) -> Tensor:
         """From the actor's `[B, A]` to `[B, played, ...]` in the environment's units."""
-        if self.base is not None:
-            output = self.base.range_at(self.inputs(observation)).to_actions(output).flatten(0, 1)
+        for action_map in self.action_maps:
+            output = action_map.to_action(self.inputs(observation), output)
         return self.action_scaler.to_environment(output).reshape(-1, self.played, *self.spec.action_shape)
+
+    def trained_features(self, observation: Observation) -> Tensor:
+        """`[B, F]`, from an action map's encoder if there is one. Without rewards, only that learns."""
+        features = self.output_map.features(self.inputs(observation))
+        return self.encoder(self.prepare(observation)) if features is None else features
 
     @torch.no_grad()
     def act(self, observation: Arrays | Observation, noise: Tensor | None = None) -> Any:
@@ -190,7 +180,6 @@ class Agent(PolicyNetwork):
         actor_width: That of the actor's. It differs only with privileged keys.
         privileged: The normaliser of the keys that only the critics see, if there are any.
         predictor: From the actor's features to the privileged keys in `predicted`, if its encoder learns.
-        imitator: The weights that cloning trains, which those of a fitted base follow.
         halted: True once a loss was not finite. From then on no weight changes.
     """
 
@@ -222,70 +211,74 @@ class Agent(PolicyNetwork):
         head = self.critic.head  # A head of the user's has a support of its own.
         support = float(head.atoms[-1]) if isinstance(head, CategoricalHead) else settings.critic.support
         self.reward_scale = RewardScale(support, settings.discount)
-        self.behavior = self.behavior_model(settings)
+        self.behavior = self._behavior_model(settings)
         self.predicted = [key for key in self._hidden if features[key].kind == "vector"]
         self.predictor = None
         encoder_learns = len(list(self.encoder.parameters())) > 0
         if self.predicted and settings.encoder.prediction and encoder_learns:
             self.predictor = nn.Linear(self.actor_width, sum(features[key].size for key in self.predicted))
-        self.imitator = self.copy_imitator()
+        self._copy_names = self._register(build.training_copies(self, settings))
         self.register_buffer("halted", torch.tensor(False), persistent=False)
 
     @property
     def critic_encoder(self) -> nn.Module:
         return self.encoder if self.own_encoder is None else self.own_encoder
 
-    def behavior_model(self, settings: Settings) -> BehaviorModel | None:
+    @property
+    def untrained_parts(self) -> list[nn.Module]:
+        """The action maps and what they follow. SAC trains none of them."""
+        return [getattr(self, name) for name in (*self._map_names, *self._copy_names)]
+
+    def change_mode(self, spec: DataSpec, settings: Settings) -> None:
+        """An agent that was built from spaces learns only later whether it trains online or from logs."""
+        logs = {name: getattr(spec, name) for name in ("mode", "logged_rows", "rewarded", *LOG_TRAITS)}
+        self.spec = replace(self.spec, **logs)
+        self.behavior = self._behavior_model(settings)
+        self._add_action_maps(settings)
+        self._copy_names = self._register(build.training_copies(self, settings))
+
+    def _behavior_model(self, settings: Settings) -> BehaviorModel | None:
         """A new model of the logged policy, if cloning is to adapt to it."""
         if not settings.offline.adaptive:
             return None
         return BehaviorModel(self.actor_width, self.spec.action_size, settings.actor)
 
-    def copy_imitator(self) -> Any:
-        return copy.deepcopy(self.base.model) if isinstance(self.base, FittedBase) else None
-
-    def chunk_of(self, batch: Batch) -> Tensor:
-        """`[B, steps, A]`: the actions that the base needs, in the learner's units."""
-        require(
-            batch.chunk is not None or self.base is None or self.base.chunk == 1,
-            "A base with chunks needs each batch's `chunk`. Use a ReplayDataModule, or set base.chunk to 1.",
-        )
-        actions = self.action_scaler.to_unit(batch.action if batch.chunk is None else batch.chunk)
-        return actions.unflatten(0, (len(batch.action), -1))
-
     def to_output(self, observation: Observation, action: Tensor) -> Tensor:
         """From single actions in the environment's units to what the actor gives and the critics take."""
         action = self.action_scaler.to_unit(action)
-        if self.base is None:
-            return action
-        correction = self.base.range_at(self.inputs(observation)).to_correction(action[:, None])
-        return torch.cat([correction, action[:, correction.shape[1] :]], dim=1)
+        for action_map in reversed(self.action_maps):
+            action = action_map.to_output(self.inputs(observation), action)
+        return action
 
     @torch.no_grad()
-    def as_corrections(self, batch: Batch) -> Batch:
-        """The batch whose actions `action_scaler` turns into corrections. An update then knows no base."""
-        if self.base is None or not self.spec.continuous_size:
-            return batch
-        within = self.base.range_at(self.inputs(batch.observation))
-        action = self.action_scaler.with_values(
-            batch.action, within.to_correction(self.chunk_of(batch), batch.steps)
-        )
-        narrowness = within.narrowness(batch.env_steps, batch.above_average)
-        return batch._replace(action=action, chunk=None, narrowness=narrowness, above_average=None)
+    def annotated(self, batch: Batch, env_steps: float | None = None) -> Batch:
+        """With the extras of the action maps, so that an update need not run those."""
+        for action_map in self.action_maps:
+            inputs = self.inputs(batch.observation)
+            batch = batch.with_extras(action_map.extras(inputs, batch, self.action_scaler, env_steps))
+        return batch
 
-    def own_keys(self, observation: dict[str, Any]) -> dict[str, Any]:
+    def learned_action(self, batch: Batch) -> Tensor:
+        """`[B, A]`: what the critics take for the action of an `annotated` batch."""
+        return self.action_scaler.to_unit(batch.extras.get(LEARNED_ACTION, batch.action))
+
+    def inputs(self, observation: dict[str, Any]) -> dict[str, Any]:
         """With the privileged keys that are there. Acting does without them."""
-        own = super().own_keys(observation)
+        inputs = super().inputs(observation)
         if not self._hidden:
-            return own
+            return inputs
         names = {key: name_of(key, feature, observation) for key, feature in self._hidden.items()}
-        return own | {key: observation[name] for key, name in names.items() if name is not None}
+        return inputs | {key: observation[name] for key, name in names.items() if name is not None}
+
+    own_keys = inputs
 
     def prepare(self, observation: Observation) -> Observation:
-        ready = super().prepare(observation)
-        if self.privileged is None or not (own := self.own_keys(observation)).keys() >= self._hidden.keys():
+        if self.privileged is None:
+            return super().prepare(observation)
+        ready = super().prepare(inputs := self.inputs(observation))
+        if not inputs.keys() >= self._hidden.keys():
             return ready
-        return prepared(self.critic_encoder, ready | self.privileged(own))
+        return prepared(self.critic_encoder, ready | self.privileged(inputs))
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each network that has a target, with that target."""

@@ -164,7 +164,7 @@ class ActionScaler(nn.Module):
 
     def __init__(self, spec: DataSpec) -> None:
         super().__init__()
-        self.shape = spec.action_shape
+        self.shape, self.continuous_size = spec.action_shape, spec.continuous_size
         self.register_buffer("low", torch.tensor(spec.action_low))
         self.register_buffer("high", torch.tensor(spec.action_high))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_sac.core.observations import Arrays
 from lightning_sac.networks.actor import Actor
 from lightning_sac.networks.agent import PolicyNetwork
-from lightning_sac.networks.encoders.joint import Concatenate
+from lightning_sac.networks.encoders import Concatenate
 from lightning_sac.networks.ensemble import EnsembleBatchNorm, EnsembleLinear
 from lightning_sac.networks.heads import GaussianHead
 from lightning_sac.networks.mlp import MLP, HiddenLayer
@@ -35,7 +35,7 @@ class NumpyPolicy:
         features = network.normalizer.features
         mlp = cast(MLP, network.actor.mlp)
         scaler = network.action_scaler
-        self._own_keys, self._dtype = network.own_keys, scaler.low.numpy().dtype
+        self._inputs, self._dtype = network.inputs, scaler.low.numpy().dtype
         self._sizes = {key: feature.size for key, feature in features.items()}
         parts: Any = network.normalizer.parts
         self._center = self._by_column([part.center for part in parts])
@@ -59,7 +59,8 @@ class NumpyPolicy:
         parts = network.normalizer, network.encoder, network.actor, network.action_scaler
         return (
             network.action_scaler.low.device.type == "cpu"
-            and network.base is None
+            and not network.action_maps
+            and all(step.takes_arrays for step in network.input_steps)
             and all(type(module) in FOLDED for part in parts for module in part.modules())
             and type(network.encoder) is Concatenate
             and (type(network.actor), type(network.actor.head)) == (Actor, GaussianHead)
@@ -72,7 +73,7 @@ class NumpyPolicy:
 
     def __call__(self, observation: Arrays) -> ndarray:
         """Flat actions `[B, A]`, not yet clipped."""
-        observation = self._own_keys(observation)
+        observation = self._inputs(observation)
         x = np.concatenate(
             [observation[key].reshape(-1, size) for key, size in self._sizes.items()], 1, dtype=self._dtype
         )

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,25 +19,29 @@ from lightning_sac.core.class_paths import (
     path_of,
     refuse_untrusted,
 )
-from lightning_sac.core.options import NOT_STORED, PRIVATE, as_group, merge, nested, require_given, to_plain
+from lightning_sac.core.options import (
+    NOT_STORED,
+    PRIVATE,
+    as_group,
+    dotted,
+    merge,
+    nested,
+    require_given,
+    to_plain,
+)
 from lightning_sac.core.parts import build_part, describe_part
-from lightning_sac.core.spec import LOG_TRAITS, DataSpec
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.defaults import Task, resolve
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import Header, refuse_changes, refuse_other_task, with_choices
-from lightning_sac.extensions.bases.training.fitting import announce
-from lightning_sac.extensions.bases.training.given import GivenBase
-from lightning_sac.extensions.cameras.networks.backbone import load_pretrained
-from lightning_sac.extensions.cameras.networks.pretrained import architecture_of
 from lightning_sac.networks.agent import PolicyNetwork, target_copy
+from lightning_sac.networks.build import attach_controller
 from lightning_sac.settings import (
     PART_SETTINGS,
     Settings,
-    default_discount,
-    idle_settings,
-    unused_settings,
 )
-from lightning_sac.training import compat
-from lightning_sac.training.protocols import ALGORITHM, overrides
+from lightning_sac.training import build, checks, compat
+from lightning_sac.training.protocols import Learner, overrides
 from lightning_sac.utils.private import with_private, without_private
 
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -94,7 +98,7 @@ class ModelBuilder:
         arguments: A subclass's own arguments, as plain values.
     """
 
-    def __init__(self, model: Any, call: inspect.BoundArguments) -> None:
+    def __init__(self, model: Learner, call: inspect.BoundArguments) -> None:
         given = _by_name(call)
         for name in ("losses", "discount", "privileged"):  # `Settings` has no place for their None.
             if given.get(name) is None:
@@ -108,80 +112,74 @@ class ModelBuilder:
                     **group,
                     **{key: describe_part(group[key]) for key in PART_SETTINGS if group.get(key)},
                 }
-        self._base = GivenBase(given.get("base"))
-        if "base" in given:
-            given["base"] = self._base.chosen
+        self.parts = build.GivenParts(given)
+        given = self.parts.arguments
         self.classes, self.chosen = note_classes(to_plain(given, classes=True)), to_plain(given)
         require(
             NOT_STORED not in str(self.chosen | {"losses": None, "base": None}),
             "Settings must be numbers, strings, lists and dicts of them, or a class as a class_path.",
         )
         self.arguments: dict[str, Any] = {}
+        self._descriptions: dict[str, Any] = {}
+        self._is_stored = False
         self._apply(self.chosen)
 
     @property
     def built(self) -> bool:
         return getattr(self.model, "agent", None) is not None
 
-    @property
-    def base_is_default(self) -> bool:
-        base = self.chosen.get("base", {})
-        return base.get("kind", "auto") == "auto" and not (base.get("chunk") or base.get("played"))
-
     def discard_agent(self) -> None:
         """Its place among the modules stays, since optimizer states rely on the order of `parameters()`."""
-        self.model.agent = None
+        self.model.agent = None  # type: ignore[assignment]
 
     def finish(self, call: inspect.BoundArguments) -> None:
         """Note a subclass's arguments. If it saves some as hyperparameters, it has chosen which to keep."""
         given = _by_name(call)
         call.apply_defaults()
-        own = {name: value for name, value in _by_name(call).items() if name not in [*SETTING_NAMES, "spec"]}
-        kept = [name for name in own if name in self.model.hparams] or list(own)
-        stored = {name: NOT_STORED if hasattr(own[name], "shape") else to_plain(own[name]) for name in kept}
+        added = {
+            name: value for name, value in _by_name(call).items() if name not in [*SETTING_NAMES, "spec"]
+        }
+        kept = [name for name in added if name in self.model.hparams] or list(added)
+        stored = {
+            name: NOT_STORED if hasattr(added[name], "shape") else to_plain(added[name]) for name in kept
+        }
         self.arguments = {name: v for name, v in stored.items() if name in given or NOT_STORED not in str(v)}
         self._defaulted = self.arguments.keys() - given.keys()
         self.model.hparams.pop("spec", None)
+        self._note_edits()
         self._apply(to_plain(self.model.settings))
         self.build_given_spec()
 
     def build_given_spec(self) -> None:
         if self._spec is not None and not self.built:
             require(isinstance(self._spec, DataSpec), "spec must be a DataSpec: see DataSpec.from_spaces.")
-            self.build_for(self._spec)
+            self.build_for(Task(self._spec))
 
     def header(self) -> Header:
         subclass = {"class_path": path_of(type(self.model)), "init_args": self.arguments}
-        own = type(self.model).__module__ != "lightning_sac.module"
-        return Header(self.model.agent.spec, to_plain(self.model.settings), subclass if own else None)
+        is_subclass = type(self.model).__module__ != "lightning_sac.module"
+        return Header(self.model.agent.spec, to_plain(self.model.settings), subclass if is_subclass else None)
 
-    def build_for(
-        self, spec: DataSpec, episode_length: int | None = None, updates_per_step: float = 1.0
-    ) -> None:
-        """Make the model fit for data of this spec, as a run begins."""
-        model = self.model
+    def build_for(self, task: Task) -> None:
+        """Make the model fit for this task, as a run begins."""
+        model, spec = self.model, task.spec
         given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
-        if self.built and not model.trained and model.agent.spec.mode != spec.mode:
-            self._change_mode(spec)
-        settings = self._resolved(spec, episode_length)
-        undecided = (
-            not model.trained and "discount" not in self.chosen and settings.discount == Settings.discount
-        )
-        if undecided:
-            settings = replace(settings, discount=default_discount(settings, spec, episode_length))
-        if not model.trained and self.chosen.get("updates_per_step") is None:
-            settings = replace(
-                settings, updates_per_step=min(settings.updates_per_step or 1, updates_per_step)
-            )
-        self._apply(to_plain(settings))
-        if self.built:
-            model.agent.reward_scale.discount = settings.discount
-            refuse_other_task(model.agent.spec, spec)
-            self._set_terms()
+        if model.trained or self._is_stored:  # It keeps the defaults of the task that it was made for.
+            self._apply(to_plain(resolve(to_plain(model.settings), task._replace(spec=model.agent.spec))))
         else:
+            self._note_edits()
+            self._apply(to_plain(resolve(merge(self.chosen, self._descriptions), task)))
+        if not self.built:
             self._build_new(spec)
-            if spec.mode == "offline" and self.chosen.get("base", {}).get("kind", "auto") == "auto":
-                announce(settings, spec, asked_for=self.chosen.get("offline", {}).get("adaptive"))
+            return
+        agent, settings = model.agent, model.settings
+        refuse_other_task(agent.spec, spec)
+        if not (model.trained or self._is_stored) and agent.spec.mode != spec.mode:
+            agent.change_mode(spec, settings)
+            attach_controller(agent, self.parts.controller)
+            self.parts.load_weights(agent, settings)
+        agent.reward_scale.discount, agent.actor.settings = settings.discount, settings.actor
+        self._set_terms()
 
     def build_stored(self, state_dict: Mapping[str, Any], running: bool) -> None:
         """Make the networks that these weights belong to, unless they are `running` in a fit."""
@@ -194,6 +192,7 @@ class ModelBuilder:
         else:
             # The parent of a spawned run gets weights that name what the user gave to a callback.
             self._apply(self.settings_for(header, {*self.classes, *given_classes}))
+        self._is_stored = True
         self._warn_of_other_class(header)
         if not running and not fits:
             with torch.random.fork_rng(devices=[]):  # Loading should not shift the caller's random numbers.
@@ -221,47 +220,31 @@ class ModelBuilder:
             self._build_new(self.model.agent.spec)
 
     def _build_new(self, spec: DataSpec) -> None:
-        camera = self.model.settings.camera
-        if unused := unused_settings(self.model.settings):
-            rank_zero_warn(f"These settings do not apply to a class of your own: {', '.join(unused)}.")
-        if camera.backbone:
-            described = nested("camera.architecture", architecture_of(camera.backbone))
-            self._apply(merge(to_plain(self.model.settings), described))
-        if saved := self._base.description(
-            self.model.settings.base, spec.without(self.model.settings.privileged)
-        ):
-            self._apply(merge(to_plain(self.model.settings), nested("base.saved", saved)))
-            self.classes = dict.fromkeys(find_class_paths(saved)) | self.classes
+        self._descriptions = self.parts.descriptions(self.model.settings, spec)
+        self._apply(merge(to_plain(self.model.settings), self._descriptions))
+        self.classes = dict.fromkeys(find_class_paths(self._descriptions)) | self.classes
         self._build(spec)
-        if idle := idle_settings(self.model.settings, spec, self.model.agent.predictor is not None):
-            rank_zero_warn(f"These settings do not apply to this task: {', '.join(idle)}.")
-        if camera.backbone:
-            load_pretrained(self.model.agent, camera.backbone)
-        self._base.copy_weights(self.model.agent.base)
-
-    def _resolved(self, spec: DataSpec, time_limit: int | None = None) -> Settings:
-        methods = (*ALGORITHM, "training_step", "build_agent", "explore")
-        own_algorithm = any(overrides(self.model, name) for name in methods)
-        return self.model.settings.resolved(spec, own_algorithm, time_limit)
+        checks.warn_of_idle_settings(self.model)
+        self.parts.load_weights(self.model.agent, self.model.settings)
 
     def _build(self, spec: DataSpec) -> None:
         model = self.model
         given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
         model.agent = agent = model.build_agent(spec)
-        self._base.attach(agent.base)
+        attach_controller(agent, self.parts.controller)
         if overrides(model, "build_agent"):
             agent.target_critic = target_copy(agent.critic)
             agent.target_encoder = None if agent.target_encoder is None else target_copy(agent.critic_encoder)
             self._mark_own_policy(spec)
-        self._own_terms = [build_part(term, LossTerm) for term in self._terms or model.settings.losses]
-        for term in self._own_terms:
+        self._user_terms = [build_part(term, LossTerm) for term in self._terms or model.settings.losses]
+        for term in self._user_terms:
             term.setup(agent)
         self._set_terms()
 
     def _set_terms(self) -> None:
         """The user's come first, so that their weights' names do not depend on the settings."""
-        built_in = terms_of(self.model.settings, self.model.agent)
-        self.model.loss_terms = nn.ModuleList([*self._own_terms, *built_in])
+        built_in = terms_of(self.model.settings, self.model.agent) + build.loss_terms(self.model.settings)
+        self.model.loss_terms = nn.ModuleList([*self._user_terms, *built_in])
 
     def _mark_own_policy(self, spec: DataSpec) -> None:
         """`Policy.load` builds the actor from the settings alone, so it must know if they do not tell all."""
@@ -271,23 +254,6 @@ class ModelBuilder:
             kinds = ([type(m) for m in side.modules()] for side in (part, getattr(self.model.agent, name)))
             if next(kinds) != next(kinds):
                 self.model.metadata["own_policy"] = True
-
-    def _change_mode(self, spec: DataSpec) -> None:
-        """A model that was built from spaces learns only now whether it trains online or from logs."""
-        agent, architecture = self.model.agent, self.model.settings.camera.architecture
-        filled_in = {
-            "camera": {"architecture": architecture},
-            "base": {"saved": self.model.settings.base.saved},
-        }
-        self._apply(merge(self.chosen, filled_in))
-        logs = {name: getattr(spec, name) for name in ("logged_rows", "rewarded", *LOG_TRAITS)}
-        agent.spec, settings = replace(agent.spec, mode=spec.mode, **logs), self._resolved(spec)
-        agent.behavior, agent.actor.settings = agent.behavior_model(settings), settings.actor
-        if settings.base.policy is None:
-            agent.base = agent.build_base(settings)
-            agent.imitator = agent.copy_imitator()
-        if settings.base.is_fitted and settings.camera.backbone and not settings.camera.frozen:
-            load_pretrained(nn.ModuleList([agent.base, agent.imitator]), settings.camera.backbone)
 
     def _warn_of_other_class(self, header: Header) -> None:
         if header.subclass is None:
@@ -304,8 +270,15 @@ class ModelBuilder:
                     f"{name} was {arguments[name]} in training, and has its default here. Give it again."
                 )
 
+    def _note_edits(self) -> None:
+        """Whatever someone has changed in `model.settings` counts as chosen."""
+        applied = dotted(to_plain(self._applied))
+        for name, value in dotted(to_plain(self.model.settings)).items():
+            if value != applied.get(name):
+                self.chosen = merge(self.chosen, nested(name, value))
+
     def _apply(self, values: dict[str, Any]) -> None:
-        self.model.settings = as_group(Settings, values, "model")
+        self.model.settings = self._applied = as_group(Settings, values, "model")
         self.model.hparams.update(without_private(to_plain(self.model.settings)))
 
 

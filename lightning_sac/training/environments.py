@@ -51,6 +51,10 @@ class StageEnvironments:
         self.pace, self._opener = Pace(), Opener()
 
     @property
+    def batched(self) -> bool:
+        return isinstance(self.training, Simulator)
+
+    @property
     def with_task(self) -> Any:
         """Those whose own methods, such as `compute_reward`, can be called here, if any can."""
         opened = [envs for envs in (self.training, self.evaluation) if envs is not None]

@@ -15,13 +15,13 @@ from torchmetrics import Metric
 
 from lightning_sac import losses
 from lightning_sac.algorithm.update import Draws, Update
-from lightning_sac.core.batch import Batch, Episodes, Rows
+from lightning_sac.core.batch import CLIENT, Batch, Episodes, Rows
 from lightning_sac.core.observations import Arrays
 from lightning_sac.networks import Agent, CategoricalHead
 from lightning_sac.networks.agent import allowed_in
 from lightning_sac.networks.numpy_policy import NumpyPolicy
 from lightning_sac.training import compat
-from lightning_sac.training.protocols import overrides
+from lightning_sac.training.protocols import Learner, overrides
 from lightning_sac.utils.display import print_table
 
 ROW_METRICS = ("td_error", "q", "action_error")
@@ -98,24 +98,26 @@ class Evaluation(Callback):
         columns = [episodes.returns, episodes.lengths, *successes, reported]
         self.episodes.update(torch.stack(columns, dim=1), torch.zeros_like(reported, dtype=torch.int64))
 
-    def add_rows(self, model: Any, batch: Batch) -> None:
+    def add_rows(self, model: Learner, batch: Batch) -> None:
         agent, size = model.agent, len(batch.action)
         # The deterministic next action keeps the metric free of noise, however rows are batched.
         noise = agent.action_scaler.low.new_zeros(2, size, agent.spec.action_size)
-        update = Update(agent, agent.as_corrections(batch), model.settings.discount, Draws(noise))
+        update = Update(agent, agent.annotated(batch), model.settings.discount, Draws(noise))
         update.evaluate_critics()
         update.evaluate_actor()
-        update.target, scale = model.td_target(batch, update), agent.reward_scale.value
+        scale = agent.reward_scale.value
         if isinstance(agent.critic.head, CategoricalHead) and not overrides(model, "td_target"):
             # Its own target is cut off at the support, which would hide the largest errors.
-            bonus = -agent.temperature() * model.settings.critic.entropy_backup * update.next_log_prob
+            bonus = -agent.temperature() * bool(model.settings.critic.entropy_backup) * update.next_log_prob
             next_q = agent.critic.value(update.next_prediction)
             update.target = losses.soft_target(next_q, update.reward, update.bootstrap, bonus)
+        else:
+            update.target = model.td_target(batch, update)
         chosen = agent.to_actions(batch.observation, update.policy_mode)[:, 0]
         errors = (chosen.reshape(size, -1) - batch.action.reshape(size, -1).to(chosen)).abs()
         errors[:, agent.spec.discrete_actions] = errors[:, agent.spec.discrete_actions].clamp(max=1)
         values = torch.stack([update.td_error() * scale, update.q.mean(0) * scale, errors.mean(1)], dim=1)
-        self.rows.update(values, values.new_zeros(size).long() if batch.client is None else batch.client)
+        self.rows.update(values, batch.extras.get(CLIENT, values.new_zeros(size).long()))
 
     def results(self, per_client: bool) -> dict[str, Tensor]:
         results = {}
@@ -129,9 +131,9 @@ class Evaluation(Callback):
         if present.any():
             overall = (table[present, :-1] * table[present, -1:]).sum(0) / table[:, -1].sum()
             results |= dict(zip(ROW_METRICS, overall, strict=True))
-        for place in present.nonzero().flatten().tolist() if per_client else ():
-            own = dict(zip((*ROW_METRICS, "rows"), table[place], strict=True))
-            results |= {f"client_{self.clients[place]}/{name}": value for name, value in own.items()}
+        for index in present.nonzero().flatten().tolist() if per_client else ():
+            row = dict(zip((*ROW_METRICS, "rows"), table[index], strict=True))
+            results |= {f"client_{self.clients[index]}/{name}": value for name, value in row.items()}
         return results
 
 

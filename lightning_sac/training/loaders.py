@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from lightning_sac.core.batch import Batch, Episodes, concatenate
+from lightning_sac.core.batch import Batch, Episodes, Progress, concatenate
 from lightning_sac.core.devices import beside, to_device
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
@@ -79,6 +79,7 @@ class TrainingStream:
             self.demonstrated *= offline.share / data.ranks.share  # See `mixed_share`.
         self.stored_rewards = offline.reward_summary(window.discount) if offline else None
         self._stored_pool = offline.pool(window) if offline else None
+        self.progress = Progress()
         self._drawn: list[tuple[RowPool | None, np.ndarray]] = []
         for transform in self.transforms:
             transform.setup(data.spec)
@@ -97,7 +98,7 @@ class TrainingStream:
         stored = demonstrated if self.offline else 0
         if (online := self.online) is not None:
             online.collector.guide = online.guide = self._guide(online)
-            knows_how = learner.trained or learner.agent.base is not None
+            knows_how = learner.trained or learner.agent.output_map.is_prior
             online.advance(1 / (learner.settings.updates_per_step or 1), self._explore if knows_how else None)
             self.trainer.should_stop |= online.finished
             overridden = self._overridden_rows(demonstrated, online.interventions.ring.size)
@@ -118,7 +119,7 @@ class TrainingStream:
             rewards = combine(rewards, self.hindsight.rewards)
         device = self.device
         batch = parts[0].to(device) if len(parts) == 1 else _joined(parts, device)
-        batch = batch._replace(rewards_seen=rewards, env_steps=steps)
+        self.progress = Progress(rewards, steps)
         for transform in self.transforms:
             batch = transform(batch, torch.Generator(device).manual_seed(int(self.rng.integers(2**62))))
             require(isinstance(batch, Batch), f"{type(transform).__name__} must return a Batch.")
@@ -164,7 +165,7 @@ class TrainingStream:
     def _guide(self, online: OnlineData) -> Guide | None:
         """That of the next update. The model counts the guided ones, so a resumed run goes on from there."""
         learner = cast(Any, self.learner)
-        if self.offline is None or learner.agent.base is not None:
+        if self.offline is None or learner.agent.output_map.is_prior:
             return None
         updates = learner.metadata.pop("guided_updates", None) if learner.trained else 0
         if updates is None or updates >= self.handover:

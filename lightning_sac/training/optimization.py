@@ -17,10 +17,11 @@ from lightning_sac.core.devices import to_device
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import dotted
 from lightning_sac.errors import TrainingError
-from lightning_sac.extensions.cameras.networks.backbone import backbones
 from lightning_sac.networks import MLP
+from lightning_sac.networks.parts import pretrained_parts
 from lightning_sac.training import compat
 from lightning_sac.training.optimizers import held_by, trainable
+from lightning_sac.training.protocols import Learner
 
 Gradients = Sequence[Tensor | None]
 
@@ -87,15 +88,19 @@ class OptimizerStep:
     """
 
     def __init__(
-        self, model: Any, optimizers: Sequence[Optimizer], ranks: DistributedContext, guard: NonFiniteGuard
+        self,
+        model: Learner,
+        optimizers: Sequence[Optimizer],
+        ranks: DistributedContext,
+        guard: NonFiniteGuard,
     ) -> None:
         self.model, self.optimizers, self.ranks, self.guard = model, optimizers, ranks, guard
         agent = model.agent
         self._actor_side = set(model.actor_parameters())
-        self.unclipped = set(trainable(agent.temperature, agent.behavior, *backbones(agent)))
+        self.unclipped = set(trainable(agent.temperature, agent.behavior, *pretrained_parts(agent)))
         self.unit_norm = [w for m in model.modules() if isinstance(m, MLP) for w in m.unit_norm_weights()]
-        steady = [agent.normalizer, agent.action_scaler, agent.reward_scale, agent.cameras, agent.privileged]
-        steady += [agent.base, agent.imitator]
+        steady = [agent.normalizer, agent.action_scaler, agent.reward_scale, agent.privileged]
+        steady += [*agent.input_steps, *agent.untrained_parts]
         left_out = set(nn.ModuleList([*steady, agent.target_encoder, agent.target_critic]).buffers())
         saved = model.state_dict(keep_vars=True)
         buffers = (buffer for name, buffer in model.named_buffers() if name in saved)
@@ -162,12 +167,12 @@ class OptimizerStep:
         if (layout := [*map(id, self.optimizers), *held]) != self._layout:
             self._layout, self._plans = layout, {}
         if phase not in self._plans:
-            own = [p for p in held_by(self.optimizers) if (p in self._actor_side) == (phase == "actor")]
+            trained = [p for p in held_by(self.optimizers) if (p in self._actor_side) == (phase == "actor")]
             holders = [(optimizer, held_by([optimizer])) for optimizer in self.optimizers]
             self._plans[phase] = Plan(
-                parameters=sorted(own, key=lambda parameter: parameter in self.unclipped),
-                clipped=sum(parameter.numel() for parameter in own if parameter not in self.unclipped),
-                holders=[(optimizer, held) for optimizer, held in holders if set(own).intersection(held)],
+                parameters=sorted(trained, key=lambda parameter: parameter in self.unclipped),
+                clipped=sum(parameter.numel() for parameter in trained if parameter not in self.unclipped),
+                holders=[(optimizer, held) for optimizer, held in holders if set(trained).intersection(held)],
             )
         return self._plans[phase]
 
@@ -192,14 +197,14 @@ class OptimizerStep:
         if ranks.count > 1:
             flags = flat.new_zeros(ranks.count)
             flags[ranks.rank] = bad
-            if (own := tuple(reached)) not in self._flags:
-                self._flags[own] = to_device(torch.tensor(reached), flat.device, flat.dtype)
-            parts = [flat * ranks.share, change * ranks.share, flags, self._flags[own]]
+            if (key := tuple(reached)) not in self._flags:
+                self._flags[key] = to_device(torch.tensor(reached), flat.device, flat.dtype)
+            parts = [flat * ranks.share, change * ranks.share, flags, self._flags[key]]
             flat, change, flags, anywhere = ranks.sum_(torch.cat(parts)).split([len(p) for p in parts])
             statistics, bad = before + change, flags > 0
-            if not (self.repeats and (phase, own) in self._anywhere):
-                self._anywhere[phase, own] = reached if all(reached) else (anywhere > 0).tolist()
-            reached = self._anywhere[phase, own]
+            if not (self.repeats and (phase, key) in self._anywhere):
+                self._anywhere[phase, key] = reached if all(reached) else (anywhere > 0).tolist()
+            reached = self._anywhere[phase, key]
         self.guard.record(phase, bad)
         self._good_statistics = before.where(self.guard.tripped, statistics)
         self._restore_statistics()
@@ -255,8 +260,8 @@ class HookedOptimizerStep(OptimizerStep):
             compat.call_hooks(trainer, "on_before_zero_grad", optimizer)
             model.optimizer_zero_grad(trainer.current_epoch, self._batch_index(), optimizer)
         # An own `backward` may take no further argument. It then also fills gradients that no step reads.
-        own_backward = getattr(model.backward, "__func__", None) is not LightningModule.backward
-        model.manual_backward(loss, **{} if own_backward else {"inputs": plan.parameters})
+        is_overridden = getattr(model.backward, "__func__", None) is not LightningModule.backward
+        model.manual_backward(loss, **{} if is_overridden else {"inputs": plan.parameters})
         return [parameter.grad for parameter in plan.parameters]
 
     def _step(self, optimizer: Optimizer) -> None:

@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 from lightning_sac.core.class_paths import resolve_class
 from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.errors import require
-from lightning_sac.extensions.cameras.networks.backbone import backbones
 from lightning_sac.networks import Agent
+from lightning_sac.networks.parts import pretrained_parts
 from lightning_sac.settings import NetworkSettings, Settings
+from lightning_sac.training.protocols import Learner
 
 Groups = Sequence[tuple[nn.Module | None, float]]
 
@@ -21,7 +22,9 @@ Groups = Sequence[tuple[nn.Module | None, float]]
 def default_optimizers(agent: Agent, settings: Settings) -> list[Optimizer]:
     """The critics', then the actor's. Stored states depend on this order, and on that of the groups."""
     critics, actor = main_networks(agent)
-    tuned = [[(part, settings.camera.lr) for part in backbones(networks)] for networks in (critics, actor)]
+    tuned = [
+        [(part, settings.camera.lr) for part in pretrained_parts(networks)] for networks in (critics, actor)
+    ]
     small = [(agent.temperature, settings.temperature.lr), (agent.behavior, settings.actor.lr)]
     return [
         _optimizer("critic", settings.critic, critics, tuned[0]),
@@ -36,7 +39,7 @@ def main_networks(agent: Agent) -> tuple[nn.Module, nn.Module]:
     return nn.ModuleList([agent.critic_encoder, agent.critic]), nn.ModuleList(actor)
 
 
-def adopt_parameters(model: Any, optimizers: Sequence[Optimizer]) -> None:
+def adopt_parameters(model: Learner, optimizers: Sequence[Optimizer]) -> None:
     """Give each parameter of a subclass or a loss term that no optimizer holds to its phase's optimizer."""
     agent, actor_side = model.agent, set(model.actor_parameters())
     built_in = {*trainable(*main_networks(agent), agent.temperature, agent.behavior), *held_by(optimizers)}

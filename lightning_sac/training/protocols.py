@@ -1,33 +1,87 @@
-"""How the data module and the callbacks see the learner, and the learner its data."""
+"""How the parts of a run see each other: the learner, its data, and the hooks around an update."""
 
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from lightning_sac.algorithm.update import Update
+from lightning_sac.core.batch import Batch, Progress
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import Arrays
 from lightning_sac.core.spec import DataSpec
+from lightning_sac.defaults import Task
 from lightning_sac.networks.agent import Agent
 from lightning_sac.settings import Settings
 
 ALGORITHM = ("update_networks", "td_target", "critic_losses", "actor_losses", "update_targets")
 """The methods of `SAC` that make an update."""
+Metrics = dict[str, Any]
 
 
-class Learner(Protocol):
+class Learner(LightningModule):
+    """`SAC`, as the code below it knows it. `SAC` documents the methods.
+
+    Attributes:
+        loss_terms: The `LossTerm`s in `losses`, then those that the settings ask for.
+        trained: Whether the weights have been trained or loaded.
+        metadata: Plain values that are stored with the model.
+    """
+
+    agent: Agent
     settings: Settings
+    loss_terms: Any
+    data_source: "DataSource"
     ranks: DistributedContext
     trained: bool
-    last_metrics: dict[str, Any]
+    last_metrics: Metrics
+    metadata: dict[str, Any]
 
-    @property
-    def agent(self) -> Agent: ...
+    if TYPE_CHECKING:
 
-    def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray: ...
+        @property
+        def controller(self) -> Callable[..., Any] | None: ...
+        def build_agent(self, spec: DataSpec) -> Agent: ...
+        def actor_parameters(self) -> Iterator[Tensor]: ...
+        def update_networks(self, batch: Batch, update: Update) -> None: ...
+        def td_target(self, batch: Batch, update: Update) -> Tensor: ...
+        def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray: ...
+        def add_encoder_part(self, part: dict[str, Any], raw_keys: list[str]) -> None: ...
+        def averaged_weights(self) -> AbstractContextManager[object]: ...
 
-    def add_encoder_part(self, part: dict[str, Any], raw_keys: list[str]) -> None: ...
+
+class UpdateHook:
+    """An extension's work around each update. It runs outside the backend, so any backend will do."""
+
+    def before_update(self, batch: Batch, step: int, progress: Progress) -> Batch:
+        """`step` counts the updates so far."""
+        return batch
+
+    def after_update(self, batch: Batch, step: int) -> Metrics:
+        return {}
+
+    def check(self, updates: int) -> None:
+        """Raise if something has gone wrong. Only here may it wait for the device."""
+
+    def shared_weights(self) -> AbstractContextManager[bool]:
+        """Inside it, all ranks hold the same weights. It gives True if those are not this rank's own."""
+        return nullcontext(False)
+
+    def finish(self) -> None:
+        """Training has ended, and the last checkpoint is yet to be written."""
+
+    def close(self) -> None:
+        """The run is over, or has failed."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's, for the checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any], same_ranks: bool) -> None:
+        """Unless the run had the `same_ranks` on the same kind of device, the state is that of some rank."""
 
 
 class DataSource:
@@ -54,14 +108,17 @@ class DataSource:
         return None
 
     @property
-    def episode_length(self) -> int | None:
-        """The time limit of the training environment, if it is known."""
-        return None
+    def task(self) -> Task:
+        """What the model's defaults follow from."""
+        return Task(self.spec, ranks=self.ranks.count)
 
     @property
-    def suited_update_ratio(self) -> float:
-        """The most that suit it, for a model that has not been told how many to make."""
-        return 1.0
+    def resolved(self) -> dict[str, Any]:
+        """Its own arguments that the task has decided."""
+        return {}
+
+    def progress(self) -> Progress:
+        return Progress()
 
     @property
     def wants_td_errors(self) -> bool:
@@ -101,5 +158,4 @@ def overrides(model: Any, name: str) -> bool:
 
 
 def data_source(trainer: Trainer) -> DataSource:
-    learner: Any = trainer.lightning_module
-    return learner.data_source
+    return cast(Learner, trainer.lightning_module).data_source

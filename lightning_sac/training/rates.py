@@ -9,27 +9,25 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_sac.core.options import to_plain
 from lightning_sac.errors import require
-from lightning_sac.settings import NetworkSettings, ScheduleSettings
-from lightning_sac.training.protocols import overrides
+from lightning_sac.settings import ScheduleSettings
+from lightning_sac.training.protocols import Learner
 
 HOLD = 15_000
 """The updates before the `auto` schedule begins to lower the rates."""
-CONSTANT = ScheduleSettings(updates=None)
 
 
 class LearningRates:
     """A rate is written only when the schedule changes it, so one that a callback has set stays."""
 
-    def __init__(self, model: Any, went_online: bool) -> None:
+    def __init__(self, model: Learner, went_online: bool) -> None:
         """Make it before the optimizers' states are loaded."""
         self.model, self.trainer, settings = model, model.trainer, model.settings
         self._actor_side = set(model.actor_parameters())
         self._actor_factor = settings.offline.online_rate if went_online else 1.0
         self._went_online, self._steps_taken = went_online, dict[Any, int]()
-        self._unscaled = False  # Whether every rate is known to be at its base.
+        self._unscaled = False  # Whether every rate is known to be at its first value.
         self._scheduled = [config.scheduler.optimizer for config in self.trainer.lr_scheduler_configs]
-        self._is_default_recipe = _is_default_recipe(model)
-        if self._scheduled and (self._schedule.updates or self._actor_factor != 1):
+        if self._scheduled and (settings.schedule.updates not in (None, "auto") or self._actor_factor != 1):
             rank_zero_warn("schedule and offline.online_rate do not apply to an optimizer with a scheduler.")
         for optimizer in self.trainer.optimizers:
             require(not isinstance(optimizer, LBFGS), "LBFGS needs a loss many times a step. Choose another.")
@@ -38,18 +36,12 @@ class LearningRates:
                 group["configured"] = options | {"class": type(optimizer).__name__}
             optimizer.register_load_state_dict_pre_hook(_reconfigured)
 
-    @property
-    def _schedule(self) -> ScheduleSettings:
-        schedule = self.model.settings.schedule
-        constant = schedule.updates == "auto" and not self._is_default_recipe
-        return CONSTANT if constant else schedule
-
     def start(self) -> None:
         for config in self.trainer.lr_scheduler_configs:
             scheduler = config.scheduler
             if hasattr(scheduler, "base_lrs"):  # They were restored, and the user may have changed a rate.
                 scheduler.base_lrs = [group["initial_lr"] for group in scheduler.optimizer.param_groups]
-        length = self._schedule.updates
+        length = self.model.settings.schedule.updates
         if self._went_online and length and length != "auto" and self.trainer.global_step >= length:
             rank_zero_warn(
                 "The offline run's learning rates have decayed, and stay so online. To have them back, give "
@@ -58,7 +50,7 @@ class LearningRates:
 
     def before_update(self) -> None:
         self.step_schedulers()
-        schedule = self._schedule
+        schedule = self.model.settings.schedule
         if schedule.updates is None and self._unscaled:
             return
         factor = rate_factor(schedule, self.trainer.global_step)
@@ -99,20 +91,13 @@ def rate_factor(schedule: ScheduleSettings, update: int) -> float:
     return schedule.final_factor + (1 - schedule.final_factor) * remaining
 
 
-def _is_default_recipe(model: Any) -> bool:
-    """Whoever gives a rate or an optimizer gets just that, and no `auto` schedule."""
-    networks = model.settings.actor, model.settings.critic
-    given = any(network.lr != NetworkSettings.lr or network.optimizer for network in networks)
-    return model.agent.spec.mode == "online" and not given and not overrides(model, "configure_optimizers")
-
-
 def _scale(group: dict[str, Any], factor: float) -> None:
-    """Make the rate `factor` times its base. If someone else has set it, the schedule goes on from there."""
-    base, previous = group.get("schedule", (None, 1.0))
+    """Make the rate `factor` times its first value. If someone has set it, the decay goes on from there."""
+    first, previous = group.get("schedule", (None, 1.0))
     if factor != previous:
-        if base is None or group["lr"] != base * previous:
-            base = group["lr"] / (previous or 1)
-        group.update(lr=base * factor, schedule=(base, factor))
+        if first is None or group["lr"] != first * previous:
+            first = group["lr"] / (previous or 1)
+        group.update(lr=first * factor, schedule=(first, factor))
 
 
 def _reconfigured(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_sac.algorithm.update import Losses, Phase
-from lightning_sac.extensions.cameras.networks.backbone import backbones
+from lightning_sac.networks.parts import pretrained_parts
 from lightning_sac.training.optimization import OptimizerStep
 from lightning_sac.training.optimizers import trainable
 
@@ -20,7 +20,7 @@ class ReachCheck:
 
     def __init__(self, step: OptimizerStep) -> None:
         self.step, self._seen, self._phases = step, set[str](), set[Phase]()
-        watched = set(trainable(step.model)) - set(trainable(*backbones(step.model.agent)))
+        watched = set(trainable(step.model)) - set(trainable(*pretrained_parts(step.model.agent)))
         self._untrained = {
             p: (name, _checksum(p)) for name, p in step.model.named_parameters() if p in watched
         }

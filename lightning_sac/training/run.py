@@ -1,6 +1,7 @@
 """`TrainingRun`: all that `fit` keeps beside the model, and what happens around each update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -10,46 +11,43 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_sac.algorithm.statistics import refresh_statistics
+from lightning_sac.algorithm.statistics import INTERVAL, SETTLED, SETTLED_INTERVAL, refresh_statistics
 from lightning_sac.algorithm.update import Draws
-from lightning_sac.core.batch import Batch, RewardSummary, concatenate
+from lightning_sac.core.batch import Batch, Progress, RewardSummary, concatenate
 from lightning_sac.core.class_paths import path_of
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import to_plain
 from lightning_sac.data.map_style import as_batch
-from lightning_sac.data.replay.transforms import RandomShift
 from lightning_sac.data.returns import RewardSizes, combine, estimate_rewards
 from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY
-from lightning_sac.extensions.bases.training.fitting import BaseTraining, refuse_unfit
-from lightning_sac.extensions.federation.training import Federation
 from lightning_sac.networks.ensemble import EnsembleBatchNorm
-from lightning_sac.training import compat
+from lightning_sac.training import build, checks, compat
 from lightning_sac.training.backends import Backends
 from lightning_sac.training.backends.compiled import History
 from lightning_sac.training.compat_loop import restore_loop, shorten_loop
 from lightning_sac.training.optimization import HookedOptimizerStep, NonFiniteGuard, average_gradients
 from lightning_sac.training.optimizers import adopt_parameters
+from lightning_sac.training.protocols import Learner, UpdateHook
 from lightning_sac.training.rates import LearningRates
 from lightning_sac.training.reach import PATIENCE, ReachCheck
 from lightning_sac.training.stored_data import DATA_KEY, as_stored
 from lightning_sac.training.trainers import limits_of, updates_between_waits
 from lightning_sac.utils.private import without_private
 
-STATISTICS_INTERVAL = 16
-"""Updates between two refreshes of the running normalisers and the reward scale."""
-SETTLED, SETTLED_INTERVAL = 4096, 64
-"""Online, the interval from that update on. A refresh costs as much as an update."""
-
 
 class TrainingRun(Callback):
-    """It is a callback, so that a subclass may override the module's hooks without calling `super()`."""
+    """It is a callback, so that a subclass may override the module's hooks without calling `super()`.
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.source, self.active = model, model.data_source, False
+    Attributes:
+        progress: That of the latest update.
+    """
+
+    def __init__(self, model: Learner, chosen: Mapping[str, Any]) -> None:
+        """`chosen` are the settings that the user gave."""
+        self.model, self.source, self._chosen, self.active = model, model.data_source, chosen, False
         self.backends: Backends | None = None
-        self.federation: Federation | None = None
-        self.base: BaseTraining | None = None
-        self._unfinished_round: dict[str, Any] | None = None
+        self.hooks: dict[str, UpdateHook] = {}
+        self.progress = Progress()
         self._saved_ranks: list[dict[str, Any]] = []
         self._rewards, self._history = RewardSummary(), History()
         self._sizes, self._unread = RewardSizes(), list[tuple[int, Tensor, Tensor]]()
@@ -57,43 +55,54 @@ class TrainingRun(Callback):
 
     def train_on(self, item: Any) -> None:
         """One update, with all that comes before and after it."""
-        model, step, spec = self.model, self._updates(), self.source.spec
-        batch = self._complete(as_batch(item, spec), step)
-        settled = step >= SETTLED and spec.mode == "online"
-        refresh = step % (SETTLED_INTERVAL if settled else STATISTICS_INTERVAL) == 0
+        step, spec = self._updates(), self.source.spec
+        batch = item if isinstance(item, Batch) else as_batch(item, spec)
+        self.progress = self._progress_with(batch, step)
+        if (
+            batch.action.shape[0] == 1
+        ):  # A loader's last batch may be so small, and batch statistics need two.
+            batch = concatenate([batch, batch])
+        for hook in self.hooks.values():
+            batch = hook.before_update(batch, step, self.progress)
         if spec.rewarded or spec.mode != "offline":
-            self._update(batch if self.base is None else self.base.corrections(batch, step), step, refresh)
-        if self.base is not None:
-            model.last_metrics.update(self.base.clone(batch, step, refresh, self._transformed))
+            self._update(batch, step)
+        for hook in self.hooks.values():
+            self.model.last_metrics.update(hook.after_update(batch, step))
         if (step + 1) % self._wait_interval == 0:
             self._check(step + 1, batch)
         self._count()
-        if self.federation is not None:
-            self.federation.after_update(step + 1)
 
-    def _update(self, batch: Batch, step: int, refresh: bool) -> None:
-        model = self.model
+    @contextmanager
+    def shared_weights(self) -> Iterator[bool]:
+        """See `UpdateHook.shared_weights`."""
+        with ExitStack() as stack:
+            yield any([stack.enter_context(hook.shared_weights()) for hook in self.hooks.values()])  # noqa: C419
+
+    def _update(self, batch: Batch, step: int) -> None:
+        model, rewards = self.model, self.progress.rewards or self._rewards
         assert self.backends is not None
-        if refresh:
-            self._warn = refresh_statistics(model.agent, model.settings, batch, self.step.ranks)
+        settled = step >= SETTLED and self.source.spec.mode == "online"
+        if step % (SETTLED_INTERVAL if settled else INTERVAL) == 0:
+            self._warn = refresh_statistics(model.agent, model.settings, batch, rewards, self.step.ranks)
         for term in model.loss_terms:
+            term.note_progress(self.progress)
             term.before_update(batch, step)
         batch = self._transformed(batch)
         model.last_metrics.update(self.backends.update(batch, self.draw(batch.action.shape[0], step)))
         td_errors = model.last_metrics.pop("td_error", None)
-        if self.source.wants_td_errors:
+        if td_errors is not None:
             self.guard.check(step + 1, batch)
             self.source.report_td_errors(td_errors)
 
-    def _check(self, update: int, batch: Batch | None = None) -> None:
+    def _check(self, updates: int, batch: Batch | None = None) -> None:
         """Read what the device has noted since the last call."""
         self._read_rewards()
         if self._warn is not None:
             warn, self._warn = self._warn, None
             warn()
-        if self.base is not None:
-            self.base.check(update)
-        self.guard.check(update, batch)
+        for hook in self.hooks.values():
+            hook.check(updates)
+        self.guard.check(updates, batch)
 
     def _transformed(self, batch: Batch) -> Batch:
         for transform in self._transforms:
@@ -113,13 +122,13 @@ class TrainingRun(Callback):
         model, source, self.active = self.model, self.source, True
         model.to(torch.float64 if trainer.precision == "64-true" else torch.float32).train()
         model.metadata["env"] = source.eval_env_id
-        refuse_unfit(model, model._builder.base_is_default)
+        checks.refuse_unfit_data(model, self._chosen)
         adopt_parameters(model, trainer.optimizers)
         went_online = model.agent.spec.mode == "offline" and source.spec.mode != "offline"
         self.rates = LearningRates(model, went_online)
         self.guard = NonFiniteGuard(model.ranks, model.agent.halted)
         self.generator = torch.Generator(model.device).manual_seed(model.ranks.new_seed())
-        self._transforms = [RandomShift(shift)] if (shift := model.settings.camera.shift) else []
+        self._transforms = build.augmentations(model.settings)
         for transform in self._transforms:
             transform.setup(source.spec)
 
@@ -137,9 +146,9 @@ class TrainingRun(Callback):
             if isinstance(module, EnsembleBatchNorm):
                 module.ranks = ranks if compat.syncs_batch_norm(trainer) else DistributedContext()
         self.step = HookedOptimizerStep(model, trainer.optimizers, ranks, self.guard)
-        self.federation = Federation(model, self.step, model.ranks) if federated else None
-        self.base = None if model.agent.base is None else BaseTraining(model, ranks)
-        self._restore_own_state(trainer)
+        self.hooks = build.update_hooks(self.step, self._transformed)
+        self._restore_rank_state(trainer)
+        checks.announce(model, self._chosen)
         self.rates.start()
         self._reach = ReachCheck(self.step)
         self.backends = Backends(self.step, self._reach, self._history)
@@ -163,10 +172,8 @@ class TrainingRun(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self.source.finish_collecting()
-        if self.federation is not None:
-            self._unfinished_round = self.federation.state()  # The last checkpoint goes on from there.
-            self.federation.synchronize()
-        self.federation = None
+        for hook in self.hooks.values():
+            hook.finish()
         self._check(trainer.global_step)
         self.rates.warn_of_idle_schedulers()
         self._reach.warn_of_untrained()
@@ -174,7 +181,7 @@ class TrainingRun(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         # A backend holds tensors that the model may have left behind on its way to the CPU.
         self._leave(trainer)
-        self.backends, self._unfinished_round = None, None
+        self.backends = None
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self._leave(trainer)
@@ -184,18 +191,14 @@ class TrainingRun(Callback):
             return
         self._check(trainer.global_step)
         device = self.generator.device  # After the run, the model is back on the CPU.
-        own: dict[str, Any] = {"device": device.type, "rewards": list(self._rewards)}
-        own["compiled"] = asdict(self._history)
-        own |= {"noise": self.generator.get_state(), "torch": torch.get_rng_state()}
+        state: dict[str, Any] = {"device": device.type, "rewards": list(self._rewards)}
+        state |= {"compiled": asdict(self._history), "noise": self.generator.get_state()}
+        state |= {"torch": torch.get_rng_state()}
         if device.type != "cpu":
-            own[device.type] = torch.get_device_module(device).get_rng_state(device)
-        if self.base is not None:
-            own["base"] = self.base.state()
-        if self._unfinished_round is not None:
-            own["federation"] = self._unfinished_round
-        if self.federation is not None:
-            own["federation"] = self.federation.state()
-            with self.federation.averaged():
+            state[device.type] = torch.get_device_module(device).get_rng_state(device)
+        state |= {name: hook.state_dict() for name, hook in self.hooks.items()}
+        with self.shared_weights() as differ:
+            if differ:
                 checkpoint["state_dict"] = {name: v.clone() for name, v in self.model.state_dict().items()}
         run = {
             "limits": limits_of(trainer),
@@ -203,7 +206,7 @@ class TrainingRun(Callback):
             "data": path_of(type(self.source)),
             "trained": self.model.trained,
         }
-        checkpoint[RUN_KEY] = run | {"ranks": self.model.ranks.gather(own)}
+        checkpoint[RUN_KEY] = run | {"ranks": self.model.ranks.gather(state)}
         describe_in(checkpoint, self.model)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -225,25 +228,22 @@ class TrainingRun(Callback):
         restore_loop(trainer)
         if self.backends is not None:
             self.backends.current.close()
-        if self.base is not None:
-            self.base.close()
+        for hook in self.hooks.values():
+            hook.close()
 
-    def _complete(self, batch: Batch, step: int) -> Batch:
-        """With the summary of the rewards, and all environment steps that the model has learned from."""
-        if batch.rewards_seen is None:
+    def _progress_with(self, batch: Batch, step: int) -> Progress:
+        """The data's, with a summary of the rewards, and with the environment steps of earlier runs."""
+        model, (rewards, env_steps) = self.model, self.source.progress()
+        if rewards is None:
             self._unread.append((step, batch.reward, batch.terminated))
             if batch.reward.is_cpu or not self._rewards.return_peak:
                 self._read_rewards()
-            batch = batch._replace(rewards_seen=self._rewards)
-        if batch.env_steps is not None:
-            model = self.model
+        if env_steps is not None:
             new_steps = model.ranks.count / (model.settings.updates_per_step or 1)
-            counted = model.metadata.get("env_steps", 0) + new_steps
-            model.metadata["env_steps"] = max(counted, batch.env_steps)
-            if counted > batch.env_steps:
-                batch = batch._replace(env_steps=counted)
-        # A loader's last batch may have a single row, and batch statistics need two.
-        return batch if batch.action.shape[0] > 1 else concatenate([batch, batch])
+            env_steps = model.metadata["env_steps"] = max(
+                model.metadata.get("env_steps", 0) + new_steps, env_steps
+            )
+        return Progress(rewards or self._rewards, env_steps)
 
     def _read_rewards(self) -> None:
         """Those of a loader that brings no summary. It waits for the device."""
@@ -256,29 +256,29 @@ class TrainingRun(Callback):
                 )
                 self._sizes.add_all(rewards, f"row {{}} of batch {step}".format).refuse_gap()
 
-    def _restore_own_state(self, trainer: Trainer) -> None:
-        """This rank's random streams, and under federation its own weights."""
+    def _restore_rank_state(self, trainer: Trainer) -> None:
+        """This rank's random streams, and its hooks' states."""
         saved, self._saved_ranks = self._saved_ranks, []
         ranks, device = self.model.ranks, self.model.device
-        if saved and self.base is not None:
-            self.base.restore(saved[ranks.rank % len(saved)].get("base", {}))
-        if len(saved) == ranks.count and saved[ranks.rank]["device"] == device.type:
-            own: dict[str, Any] = saved[ranks.rank]
-            self._rewards = RewardSummary(*own.get("rewards", ()))
-            self._history = History(**own.get("compiled", {}))
-            self.generator.set_state(own["noise"].cpu())
-            torch.set_rng_state(own["torch"].cpu())
-            if device.type in own:
-                torch.get_device_module(device).set_rng_state(own[device.type].cpu(), device)
-            if self.federation is not None and "federation" in own:
-                self.federation.restore(own["federation"])
+        state = saved[ranks.rank % len(saved)] if saved else {}
+        same_ranks = len(saved) == ranks.count and state["device"] == device.type
+        for name, hook in self.hooks.items():
+            if state.get(name):
+                hook.load_state_dict(state[name], same_ranks)
+        if same_ranks:
+            self._rewards = RewardSummary(*state.get("rewards", ()))
+            self._history = History(**state.get("compiled", {}))
+            self.generator.set_state(state["noise"].cpu())
+            torch.set_rng_state(state["torch"].cpu())
+            if device.type in state:
+                torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
         elif saved:
             self.generator.manual_seed(self.generator.initial_seed() + trainer.global_step)
         elif ranks.count > 1:
             torch.manual_seed(ranks.new_seed())  # Dropout and loss terms use the global generator.
 
 
-def describe_in(checkpoint: dict[str, Any], model: Any) -> None:
+def describe_in(checkpoint: dict[str, Any], model: Learner) -> None:
     """As plain values: a subclass's hyperparameters may be objects, which a safe load would refuse.
 
     This is the last to touch a checkpoint, so it also takes out the secrets and the absolute paths.

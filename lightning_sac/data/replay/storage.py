@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sac.core.batch import Batch, Observation
+from lightning_sac.core.batch import CHUNK, Batch, Observation
 from lightning_sac.core.devices import dtype_on, to_device
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.episodes import EpisodeTable
@@ -27,7 +27,7 @@ class SampleWindow(NamedTuple):
 
     Keys with `extractors` come as the features that those make of each frame. With a `history`, the
     `states` reach so many steps back, and come with the actions between them, or with `blank_action`.
-    A `chunk` above 1 asks for so many actions from each row on, and `rated` for `Batch.above_average`.
+    A `chunk` above 1 asks for so many actions from each row on, and `rated` for `ABOVE_AVERAGE`.
     With `captured`, a storage on a GPU gathers through a CUDA graph.
     """
 
@@ -141,7 +141,7 @@ class Storage:
             batch = host.gather(rows, window.n_step, window.discount, reach)
             if window.chunk == 1:
                 return batch
-            return batch._replace(chunk=self._chunks(*self._indices(rows, reach), window.chunk))
+            return batch.with_extras({CHUNK: self._chunks(*self._indices(rows, reach), window.chunk)})
         if not window.captured or window.extractors or self.actions.is_cpu:
             return self._gather(window, *self._indices(rows, reach))
         if self._graph is None or self._graph[0] is not window:
@@ -152,7 +152,11 @@ class Storage:
 
     def _gather(self, window: SampleWindow, rows: Tensor, reach: Tensor | None) -> Batch:
         batch = self._transitions(rows, window, reach)
-        return batch if window.chunk == 1 else batch._replace(chunk=self._chunks(rows, reach, window.chunk))
+        return (
+            batch
+            if window.chunk == 1
+            else batch.with_extras({CHUNK: self._chunks(rows, reach, window.chunk)})
+        )
 
     def _chunks(self, rows: Tensor, reach: Tensor | None, length: int) -> Tensor:
         ahead = [rows]

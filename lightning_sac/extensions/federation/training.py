@@ -8,16 +8,18 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
-from lightning_sac.algorithm.regularizers import Proximal
-from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.batch import Batch
+from lightning_sac.extensions.federation.algorithm import Proximal
 from lightning_sac.training.optimization import PHASES, OptimizerStep, copy_from_flat, flat_copy
+from lightning_sac.training.protocols import Metrics, UpdateHook
 
 
-class Federation:
+class Federation(UpdateHook):
     """Ranks that update alone and average all weights, targets and statistics now and then."""
 
-    def __init__(self, model: Any, step: OptimizerStep, ranks: DistributedContext) -> None:
-        self.optimizers, self.every, self.ranks = step.optimizers, model.settings.federation.every, ranks
+    def __init__(self, step: OptimizerStep, every: int) -> None:
+        model, self.optimizers, self.every, self.ranks = step.model, step.optimizers, every, step.model.ranks
+        self._unfinished_round: dict[str, Any] | None = None
         # Checkpoints hold these in this order: the agent's tensors, then those of a subclass or a loss term.
         parts = nn.ModuleList(model.agent.children())
         tensors = [*parts.parameters(), *parts.buffers(), *model.state_dict(keep_vars=True).values()]
@@ -31,36 +33,51 @@ class Federation:
             if isinstance(term, Proximal):
                 term.anchors = {phase: [(p, anchors[p]) for p in step.parameters(phase)] for phase in PHASES}
 
-    def after_update(self, updates: int) -> None:
-        if updates % self.every == 0:
-            self.synchronize()
+    def after_update(self, batch: Batch, step: int) -> Metrics:
+        if (step + 1) % self.every == 0:
+            self._synchronize()
+        return {}
 
-    def synchronize(self) -> None:
-        self._last_average.copy_(self._average())
-        self._load(self._last_average)
+    def finish(self) -> None:
+        self._unfinished_round = self.state_dict()  # The last checkpoint goes on from there.
+        self._synchronize()
+
+    def close(self) -> None:
+        if self._unfinished_round is not None:  # A later checkpoint has the average, as the user left it.
+            self._unfinished_round = {}
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def shared_weights(self) -> Iterator[bool]:
         """The average model for a moment, to evaluate or save it. The round goes on undisturbed."""
-        own = flat_copy(self._tensors)
+        if self._unfinished_round is not None:
+            yield False
+            return
+        local = flat_copy(self._tensors)
         self._load(self._average())
         try:
-            yield
+            yield True
         finally:
-            self._load(own)
+            self._load(local)
 
-    def state(self) -> dict[str, Any]:
-        """What only this rank has."""
+    def state_dict(self) -> dict[str, Any]:
+        if self._unfinished_round is not None:
+            return self._unfinished_round
         optimizers = [move_data_to_device(optimizer.state_dict(), "cpu") for optimizer in self.optimizers]
-        own, last = flat_copy(self._tensors).cpu(), self._last_average.to("cpu", copy=True)
-        return {"weights": own, "last_average": last, "optimizers": optimizers}
+        local, last = flat_copy(self._tensors).cpu(), self._last_average.to("cpu", copy=True)
+        return {"weights": local, "last_average": last, "optimizers": optimizers}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        own, stored = flat_copy(self._tensors), slice(len(state["weights"]))
-        own[stored], self._last_average[stored] = state["weights"], state["last_average"]
-        self._load(own)
+    def load_state_dict(self, state: dict[str, Any], same_ranks: bool) -> None:
+        if not same_ranks:
+            return
+        local, stored = flat_copy(self._tensors), slice(len(state["weights"]))
+        local[stored], self._last_average[stored] = state["weights"], state["last_average"]
+        self._load(local)
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=False):
             optimizer.load_state_dict(saved)
+
+    def _synchronize(self) -> None:
+        self._last_average.copy_(self._average())
+        self._load(self._last_average)
 
     def _average(self) -> Tensor:
         # Averaging the changes leaves constants exactly as they are.

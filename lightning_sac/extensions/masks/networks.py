@@ -8,15 +8,14 @@ from lightning_sac.core.actions import slices
 from lightning_sac.core.batch import Observation
 from lightning_sac.core.spec import ACTION_MASK, DataSpec, short_key
 from lightning_sac.errors import require
-
-ALLOWED = "allowed choices"
-"""The entry of a prepared observation that holds `ActionMask`'s result."""
+from lightning_sac.networks.parts import ActionMap
 
 
-class ActionMask:
-    """Reads the observation key `action_mask`, or the keys below it. It is false if there are none."""
+class ActionMask(ActionMap):
+    """Reads the observation key `action_mask`, or the keys below it."""
 
     def __init__(self, spec: DataSpec) -> None:
+        super().__init__()
         self._counts, self._columns = spec.choices, {}
         spans = _spans(spec) if spec.mask_keys else {}
         for key in spec.mask_keys:
@@ -32,7 +31,10 @@ class ActionMask:
     def __bool__(self) -> bool:
         return bool(self._columns)
 
-    def __call__(self, observation: Observation) -> Tensor:
+    def restrict(self, inputs: Observation, allowed: Tensor | None) -> Tensor:
+        return self(inputs)
+
+    def forward(self, observation: Observation) -> Tensor:
         """`[B, choices]` bool. Where an element has no choice left, it gets its first, as in Gymnasium."""
         pieces, end = [], 0
         for key, columns in sorted(self._columns.items(), key=lambda item: item[1].start):
@@ -40,20 +42,20 @@ class ActionMask:
             pieces += [_free(mask, columns.start - end), mask]
             end = columns.stop
         joined = torch.cat([*pieces, _free(mask, sum(self._counts) - end)], dim=1)
-        return torch.cat([_never_empty(own) for own in joined.split(self._counts, dim=1)], dim=1)
+        return torch.cat([_never_empty(element) for element in joined.split(self._counts, dim=1)], dim=1)
 
 
 def _spans(spec: DataSpec) -> dict[str, slice]:
     """Each name that a mask may have, with the columns of the choices that it covers."""
     starts = np.cumsum([0, *spec.choices]).tolist()
     groups = {ACTION_MASK: list(range(len(spec.choices)))}
-    for part, own in zip(spec.action_parts, slices(spec.action_parts), strict=True):
-        inside = [i for i, place in enumerate(spec.discrete_actions) if own.start <= place < own.stop]
+    for part, span in zip(spec.action_parts, slices(spec.action_parts), strict=True):
+        inside = [i for i, place in enumerate(spec.discrete_actions) if span.start <= place < span.stop]
         groups |= {f"{ACTION_MASK}.{part.name}": inside} if inside else {}
     arrays = list(groups.items())[1:] or list(groups.items())
     for name, elements in arrays:
         groups |= {f"{name}.{i}": [element] for i, element in enumerate(elements) if len(elements) > 1}
-    return {name: slice(starts[own[0]], starts[own[-1] + 1]) for name, own in groups.items()}
+    return {name: slice(starts[group[0]], starts[group[-1] + 1]) for name, group in groups.items()}
 
 
 def _free(like: Tensor, count: int) -> Tensor:

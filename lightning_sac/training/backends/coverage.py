@@ -7,25 +7,26 @@ from lightning.pytorch.plugins import DoublePrecision, MixedPrecision, Precision
 from torch import nn
 
 from lightning_sac import networks
-from lightning_sac.algorithm.choices import ChoiceEntropy
-from lightning_sac.algorithm.privileged import PrivilegedPrediction
-from lightning_sac.algorithm.regularizers import BehaviorCloning, ConservativeQ, Proximal
+from lightning_sac.algorithm.regularizers import (
+    BehaviorCloning,
+    ChoiceEntropy,
+    ConservativeQ,
+    PrivilegedPrediction,
+)
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.devices import can_capture
 from lightning_sac.core.distributed import DistributedContext
-from lightning_sac.extensions.bases import networks as bases
-from lightning_sac.extensions.cameras.networks.encoder import CameraEncoder
 from lightning_sac.networks import ensemble, mlp, normalizers
 from lightning_sac.networks.behavior import BehaviorModel
 from lightning_sac.networks.encoders.joint import Concatenate, JointEncoder
 from lightning_sac.training import compat
 from lightning_sac.training.optimization import PHASES, OptimizerStep
 from lightning_sac.training.optimizers import held_by, trainable
-from lightning_sac.training.protocols import ALGORITHM, overrides
+from lightning_sac.training.protocols import ALGORITHM, Learner, overrides
 
 DERIVED = {
     *(networks.Agent, networks.Actor, networks.Critic, networks.Temperature, BehaviorModel, Concatenate),
-    *(networks.GaussianHead, networks.ScalarHead, networks.CategoricalHead, BehaviorCloning, Proximal),
+    *(networks.GaussianHead, networks.ScalarHead, networks.CategoricalHead, BehaviorCloning),
     *(normalizers.ObservationNormalizer, normalizers.Affine, normalizers.RunningNormalizer),
     normalizers.ClippedAffine,
     *(normalizers.ActionScaler, normalizers.RewardScale, mlp.MLP, mlp.HiddenLayer, nn.ReLU, nn.ModuleList),
@@ -34,7 +35,7 @@ DERIVED = {
 """The modules whose derivatives `cpu_kernels` knows."""
 STATIC = {
     *(*DERIVED, *mlp.ACTIVATIONS.values(), mlp.ResidualBlock, ensemble.EnsembleRMSNorm, normalizers.OneHot),
-    *(JointEncoder, CameraEncoder, nn.Sequential, nn.Linear, nn.LayerNorm, nn.Conv2d, ConservativeQ),
+    *(JointEncoder, nn.Sequential, nn.Linear, nn.LayerNorm, nn.Conv2d, ConservativeQ),
     *(networks.ChoiceHead, normalizers.ChoiceScaler, ChoiceEntropy, PrivilegedPrediction),
 }
 """The modules that do the same work on every update, so that a CUDA graph can replay it."""
@@ -53,12 +54,12 @@ def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch, traced: b
     if backend == "compiled":
         return _first(_for_compiled(step))
     model = step.model
-    outside = set(nn.ModuleList([model.agent.base, model.agent.imitator]).modules())  # They run before it.
+    outside = set(nn.ModuleList(model.agent.untrained_parts).modules())  # They run before it.
     modules = [module for module in list(model.modules())[1:] if module not in outside]
     # A replay runs no Python. Only the user knows whether their own code does the same on every update.
     vouched = traced or model.settings.backend == "cuda_graph"
-    known = DERIVED if backend == "cpu_kernels" else STATIC
-    unknown = sorted({type(module).__name__ for module in modules if type(module) not in known})
+    is_known = _is_derived if backend == "cpu_kernels" else is_static
+    unknown = sorted({type(module).__name__ for module in modules if not is_known(module)})
     overridden = [name for name in ALGORITHM if overrides(model, name)]
     reasons = {
         f"the model has {', '.join(unknown)}": unknown and not vouched,
@@ -71,17 +72,19 @@ def reason_to_decline(backend: str, step: OptimizerStep, batch: Batch, traced: b
     return _first(reasons)
 
 
-def can_capture_base(model: Any, ranks: DistributedContext) -> bool:
-    """Whether a fitted base, its update and its corrections can be replayed as CUDA graphs."""
-    agent = model.agent
-    modules = [*agent.base.modules(), *agent.imitator.modules(), *filter(None, [agent.cameras])]
-    ours = all(type(m) in STATIC or type(m).__module__.startswith(bases.__name__) for m in modules)
-    plain = ours and type(agent) is networks.Agent and not any(map(compat.has_hooks, modules))
+def is_static(module: nn.Module) -> bool:
+    """An extension's class says so itself, with `static = True`. Its subclasses may do anything."""
+    return type(module) in STATIC or "static" in vars(type(module))
+
+
+def can_capture_beside(model: Learner, ranks: DistributedContext, modules: list[nn.Module]) -> bool:
+    """Whether an `UpdateHook` may replay these static modules as a CUDA graph."""
+    plain = type(model.agent) is networks.Agent and not any(map(compat.has_hooks, modules))
     possible = can_capture(model.device) and not _talks_through_host(model, ranks)
     return model.settings.allows_graphs and possible and plain and not torch.is_anomaly_enabled()
 
 
-def gains_by_compiling(model: Any) -> bool:
+def gains_by_compiling(model: Learner) -> bool:
     """Not with a backbone or point sets, whose time goes into a few large operators.
 
     A model that the user has compiled stays as it is.
@@ -94,6 +97,12 @@ def gains_by_compiling(model: Any) -> bool:
 def watches_steps(step: OptimizerStep) -> bool:
     """Whether anything would notice a step that did not go through Lightning."""
     return _first(_listeners(step)) is not None or compat.has_hooks(step.model)
+
+
+def _is_derived(module: nn.Module) -> bool:
+    """The kernels also run input steps that take arrays, and add the pull of a term's `anchors`."""
+    fits = getattr(module, "takes_arrays", False) or hasattr(module, "anchors")
+    return type(module) in DERIVED or (fits and is_static(module))
 
 
 def _listeners(step: OptimizerStep) -> dict[str, Any]:
@@ -153,7 +162,7 @@ def _for_graph(step: OptimizerStep) -> dict[str, Any]:
     }
 
 
-def _talks_through_host(model: Any, ranks: DistributedContext) -> bool:
+def _talks_through_host(model: Learner, ranks: DistributedContext) -> bool:
     return ranks.count > 1 and model.device.type == "cuda" and "nccl" not in torch.distributed.get_backend()
 
 

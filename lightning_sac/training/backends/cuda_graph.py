@@ -34,7 +34,7 @@ class CudaGraph(Eager):
         self._act = Graphed(self.model.agent.act, self.model.device, "Exploration")
 
     def update(self, batch: Batch, draws: Draws) -> Metrics:
-        return self._update(batch._replace(rewards_seen=None, env_steps=None), draws, reads=self._tensors)
+        return self._update(batch, draws, reads=self._tensors)
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
         agent = self.model.agent

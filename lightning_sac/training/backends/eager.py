@@ -1,7 +1,6 @@
 """The update as module.py writes it, by plain autograd."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +11,8 @@ from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays
 from lightning_sac.errors import require
 from lightning_sac.training.optimization import OptimizerStep
+from lightning_sac.training.protocols import Metrics
 
-Metrics = dict[str, Any]
 Algorithm = Callable[[Batch, Update], None]
 Descend = Callable[[Phase, Losses], Tensor]
 

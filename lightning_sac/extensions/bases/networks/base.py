@@ -5,18 +5,21 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_sac.core.batch import Observation
+from lightning_sac.core.batch import ABOVE_AVERAGE, CHUNK, CLONING_WEIGHT, LEARNED_ACTION, Batch, Observation
+from lightning_sac.errors import require
 from lightning_sac.networks.modes import evaluating
+from lightning_sac.networks.normalizers import ActionScaler
+from lightning_sac.networks.parts import ActionMap
 from lightning_sac.settings import BaseSettings
 
 FIRST_PART = 0.25
-"""The part of `base.scale` that a correction has at once, unless the logs have given it some room."""
+"""The part of `base.scale` that a correction has at once, unless the logs have given it a bound."""
 NARROW, BROAD = 0.4, 0.9
-"""Rooms. Two deviations of uniformly random actions are 1.15."""
-ADDED_ROOM_WEIGHT, SETTLING_STEPS = 0.04, 30_000
-"""In room that the logs did not give, the cloning loss falls to this weight as the critics get to know it."""
+"""Bounds of a correction. Two deviations of uniformly random actions are 1.15."""
+ADDED_BOUND_WEIGHT, SETTLING_STEPS = 0.04, 30_000
+"""Beyond the bound that the logs gave, the cloning loss falls to this weight as the critics learn."""
 FURTHEST = 2.0
 """A logged action far outside the range counts as a correction of this size."""
 
@@ -26,12 +29,12 @@ class Proposal(NamedTuple):
 
     Attributes:
         center: `[B, K, C]`.
-        room: How far the actor may go from there by the logs, in a shape that broadcasts.
+        bound: How far the actor may go from there by the logs, in a shape that broadcasts.
         logits: `[B, choices]`, if there are discrete actions.
     """
 
     center: Tensor
-    room: Tensor | float = 0.0
+    bound: Tensor | float = 0.0
     logits: Tensor | None = None
 
 
@@ -40,14 +43,14 @@ class Range(NamedTuple):
 
     Attributes:
         radius: Half the width. The range lies within the action's bounds.
-        room: What the radius would be without those bounds.
-        logged_room: What the room would be by the logs alone.
+        bound: What the radius would be without those bounds.
+        logged_bound: What the bound would be by the logs alone.
     """
 
     middle: Tensor
     radius: Tensor
-    room: Tensor
-    logged_room: Tensor | float = 0.0
+    bound: Tensor
+    logged_bound: Tensor | float = 0.0
 
     def to_actions(self, correction: Tensor) -> Tensor:
         """`[B, A]` to `[B, K, A]`. One correction moves all steps of a chunk. Choices stay as they are."""
@@ -65,14 +68,14 @@ class Range(NamedTuple):
         correction = (offset * radius).sum(1) / radius.square().sum(1).clamp(min=1e-20)
         return correction.clamp(-FURTHEST, FURTHEST)
 
-    def narrowness(self, env_steps: float | None, above_average: Tensor | None = None) -> Tensor:
+    def cloning_weight(self, env_steps: float | None, above_average: Tensor | None = None) -> Tensor:
         """`[B]`: 1 where the logs tried few actions, down to 0 where they tried most.
 
         Rows of episodes that did `above_average` have at least the mean weight of such rows. Where a good and
-        a poor policy both start, the room is wide, and too few rows tell the critics which way is better.
+        a poor policy both start, the bound is wide, and too few rows tell the critics which way is better.
         If the poor episodes are short, they far outnumber the good ones there, so that weight is multiplied.
         """
-        weight = ((BROAD - self.room.mean((1, 2))) / (BROAD - NARROW)).clamp(0, 1).square()
+        weight = ((BROAD - self.bound.mean((1, 2))) / (BROAD - NARROW)).clamp(0, 1).square()
         if above_average is not None:
             better = above_average > 0
             typical = (weight * better).sum() / better.sum().clamp(min=1)
@@ -80,26 +83,23 @@ class Range(NamedTuple):
             weight = weight.maximum(typical * better) + typical * (1 - weight) * outnumbered
         if not env_steps:
             return weight
-        logged_part = (self.logged_room / self.room.clamp(min=1e-12)).square().mean((1, 2))
-        return weight * logged_part.clamp(min=ADDED_ROOM_WEIGHT ** min(env_steps / SETTLING_STEPS, 1))
+        logged_part = (self.logged_bound / self.bound.clamp(min=1e-12)).square().mean((1, 2))
+        return weight * logged_part.clamp(min=ADDED_BOUND_WEIGHT ** min(env_steps / SETTLING_STEPS, 1))
 
 
-class Base(nn.Module, ABC):
+class Base(ActionMap, ABC):
     """Gives a range of actions for each observation.
 
     Attributes:
-        played: The steps for which it acts at once.
-        chunk: The logged actions that it needs for each row of a batch.
-        least_room: The room that the actor has in every state. It grows with the environment's steps.
-        follows_logs: Whether the logs decide its room.
+        least_room: The bound of a correction in every state. It grows with the environment's steps.
     """
 
     least_room: Tensor
-    follows_logs = False
+    is_prior = True
 
-    def __init__(self, played: int = 1, chunk: int = 1) -> None:
+    def __init__(self, played: int = 1, logged_steps: int = 1) -> None:
         super().__init__()
-        self.played, self.chunk = played, chunk
+        self.played, self.logged_steps = played, logged_steps
         self.register_buffer("least_room", torch.zeros(()))
 
     @abstractmethod
@@ -111,17 +111,40 @@ class Base(nn.Module, ABC):
             return self.propose(inputs)
 
     def range_at(self, inputs: Observation) -> Range:
-        center, logged_room, _ = self(inputs)
-        center, room = center.clamp(-1, 1), self.least_room.clamp(min=logged_room).expand_as(center)
-        low, high = (center - room).clamp(min=-1), (center + room).clamp(max=1)
-        return Range((low + high) / 2, (high - low) / 2, room, logged_room)
+        center, logged_bound, _ = self(inputs)
+        center, bound = center.clamp(-1, 1), self.least_room.clamp(min=logged_bound).expand_as(center)
+        low, high = (center - bound).clamp(min=-1), (center + bound).clamp(max=1)
+        return Range((low + high) / 2, (high - low) / 2, bound, logged_bound)
 
-    def allowed(self, inputs: Observation, mask: Tensor | None) -> Tensor | None:
-        """`[B, choices]` bool: those of the environment's `mask` that the actor may make."""
-        return mask
+    def to_action(self, inputs: Observation, output: Tensor) -> Tensor:
+        return self.range_at(inputs).to_actions(output).flatten(0, 1)
+
+    def to_output(self, inputs: Observation, action: Tensor) -> Tensor:
+        correction = self.range_at(inputs).to_correction(action[:, None])
+        return torch.cat([correction, action[:, correction.shape[1] :]], dim=1)
+
+    def extras(
+        self, inputs: Observation, batch: Batch, scaler: ActionScaler, env_steps: float | None
+    ) -> dict[str, Tensor]:
+        if not scaler.continuous_size:
+            return {}
+        within = self.range_at(inputs)
+        correction = within.to_correction(self.logged_actions(batch, scaler), batch.steps)
+        return {
+            LEARNED_ACTION: scaler.with_values(batch.action, correction),
+            CLONING_WEIGHT: within.cloning_weight(env_steps, batch.extras.get(ABOVE_AVERAGE)),
+        }
+
+    def logged_actions(self, batch: Batch, scaler: ActionScaler) -> Tensor:
+        """`[B, logged_steps, A]`, in the learner's units."""
+        require(
+            CHUNK in batch.extras or self.logged_steps == 1,
+            "A base with chunks needs later actions. Use a ReplayDataModule, or set base.chunk to 1.",
+        )
+        return scaler.to_unit(batch.extras.get(CHUNK, batch.action)).unflatten(0, (len(batch.action), -1))
 
     def widen(self, settings: BaseSettings, env_steps: float) -> None:
-        """The critics know nothing of the new room yet, so it comes slowly."""
+        """The critics know nothing of the actions beyond the bound, so it grows slowly."""
         assert settings.scale is not None
         assert settings.ramp_steps is not None
         first = 0.0 if settings.deviations else FIRST_PART

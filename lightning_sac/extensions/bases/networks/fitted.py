@@ -9,19 +9,20 @@ from torch import Tensor, nn
 from lightning_sac.core.batch import Observation
 from lightning_sac.core.spec import DataSpec, state_keys
 from lightning_sac.extensions.bases.networks.base import Base, Proposal
-from lightning_sac.extensions.bases.networks.models import FlowModel, GaussianModel, noise_of
-from lightning_sac.networks.encoders.joint import output_size, prepared
+from lightning_sac.extensions.bases.networks.models import FlowModel, noise_of
+from lightning_sac.networks.behavior import GaussianModel
+from lightning_sac.networks.encoders import output_size, prepared
 from lightning_sac.networks.normalizers import ObservationNormalizer
 from lightning_sac.settings import BASE_SIZES, BaseSettings
 
-NATS_PER_ROOM = 20.0
-"""At a room of 1, a choice is allowed even if the logs make it e^20 times less likely than the likeliest."""
+NATS_PER_BOUND = 20.0
+"""At a bound of 1, a choice is allowed even if the logs make it e^20 times less likely than the likeliest."""
 
 
 class Imitator(nn.Module):
     """The weights that cloning trains: an encoder, and a Gaussian, a flow or both.
 
-    Beside a flow, the Gaussian only measures the room.
+    Beside a flow, the Gaussian only measures the bound.
     """
 
     def __init__(self, encoder: nn.Module, width: int, spec: DataSpec, settings: BaseSettings) -> None:
@@ -58,7 +59,7 @@ class FittedBase(Base):
         self.normalizer, self.choices = copy.deepcopy(normalizer), spec.choices
         self.deviations = settings.deviations or 0.0
         self.noise, self._states = settings.noise, state_keys(normalizer.features)
-        self.follows_logs = self.deviations > 0
+        self.rates_episodes = self.deviations > 0
         self.model = Imitator(encoder, output_size(encoder, normalizer.features), spec, settings)
         self.trained_names = [name for name, p in self.model.named_parameters() if p.requires_grad]
         self.model.requires_grad_(False)
@@ -68,23 +69,26 @@ class FittedBase(Base):
         features = model.features(normalized := self.normalizer(inputs))
         if model.gaussian is not None:
             mean, log_std, logits = model.gaussian(features)
-            room = self.deviations * log_std[:, : self.played].exp()
-            proposal = Proposal(mean[:, : self.played], room, logits)
+            bound = self.deviations * log_std[:, : self.played].exp()
+            proposal = Proposal(mean[:, : self.played], bound, logits)
         if model.flow is not None:
             chunk = model.flow(features, self._noise(normalized, model.flow.linear.out_features))
-            proposal = Proposal(chunk[:, : self.played], proposal.room if proposal else 0.0)
+            proposal = Proposal(chunk[:, : self.played], proposal.bound if proposal else 0.0)
         assert proposal is not None
         return proposal
 
-    def allowed(self, inputs: Observation, mask: Tensor | None) -> Tensor | None:
+    def features(self, inputs: Observation) -> Tensor:
+        return self.model.features(self.normalizer(inputs))
+
+    def restrict(self, inputs: Observation, allowed: Tensor | None) -> Tensor | None:
         """Beside the likeliest, a choice may be as unlikely as a value `deviations` from a mean."""
         if not self.choices:
-            return mask
-        logits, gap = self(inputs).logits, self.deviations**2 / 2 + NATS_PER_ROOM * self.least_room
+            return allowed
+        logits, gap = self(inputs).logits, self.deviations**2 / 2 + NATS_PER_BOUND * self.least_room
         logits = logits.nan_to_num()  # After a bad reading, some choice must still be allowed.
-        if mask is not None:
-            logits = logits.masked_fill(~mask, -torch.inf)
-        return torch.cat([own >= own.amax(1, keepdim=True) - gap for own in logits.split(self.choices, 1)], 1)
+        if allowed is not None:
+            logits = logits.masked_fill(~allowed, -torch.inf)
+        return torch.cat([x >= x.amax(1, keepdim=True) - gap for x in logits.split(self.choices, 1)], 1)
 
     def _noise(self, normalized: Observation, size: int) -> Tensor | None:
         """Without noise, a flow pauses wherever people mostly paused, and then it never moves on."""

@@ -31,7 +31,7 @@ class ControllerBase(Base):
         self._controller = [_named(settings.policy)] if isinstance(settings.policy, Mapping) else []
 
     @property
-    def controller(self) -> Callable[..., Any] | None:
+    def controller(self) -> Callable[..., Any] | None:  # type: ignore[override]
         return self._controller[0] if self._controller else None
 
     def attach(self, controller: Callable[..., Any] | None) -> None:

@@ -10,7 +10,7 @@ from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import refuse_other_task
 from lightning_sac.export.folder import read_model
-from lightning_sac.extensions.bases.networks import ControllerBase, SavedBase
+from lightning_sac.extensions.bases.networks import SavedBase
 from lightning_sac.policy import Policy
 from lightning_sac.settings import BaseSettings
 
@@ -28,7 +28,7 @@ class GivenBase:
     def __init__(self, group: Any) -> None:
         self.chosen, self.policy = group, None
         values = fields_of(group) or {}
-        given = values.get("policy")
+        given = values["policy"]
         if isinstance(given, Policy):
             self.policy, self.chosen = given, {**values, "policy": A_POLICY}
         elif isinstance(given, type):
@@ -39,8 +39,8 @@ class GivenBase:
             self.chosen = {**values, "policy": BaseSettings(policy=given).policy}  # type: ignore[arg-type]
 
     @property
-    def is_controller(self) -> bool:
-        return self.policy is not None and not isinstance(self.policy, Policy)
+    def controller(self) -> Callable[..., Any] | None:
+        return None if isinstance(self.policy, Policy) else self.policy
 
     def description(self, settings: BaseSettings, spec: DataSpec) -> dict[str, Any]:
         """`base.saved` for a new model: what it takes to build the saved policy, if the base is one."""
@@ -55,8 +55,7 @@ class GivenBase:
             "lambda observation: policy(observation).",
         )
         require(
-            not self.policy.metadata.get("own_policy")
-            and not isinstance(self.policy._network.base, ControllerBase),
+            not self.policy.metadata.get("own_policy") and self.policy._network.output_map.controller is None,
             "base.policy has code of its own, so it cannot be stored in another model. Give it as a "
             "function: lambda observation: policy(observation).",
         )
@@ -65,13 +64,9 @@ class GivenBase:
         except UsageError as error:
             raise UsageError(f"base.policy does not fit the task. {error}") from None
         acting = ("encoder", "camera", "normalization", "privileged", "base")
-        own = {name: header.settings[name] for name in acting}
-        own["actor"] = header.settings["actor"] | {"optimizer": None}
-        return {"spec": to_plain(header.spec), "settings": own}
-
-    def attach(self, base: Any) -> None:
-        if isinstance(base, ControllerBase):
-            base.attach(self.policy)
+        needed = {name: header.settings[name] for name in acting}
+        needed["actor"] = header.settings["actor"] | {"optimizer": None}
+        return {"spec": to_plain(header.spec), "settings": needed}
 
     def copy_weights(self, base: Any) -> None:
         if isinstance(base, SavedBase) and isinstance(self.policy, Policy):

@@ -2,6 +2,8 @@
 
 import inspect
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +14,13 @@ from lightning_sac.core.spec import DataSpec, Feature, height_axis
 from lightning_sac.errors import UsageError, require
 from lightning_sac.extensions.cameras.networks import pretrained
 from lightning_sac.networks.modes import evaluating
+from lightning_sac.networks.parts import InputStep, Pretrained
 
 GRID = 2
 """Features are pooled to so many cells a side. With one, they would hardly say where things are."""
 
 
-class Backbone(nn.Module):
+class Backbone(Pretrained):
     """Pictures `[N, 1 or 3, H, W]` in [0, 1] to `[N, features]`. Its batch statistics never change."""
 
     mean: Tensor
@@ -76,12 +79,8 @@ class TunedCamera(nn.Module):
         return self.backbone.on_frames((observation[self.key] + 1) / 2, self.shape).flatten(1)
 
 
-class FrozenCameras(nn.Module):
-    """Turns every camera into a vector, through one backbone. The rest of the model sees only those.
-
-    Attributes:
-        features: The cameras' keys as they come out.
-    """
+class FrozenCameras(InputStep):
+    """Turns every camera into a vector, through one backbone. The rest of the model sees only those."""
 
     def __init__(self, spec: DataSpec, architecture: str | None) -> None:
         super().__init__()
@@ -92,6 +91,9 @@ class FrozenCameras(nn.Module):
             feature = spec.observations[key]
             require(feature.low is not None, f"A backbone needs finite bounds for the values of {key}.")
             self.features[key] = Feature(tuple(self.extract(key, torch.zeros(1, *feature.shape)).shape[1:]))
+
+    def extractors(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        return {key: partial(self.extract, key) for key in self.features}
 
     @torch.no_grad()
     def extract(self, key: str, frames: Tensor) -> Tensor:
@@ -107,13 +109,9 @@ class FrozenCameras(nn.Module):
         return observation | {key: self.extract(key, observation[key]) for key in raw}
 
 
-def backbones(module: nn.Module) -> list[Backbone]:
-    return [part for part in module.modules() if isinstance(part, Backbone)]
-
-
 def load_pretrained(module: nn.Module, name: str) -> None:
     """Give every backbone in a new model its weights."""
-    found = backbones(module)
+    found = [part for part in module.modules() if isinstance(part, Backbone)]
     require(found, "camera.backbone is set, but there is no camera that the built-in encoder takes.")
     weights = pretrained.weights_of(name, found[0].network)
     try:

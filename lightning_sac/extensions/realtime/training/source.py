@@ -34,8 +34,7 @@ def open_robots(data: Any, trainer: Trainer | None) -> Robots:
         "The actor keeps its steps on a local disk. Set realtime.folder.",
     )
     folder = Path(settings.folder or Path(root, FOLDER)).expanduser().absolute()
-    given = getattr(getattr(model, "_builder", None), "_base", None)
-    controller = given.policy if given and given.is_controller else None
+    controller = getattr(model, "controller", None)
     options = {"base": controller, "seed": data.ranks.new_seed()}
     return Robots(settings, folder, data.env, data.gym, data.extras, **options)
 

@@ -7,28 +7,30 @@ import torch
 from torch import Tensor
 
 from lightning_sac.algorithm.update import Draws
-from lightning_sac.core.batch import Batch, RewardSummary
+from lightning_sac.core.batch import CLONING_WEIGHT, Batch, Progress, RewardSummary
 from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.networks.parts import ActionMap
 from lightning_sac.training.backends.cpu_kernels.update import CpuKernels
 from lightning_sac.training.backends.eager import Eager
 from lightning_sac.training.optimization import NonFiniteGuard, OptimizerStep, flat_copy
 from lightning_sac.training.optimizers import default_optimizers
+from lightning_sac.training.protocols import Learner
 
 ROWS, REWARD_SCALE, TOLERANCE = 32, 50.0, 1e-4
 SEEDS = range(3)
 """Rounding may put a unit on the other side of its ReLU, by chance. An edit shows under every seed."""
 
 
-def agrees_with_eager(model: Any) -> bool:
+def agrees_with_eager(model: Learner) -> bool:
     """Whether one update on a copy, with made-up weights and data, comes out the same on both backends."""
     return any(_close(_outcome(model, Eager, seed), _outcome(model, CpuKernels, seed)) for seed in SEEDS)
 
 
-def _outcome(model: Any, backend: type[Eager], seed: int) -> dict[str, Tensor]:
+def _outcome(model: Learner, backend: type[Eager], seed: int) -> dict[str, Tensor]:
     """The metrics, the actions that it explores with, and how far each network moved."""
     originals = model.agent, model.loss_terms
-    bases = {id(model.agent.base): None, id(model.agent.imitator): None}  # No backend runs them.
-    model.agent, model.loss_terms = copy.deepcopy(originals, bases)
+    left_out = {id(part): ActionMap() for part in model.agent.untrained_parts}  # No backend runs them.
+    model.agent, model.loss_terms = copy.deepcopy(originals, left_out)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -49,7 +51,7 @@ def _outcome(model: Any, backend: type[Eager], seed: int) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _made_up_update(model: Any, step: OptimizerStep) -> tuple[Batch, Draws]:
+def _made_up_update(model: Learner, step: OptimizerStep) -> tuple[Batch, Draws]:
     """Fresh weights give values near 0, under which most edits would not show. So they are redrawn."""
     agent, critic = model.agent, model.settings.critic
     for name, tensor in agent.state_dict().items():
@@ -68,10 +70,9 @@ def _made_up_update(model: Any, step: OptimizerStep) -> tuple[Batch, Draws]:
     batch = Batch(
         observation, action, REWARD_SCALE * torch.randn(ROWS), next_observation, ends[0], ends[1], steps
     )
-    if model.settings.base.is_used:
-        batch = batch._replace(narrowness=torch.rand(ROWS))
+    batch = batch.with_extras({CLONING_WEIGHT: torch.rand(ROWS)})
     for term in model.loss_terms:
-        term.before_update(batch._replace(rewards_seen=RewardSummary(0, 2 * REWARD_SCALE), env_steps=1e3), 0)
+        term.note_progress(Progress(RewardSummary(0, 2 * REWARD_SCALE), env_steps=1e3))
     subset = torch.randperm(critic.num_critics)[: critic.target_subset] if critic.target_subset else None
     return batch, Draws(torch.randn(2, ROWS, size), subset)
 

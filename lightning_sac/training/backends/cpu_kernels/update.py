@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_sac.algorithm.regularizers import BehaviorCloning
 from lightning_sac.algorithm.update import Draws
-from lightning_sac.core.batch import Batch
+from lightning_sac.core.batch import CLONING_WEIGHT, LEARNED_ACTION, Batch
 from lightning_sac.core.observations import Arrays
 from lightning_sac.training.backends.cpu_kernels import critics
 from lightning_sac.training.backends.cpu_kernels.cloning import fit_behavior
@@ -45,15 +45,15 @@ class CpuKernels(Eager):
     def update(self, batch: Batch, draws: Draws) -> Metrics:
         if self.addresses(self._tensors) != self._bound:
             self._bind()
-        next_noise, own_noise = draws.noise.numpy()
-        if len(own_noise) != self._size:
-            self._plan(len(own_noise))
+        next_noise, actor_noise = draws.noise.numpy()
+        if len(actor_noise) != self._size:
+            self._plan(len(actor_noise))
 
         subset = self._all_critics if draws.target_critics is None else draws.target_critics.numpy()
         loss = self._critic_gradient(batch, next_noise, subset)
         metrics: Metrics = {"q": self._q.copy()} | self._critic_step({"critic_loss": loss})
         if draws.trains_actor:
-            named = self._actor_gradient(own_noise, batch.narrowness)
+            named = self._actor_gradient(actor_noise, batch.extras.get(CLONING_WEIGHT))
             metrics |= named | self._actor_step({n: v for n, v in named.items() if n.endswith("_loss")})
         if not self.step.guard.tripped:
             polyak(self._polyak.cells, float32(self.settings.critic.tau))
@@ -74,7 +74,7 @@ class CpuKernels(Eager):
         settings, size, next_actor = self.settings, self._size, self._next_actor
         self._scaling.features(batch.observation, self._features)
         self._scaling.features(batch.next_observation, next_actor.features)
-        self._scaling.to_unit(batch.action, self._action)
+        self._scaling.to_unit(batch.extras.get(LEARNED_ACTION, batch.action), self._action)
         next_actor.sample(noise)
         reward = rows(batch.reward).reshape(size) / self._reward_scale
         steps = 1 if batch.steps is None else rows(batch.steps).reshape(size)
@@ -88,14 +88,16 @@ class CpuKernels(Eager):
         if joint:
             place(self._features, self._action, 0, inputs)
         backup = reward, bootstrap, next_actor.log_prob, temperature
-        critics.target(self._target.forward(), subset, self._atoms, *backup, self._q, self._work, self._goal)
+        critics.target(
+            self._target.forward(), subset, self._atoms, *backup, self._q, self._work, self._td_target
+        )
         if not joint:
             place(self._features, self._action, 0, inputs)
-        loss = critics.critic_loss(self._critic.forward(), self._goal, self._atoms, self._q, self._work)
+        loss = critics.critic_loss(self._critic.forward(), self._td_target, self._atoms, self._q, self._work)
         self._critic.backward()
         return loss
 
-    def _actor_gradient(self, noise: ndarray, narrowness: Tensor | None) -> Metrics:
+    def _actor_gradient(self, noise: ndarray, row_weights: Tensor | None) -> Metrics:
         """For `mean(alpha log pi - Q)`, and for `alpha (entropy - target)`, its own slope in log alpha."""
         actor, critic, temperature = self._actor, self._fixed_critic, math.exp(self._log_temperature[0])
         actor.features[:] = self._features
@@ -104,7 +106,7 @@ class CpuKernels(Eager):
         minimum = self.settings.actor.q_reduction == "min"
         value = critics.followed_value(critic.forward(), self._atoms, minimum, self._q, self._work)
         gradient, term = critic.backward(), self._cloning_term
-        metrics, mean_gradient = ({}, None) if term is None else self._cloning(term, narrowness)
+        metrics, mean_gradient = ({}, None) if term is None else self._cloning(term, row_weights)
         actor.backward(gradient, temperature / self._size, mean_gradient)
 
         entropy, target = -float(actor.log_prob.sum()) / self._size, self.agent.temperature.target_entropy
@@ -118,8 +120,8 @@ class CpuKernels(Eager):
         q = self._q.min(0) if self.settings.actor.q_reduction == "min" else self._q.mean(0)
         size = np.abs(q).mean()
         if self._behavior is not None:
-            metrics["behavior_loss"], narrowness = fit_behavior(self._behavior, self._features, self._action)
-            weight, size = weight * narrowness, max(size, float(term.return_peak) / self._reward_scale[0])
+            metrics["behavior_loss"], factor = fit_behavior(self._behavior, self._features, self._action)
+            weight, size = weight * factor, max(size, float(term.return_peak) / self._reward_scale[0])
         action, slope = self._actor.mode()
         distance = action - self._action
         pull = distance * float32(weight * size / distance.size)
@@ -165,5 +167,5 @@ class CpuKernels(Eager):
             )
         heights = agent.width, agent.spec.action_size, critic.members, 3, len(self._atoms)
         buffers = (np.zeros((height, size), float32) for height in heights)
-        self._features, self._action, self._q, self._work, self._goal = buffers
+        self._features, self._action, self._q, self._work, self._td_target = buffers
         self._size = size

@@ -1,0 +1,143 @@
+"""Every default that depends on the task. They follow from values, never from a class or an override."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from lightning_sac.core.options import as_group
+from lightning_sac.core.spec import DataSpec, state_keys
+from lightning_sac.settings import BASE_SIZES, BaseSettings, OfflineSettings, Settings
+
+Group = TypeVar("Group")
+
+ADAPTIVE_CLONING, BASE_CLONING, FADE_STEPS = 0.07, 0.5, 10_000
+SHORT_EPISODE = 100
+"""Single steps carry a reward through so many soon enough, without the bias of an older policy's actions."""
+UPDATES_PER_CHUNK = 1.6
+UPDATES_PER_EPISODE, FEWEST_UPDATES, MOST_UPDATES = 1600, 2, 8
+"""A simulator's episodes begin together. Many updates within one would perfect its early mistakes."""
+
+
+class Task(NamedTuple):
+    """All that a default may depend on.
+
+    Attributes:
+        time_limit: That of the training environment, if it is known.
+        num_envs: The training environments of one rank.
+        batched: Whether they are those of a simulator, which steps them in one call.
+        ranks: The processes of the run.
+        budget: The most environment steps of all ranks, if there is such a limit.
+    """
+
+    spec: DataSpec
+    time_limit: int | None = None
+    num_envs: int = 1
+    batched: bool = False
+    ranks: int = 1
+    budget: int | None = None
+
+
+def resolve(chosen: Mapping[str, Any], task: Task) -> Settings:
+    """The `chosen` arguments of `SAC`, with all that they leave open decided."""
+    settings, spec = as_group(Settings, chosen, "model"), task.spec
+    base = _base(settings, spec)
+    # A few choices leave little to exploit, and the minimum then makes the policy too timid.
+    cautious = spec.continuous_size > 0 or spec.mode != "online"
+    # With goals, an object moves only if an arm pushes one way for a while. A bonus would drown the reward.
+    actor = _filled(
+        settings.actor, noise_hold=8 if spec.goals else 1, q_reduction="min" if cautious else "mean"
+    )
+    critic = _filled(settings.critic, entropy_backup=not spec.goals, target_subset=None if cautious else 1)
+    return replace(
+        settings,
+        actor=actor,
+        critic=critic,
+        encoder=_filled(settings.encoder, target=not spec.image_keys, shared=not settings.privileged),
+        offline=_offline(settings.offline, base, spec),
+        base=base,
+        schedule=_filled(settings.schedule, updates="auto" if spec.mode == "online" else None),
+        discount=chosen.get("discount", _discount(base, task)),
+        n_step=settings.n_step or max(_n_step(base, task), base.played or 1),
+        updates_per_step=settings.updates_per_step
+        or min(UPDATES_PER_CHUNK / (base.played or 1), update_ratio(task)),
+    )
+
+
+def update_ratio(task: Task) -> float:
+    """The most updates for each transition that suit the environments."""
+    if not task.batched:
+        return 1.0
+    updates = min(max(round(UPDATES_PER_EPISODE / (task.time_limit or 1)), FEWEST_UPDATES), MOST_UPDATES)
+    return min(updates / task.num_envs, 1.0)
+
+
+def _filled(group: Group, **values: Any) -> Group:
+    """The group with these values in each field that still has its default, which is None or `auto`."""
+    undecided = {name: v for name, v in values.items() if getattr(group, name) == getattr(type(group), name)}
+    return replace(group, **undecided)  # type: ignore[type-var]
+
+
+def _discount(base: BaseSettings, task: Task) -> float:
+    """A long time limit may raise it, and none lowers it."""
+    steps = task.time_limit or 0
+    if base.policy:  # It sees a third of a long episode, and so risks no late fall.
+        return round(1 - 3 / min(max(steps, 300), 1000), 6)
+    if task.spec.goals and task.spec.mode != "offline":  # Sooner is always better, and new goals are near.
+        return round(1 - 5 / min(max(steps, 100), 500), 6)
+    return Settings.discount
+
+
+def _n_step(base: BaseSettings, task: Task) -> int:
+    """Later actions of a window are not the policy's. Online they are close, and under a base closer."""
+    if task.spec.mode != "online":
+        return 1
+    if base.is_used:
+        return 8
+    is_short = task.time_limit is not None and task.time_limit <= SHORT_EPISODE
+    return 1 if is_short and not task.spec.goals else 3
+
+
+def _offline(offline: OfflineSettings, base: BaseSettings, spec: DataSpec) -> OfflineSettings:
+    unconstrained = offline.cloning is None and not offline.cql and not base.is_used
+    offline = _filled(offline, adaptive=spec.mode == "offline" and unconstrained)
+    under_base = BASE_CLONING if base.is_used and spec.continuous_size else 0.0
+    cloning = ADAPTIVE_CLONING if offline.adaptive else under_base
+    return _filled(offline, cloning=cloning, fade_steps=None if base.is_used else FADE_STEPS)
+
+
+def _base(settings: Settings, spec: DataSpec) -> BaseSettings:
+    base = _filled(settings.base, kind=_base_kind(settings, spec))
+    if base.is_fitted:
+        base = _fitted_base(base, spec)
+    if not base.is_used:
+        return base
+    scale = 0.2 if base.policy else 0.04 if base.kind == "flow" else 1.0
+    return _filled(base, scale=scale, ramp_steps=max(round(100_000 * (base.scale or scale)), 40_000))
+
+
+def _base_kind(settings: Settings, spec: DataSpec) -> str:
+    offline = settings.offline
+    has_loss = offline.cloning is not None or offline.adaptive is not None or offline.cql
+    if spec.mode != "offline" or settings.base.policy or has_loss or not settings.actor.squash:
+        return "none"
+    many_ways = (spec.smooth or spec.forks) and not spec.remembers
+    return "flow" if (many_ways or not spec.rewarded) and not spec.discrete_actions else "gaussian"
+
+
+def _fitted_base(base: BaseSettings, spec: DataSpec) -> BaseSettings:
+    is_flow, (width, blocks) = base.kind == "flow", BASE_SIZES[base.kind]
+    chunk = base.chunk or (2 * base.played if base.played else 1)
+    # A controller's memory adds up every error of a correction, and between two ways lies no third.
+    deviations = 0.1 if spec.remembers or spec.forks else 2.0
+    # At a fork, new noise on each step would change sides and go down the middle.
+    samples = (spec.smooth and not spec.remembers and not spec.forks) if chunk == 1 else not spec.rewarded
+    return _filled(
+        base,
+        chunk=chunk,
+        played=max(chunk // 2, 1),
+        width=width,
+        blocks=blocks,
+        deviations=deviations if spec.rewarded else 0.0,
+        updates=0 if is_flow else max(spec.logged_rows or 20_000, 2000),
+        noise=1.0 if is_flow and samples and state_keys(spec.observations) else 0.0,
+    )

@@ -1,0 +1,81 @@
+"""From settings to the extensions' networks. Each is imported only if the task needs it."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from lightning_sac.core.spec import DataSpec, Feature
+from lightning_sac.errors import require
+from lightning_sac.networks.parts import ActionMap, InputStep
+from lightning_sac.settings import CameraSettings, EncoderSettings, Settings
+
+
+def input_steps(spec: DataSpec, settings: Settings) -> dict[str, InputStep | None]:
+    """In their order, under the names that their weights have."""
+    steps: dict[str, InputStep | None] = dict.fromkeys(["cameras", "goal_offset"])
+    if settings.camera.backbone and settings.camera.frozen and spec.image_keys:
+        from lightning_sac.extensions.cameras.networks.backbone import FrozenCameras
+
+        steps["cameras"] = FrozenCameras(spec, settings.camera.architecture)
+    if spec.goals and spec.goal_keys and not settings.encoder.class_path:
+        from lightning_sac.extensions.goals.networks import GoalOffset
+
+        steps["goal_offset"] = GoalOffset(spec, spec.goal_keys)
+    return steps
+
+
+def key_encoder(features: dict[str, Feature], settings: EncoderSettings, camera: CameraSettings) -> nn.Module:
+    """The built-in encoder of one camera, or of one point set with its mask."""
+    if next(iter(features.values())).kind == "points":
+        from lightning_sac.extensions.points.networks.pooled import PooledPoints
+
+        return PooledPoints(features)
+    if camera.backbone:
+        from lightning_sac.extensions.cameras.networks.backbone import TunedCamera
+
+        return TunedCamera(features, camera.architecture)
+    from lightning_sac.extensions.cameras.networks.encoder import CameraEncoder
+
+    return CameraEncoder(features, settings.channels)
+
+
+def action_mask(spec: DataSpec) -> ActionMap | None:
+    """It raises if a mask does not fit the actions. Called on observations, it gives the allowed choices."""
+    if not spec.mask_keys:
+        return None
+    from lightning_sac.extensions.masks.networks import ActionMask
+
+    return ActionMask(spec)
+
+
+def action_maps(
+    spec: DataSpec, settings: Settings, network: Any, new_policy: Callable[[DataSpec, Settings], Any]
+) -> dict[str, ActionMap | None]:
+    """Those of a `PolicyNetwork` in their order, under the names that their weights have."""
+    maps = {"action_mask": action_mask(spec), "base": None}
+    if settings.base.is_used:
+        from lightning_sac.extensions.bases.networks import build_base
+
+        maps["base"] = build_base(spec, settings, network, new_policy)
+    return maps
+
+
+def training_copies(agent: Any, settings: Settings) -> dict[str, nn.Module | None]:
+    """The weights that an `UpdateHook` trains, and that those of an action map follow."""
+    return {"imitator": copy.deepcopy(agent.base.model) if settings.base.is_fitted else None}
+
+
+def attach_controller(network: Any, controller: Callable[..., Any] | None) -> None:
+    """Give a `PolicyNetwork` the function that its settings could not hold. It raises if that is missing."""
+    if hasattr(network.base, "attach"):
+        network.base.attach(controller)
+
+
+def fixed_client(spec: DataSpec, client: str) -> Any:
+    """The `InputStep` that tells a personal model whose observations it gets."""
+    require(spec.clients, "This model has no policy for each client. Train it with data.personal.")
+    from lightning_sac.extensions.personal.networks import FixedClient
+
+    return FixedClient(spec, client)

@@ -1,0 +1,73 @@
+"""The kinds of modules that an extension can put around the actor. `networks/build.py` chooses them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_sac.core.batch import Batch, Observation
+from lightning_sac.core.spec import Feature
+
+
+class InputStep(nn.Module):
+    """Changes raw observations before they are normalised. It may get its own output, and then keeps that.
+
+    Attributes:
+        features: The keys that it adds or replaces. They get running normalisers.
+        takes_arrays: Whether it works on NumPy arrays too, so that acting can do without torch.
+    """
+
+    features: dict[str, Feature]
+    takes_arrays = False
+
+    def extractors(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        """For keys whose result a buffer may keep: from stored values to that result."""
+        return {}
+
+
+class ActionMap(nn.Module):
+    """From the actor's output to actions in the learner's units. SAC trains nothing in it.
+
+    In its methods, `inputs` are those of `PolicyNetwork.inputs`.
+
+    Attributes:
+        played: The steps for which it acts at once.
+        logged_steps: The actions that it needs from each row of a batch on.
+        rates_episodes: Whether it needs to know which logged episodes were above the average.
+        is_prior: Whether its actions are sensible before the actor has learned, and differ from its output.
+        controller: The user's function that it calls, which no file can hold.
+    """
+
+    played = logged_steps = 1
+    rates_episodes = is_prior = False
+    controller: Callable[..., Any] | None = None
+
+    def restrict(self, inputs: Observation, allowed: Tensor | None) -> Tensor | None:
+        """`[B, choices]` bool: the `allowed` choices that the actor may make. None stands for all."""
+        return allowed
+
+    def to_action(self, inputs: Observation, output: Tensor) -> Tensor:
+        """From `[B, A]` to `[B * played, A]`."""
+        return output
+
+    def to_output(self, inputs: Observation, action: Tensor) -> Tensor:
+        """From single actions `[B, A]` to the output that comes closest."""
+        return action
+
+    def extras(
+        self, inputs: Observation, batch: Batch, scaler: Any, env_steps: float | None
+    ) -> dict[str, Tensor]:
+        """The entries of `batch.extras` that an update needs of it. `scaler` is an `ActionScaler`."""
+        return {}
+
+    def features(self, inputs: Observation) -> Tensor | None:
+        """`[B, F]`, if it has an encoder that learned from the logs."""
+        return None
+
+
+class Pretrained(nn.Module):
+    """A part of an encoder that has its own learning rate, and whose gradient is not clipped."""
+
+
+def pretrained_parts(module: nn.Module) -> list[Pretrained]:
+    return [part for part in module.modules() if isinstance(part, Pretrained)]
