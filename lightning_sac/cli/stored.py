@@ -23,7 +23,8 @@ from lightning_sac.utils.remembered import note_folders_above
 
 say = rank_zero_only(logging.getLogger(__name__).info)
 
-BASES: dict[str, type] = {"model": SAC, "data": ReplayDataModule}
+DEFAULT_CLASSES: dict[str, type] = {"model": SAC, "data": ReplayDataModule}
+BASES = DEFAULT_CLASSES
 LIMITS: dict[str, Any] = {
     "max_steps": int,
     "max_epochs": int | None,
@@ -68,7 +69,7 @@ class StoredRun:
             if group == "model"
             else self._run.get("data")
         )
-        base = BASES[group]
+        base = DEFAULT_CLASSES[group]
         if stored in (None, f"{base.__module__}.{base.__name__}") or not (self.trust or self.resumes):
             return base
         try:
@@ -115,7 +116,7 @@ class StoredRun:
         if not kept or given[: len(kept)] != kept:
             return terms
         unnamed = list(range(len(kept)))
-        for term in map(describe_part, given[len(kept) :]):
+        for term in to_plain([describe_part(term) for term in given[len(kept) :]]):
             same = next((i for i in unnamed if kept[i]["class_path"] == term["class_path"]), None)
             if same is None:
                 kept.append(term)

@@ -9,17 +9,14 @@ from lightning_sac.errors import UsageError, require
 
 OWN_CLASSES = {
     "lightning_sac.networks": "MLP GaussianHead ScalarHead CategoricalHead",
-    "lightning_sac.extensions.cameras.networks.encoder": "CameraEncoder",
-    "lightning_sac.extensions.cameras.networks.backbone": "TunedCamera",
-    "lightning_sac.extensions.points.networks.graph": "GraphNetwork",
-    "lightning_sac.networks.encoders.joint": "Concatenate",
-    "lightning_sac.extensions.points.networks.pooled": "PooledPoints",
+    "lightning_sac.networks.encoders": "CameraEncoder TunedCamera GraphNetwork Concatenate PooledPoints",
     "lightning_sac.algorithm": "BehaviorCloning ConservativeQ",
-    "lightning_sac.envs": "BatchedCollector SuccessReward",
+    "lightning_sac.envs": "Collector BatchedCollector SuccessReward",
     "lightning_sac.data": "Sampler ClientSampler PrioritizedSampler RandomShift",
 }
-"""What any stored file may name, with the optimizers and graph layers that these two modules export."""
+"""Our classes that any stored file may name, under the packages that export them."""
 LIBRARY_CLASSES = {"torch.optim.": "torch.optim", "torch_geometric.nn.": "torch_geometric.nn.conv"}
+"""It may also name the optimizers and graph layers that these two modules export."""
 
 WRAPPERS = """
     ClipAction ClipReward DelayObservation DiscretizeAction FilterObservation FlattenObservation
@@ -32,10 +29,10 @@ given_classes: dict[str, type | None] = {}
 """The paths that the user has named in this process, with the class itself where they gave that."""
 
 
-def resolve_class(path: str | type, base: type = object, trusted: Collection[str] | None = None) -> Any:
-    """The subclass of `base` that `path` names. For a path from a stored file, pass what is `trusted`.
+def resolve_class(path: str | type, parent: type = object, trusted: Collection[str] | None = None) -> Any:
+    """The subclass of `parent` that `path` names. For a path from a stored file, pass what is `trusted`.
 
-    Without a `base`, a function will do too.
+    Without a `parent`, a function will do too.
     """
     found = path if isinstance(path, type) else _listed(path)
     if found is None and isinstance(path, str):
@@ -50,8 +47,8 @@ def resolve_class(path: str | type, base: type = object, trusted: Collection[str
             raise UsageError(
                 f"Cannot import the class_path {path}: {error}. Write it as package.module.Class."
             ) from None
-    fits = issubclass(found, base) if isinstance(found, type) else base is object and callable(found)
-    require(fits, f"{path} is not a subclass of {base.__name__}.")
+    fits = issubclass(found, parent) if isinstance(found, type) else parent is object and callable(found)
+    require(fits, f"{path} is not a subclass of {parent.__name__}.")
     return found
 
 
@@ -80,15 +77,20 @@ def note_classes(settings: Any) -> dict[str, type | None]:
 
 
 def path_of(cls: Any) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}" if isinstance(cls, type) else str(cls)
+    """Of a class, or from a path. One of `OWN_CLASSES` gets its public path, which outlasts any move."""
+    path = f"{cls.__module__}.{cls.__qualname__}" if isinstance(cls, type) else str(cls)
+    name = path.rpartition(".")[2]
+    for package, names in OWN_CLASSES.items():
+        if path.startswith("lightning_sac.") and name in names.split():
+            return f"{package}.{name}"
+    return path
 
 
 def _listed(path: str) -> Any:
     """The class comes from the module on the list, so the module that `path` names is never imported."""
-    name = path.rpartition(".")[2]
-    for module, names in OWN_CLASSES.items():
-        if path.startswith("lightning_sac.") and name in names.split():
-            return getattr(import_module(module), name)
+    package, _, name = path_of(path).rpartition(".")
+    if name in OWN_CLASSES.get(package, "").split():
+        return getattr(import_module(package), name, None)
     if path.startswith("gymnasium.wrappers.") and ".vector." not in path and name in WRAPPERS.split():
         return getattr(import_module("gymnasium.wrappers"), name, None)
     for prefix, module in LIBRARY_CLASSES.items():

@@ -5,19 +5,10 @@ from typing import TYPE_CHECKING
 from lightning_sac.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from lightning_sac.envs.collector import Collector
-    from lightning_sac.envs.success import SuccessClassifier, SuccessReward
-    from lightning_sac.extensions.simulators.envs.collector import BatchedCollector
-    from lightning_sac.extensions.simulators.envs.pendulum import BatchedPendulum
+    from lightning_sac.envs.collector import Collector as Collector
+    from lightning_sac.envs.success import SuccessClassifier as SuccessClassifier
+    from lightning_sac.envs.success import SuccessReward as SuccessReward
+    from lightning_sac.extensions.simulators.envs.collector import BatchedCollector as BatchedCollector
+    from lightning_sac.extensions.simulators.envs.pendulum import BatchedPendulum as BatchedPendulum
 
-__all__ = ["BatchedCollector", "BatchedPendulum", "Collector", "SuccessClassifier", "SuccessReward"]
-__getattr__, __dir__ = lazy_exports(
-    __name__,
-    {
-        "BatchedCollector": "lightning_sac.extensions.simulators.envs.collector",
-        "BatchedPendulum": "lightning_sac.extensions.simulators.envs.pendulum",
-        "Collector": ".collector",
-        "SuccessClassifier": ".success",
-        "SuccessReward": ".success",
-    },
-)
+__getattr__, __dir__, __all__ = lazy_exports(__name__)

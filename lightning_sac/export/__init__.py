@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from lightning_sac.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from lightning_sac.export.hub import HubMixin
+    from lightning_sac.export.hub import HubMixin as HubMixin
 
-__all__ = ["HubMixin"]
-__getattr__, __dir__ = lazy_exports(__name__, {"HubMixin": ".hub"})
+__getattr__, __dir__, __all__ = lazy_exports(__name__)

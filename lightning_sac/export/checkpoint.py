@@ -6,6 +6,8 @@ import os
 import pickle
 import re
 import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import IO, Any
@@ -20,11 +22,11 @@ from lightning_sac.core.parts import describe_part
 from lightning_sac.core.spec import ACTION_KEY, DataSpec, describe, places_of
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.runs import BEST, LAST, LOGS, newest_run
-from lightning_sac.settings import BASE_SIZES, RESOLVED, Settings
+from lightning_sac.export.upgrade import VERSION, upgrade
+from lightning_sac.settings import RESOLVED, Settings
 from lightning_sac.utils import remote
 from lightning_sac.utils.private import with_private, without_private
 
-VERSION = 4
 HEADER_KEY, METADATA_KEY, RUN_KEY = "_extra_state", "about", "run"
 
 CHANGEABLE = (
@@ -37,21 +39,6 @@ CHANGEABLE = (
     *("base.policy*", "base.scale", "base.ramp_steps", "base.updates", "base.batched"),
 )
 """The settings that trained weights do not depend on."""
-
-ABSENT_FROM_VERSION_1 = {
-    "encoder": {"target": True},
-    "camera": {"shift": 0, "backbone": None, "frozen": True, "lr": 3e-5, "architecture": None},
-    "offline": {
-        "cloning": 0.0,
-        "adaptive": False,
-        "cql": 0.0,
-        "cql_actions": 4,
-        "fade_steps": 10_000,
-        "online_rate": 1.0,
-    },
-}
-"""With these values, a model of that version trains on as it did."""
-
 
 METADATA_TYPES = {
     "env": str | None,
@@ -74,41 +61,55 @@ class Header:
     settings: dict[str, Any]
     subclass: dict[str, Any] | None = None
 
+    def to_plain(self) -> dict[str, Any]:
+        return {"version": VERSION} | without_private(to_plain(self))
+
     def encode(self) -> Tensor:
-        text = json.dumps({"version": VERSION} | without_private(to_plain(self)))
-        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        return _encode(self.to_plain())
 
     @staticmethod
     def from_plain(values: dict[str, Any]) -> "Header":
-        """From stored values, which are checked. Settings that their version lacked get their defaults."""
-        settings, subclass = with_private((dict(values["settings"]), values.get("subclass")))
-        if not settings.pop("fast", True):
-            settings["backend"] = "eager"
-        settings.setdefault("base", {"kind": "none"})
-        if isinstance(settings["base"], dict) and settings["base"].get("kind") in [*BASE_SIZES]:
-            settings = merge({"base": {"noise": 0.0}}, settings)
-        if values["version"] == 1:
-            settings = merge(ABSENT_FROM_VERSION_1, settings)
+        """From stored values of any version, which are checked."""
+        upgrade(values, checkpoint={})
+        settings, subclass = with_private((values["settings"], values.get("subclass")))
         settings = to_plain(as_group(Settings, settings, "model", stored=True))
         subclass = None if subclass is None else describe_part(subclass)
         return Header(DataSpec.from_plain(values["spec"]), settings, subclass)
 
     @staticmethod
     def of(state_dict: Any) -> "Header":
-        stored = state_dict.get(HEADER_KEY) if hasattr(state_dict, "get") else None
-        require(isinstance(stored, Tensor), "These weights are not those of a lightning_sac model.")
-        try:
-            values = json.loads(state_dict[HEADER_KEY].cpu().numpy().tobytes())
-            if values["version"] <= VERSION:
-                return Header.from_plain(values)
-        except UsageError:
-            raise
-        except (ValueError, KeyError, TypeError) as error:
-            raise UsageError(f"The checkpoint's description of its model is damaged: {error!r}.") from None
-        raise UsageError(
-            f"The checkpoint has format version {values['version']}, and this release reads up to {VERSION}. "
-            "Upgrade lightning-sac."
-        )
+        with reporting_damage("The checkpoint's description of its model"):
+            return Header.from_plain(_decode(state_dict))
+
+
+def _encode(header: dict[str, Any]) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(header).encode()), dtype=torch.uint8)
+
+
+def _decode(state_dict: Any) -> dict[str, Any]:
+    has_header = isinstance(state_dict, Mapping) and isinstance(state_dict.get(HEADER_KEY), Tensor)
+    require(has_header, "These weights are not those of a lightning_sac model.")
+    return json.loads(state_dict[HEADER_KEY].cpu().numpy().tobytes())
+
+
+@contextmanager
+def reporting_damage(what: object) -> Iterator[None]:
+    """Stored values that lack an entry or have another structure end in a `UsageError`."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{what} is damaged: {type(error).__name__}: {error}.") from None
+
+
+def upgrade_checkpoint(checkpoint: dict[str, Any]) -> Header:
+    """Bring a checkpoint to the current version, in place. Returns its header."""
+    with reporting_damage("The checkpoint"):
+        header = _decode(checkpoint.get("state_dict"))
+        upgrade(header, checkpoint)
+    checkpoint["state_dict"][HEADER_KEY] = _encode(header)
+    return Header.of(checkpoint["state_dict"])
 
 
 def metadata_of(stored: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +163,7 @@ def read_checkpoint(source: remote.AnyPath | IO[bytes], map_location: Any = "cpu
             "and plain values."
         ) from None
     try:
-        Header.of(checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None)
+        upgrade_checkpoint(checkpoint if isinstance(checkpoint, dict) else {})
     except UsageError as error:
         raise UsageError(f"{source}: {error}") from None
     return checkpoint

@@ -9,15 +9,21 @@ from typing import IO, Any
 import safetensors.torch
 from torch import Tensor
 
-from lightning_sac.core.options import to_plain
 from lightning_sac.errors import UsageError, require
-from lightning_sac.export.checkpoint import HEADER_KEY, METADATA_KEY, Header, metadata_of, read_checkpoint
+from lightning_sac.export.checkpoint import (
+    HEADER_KEY,
+    METADATA_KEY,
+    Header,
+    metadata_of,
+    read_checkpoint,
+    reporting_damage,
+)
 from lightning_sac.utils.files import atomic_write
 from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
 from lightning_sac.utils.private import without_private
 from lightning_sac.utils.remote import is_url
 
-FORMAT, VERSION = "lightning_sac.model", 4
+FORMAT = "lightning_sac.model"
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
@@ -57,9 +63,8 @@ class SavedModel:
         return self.weights | {HEADER_KEY: self.header.encode()}
 
     def config(self) -> str:
-        values = {"format": FORMAT, "version": VERSION} | to_plain(self.header)
-        values |= {METADATA_KEY: self.metadata}
-        return json.dumps(without_private(values), indent=2) + "\n"
+        values = {"format": FORMAT} | self.header.to_plain() | without_private({METADATA_KEY: self.metadata})
+        return json.dumps(values, indent=2) + "\n"
 
 
 def write_folder(stored: SavedModel, folder: Path) -> None:
@@ -104,20 +109,10 @@ def _read_folder(folder: Path) -> SavedModel:
             (folder / name).is_file(),
             f"{folder} has no {name}. Give a checkpoint file, or a folder from save_pretrained or export.",
         )
-    try:
+    with reporting_damage(folder / CONFIG):
         values = json.loads((folder / CONFIG).read_bytes())
         require(values.get("format") == FORMAT, f"{folder} holds another library's model.")
-        require(
-            values["version"] <= VERSION,
-            f"{folder} has format version {values['version']}, and this release reads up to {VERSION}. "
-            "Upgrade lightning-sac.",
-        )
-        header = Header.from_plain(values)
-        metadata = metadata_of(values)
-    except UsageError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"{folder / CONFIG} is damaged: {type(error).__name__}: {error}.") from None
+        header, metadata = Header.from_plain(values), metadata_of(values)
     try:
         return SavedModel(header, safetensors.torch.load((folder / WEIGHTS).read_bytes()), metadata)
     except safetensors.SafetensorError as error:

@@ -63,8 +63,6 @@ def stored_data(checkpoint: Mapping[str, Any], cls: type | None = None) -> dict[
             arguments[name] = to_plain(as_group(TYPES[name], stored[name], f"data.{name}", stored=True))
         else:
             arguments[name] = validated(TYPES[name], stored[name], f"data.{name}")
-    if "gym" in arguments and "masks" not in stored["gym"]:
-        arguments["gym"]["masks"] = False  # Such a model was trained on the bare observation.
     # The command would take such an entry for a class to build.
     require(
         not any(find_class_paths({"dataset": arguments.get("dataset")})), "The stored data set is damaged."

@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import HfApi, ModelCard
 
 from lightning_sac import SAC, Policy, ReplayDataModule, UsageError
-from lightning_sac.export.folder import VERSION
+from lightning_sac.export.upgrade import VERSION
 from tests.toys import differing, fit, last, tiny, trainer, weights
 
 

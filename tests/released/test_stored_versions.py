@@ -7,8 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_sac import SAC, Policy, ReplayDataModule
-from lightning_sac.export.checkpoint import VERSION
+from lightning_sac import SAC, GraphEncoder, Policy, ReplayDataModule
+from lightning_sac.algorithm import ConservativeQ
+from lightning_sac.cli import main
+from lightning_sac.data import PrioritizedSampler
+from lightning_sac.export.checkpoint import Header, read_checkpoint, upgrade_checkpoint
+from lightning_sac.export.upgrade import VERSION
 from tests.released import kinds
 from tests.tasks.test_together import TASK, Everything
 from tests.toys import fit, logs
@@ -87,3 +91,60 @@ def test_a_model_with_a_base_acts_and_resumes(kind, tmp_path):
     assert actions == pytest.approx(answers[kind], abs=1e-5)
     assert SAC.load_from_checkpoint(path).settings.base.noise == (None if kind == "saved" else 0)
     assert fit(SAC(), ReplayDataModule(logs()), tmp_path, steps=32, ckpt_path=path).global_step == 32
+
+
+def copied(name, tmp_path):
+    return shutil.copytree(Path(__file__).parent / name, tmp_path / "stored") / "last.ckpt"
+
+
+def test_a_graph_encoder_that_is_given_again_is_the_stored_one(tmp_path):
+    path = copied("version_2/graph", tmp_path)
+    layer = {"class_path": "torch_geometric.nn.GATConv", "init_args": {"heads": 2}}
+    kinds.train("graph", model := SAC(), tmp_path, 4, path, [GraphEncoder(k=2, channels=[3], layer=layer)])
+    (part,) = model.settings.encoder.parts
+    assert part["class_path"] == "lightning_sac.networks.encoders.GraphNetwork"
+
+
+@pytest.mark.parametrize("given_again", [False, True])
+def test_parts_that_have_moved_resume_under_their_public_paths(tmp_path, given_again):
+    path = copied("version_3/parts", tmp_path)
+    model = SAC(losses=[ConservativeQ(0.1)]) if given_again else SAC()
+    data = ReplayDataModule.load_from_checkpoint(
+        path, **{"sampler": PrioritizedSampler()} if given_again else {}
+    )
+    assert fit(model, data, tmp_path, steps=3, ckpt_path=path).global_step == 3
+    assert [term["class_path"] for term in model.settings.losses] == ["lightning_sac.algorithm.ConservativeQ"]
+    assert data.hparams["sampler"]["class_path"] == "lightning_sac.data.PrioritizedSampler"
+
+
+@pytest.mark.parametrize(
+    ("name", "updates"),
+    [
+        ("parts/last.ckpt", "auto"),
+        ("command/last.ckpt", None),  # It has another rate.
+        ("optimizers/last.ckpt", None),  # Its class overrides `configure_optimizers`.
+        ("bases/gaussian.ckpt", None),  # It is offline.
+    ],
+)
+def test_the_auto_schedule_of_version_3_stays_only_where_it_lowered_the_rates(name, updates):
+    checkpoint = read_checkpoint(Path(__file__).parent / "version_3" / name)
+    assert Header.of(checkpoint["state_dict"]).settings["schedule"]["updates"] == updates
+
+
+@pytest.mark.parametrize(("factor", "updates"), [(1.0, None), (0.75, "auto")])
+def test_in_a_long_run_of_version_3_the_rates_show_what_auto_meant(factor, updates):
+    checkpoint = torch.load(Path(__file__).parent / "version_3/parts/last.ckpt") | {"global_step": 20_000}
+    checkpoint["optimizer_states"][0]["param_groups"][0]["schedule"] = (0.002, factor)
+    assert upgrade_checkpoint(checkpoint).settings["schedule"]["updates"] == updates
+
+
+def test_a_run_of_version_3_resumes_with_its_config(tmp_path):
+    path = copied("version_3/command", tmp_path)
+    main(["fit", f"--config={path.parent}/config.yaml", f"--ckpt_path={path}", "--trainer.max_steps=3"])
+    resumed = read_checkpoint("cli/lightning_logs/version_0/checkpoints/last.ckpt")
+    settings = Header.of(resumed["state_dict"]).settings
+    assert (resumed["global_step"], settings["backend"], settings["schedule"]["updates"]) == (
+        3,
+        "eager",
+        None,
+    )

@@ -5,13 +5,24 @@ An encoder is built as `cls(features, **init_args)`, where `features` maps each 
 and the entries that it returns join the observation for the encoder and all its copies.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
 from lightning_sac.core.batch import Observation
+from lightning_sac.core.lazy import lazy_exports
 from lightning_sac.core.spec import Feature
 from lightning_sac.errors import require
 from lightning_sac.networks.modes import evaluating
+
+if TYPE_CHECKING:  # Stored files name these encoders by this package.
+    from lightning_sac.extensions.cameras.networks.backbone import TunedCamera as TunedCamera
+    from lightning_sac.extensions.cameras.networks.encoder import CameraEncoder as CameraEncoder
+    from lightning_sac.extensions.points.networks.graph import GraphNetwork as GraphNetwork
+    from lightning_sac.extensions.points.networks.pooled import PooledPoints as PooledPoints
+
+__getattr__, __dir__, __all__ = lazy_exports(__name__)
 
 
 class Concatenate(nn.Module):
