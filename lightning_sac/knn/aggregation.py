@@ -4,8 +4,13 @@ import torch
 from torch import Tensor
 
 from lightning_sac.errors import UsageError
-from lightning_sac.knn import ops  # noqa: F401  (registers torch.ops.lightning_sac)
 from lightning_sac.knn.checks import describe
+from lightning_sac.knn.search import backend
+
+_ARGMAX = "lightning_sac::neighbour_argmax"
+torch.library.define(_ARGMAX, "(Tensor table, Tensor index) -> Tensor")
+torch.library.impl(_ARGMAX, "cpu", lambda table, index: backend("cpu").argmax(table, index))
+torch.library.register_fake(_ARGMAX, lambda table, index: index.new_empty(index.shape[0], table.shape[1]))
 
 
 def aggregate(features: Tensor, index: Tensor, reduce: str = "max") -> Tensor:

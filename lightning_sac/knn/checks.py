@@ -7,8 +7,6 @@ from torch import Tensor
 
 from lightning_sac.errors import UsageError
 
-MAX_POINTS = 2**31 - 2**16  # the kernels hold rows as int32, and count a little past the end
-
 
 def describe(value: object) -> str:
     """Name a wrong argument in an error message."""
@@ -17,13 +15,8 @@ def describe(value: object) -> str:
     return f"a {type(value).__name__}"
 
 
-def is_integer(x: Tensor) -> bool:
-    """Whether the tensor can hold indices."""
-    return not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
-
-
-def check_search(x: Tensor, axes: tuple[str, ...], k: int, max_radius: float | None) -> None:
-    """Check the arguments that every search takes; `axes` names the expected axes of `x`."""
+def check_search(x: Tensor, axes: str, k: int, max_radius: float | None, batch: Tensor | None = None) -> None:
+    """Check the arguments that every search takes; `axes` has a letter for each axis of `x`."""
     if not isinstance(x, Tensor) or x.dim() != len(axes) or x.shape[-1] == 0 or x.is_complex():
         raise UsageError(
             f"x must be a real tensor of shape [{', '.join(axes)}] with D >= 1, got {describe(x)}."
@@ -32,14 +25,10 @@ def check_search(x: Tensor, axes: tuple[str, ...], k: int, max_radius: float | N
         raise UsageError(f"k must be a non-negative integer, got {k!r}.")
     if max_radius is not None and not (isinstance(max_radius, Real) and max_radius >= 0):
         raise UsageError(f"max_radius must be a non-negative number or None, got {max_radius!r}.")
-
-
-def check_batch(x: Tensor, batch: Tensor | None) -> None:
-    """Check that `batch` names a cloud for each point."""
     if batch is None:
         return
     fits = isinstance(batch, Tensor) and batch.shape == x.shape[:1] and batch.device == x.device
-    if not (fits and is_integer(batch)):
+    if not fits or batch.is_floating_point() or batch.is_complex() or batch.dtype == torch.bool:
         raise UsageError(
             f"batch must be an integer tensor of shape [{len(x)}] on {x.device}, one cloud id for "
             f"each point, got {describe(batch)}."
@@ -51,5 +40,5 @@ def refuse_non_finite(x: Tensor) -> None:
     is_bad = ~x.isfinite().all(-1)
     if is_bad.any():
         *cloud, row = is_bad.nonzero()[0].tolist()
-        place = f"row {row} of cloud {cloud[0]}" if cloud else f"row {row}"
-        raise UsageError(f"x has a NaN or infinite coordinate in {place}. Remove or replace such points.")
+        point = f"row {row} of cloud {cloud[0]}" if cloud else f"row {row}"
+        raise UsageError(f"x has a NaN or infinite coordinate in {point}. Remove or replace such points.")

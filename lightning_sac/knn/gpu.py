@@ -86,7 +86,8 @@ def nearest_kernel(
     first, last = tl.min(start), tl.max(stop)
     while first < last:
         columns = first + tl.arange(0, TILE)
-        rough = _rough_distances(axes, rows, tl.minimum(columns, points - 1), points, dims, BLOCK, TILE)
+        others = tl.minimum(columns, points - 1)[None, :]
+        rough = _distances(tl.zeros((BLOCK, TILE), rough_dtype), axes, rows[:, None], others, points, dims)
         is_open = (columns[None, :] >= start[:, None]) & (columns[None, :] < stop[:, None])
         is_open &= (columns[None, :] != rows[:, None]) | (loop != 0)
         is_open &= rough <= _reach(worst, sq_radius, scale, slack).to(rough_dtype)[:, None]
@@ -95,7 +96,8 @@ def nearest_kernel(
         while tl.max(is_open.to(tl.int32)) > 0:
             least = tl.min(tl.where(is_open, rough, float("inf")), 1)
             pick = tl.min(tl.where(is_open & (rough == least[:, None]), columns[None, :], points), 1)
-            exact = _exact_distances(axes, rows, tl.minimum(pick, points - 1), points, dims, BLOCK)
+            picked = tl.minimum(pick, points - 1)
+            exact = _distances(tl.zeros((BLOCK,), tl.float64), axes, rows, picked, points, dims)
             exact = tl.where(pick == rows, -1.0, exact)  # itself comes before its duplicates
             worst_index = tl.max(tl.where(best == worst[:, None], best_index, -1), 1)
             wins = (exact < worst) | ((exact == worst) & (pick < worst_index))
@@ -108,9 +110,9 @@ def nearest_kernel(
             is_open &= rough <= _reach(worst, sq_radius, scale, slack).to(rough_dtype)[:, None]
         first += TILE
 
-    place, is_kept = rows[:, None].to(tl.int64) * k + slots, is_real[:, None] & (slots < k)
-    tl.store(found + place, best_index, is_kept)
-    tl.store(rank + place, best, is_kept)
+    offsets, is_kept = rows[:, None].to(tl.int64) * k + slots, is_real[:, None] & (slots < k)
+    tl.store(found + offsets, best_index, is_kept)
+    tl.store(rank + offsets, best, is_kept)
 
 
 @triton.jit
@@ -119,35 +121,15 @@ def _reach(worst: tl.tensor, sq_radius: tl.tensor, scale: tl.tensor, slack: tl.t
 
 
 @triton.jit
-def _rough_distances(
-    axis: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    points: tl.tensor,
-    dims: tl.tensor,
-    BLOCK: tl.constexpr,
-    TILE: tl.constexpr,
+def _distances(
+    total: tl.tensor, axis: tl.tensor, rows: tl.tensor, others: tl.tensor, points: tl.tensor, dims: tl.tensor
 ) -> tl.tensor:
-    total = tl.zeros((BLOCK, TILE), axis.dtype.element_ty)
+    """The squared distances of two sets of points that broadcast to the zeros in `total`, in its dtype."""
     for _ in range(dims):
-        difference = tl.load(axis + rows)[:, None] - tl.load(axis + columns)[None, :]
-        total = tl.fma(difference, difference, total)
-        axis += points
-    return total
-
-
-@triton.jit
-def _exact_distances(
-    axis: tl.tensor,
-    rows: tl.tensor,
-    others: tl.tensor,
-    points: tl.tensor,
-    dims: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    total = tl.zeros((BLOCK,), tl.float64)
-    for _ in range(dims):
-        difference = tl.load(axis + rows).to(tl.float64) - tl.load(axis + others).to(tl.float64)
-        total += difference * difference
+        difference = tl.load(axis + rows).to(total.dtype) - tl.load(axis + others).to(total.dtype)
+        if total.dtype == tl.float64:  # Fusing would round differently from the other backends.
+            total += difference * difference
+        else:
+            total = tl.fma(difference, difference, total)
         axis += points
     return total

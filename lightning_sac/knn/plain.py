@@ -37,7 +37,7 @@ def knn_padded(
         Indices within each cloud and squared distances, both `[B, P, k]`, nearest first and padded
         with -1. Padding has no neighbours and is nobody's neighbour.
     """
-    check_search(x, ("B", "P", "D"), k, max_radius)
+    check_search(x, "BPD", k, max_radius)
     if mask is None:
         mask = torch.ones_like(x[..., 0], dtype=torch.bool)
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != x.shape[:2]:
@@ -71,7 +71,7 @@ def search(x: Tensor, k: int, batch: Tensor | None, loop: bool, sq_radius: float
     points = x[order]
     index = torch.full((len(x), k), -1, device=x.device)
     sq_distance = x.new_full((len(x), k), -1)
-    # A chunk's rows are compared with every cloud that they touch, so small clouds share a chunk.
+    # A block of rows is compared with every cloud that it touches, so small clouds share a block.
     step = max(1, min(256, PAIRS_AT_ONCE // int((stops - starts).max())))
     for first in range(0, len(x), step):
         rows = torch.arange(first, min(first + step, len(x)), device=x.device)
@@ -80,9 +80,9 @@ def search(x: Tensor, k: int, batch: Tensor | None, loop: bool, sq_radius: float
         allowed = starts[rows, None] == starts[columns]
         rank = _rank(pairs, allowed, rows[:, None] == columns, loop, sq_radius)
         least, nearest = (part[:, :k] for part in rank.sort(stable=True))
-        missing, place = least == math.inf, (order[rows], slice(nearest.shape[1]))
-        index[place] = order[columns[nearest]].masked_fill(missing, -1)
-        sq_distance[place] = pairs.gather(1, nearest).masked_fill(missing, -1).to(x.dtype)
+        missing, cells = least == math.inf, (order[rows], slice(nearest.shape[1]))
+        index[cells] = order[columns[nearest]].masked_fill(missing, -1)
+        sq_distance[cells] = pairs.gather(1, nearest).masked_fill(missing, -1).to(x.dtype)
     return index, sq_distance
 
 
@@ -91,14 +91,6 @@ def group(x: Tensor, batch: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     ids = x.new_zeros(len(x), dtype=torch.int64) if batch is None else batch.long()
     ids, order = ids.sort(stable=True)
     return order, torch.searchsorted(ids, ids), torch.searchsorted(ids, ids, right=True)
-
-
-def to_edges(index: Tensor, loop: bool, centre_row: int) -> Tensor:
-    """Turn dense neighbours into the edge index of `knn_graph`."""
-    index = torch.cat([index[:, :loop], index[:, loop:].sort().values], 1)
-    centres, slots = (index >= 0).nonzero(as_tuple=True)
-    neighbours = index[centres, slots]
-    return torch.stack([neighbours, centres] if centre_row else [centres, neighbours])
 
 
 def _all_pairs(a: Tensor, b: Tensor) -> Tensor:

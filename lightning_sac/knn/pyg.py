@@ -6,8 +6,8 @@ Here row 0 of an edge index is the neighbour and row 1 the centre, as message-pa
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch_geometric import transforms
 from torch_geometric.data import Data
-from torch_geometric.transforms import BaseTransform
 from torch_geometric.utils import to_undirected
 
 from lightning_sac.errors import UsageError
@@ -39,7 +39,7 @@ def knn_graph(
 
 
 @dataclass(eq=False)
-class KNNGraph(BaseTransform):
+class KNNGraph(transforms.KNNGraph):
     """Replace a graph's edges by the kNN graph of `data.pos`, like torch_geometric's transform.
 
     `force_undirected` adds the reverse of every edge. The other arguments are those of `knn_graph`.

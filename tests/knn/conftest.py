@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lightning_sac.knn as functions
-from lightning_sac.knn import ops, plain
+from lightning_sac.knn import plain, search
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,7 +21,7 @@ def on_cpu(name, *args, **kwargs):
 
 
 def on_plain_path(name, *args, **kwargs):
-    with mock.patch.object(ops, "backend", return_value=plain):
+    with mock.patch.object(search, "backend", return_value=plain):
         return on_cpu(name, *args, **kwargs)
 
 

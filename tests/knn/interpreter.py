@@ -11,9 +11,9 @@ import sys
 def serve():
     os.environ["TRITON_INTERPRET"] = "1"
     import lightning_sac.knn as functions
-    from lightning_sac.knn import gpu, ops
+    from lightning_sac.knn import gpu, search
 
-    ops.backend = lambda device_type: gpu
+    search.backend = lambda device_type: gpu
     while sys.stdin.buffer.peek(1):
         name, args, kwargs = pickle.load(sys.stdin.buffer)
         try:

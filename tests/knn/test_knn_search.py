@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_sac.errors import UsageError
-from lightning_sac.knn import aggregate, knn, knn_graph, ops, plain
+from lightning_sac.knn import aggregate, knn, knn_graph, plain, search
 from tests.knn.reference import brute_force, make_points
 
 BATCH = torch.tensor([0] * 9 + [1] * 2)  # the second cloud leaves padding
@@ -75,7 +75,7 @@ def test_operators_keep_their_declared_schemas():
 
 
 def test_devices_without_a_kernel_take_the_plain_path(monkeypatch):
-    choose = ops.backend.__wrapped__
+    choose = search.backend.__wrapped__
     assert choose("mps") is plain
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert choose("cuda") is plain

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_sac.knn import ops, plain
+from lightning_sac.knn import plain, search
 from tests.knn.reference import brute_force, make_points
 
 triton = pytest.importorskip("triton")
@@ -33,15 +33,15 @@ def test_the_kernel_is_taken_only_if_it_launches(monkeypatch):
         raise RuntimeError("Failed to find C compiler.")
 
     monkeypatch.setattr(gpu, "search", plain.search)
-    assert ops._if_it_runs(gpu.__name__, "cpu") is gpu
+    assert search._if_it_runs(gpu.__name__, "cpu") is gpu
     monkeypatch.setattr(gpu, "search", without_a_compiler)
     with pytest.warns(UserWarning, match="since Triton failed: Failed to find C compiler"):
-        assert ops._if_it_runs(gpu.__name__, "cpu") is plain
+        assert search._if_it_runs(gpu.__name__, "cpu") is plain
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_tensors_get_the_kernel():
-    assert ops.backend("cuda") is gpu
+    assert search.backend("cuda") is gpu
 
 
 def test_k_beyond_the_registers_takes_the_plain_path():

@@ -3,9 +3,11 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
-from lightning_sac.knn.cpu.runtime import aligned, helper, kernel, share
-from lightning_sac.knn.cpu.simd import LANES, claim
+from lightning_sac.knn.cpu.runtime import aligned, claim, kernel, share
+from lightning_sac.knn.cpu.simd import LANES
+from lightning_sac.utils.jit import helper
 
 NO_SPLIT = -1
 LARGEST_WITHOUT_TREE = 64  # up to this many points, comparing all pairs is faster
@@ -19,19 +21,19 @@ class Forest(NamedTuple):
     parent, and the right child is `right_child(forest, node)`.
     """
 
-    first_point: np.ndarray  # [clouds + 1]
-    first_leaf: np.ndarray  # [clouds + 1]
-    cloud: np.ndarray  # [L] the cloud of each leaf
-    ids: np.ndarray  # [L, LANES] rows of x; a cloud's last leaf is padded with -1
-    tiles: np.ndarray  # [L * D, LANES] their coordinates, padded with NaN
-    span: np.ndarray  # [2L, 2] a node's first leaf and the one after its last
-    axis: np.ndarray  # [2L] the axis that a node splits, or NO_SPLIT
-    split: np.ndarray  # [2L] and where
-    low: np.ndarray  # [2L, D] the box around a node's points
-    high: np.ndarray  # [2L, D]
+    first_point: ndarray  # [clouds + 1]
+    first_leaf: ndarray  # [clouds + 1]
+    cloud: ndarray  # [L] the cloud of each leaf
+    ids: ndarray  # [L, LANES] rows of x; a cloud's last leaf is padded with -1
+    tiles: ndarray  # [L * D, LANES] their coordinates, padded with NaN
+    span: ndarray  # [2L, 2] a node's first leaf and the one after its last
+    axis: ndarray  # [2L] the axis that a node splits, or NO_SPLIT
+    split: ndarray  # [2L] and where
+    low: ndarray  # [2L, D] the box around a node's points
+    high: ndarray  # [2L, D]
 
 
-def plant(x: np.ndarray, order: np.ndarray, sizes: np.ndarray, k: int, threads: int) -> Forest:
+def build_forest(x: ndarray, order: ndarray, sizes: ndarray, k: int, threads: int) -> Forest:
     """Build the trees of the clouds that lie one after another in `x[order]`; shuffles `order`."""
     dims = x.shape[1]
     leaf_counts = -(-sizes // LANES)
@@ -49,10 +51,7 @@ def plant(x: np.ndarray, order: np.ndarray, sizes: np.ndarray, k: int, threads: 
         high=np.empty((2 * leaves, dims), x.dtype),
     )
     keys = np.empty(len(x), x.dtype)
-    share(
-        lambda counter: _build(counter, forest, x, order, keys, k),
-        min(threads, len(sizes)),
-    )
+    share(lambda counter: _build(counter, forest, x, order, keys, k), min(threads, len(sizes)))
     return forest
 
 
@@ -62,14 +61,7 @@ def right_child(forest: Forest, node: int) -> int:
 
 
 @kernel
-def _build(
-    counter: np.ndarray,
-    forest: Forest,
-    x: np.ndarray,
-    order: np.ndarray,
-    keys: np.ndarray,
-    k: int,
-) -> None:
+def _build(counter: ndarray, forest: Forest, x: ndarray, order: ndarray, keys: ndarray, k: int) -> None:
     while True:
         cloud = claim(counter)
         if cloud >= len(forest.first_leaf) - 1:
@@ -93,7 +85,7 @@ def _build(
 
 
 @helper
-def _split_nodes(forest: Forest, cloud: int, x: np.ndarray, order: np.ndarray, keys: np.ndarray) -> None:
+def _split_nodes(forest: Forest, cloud: int, x: ndarray, order: ndarray, keys: ndarray) -> None:
     """Halve every node along its widest axis, parents first."""
     offset = forest.first_point[cloud] - forest.first_leaf[cloud] * LANES
     for node in range(2 * forest.first_leaf[cloud], 2 * forest.first_leaf[cloud + 1] - 1):
@@ -116,7 +108,7 @@ def _split_nodes(forest: Forest, cloud: int, x: np.ndarray, order: np.ndarray, k
 
 
 @helper
-def _widest_axis(x: np.ndarray, order: np.ndarray, start: int, stop: int) -> int:
+def _widest_axis(x: ndarray, order: ndarray, start: int, stop: int) -> int:
     widest, widest_extent = 0, -1.0
     for d in range(x.shape[1]):
         low = high = x[order[stop - 1], d]
@@ -130,7 +122,7 @@ def _widest_axis(x: np.ndarray, order: np.ndarray, start: int, stop: int) -> int
 
 
 @helper
-def _select(keys: np.ndarray, order: np.ndarray, start: int, stop: int, nth: int) -> None:
+def _select(keys: ndarray, order: ndarray, start: int, stop: int, nth: int) -> None:
     """Quickselect on (key, row) pairs. No two are equal, so duplicates cannot make it quadratic."""
     state = stop
     while stop - start > 1:
@@ -147,9 +139,9 @@ def _select(keys: np.ndarray, order: np.ndarray, start: int, stop: int, nth: int
             cut += np.uint64((key < pivot) | ((key == pivot) & (row < pivot_row)))
         keys[end], order[end] = keys[cut], order[cut]
         keys[cut], order[cut] = pivot, pivot_row
-        place: Any = np.int64(cut)
-        start = place + 1 if place <= nth else start
-        stop = place if place >= nth else stop
+        rank: Any = np.int64(cut)
+        start = rank + 1 if rank <= nth else start
+        stop = rank if rank >= nth else stop
 
 
 @helper

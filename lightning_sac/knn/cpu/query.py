@@ -3,21 +3,21 @@
 1. `_walk` visits the tree in the input's precision. It tracks only the k + 1 smallest distances
    of each lane, with no indices and so no branches, and logs every point that came within reach.
 2. `_shortlist` keeps the logged points within the final reach, which allows for rounding: usually
-   just the lane's own point and its k neighbours.
+   just the lane's point and its k neighbours.
 3. `_rank` measures those again in float64 and orders them by (distance, row).
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from lightning_sac.knn.cpu.forest import NO_SPLIT, Forest, right_child
-from lightning_sac.knn.cpu.runtime import aligned, helper, kernel
+from lightning_sac.knn.cpu.runtime import aligned, claim, kernel
 from lightning_sac.knn.cpu.simd import (
     LANES,
     add_square,
     bits,
-    claim,
     count_bits,
     gather,
     load,
@@ -29,6 +29,7 @@ from lightning_sac.knn.cpu.simd import (
     where,
     widen,
 )
+from lightning_sac.utils.jit import helper
 
 NOBODY = 2**31 - 1  # sorts after every row
 LEAVES_PER_TASK = 8
@@ -36,9 +37,12 @@ LEAVES_PER_TASK = 8
 Vector = Any  # exists only inside compiled code
 
 
-class SearchOptions(NamedTuple):
-    """What to search for."""
+class Search(NamedTuple):
+    """What to search for, and where the results go."""
 
+    x: ndarray  # [N, D] the points
+    index: ndarray  # [N, loop + k] or wider
+    sq_distance: ndarray  # the same, or empty with `by_row`
     k: int  # neighbours besides the point itself
     loop: int  # 1 to put the point itself in the first column
     by_row: bool  # order neighbours by row and leave the distances out
@@ -50,14 +54,14 @@ class SearchOptions(NamedTuple):
 class Scratch(NamedTuple):
     """One thread's working memory. Rows sized for the worst case are mostly never touched."""
 
-    stack: np.ndarray  # nodes yet to visit
-    nearest: np.ndarray  # [k + 1, LANES] the smallest rounded distances, ascending
-    log_distance: np.ndarray  # [points, LANES]
-    log_row: np.ndarray  # [points]
-    listed: np.ndarray  # [points, LANES] each lane's shortlist
-    length: np.ndarray  # [1, LANES] and its length
-    distance: np.ndarray  # [k + 1, LANES] the result
-    row: np.ndarray  # [k + 1, LANES]
+    stack: ndarray  # nodes yet to visit
+    nearest: ndarray  # [k + 1, LANES] the smallest rounded distances, ascending
+    log_distance: ndarray  # [points, LANES]
+    log_row: ndarray  # [points]
+    listed: ndarray  # [points, LANES] each lane's shortlist
+    length: ndarray  # [1, LANES] and its length
+    distance: ndarray  # [k + 1, LANES] the result
+    row: ndarray  # [k + 1, LANES]
 
 
 def make_scratch(largest_cloud: int, k: int, dtype: np.dtype) -> Scratch:
@@ -76,40 +80,32 @@ def make_scratch(largest_cloud: int, k: int, dtype: np.dtype) -> Scratch:
 
 
 @kernel
-def query(
-    counter: np.ndarray,
-    forest: Forest,
-    x: np.ndarray,
-    settings: SearchOptions,
-    scratch: Scratch,
-    index: np.ndarray,
-    sq_distance: np.ndarray,
-) -> None:
-    """Fill the rows of `index` and `sq_distance` for every leaf that this thread claims."""
+def query(counter: ndarray, forest: Forest, search: Search, scratch: Scratch) -> None:
+    """Fill the rows of the results for every leaf that this thread claims."""
     while True:
         first = claim(counter) * LEAVES_PER_TASK
         for leaf in range(first, first + LEAVES_PER_TASK):
             if leaf >= len(forest.ids):
                 return
-            logged, reach = _walk(forest, leaf, settings, scratch)
+            logged, reach = _walk(forest, leaf, search, scratch)
             longest = _shortlist(scratch, logged, reach)
-            found = _rank(x, forest, leaf, longest, settings, scratch)
-            if settings.by_row:
+            found = _rank(forest, leaf, longest, search, scratch)
+            if search.by_row:
                 _sort_rows(scratch.row, found)
-            _write(forest.ids, leaf, found, settings, scratch, index, sq_distance)
+            _write(forest.ids, leaf, found, search, scratch)
 
 
 @helper
-def _walk(forest: Forest, leaf: int, settings: SearchOptions, scratch: Scratch) -> tuple[int, Vector]:
+def _walk(forest: Forest, leaf: int, search: Search, scratch: Scratch) -> tuple[int, Vector]:
     """Log the candidates of one leaf; return their number and each lane's final squared reach."""
     tiles, stack, nearest = forest.tiles, scratch.stack, scratch.nearest
     dims = forest.low.shape[1]
     # In many dimensions a small box seldom rules anything out, and testing it is not free.
     scanned_leaves = 1 if dims <= 8 else 4
-    scale, slack = splat(settings.scale, tiles), splat(settings.slack, tiles)
+    scale, slack = splat(search.scale, tiles), splat(search.slack, tiles)
     is_padding = load(forest.ids, leaf) < splat(0, forest.ids)
-    reach = where(is_padding, splat(-1, tiles), splat(settings.sq_radius, tiles) * scale + slack)
-    for slot in range(settings.k + 1):
+    reach = where(is_padding, splat(-1, tiles), splat(search.sq_radius, tiles) * scale + slack)
+    for slot in range(search.k + 1):
         store(nearest, slot, splat(np.inf, tiles))
 
     root = stack[0] = 2 * forest.first_leaf[forest.cloud[leaf]]
@@ -132,7 +128,7 @@ def _walk(forest: Forest, leaf: int, settings: SearchOptions, scratch: Scratch) 
             before = logged
             logged = _log_leaf(forest, leaf, other, reach, scratch, logged)
             _keep_smallest(nearest, scratch.log_distance, before, logged)
-            reach = minimum(load(nearest, settings.k) * scale + slack, reach)
+            reach = minimum(load(nearest, search.k) * scale + slack, reach)
     return logged, reach
 
 
@@ -176,7 +172,7 @@ def _log(scratch: Scratch, logged: int, distance: Vector, row: int, reach: Vecto
 
 
 @helper
-def _keep_smallest(nearest: np.ndarray, log: np.ndarray, start: int, stop: int) -> None:
+def _keep_smallest(nearest: ndarray, log: ndarray, start: int, stop: int) -> None:
     """Insert `log[start:stop]` into the sorted lanes of `nearest`, two entries to a sweep."""
     store(log, stop, splat(np.inf, log))
     slots = stop if stop < len(nearest) else len(nearest)
@@ -210,20 +206,18 @@ def _shortlist(scratch: Scratch, logged: int, reach: Vector) -> int:
 
 
 @helper
-def _rank(
-    x: np.ndarray, forest: Forest, leaf: int, longest: int, settings: SearchOptions, scratch: Scratch
-) -> int:
+def _rank(forest: Forest, leaf: int, longest: int, search: Search, scratch: Scratch) -> int:
     """Insertion-sort the shortlists by exact (distance, row); return how many slots are filled."""
-    distances, rows = scratch.distance, scratch.row
-    own = maximum(load(forest.ids, leaf), splat(0, rows))  # padding lanes must read somewhere
+    x, distances, rows = search.x, scratch.distance, scratch.row
+    centre = maximum(load(forest.ids, leaf), splat(0, rows))  # padding lanes must read somewhere
     found = 0
     for entry in range(longest):
-        row = where(splat(entry, own) < load(scratch.length, 0), load(scratch.listed, entry), own)
+        row = where(splat(entry, centre) < load(scratch.length, 0), load(scratch.listed, entry), centre)
         distance = splat(0, distances)
         for d in range(x.shape[1]):
             difference = widen(gather(x, row, d)) - widen(load(forest.tiles, leaf * x.shape[1] + d))
             distance = distance + difference * difference
-        counts = (row != own) & (distance <= splat(settings.sq_radius, distance))
+        counts = (row != centre) & (distance <= splat(search.sq_radius, distance))
         distance = where(counts, distance, splat(np.inf, distance))
         row = where(counts, row, splat(NOBODY, row))
         for slot in range(found):
@@ -234,12 +228,12 @@ def _rank(
             distance, row = maximum(distance, held), where(wins, held_row, row)
         store(distances, found, distance)
         store(rows, found, row)
-        found += found < settings.k
+        found += found < search.k
     return found
 
 
 @helper
-def _sort_rows(rows: np.ndarray, found: int) -> None:
+def _sort_rows(rows: ndarray, found: int) -> None:
     for entry in range(1, found):
         row = load(rows, entry)
         for slot in range(entry):
@@ -250,26 +244,19 @@ def _sort_rows(rows: np.ndarray, found: int) -> None:
 
 
 @helper
-def _write(
-    ids: np.ndarray,
-    leaf: int,
-    found: int,
-    settings: SearchOptions,
-    scratch: Scratch,
-    index: np.ndarray,
-    sq_distance: np.ndarray,
-) -> None:
+def _write(ids: ndarray, leaf: int, found: int, search: Search, scratch: Scratch) -> None:
+    index, sq_distance = search.index, search.sq_distance
     for lane in range(LANES):
-        own = ids[leaf, lane]
-        if own < 0:
+        centre = ids[leaf, lane]
+        if centre < 0:
             return
-        index[own, 0] = own  # overwritten below unless `loop` is set
-        for slot in range(index.shape[1] - settings.loop):
+        index[centre, 0] = centre  # overwritten below unless `loop` is set
+        for slot in range(index.shape[1] - search.loop):
             row = scratch.row[slot, lane] if slot < found else NOBODY
-            index[own, np.uint64(slot + settings.loop)] = -1 if row == NOBODY else row
-        if not settings.by_row:
-            sq_distance[own, 0] = 0
-            for slot in range(index.shape[1] - settings.loop):
-                column = np.uint64(slot + settings.loop)
-                missing = index[own, column] < 0
-                sq_distance[own, column] = -1 if missing else scratch.distance[slot, lane]
+            index[centre, np.uint64(slot + search.loop)] = -1 if row == NOBODY else row
+        if not search.by_row:
+            sq_distance[centre, 0] = 0
+            for slot in range(index.shape[1] - search.loop):
+                column = np.uint64(slot + search.loop)
+                missing = index[centre, column] < 0
+                sq_distance[centre, column] = -1 if missing else scratch.distance[slot, lane]

@@ -1,48 +1,32 @@
-"""How the CPU kernels are compiled and run on threads.
+"""How the CPU kernels run on threads.
 
 numba's own `parallel=True` is avoided: its OpenMP layer aborts in a forked child and competes with
 torch's, and its fallback layer aborts when two threads call at once. The kernels release the GIL
 and run on ordinary Python threads instead.
 """
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import numba
 import numpy as np
 
-# The kernels allocate nothing, so they need no reference counting (`_nrt`), which would cost an
-# atomic operation for every array passed to a helper.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+from lightning_sac.utils import jit
+
+kernel = partial(jit.kernel, nogil=True)
 
 
-def helper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function that only kernels call."""
-    options: dict[str, Any] = {"no_cpython_wrapper": True, "forceinline": True, **_OPTIONS}
-    return numba.njit(**options)(function)
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="knn")  # starts threads on demand
 
 
-def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Compile a function that Python calls, and keep it on disk if there is anywhere to write."""
-    compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # no writable cache folder
-        compiled.enable_caching()
-    return compiled
-
-
-def _start_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="knn")  # starts threads on demand
-
-
-_pool: ThreadPoolExecutor
-_start_pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_pool)  # threads do not survive a fork
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # threads do not survive a fork
 
 
 def share(work: Callable[[np.ndarray], None], threads: int) -> None:
@@ -53,11 +37,17 @@ def share(work: Callable[[np.ndarray], None], threads: int) -> None:
     """
     counter = np.zeros(1, np.int64)
     exiting = not threading.main_thread().is_alive()  # by then the pool refuses work
-    others = [] if exiting else [_pool.submit(work, counter) for _ in range(threads - 1)]
+    others = [] if exiting else [_pool().submit(work, counter) for _ in range(threads - 1)]
     work(counter)
     for other in others:
         if not other.cancel():
             other.result()
+
+
+@jit.instruction(lambda counter: numba.int64(counter))
+def claim(builder: Any, counter: Any) -> Any:
+    """Atomically return `counter[0]` and add one to it."""
+    return builder.atomic_rmw("add", counter.data, jit.I64(1), "monotonic")
 
 
 def aligned(rows: int, columns: int, dtype: Any) -> np.ndarray:

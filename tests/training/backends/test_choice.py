@@ -15,7 +15,14 @@ from numba.core import caching
 from lightning_sac import SAC, ReplayDataModule, losses, module, presets
 from lightning_sac.core.options import dotted, to_plain
 from lightning_sac.settings import Settings
-from lightning_sac.training.backends.cpu_kernels import compiling, critics, layers, optimizer, policy, scaling
+from lightning_sac.training.backends.cpu_kernels import (
+    compiling,
+    critics,
+    network,
+    optimizer,
+    policy,
+    scaling,
+)
 from tests.toys import Sampled, differing, fit, seeded_fit, weights
 from tests.training.backends.pairs import Trace, assert_alike, learner, offline, traces
 from tests.training.backends.test_cpu_kernels import Meddler
@@ -103,7 +110,7 @@ def test_every_setting_has_been_considered():
 def test_each_kernel_compiles_once_and_a_new_process_finds_it_on_disk():
     for settings in ({}, {"critic": {"norm": "layer", "bins": None, "tau": 1, "lr": 0}, "n_step": 2}):
         fit(learner(**settings), offline(), steps=1)
-    modules = (critics, optimizer, layers, policy, scaling)
+    modules = (critics, optimizer, network, policy, scaling)
     compiled = [value for module in modules for value in vars(module).values() if hasattr(value, "stats")]
     kernels = [kernel for kernel in compiled if not kernel.targetoptions.get("no_cpython_wrapper")]
     assert len(kernels) == 15

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_sac import SAC
-from lightning_sac.training.backends.cpu_kernels import vectors
+from lightning_sac.training.backends.cpu_kernels import products as vectors
 from lightning_sac.training.backends.cpu_kernels.products import Products
 from tests.toys import differing, seeded_fit, weights
 from tests.training.backends.pairs import learner, offline

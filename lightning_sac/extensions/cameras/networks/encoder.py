@@ -13,6 +13,8 @@ KERNELS = (7, 5, 3, 3)
 class CameraEncoder(nn.Module):
     """Four stride-2 convolutions on `HW`, `HWC` or `CHW` images. Axes before those count as channels."""
 
+    static = True  # It does the same work on every call, so a CUDA graph may replay it.
+
     def __init__(self, features: dict[str, Feature], channels: int = 32) -> None:
         super().__init__()
         ((self.key, feature),) = features.items()
@@ -22,9 +24,8 @@ class CameraEncoder(nn.Module):
         inputs = feature.size // (height * width)
         self.layers = nn.Sequential()
         for kernel in KERNELS:
-            self.layers.extend(
-                [nn.Conv2d(inputs, channels, kernel, stride=2, padding=kernel // 2), nn.ReLU()]
-            )
+            convolution = nn.Conv2d(inputs, channels, kernel, stride=2, padding=kernel // 2)
+            self.layers.extend([convolution, nn.ReLU()])
             inputs = channels
         self.reset_parameters()
 

@@ -1,7 +1,7 @@
 """What the kernels are built with. All their arrays are contiguous float32."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numba
@@ -10,23 +10,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import float32, int32, ndarray
 
-# Sums may be reordered, which vectorises them. NaN and infinity keep their meaning, for the guard.
-_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "_nrt": False}
-_OPTIONS["no_cfunc_wrapper"] = True
+from lightning_sac.utils import jit
 
-
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, and keep the result on disk if there is anywhere to write."""
-    compiled: Any = numba.njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):
-        compiled.enable_caching()
-    return compiled
-
-
-def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For helpers of kernels. Their arithmetic keeps its order."""
-    options: dict[str, Any] = {"fastmath": {"contract"}, "forceinline": True, "no_cpython_wrapper": True}
-    return numba.njit(**_OPTIONS | options)(function)
+kernel = partial(jit.kernel, fastmath={"reassoc", "contract"})
+"""Sums may be reordered, which vectorises them. NaN and infinity keep their meaning, for the guard."""
+inlined = partial(jit.helper, fastmath={"contract"})
+"""For helpers of kernels. Their arithmetic keeps its order."""
 
 
 def view(tensor: Any, *shape: int) -> ndarray:

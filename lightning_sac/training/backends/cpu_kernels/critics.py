@@ -36,15 +36,15 @@ def _value(prediction: ndarray, atoms: ndarray, q: ndarray, work: ndarray) -> No
 
 
 @kernel
-def target(
+def soft_target(
     prediction: ndarray, critics: ndarray, atoms: ndarray, reward: ndarray, bootstrap: ndarray,
-    log_prob: ndarray, temperature: float32, q: ndarray, work: ndarray, goal: ndarray,
+    log_prob: ndarray, temperature: float32, q: ndarray, work: ndarray, target: ndarray,
 ) -> None:  # fmt: skip
-    """Set `goal`, `[K, B]`, as `losses.soft_target` or `losses.categorical_target` would for `critics`."""
-    bins, size = goal.shape
+    """Set `target`, `[K, B]`, as `losses.soft_target` or `losses.categorical_target` would for `critics`."""
+    bins, size = target.shape
     for critic in critics:
         _value(prediction[critic], atoms, q[critic], work)
-    goal.fill(0)
+    target.fill(0)
     last = float32(bins - 1)
     per_value = last / (atoms[-1] - atoms[0])
     for b in range(size):
@@ -53,34 +53,34 @@ def target(
             lowest = critic if q[critic, b] < q[lowest, b] or math.isnan(q[critic, b]) else lowest
         shift = reward[b] - bootstrap[b] * temperature * log_prob[b]
         if bins == 1:
-            goal[0, b] = shift + bootstrap[b] * q[lowest, b]
+            target[0, b] = shift + bootstrap[b] * q[lowest, b]
             continue
         for k in range(bins):
-            place = (shift + bootstrap[b] * atoms[k] - atoms[0]) * per_value
-            place = float32(0) if place < 0 else last if place > last else place
-            below, mass = int(place) if place < last else bins - 2, prediction[lowest, k, b]
-            upper = mass * (place - float32(below))
-            goal[below, b] += mass - upper
-            goal[below + 1, b] += upper
+            position = (shift + bootstrap[b] * atoms[k] - atoms[0]) * per_value
+            position = float32(0) if position < 0 else last if position > last else position
+            below, mass = int(position) if position < last else bins - 2, prediction[lowest, k, b]
+            upper = mass * (position - float32(below))
+            target[below, b] += mass - upper
+            target[below + 1, b] += upper
 
 
 @kernel
-def critic_loss(prediction: ndarray, goal: ndarray, atoms: ndarray, q: ndarray, work: ndarray) -> float:
-    """The prediction becomes its gradient: `2 (Q - y) / B`, or for logits `(p - goal) / B`."""
-    bins, size = goal.shape
+def critic_loss(prediction: ndarray, target: ndarray, atoms: ndarray, q: ndarray, work: ndarray) -> float:
+    """The prediction becomes its gradient: `2 (Q - y) / B`, or for logits `(p - target) / B`."""
+    bins, size = target.shape
     loss, weight = 0.0, float32((2 if bins == 1 else 1) / size)
     for critic in range(len(prediction)):
-        own, matched = prediction[critic], float32(0)
+        output, matched = prediction[critic], float32(0)
         for k in range(bins):
             for b in range(size):
-                matched += own[k, b] * goal[k, b]
-        _value(own, atoms, q[critic], work)
+                matched += output[k, b] * target[k, b]
+        _value(output, atoms, q[critic], work)
         for b in range(size):
-            loss += (own[0, b] - goal[0, b]) ** 2 if bins == 1 else work[0, b] - math.log(work[1, b])
+            loss += (output[0, b] - target[0, b]) ** 2 if bins == 1 else work[0, b] - math.log(work[1, b])
         loss -= 0.0 if bins == 1 else float(matched)
         for k in range(bins):
             for b in range(size):
-                own[k, b] = (own[k, b] - goal[k, b]) * weight
+                output[k, b] = (output[k, b] - target[k, b]) * weight
     return loss / size
 
 
@@ -109,3 +109,6 @@ def followed_value(prediction: ndarray, atoms: ndarray, minimum: bool, q: ndarra
                 slope = float32(1) if bins == 1 else prediction[critic, k, b] * (atoms[k] - q[critic, b])
                 prediction[critic, k, b] = weight[b] * slope
     return value
+
+
+target = soft_target

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from lightning_sac.networks.ensemble import EnsembleBatchNorm, EnsembleLayerNorm
 from lightning_sac.networks.mlp import MLP
-from lightning_sac.training.backends.cpu_kernels.compiling import Table, view
-from lightning_sac.training.backends.cpu_kernels.layers import affine, affine_backward, track
+from lightning_sac.training.backends.cpu_kernels.compiling import Table, cell, kernel, view
 from lightning_sac.training.backends.cpu_kernels.products import Products
 
 LAYER_NORM_EPS = 1e-5
@@ -71,7 +70,7 @@ class MLPPass:
         x = self._affine(self._product(x, mlp.output.weight, hidden=False), mlp.output, relu=False)
         if self._tracked:
             self._table, momentum = Table(self._tracked), float32(EnsembleBatchNorm.momentum)
-            self._forward.append(partial(track, self._table.cells, float32(size / (size - 1)), momentum))
+            self._forward.append(partial(_track, self._table.cells, float32(size / (size - 1)), momentum))
         self.input, self.output = self._input.numpy(), x.numpy()
 
     def forward(self) -> ndarray:
@@ -117,8 +116,8 @@ class MLPPass:
         eps, floor = float32(layer.eps if batch_norm else 0), float32(0 if relu else -np.inf)
         arrays = view(x, rows, size), view(y, rows, size), gain, view(layer.bias), mean, variance
         arguments = (*arrays, eps, floor, batch_norm and self._training)
-        self._forward.append(partial(affine, *arguments))
-        self._backward.append(partial(affine_backward, *arguments, gain_gradient, bias_gradient))
+        self._forward.append(partial(_affine, *arguments))
+        self._backward.append(partial(_affine_backward, *arguments, gain_gradient, bias_gradient))
         if batch_norm and self._slots and layer.track_running_stats:
             # Only the changes are noted. The optimizer's step applies them, if all is finite.
             pairs = (mean, layer.running_mean), (variance, layer.running_var)
@@ -148,3 +147,69 @@ class MLPPass:
         self._forward.append(forward)
         self._backward.append(backward)
         return result
+
+
+@kernel
+def _affine(
+    x: ndarray, y: ndarray, gain: ndarray, bias: ndarray, mean: ndarray, variance: ndarray,
+    eps: float32, floor: float32, measure: bool,
+) -> None:  # fmt: skip
+    """`y = max(gain (x - mean) / sqrt(variance + eps) + bias, floor)` on rows `[R, B]`.
+
+    With `measure`, `mean` and `variance` are first set to those of each row.
+    """
+    rows, size = x.shape
+    for r in range(rows):
+        if measure:
+            total = squares = float32(0)
+            for b in range(size):
+                total += x[r, b]
+            center = total / float32(size)
+            for b in range(size):
+                squares += (x[r, b] - center) * (x[r, b] - center)
+            mean[r], variance[r] = center, squares / float32(size)
+        center, scale, shift = mean[r], gain[r] / np.sqrt(variance[r] + eps), bias[r]
+        for b in range(size):
+            value = (x[r, b] - center) * scale + shift
+            y[r, b] = floor if value < floor else value
+
+
+@kernel
+def _affine_backward(
+    x: ndarray, y: ndarray, gain: ndarray, bias: ndarray, mean: ndarray, variance: ndarray,
+    eps: float32, floor: float32, measure: bool, gain_gradient: ndarray, bias_gradient: ndarray,
+) -> None:  # fmt: skip
+    """Given the gradient of `_affine`'s output in `y`, replace `x` by its own.
+
+    Let `g` be that gradient where the output was above the floor, and `u = (x - mean) / sigma`. Then
+    `dbias = sum g`, `dgain = sum g u`, and `dx = (gain / sigma) (g - (dbias + u dgain) / B)`. The terms
+    over `B` are the paths through the batch's statistics, so they need `measure`.
+    """
+    rows, size = x.shape
+    for r in range(rows):
+        center, inverse, shift = mean[r], float32(1) / np.sqrt(variance[r] + eps), bias[r]
+        scale = gain[r] * inverse
+        total = weighted = float32(0)
+        for b in range(size):
+            g, centered = y[r, b], x[r, b] - center
+            g = g if centered * scale + shift > floor else float32(0)
+            total += g
+            weighted += g * centered
+        gain_gradient[r], bias_gradient[r] = weighted * inverse, total
+        share = float32(measure) / float32(size)
+        offset, slope = total * share, weighted * inverse * inverse * share
+        for b in range(size):
+            g, centered = y[r, b], x[r, b] - center
+            g = g if centered * scale + shift > floor else float32(0)
+            x[r, b] = scale * (g - offset - centered * slope)
+
+
+@kernel
+def _track(cells: ndarray, unbias: float32, momentum: float32) -> None:
+    """Note how running statistics would move. A row has two triples of measured, running and change."""
+    for row in range(len(cells)):
+        for first, factor in ((0, float32(1)), (3, unbias)):
+            measured, running = cell(cells, row, first), cell(cells, row, first + 1)
+            change = cell(cells, row, first + 2)
+            for i in range(len(change)):
+                change[i] = momentum * (factor * measured[i] - running[i])

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from numpy import float32, ndarray
 
-from lightning_sac.algorithm.regularizers import Proximal
 from lightning_sac.algorithm.update import Phase
 from lightning_sac.errors import require
 from lightning_sac.training import compat
@@ -29,7 +28,7 @@ class FlatOptimizerStep:
         self.phase, self.ranks, self.guard = phase, step.ranks, step.guard
         self.optimizer = step.optimizers[PHASES.index(phase)]
         self._limit = getattr(step.model.settings, phase).gradient_clip
-        self._proximal = [term for term in step.model.loss_terms if isinstance(term, Proximal)]
+        self._proximal = [term for term in step.model.loss_terms if hasattr(term, "anchors")]
         networks = [agent.critic] if phase == "critic" else [agent.actor, agent.behavior]
         statistics = [b for b in torch.nn.ModuleList(networks).buffers() if b in set(step.statistics)]
         tensors = [*parameters, *statistics]

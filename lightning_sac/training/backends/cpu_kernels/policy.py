@@ -66,12 +66,12 @@ def _sample(
         for b in range(size):
             offset[a, b] = noise[b, a]
         for b in range(size):
-            raw, own = output[second, b], offset[a, b]
+            raw, z = output[second, b], offset[a, b]
             bent = tanh(raw)
             log_std = low + half * (bent + one) if soft else low if raw < low else high if raw > high else raw
             slope[a, b] = half * (one - bent * bent) if soft else float32(raw == log_std)
-            offset[a, b] = exp(log_std) * own
-            log_prob[b] -= float32(0.5) * own * own + log_std
+            offset[a, b] = exp(log_std) * z
+            log_prob[b] -= float32(0.5) * z * z + log_std
         for b in range(size):
             u = output[a, b] + offset[a, b]
             action[a, b], tail[a, b] = tanh(u) if squash else u, one + exp(float32(-2) * abs(u))
@@ -96,7 +96,7 @@ def _backward(output: ndarray, inputs: ndarray, dlog_prob: float32, squash: bool
             for b in range(size):
                 output[a, b] += inputs[critic, inputs.shape[1] - actions + a, b]
         for b in range(size * squash):
-            own = action[a, b]
-            output[a, b] = (float32(1) - own * own) * output[a, b] + float32(2) * dlog_prob * own
+            value = action[a, b]
+            output[a, b] = (float32(1) - value * value) * output[a, b] + float32(2) * dlog_prob * value
         for b in range(size * (len(output) > actions)):
             output[actions + a, b] = (offset[a, b] * output[a, b] - dlog_prob) * slope[a, b]

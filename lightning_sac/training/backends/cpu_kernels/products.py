@@ -1,60 +1,73 @@
-"""Matrix products on one thread.
+"""Matrix products on one thread, for x86 CPUs with AVX2 or AVX-512.
 
 At these sizes BLAS spends much of its time on dispatch and packing, and torch's bfloat16 products round
 their sums too. Here the factors may be rounded to bfloat16, while sums and results stay float32.
+
+All memory is given by addresses, and all strides in bytes. A word is a float32, or a pair of bfloat16.
 """
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numpy import ndarray
 from torch import Tensor
 
-from lightning_sac.training.backends.cpu_kernels import vectors
 from lightning_sac.training.backends.cpu_kernels.compiling import inlined, kernel
-from lightning_sac.training.backends.cpu_kernels.vectors import (
-    LANES,
-    TILE_COLUMNS,
-    TILE_ROWS,
-    WORD,
-    copy_words,
-    multiply_tile,
-    transpose_words,
-)
+from lightning_sac.utils.jit import I32, I64, broadcast, instruction, shuffle
+
+FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+AVAILABLE = {"+avx2", "+fma"} <= FEATURES
+BFLOAT16 = {"+avx512bf16", "+sse4a"} <= FEATURES
+"""Only AMD has SSE4a. We have not timed Intel's bfloat16 instruction, so it is left unused."""
+
+LANES, TILE_ROWS = (16, 8) if "+avx512f" in FEATURES else (8, 6)
+TILE_COLUMNS = 2 * LANES
+"""A tile's sums fill half of the 32 registers of AVX-512, or 12 of the 16 of AVX2."""
+WORD = 4
+
+FLOAT, VOID = ir.FloatType(), ir.VoidType()
+FLOATS = ir.VectorType(FLOAT, LANES)
+INTEGERS = ir.VectorType(I32, LANES)
+HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
+_instruction = instruction(lambda *arguments: numba.none(*[numba.int64] * len(arguments)))
 
 
 def has_own_products() -> bool:
     """With several threads, or on another kind of CPU, torch's BLAS is the better choice."""
-    return vectors.AVAILABLE and torch.get_num_threads() == 1
+    return AVAILABLE and torch.get_num_threads() == 1
 
 
 def has_fast_bfloat16() -> bool:
-    return has_own_products() and vectors.BFLOAT16
+    return has_own_products() and BFLOAT16
 
 
 class Products:
     """Plans products that run one after the other, and so can share their working memory."""
 
     def __init__(self) -> None:
-        self._memory: list[Tensor] = [torch.empty(0)]
+        self._memory = torch.empty(0)
 
     def plan(self, a: Tensor, b: Tensor, out: Tensor, bfloat16: bool = False) -> Callable[[], Any]:
         """What computes `out = a @ b` for `[E, M, K]` and `[E, K, N]`. Either factor may be transposed."""
         if not (has_own_products() and _suits_kernel(a, b, out)):
             return partial(torch.bmm, a, b, out=out)
         (members, rows, depth), columns = a.shape, b.shape[2]
-        bfloat16 = bfloat16 and vectors.BFLOAT16
+        bfloat16 = bfloat16 and BFLOAT16
         panel = (depth + LANES) * TILE_COLUMNS
         needed = panel + ((rows + LANES) * (depth + LANES) if bfloat16 else 0)
-        if needed > len(self._memory[-1]):
-            self._memory.append(torch.zeros(needed, dtype=torch.float32))
-        memory = self._memory[-1]
-        places = [[t.data_ptr(), *(WORD * stride for stride in t.stride())] for t in (a, b, out)]
+        if needed > len(self._memory):
+            self._memory = torch.zeros(needed, dtype=torch.float32)
+        memory = self._memory
+        layouts = [[t.data_ptr(), *(WORD * stride for stride in t.stride())] for t in (a, b, out)]
         sizes, work = [members, rows, depth, columns], [memory.data_ptr(), memory[panel:].data_ptr()]
-        product = partial(_multiply, np.array([*places, sizes, [*work, bfloat16, 0]], np.int64))
+        product = partial(_multiply, np.array([*layouts, sizes, [*work, bfloat16, 0]], np.int64))
         vars(product).update(alive=(a, b, out, memory))  # The plan holds only their addresses.
         return product
 
@@ -92,10 +105,8 @@ def _multiply(plan: ndarray) -> None:
             first, left = b + column * b_stride, columns - column
             _fill_panel(first, b_step, b_stride, left, depth, paired * depth * b_step, partners, panel)
             for row in range(0, rows, TILE_ROWS):
-                own, target = a + row * a_stride, c + row * c_stride + column * WORD
-                multiply_tile(
-                    (own, a_stride, a_step, panel, depth, paired, target, c_stride, rows - row, left)
-                )
+                tile, out = a + row * a_stride, c + row * c_stride + column * WORD
+                _multiply_tile(tile, a_stride, a_step, panel, depth, paired, out, c_stride, rows - row, left)
 
 
 @inlined
@@ -106,13 +117,13 @@ def _round(a: int, stride: int, step: int, rows: int, depth: int, partners: int,
         for row in range(rows):
             for k in range(0, depth, LANES):
                 source, target = a + row * stride + k * WORD, out + row * line + k * WORD
-                copy_words((source, depth - k, depth * WORD, partners - k, target))
+                _copy_words(source, depth - k, depth * WORD, partners - k, target)
         return line, WORD
     line = ((rows + LANES - 1) // LANES | 1) * LANES * WORD  # An odd count spreads lines over the cache.
     for k in range(depth):
         for row in range(0, rows, LANES):
             source, target = a + k * step + row * WORD, out + k * line + row * WORD
-            copy_words((source, rows - row, depth * step, rows - row if k < partners else 0, target))
+            _copy_words(source, rows - row, depth * step, rows - row if k < partners else 0, target)
     return WORD, line
 
 
@@ -125,9 +136,128 @@ def _fill_panel(
         for k in range(depth):
             for column in range(0, TILE_COLUMNS, LANES):
                 left, target = columns - column, panel + (k * TILE_COLUMNS + column) * WORD
-                copy_words((b + k * step + column * WORD, left, partner, left if k < partners else 0, target))
+                _copy_words(b + k * step + column * WORD, left, partner, left if k < partners else 0, target)
         return
     for column in range(0, min(columns, TILE_COLUMNS), LANES):
         for k in range(0, depth, LANES):
             source, target = b + column * stride + k * WORD, panel + (k * TILE_COLUMNS + column) * WORD
-            transpose_words((source, stride, columns - column, depth - k, partner, partners - k, target))
+            _transpose_words(source, stride, columns - column, depth - k, partner, partners - k, target)
+
+
+# The vector instructions. Each argument after the builder is an integer.
+
+
+@_instruction
+def _copy_words(builder: Any, source: Any, count: Any, partner: Any, partners: Any, target: Any) -> None:
+    """Write one vector of `_words`."""
+    builder.store(_words(builder, source, count, partner, partners), _pointer(builder, target), align=WORD)
+
+
+@_instruction
+def _transpose_words(
+    builder: Any, source: Any, stride: Any, rows: Any, count: Any, partner: Any, partners: Any, target: Any
+) -> None:
+    """Write a square of `_words`, transposed, into rows of `TILE_COLUMNS`."""
+    square = [_words(builder, row, count, partner, partners) for row in _rows(builder, source, stride, rows)]
+    distance = 1
+    while distance < LANES:  # Swap the blocks beside the diagonal, from the smallest size up.
+        upper = [LANES + lane - distance if lane & distance else lane for lane in range(LANES)]
+        lower = [LANES + lane if lane & distance else lane + distance for lane in range(LANES)]
+        for row in (row for row in range(LANES) if not row & distance):
+            both = square[row], square[row + distance]
+            square[row], square[row + distance] = (shuffle(builder, *both, half) for half in (upper, lower))
+        distance *= 2
+    for row, vector in enumerate(square):
+        builder.store(vector, _pointer(builder, target, row * TILE_COLUMNS), align=WORD)
+
+
+@_instruction
+def _multiply_tile(
+    builder: Any, a: Any, a_stride: Any, a_step: Any, panel: Any, depth: Any, paired: Any,
+    c: Any, c_stride: Any, rows: Any, columns: Any,
+) -> None:  # fmt: skip
+    """`c = a panel` for up to `TILE_ROWS` by `TILE_COLUMNS` values. `panel` is `[depth, TILE_COLUMNS]`."""
+    sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2)] for _ in range(TILE_ROWS)]
+    starts = _rows(builder, a, a_stride, rows, TILE_ROWS)
+
+    def accumulate(add: Callable[..., Any]) -> None:
+        with cgutils.for_range(builder, depth) as loop:
+            line = builder.add(panel, builder.mul(loop.index, I64(TILE_COLUMNS * WORD)))
+            right = [builder.load(_pointer(builder, line, first), align=WORD) for first in (0, LANES)]
+            for start, row_sums in zip(starts, sums, strict=True):
+                address = builder.add(start, builder.mul(loop.index, a_step))
+                left = broadcast(builder, builder.load(builder.inttoptr(address, FLOAT.as_pointer())), LANES)
+                for total, vector in zip(row_sums, right, strict=True):
+                    builder.store(add(builder, left, vector, builder.load(total)), total)
+
+    with builder.if_else(builder.icmp_signed("!=", paired, I64(0))) as (pairs, singles):
+        with pairs:
+            accumulate(_add_pair_products if BFLOAT16 else _add_products)
+        with singles:
+            accumulate(_add_products)
+    targets = _rows(builder, c, c_stride, rows, TILE_ROWS)
+    stores = [
+        (builder.load(total), _pointer(builder, target, first), first)
+        for target, row_sums in zip(targets, sums, strict=True)
+        for first, total in zip((0, LANES), row_sums, strict=True)
+    ]
+    with builder.if_else(builder.icmp_signed(">=", columns, I64(TILE_COLUMNS))) as (whole, partial):
+        with whole:  # A masked store is slow on AMD with AVX2.
+            for vector, pointer, _ in stores:
+                builder.store(vector, pointer, align=WORD)
+        with partial:
+            for vector, pointer, first in stores:
+                mask = _first_lanes(builder, builder.sub(columns, I64(first)))
+                _call(builder, f"masked.store.v{LANES}f32.p0", VOID, vector, pointer, I32(WORD), mask)
+
+
+def _words(builder: Any, source: Any, count: Any, partner: Any, partners: Any) -> Any:
+    """`count` floats, then zeros. With a `partner`, each is paired with the float so many bytes further on.
+
+    Only the first `partners` have one, and the others are paired with zero.
+    """
+    floats = _load(builder, source, count)
+    if not BFLOAT16:
+        return floats
+    result = cgutils.alloca_once_value(builder, floats)
+    with builder.if_then(builder.icmp_signed("!=", partner, I64(0))):
+        others = _load(builder, builder.add(source, partner), partners)
+        halves = _call(builder, "x86.avx512bf16.cvtne2ps2bf16.512", HALVES, others, floats)
+        order = [lane + first for lane in range(LANES) for first in (0, LANES)]
+        builder.store(builder.bitcast(shuffle(builder, halves, halves, order), FLOATS), result)
+    return builder.load(result)
+
+
+def _add_products(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    return _call(builder, f"fma.v{LANES}f32", FLOATS, left, right, total)
+
+
+def _add_pair_products(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    pairs = (builder.bitcast(vector, INTEGERS) for vector in (left, right))
+    return _call(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
+
+
+def _rows(builder: Any, first: Any, stride: Any, present: Any, wanted: int = LANES) -> list[Any]:
+    """The addresses of rows. The last that is present stands in for those after it."""
+    last = builder.sub(present, I64(1))
+    numbers = (builder.select(builder.icmp_signed("<", I64(n), last), I64(n), last) for n in range(wanted))
+    return [builder.add(first, builder.mul(number, stride)) for number in numbers]
+
+
+def _load(builder: Any, address: Any, count: Any) -> Any:
+    arguments = _pointer(builder, address), I32(WORD), _first_lanes(builder, count), FLOATS(None)
+    return _call(builder, f"masked.load.v{LANES}f32.p0", FLOATS, *arguments)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    counts = broadcast(builder, builder.trunc(count, I32), LANES)
+    return builder.icmp_signed("<", INTEGERS(list(range(LANES))), counts)
+
+
+def _pointer(builder: Any, address: Any, words: int = 0) -> Any:
+    return builder.inttoptr(builder.add(address, I64(words * WORD)), FLOATS.as_pointer())
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)

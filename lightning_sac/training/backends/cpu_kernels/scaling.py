@@ -20,9 +20,8 @@ class Scaling:
         self._middle, self._radius = (low + high) / 2, (high - low) / 2
         self._divisor = np.where(self._radius > 0, self._radius, float32(0.5))
         self._parts, first = [], 0
-        for (key, feature), part in zip(
-            agent.normalizer.features.items(), agent.normalizer.parts, strict=True
-        ):
+        normalizer = agent.normalizer
+        for (key, feature), part in zip(normalizer.features.items(), normalizer.parts, strict=True):
             limit = view(torch.as_tensor(getattr(part, "limit", np.inf), dtype=torch.float32))
             strict = isinstance(part, ClippedAffine)
             self._parts.append((key, (view(part.center), view(part.spread), limit, strict, first)))
