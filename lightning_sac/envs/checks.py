@@ -10,14 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lightning_sac.core.observations import (
-    Arrays,
-    as_array,
-    as_numbers,
-    leaves,
-    match_keys,
-    pad_points,
-)
+from lightning_sac.core.observations import Arrays, as_array, as_numbers, leaves, match_keys, pad_points
 from lightning_sac.core.spec import BARE_KEY, Feature, describe, mask_key
 from lightning_sac.envs.spaces import describe_space
 from lightning_sac.errors import EnvironmentFailure, UsageError
@@ -27,10 +20,64 @@ RESULTS = {
     "reset": ("observation", "info"),
     "step": ("observation", "reward", "terminated", "truncated", "info"),
 }
+SUCCESS_KEYS = ("is_success", "success", "succeed")
+INTERVENTION, ACTION_KEYS = "is_intervention", ("teleop_action", "action_intervention")
+"""Where gym-hil and its earlier releases report that a person took over, and the action that was taken."""
+INFO_KEYS = (*SUCCESS_KEYS, INTERVENTION, *ACTION_KEYS)
+ITEMS = "checked_items"
+"""`Checked` gives its `info` as one tuple under this key. Gymnasium would cast and broadcast the values of a
+dict to the type and shape of the first member's."""
+FEWEST_LEVELS = {64: 4, 512: 32}
+"""The floats that must fit into an element's range after so many steps. Later steps are not looked at."""
+LARGE = 100.0
+"""A smaller value that hardly varies while others do is more likely a part at rest than an offset."""
 
 
 class BadValue(EnvironmentFailure):
     """`Environments` adds the environment's name and the step to its message."""
+
+
+class Checked(gym.Wrapper):
+    """Gives only what a vector environment can batch without casting or broadcasting.
+
+    Observations become one flat dict of fixed-size arrays, and `info` keeps `INFO_KEYS` and the `extras`.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], max_points: int, extras: Sequence[str]) -> None:
+        super().__init__(env)
+        self._check, self.extras = ObservationCheck(env.observation_space, max_points), extras
+        self.observation_space = boxes = gym.spaces.Dict()
+        for key, feature in self._check.features.items():  # Only the shapes and dtypes are used.
+            boxes[key] = gym.spaces.Box(0, 1, feature.shape, self._check.wide_dtypes[key].type)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Arrays, dict[str, Any]]:
+        observation, _ = checked_result(self.env.reset(seed=seed, options=options), "reset")
+        return self._check(observation, "the observation from reset()"), {}
+
+    def step(self, action: Any) -> tuple[Arrays, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = checked_step(self.env, action)
+        name = "the final observation" if terminated or truncated else "the observation"
+        # Copies, because the reset that follows an episode's last step may overwrite the arrays.
+        items = info and tuple((key, _copied(info[key])) for key in (*INFO_KEYS, *self.extras) if key in info)
+        return self._check(observation, name), reward, terminated, truncated, {ITEMS: items} if items else {}
+
+
+def checked_step(env: gym.Env[Any, Any], action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    """A step of a single environment. The observation is left to `ObservationCheck`."""
+    observation, reward, terminated, truncated, info = checked_result(env.step(action), "step")
+    terminated, truncated = checked_flag(terminated, "terminated"), checked_flag(truncated, "truncated")
+    if not isinstance(reward, float):
+        reward = float(checked_array(reward, "the reward", (), FLOAT64))
+    if "rerecord_episode" in info and (terminated or truncated):
+        # gym-hil's gamepad wrapper calls every ending terminal, also a time limit or a request to re-record.
+        success = any(info.get(key) for key in ("next.success", *SUCCESS_KEYS))
+        truncated = not success and (truncated or bool(info["rerecord_episode"]))
+        terminated, info = not truncated, {**info, SUCCESS_KEYS[0]: success}
+    return observation, reward, terminated, truncated, info
+
+
+def is_overridden(info: Mapping[str, Any]) -> bool:
+    return info.get(INTERVENTION) is not None and checked_flag(info[INTERVENTION], f"info[{INTERVENTION!r}]")
 
 
 def checked_result(result: Any, method: str) -> Sequence[Any]:
@@ -42,10 +89,6 @@ def checked_result(result: Any, method: str) -> Sequence[Any]:
     if not isinstance(result[-1], Mapping):
         raise BadValue(f"the info from {method}() is {_show(result[-1])}; expected a dict")
     return result
-
-
-def checked_reward(reward: Any) -> float:
-    return reward if isinstance(reward, float) else float(checked_array(reward, "the reward", (), FLOAT64))
 
 
 def checked_flag(flag: Any, name: str) -> bool:
@@ -105,7 +148,9 @@ class ObservationCheck:
                 arrays[key], arrays[mask_key(key)] = pad_points(_points(value, named, feature), key, feature)
                 continue
             array = checked_array(value, named, batch + feature.shape, self.wide_dtypes[key])
-            if feature.kind == "discrete" or (feature.kind == "image" and _bytes_as_floats(value, array)):
+            # Where the space has floats up to 1, a picture of whole numbers most likely runs to 255.
+            wants_floats = feature.kind == "image" and array.dtype.kind == "f"
+            if feature.kind == "discrete" or (wants_floats and as_array(value).dtype.kind != "f"):
                 _check_bounds(array.reshape(*batch, -1), named, feature)
             arrays[key] = array
         return arrays
@@ -124,7 +169,49 @@ class ObservationCheck:
             raise BadValue(f"{name} {found}; expected {describe(wanted)}, as in the observation space")
         if spare := sorted(given.keys() - names.values()):
             raise BadValue(f"{name} has {', '.join(spare)}, and the observation space does not")
-        return {key: given[own] for key, own in names.items()}
+        return {key: given[alias] for key, alias in names.items()}
+
+
+class ResolutionCheck:
+    """Notices observations that vary too little, beside their size, for the learner's `dtypes`."""
+
+    def __init__(self, name: str, dtypes: Mapping[str, np.dtype]) -> None:
+        self._name, self._dtypes, self._steps = name, dtypes, 0
+        self._ranges: dict[str, tuple[Any, Any]] = dict.fromkeys(dtypes, (np.inf, -np.inf))
+
+    def add(self, observation: Arrays) -> None:
+        if self._steps == max(FEWEST_LEVELS):
+            return
+        self._steps += 1
+        for key, (low, high) in self._ranges.items():
+            values = observation[key].reshape(len(observation[key]), -1).astype(float)
+            self._ranges[key] = np.minimum(low, values.min(0)), np.maximum(high, values.max(0))
+            if self._steps in FEWEST_LEVELS:
+                self._check(key, *self._ranges[key])
+
+    def _check(self, key: str, low: np.ndarray, high: np.ndarray) -> None:
+        span, size, dtype = high - low, np.maximum(-low, high), self._dtypes[key]
+        gap = np.spacing(size.astype(dtype)).astype(float)
+        rounded = (low.astype(dtype) != low) | (high.astype(dtype) != high)
+        coarse = rounded & (span > 0) & (span < FEWEST_LEVELS[self._steps] * gap)
+        if (coarse != (span > 0)).any():
+            coarse &= size >= LARGE
+        if coarse.any():
+            element = coarse.argmax()
+            raise UsageError(
+                f"Element {element} of the observation {key!r} of {self._name} is near {low[element]:.7g} "
+                f"and has varied by {span[element]:.2g}, but the precision of {dtype} is {gap[element]:.2g} "
+                "there. Subtract the offset in a wrapper, or declare a float64 space and set precision to "
+                "64-true."
+            )
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(value)
+    if isinstance(value, Mapping):
+        return {key: _copied(member) for key, member in value.items()}
+    return as_array(value).copy() if hasattr(value, "shape") else value
 
 
 def _points(cloud: Any, name: str, feature: Feature) -> np.ndarray:
@@ -132,11 +219,6 @@ def _points(cloud: Any, name: str, feature: Feature) -> np.ndarray:
     count = len(np.atleast_1d(points)) if points.size else 0
     shape = (count, feature.shape[1])
     return checked_array(points if count else np.zeros(shape), name, shape, np.dtype(np.float32))
-
-
-def _bytes_as_floats(value: Any, array: np.ndarray) -> bool:
-    """Such a picture most likely runs to 255 where its space ends at 1."""
-    return array.dtype.kind == "f" and as_array(value).dtype.kind != "f"
 
 
 def _check_bounds(flat: np.ndarray, name: str, feature: Feature) -> None:

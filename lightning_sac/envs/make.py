@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -18,15 +18,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from lightning_sac.core.class_paths import path_of
 from lightning_sac.core.parts import build_part
 from lightning_sac.envs import tasks  # noqa: F401  (registers the built-in ids)
+from lightning_sac.envs.checks import Checked
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import describe_actions
-from lightning_sac.envs.wrappers import (
-    ActionRepeat,
-    Checked,
-    Pixels,
-    refuse_running_statistics,
-    render_offscreen,
-)
+from lightning_sac.envs.wrappers import ActionRepeat, Pixels, refuse_running_statistics, render_offscreen
 from lightning_sac.errors import UsageError, require
 from lightning_sac.extensions.masks.envs import masked
 from lightning_sac.extensions.simulators.envs.adapters import as_vector
@@ -43,37 +38,31 @@ def make_vector(
     source: EnvSource, count: int, settings: GymSettings, training: bool, extras: Sequence[str] = ()
 ) -> tuple[VectorEnv, Any]:
     """A vector environment, and its first member (or itself) as `source` made it."""
-    with closed_on_failure(first := make_one(source, settings)):
-        return _vectorized(first, source, count, settings, training, extras)
-
-
-def _vectorized(
-    first: Any, source: EnvSource, count: int, settings: GymSettings, training: bool, extras: Sequence[str]
-) -> tuple[VectorEnv, Any]:
-    if isinstance(first, VectorEnv):
-        require(
-            settings.max_episode_steps is None, "max_episode_steps cannot be applied to a vector environment."
-        )
-        return first, first
-    describe_actions(first.action_space)
-    if training and settings.asynchronous:
-        makers = [partial(_make_checked, source, settings, extras)] * count
-        first.close()
-        return AsyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP, context="spawn"), first
-    members = [first, *(make_one(source, settings) for _ in range(count - 1))]
-    if any(member.unwrapped is first.unwrapped for member in members[1:]):
-        require(not training, "The callable returns the same environment each time, so num_envs must be 1.")
-        members = [first]
-    makers = [partial(Checked, member, settings.max_points, extras) for member in members]
-    return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP), first
+    first = make_one(source, settings)
+    with _closed_on_failure(first):
+        if isinstance(first, VectorEnv):
+            require(not settings.max_episode_steps, "max_episode_steps cannot apply to a vector environment.")
+            return first, first
+        describe_actions(first.action_space)  # It names an unsupported space, before Gymnasium fails on it.
+        if training and settings.asynchronous:
+            makers = [partial(_make_in_worker, source, settings, extras)] * count
+            first.close()
+            return AsyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP, context="spawn"), first
+        members = [first, *(make_one(source, settings) for _ in range(count - 1))]
+        if any(member.unwrapped is first.unwrapped for member in members[1:]):
+            require(not training, "The callable always returns the same environment, so num_envs must be 1.")
+            members = [first]
+        makers = [partial(Checked, member, settings.max_points, extras) for member in members]
+        return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP), first
 
 
 def make_one(source: EnvSource, settings: GymSettings) -> Any:
+    """One environment, or one vector environment, in all wrappers that the settings ask for."""
     settings = rendering(source, settings) if settings.pixels else settings
     if settings.kwargs.get("render_mode") == "rgb_array":
         render_offscreen()
     try:
-        env = _bare(source, settings)
+        env = _from_source(source, settings)
     except Exception as error:
         if NO_OPENGL not in str(error):
             raise
@@ -81,42 +70,27 @@ def make_one(source: EnvSource, settings: GymSettings) -> Any:
             "The environment renders with MuJoCo, which found no display. Set the variable MUJOCO_GL to egl "
             "with an NVIDIA GPU, or else to osmesa (apt-get install libosmesa6)."
         ) from error
-    with closed_on_failure(env):
-        return _dressed(env, settings)
-
-
-@contextmanager
-def closed_on_failure(env: Any) -> Iterator[None]:
-    """It may be a robot, which nobody else could close."""
-    try:
-        yield
-    except BaseException:
-        with suppress(Exception):
-            env.close()
-        raise
-
-
-def _dressed(env: Any, settings: GymSettings) -> Any:
-    for wrapper in cast(list[dict[str, Any]], settings.wrappers):
-        env = _wrapped(env, wrapper)
-    refuse_running_statistics(env)
-    require(
-        isinstance(env, gym.Env) or not (settings.pixels or settings.action_repeat > 1),
-        "pixels and action_repeat cannot be applied to a vector environment. Give one, and set num_envs.",
-    )
-    if settings.action_repeat > 1:
-        env = ActionRepeat(env, settings.action_repeat)
-    env = Pixels(env, settings.keep_state) if settings.pixels else env
-    return masked(env, settings.max_points) if settings.masks else env
+    with _closed_on_failure(env):
+        for wrapper in settings.wrappers:
+            env = _wrapped(env, wrapper)
+        refuse_running_statistics(env)
+        require(
+            isinstance(env, gym.Env) or not (settings.pixels or settings.action_repeat > 1),
+            "pixels and action_repeat cannot be applied to a vector environment. Give one, and set num_envs.",
+        )
+        if settings.action_repeat > 1:
+            env = ActionRepeat(env, settings.action_repeat)
+        if settings.pixels:
+            env = Pixels(env, settings.keep_state)
+        return masked(env, settings.max_points) if settings.masks else env
 
 
 def rendering(source: EnvSource, settings: GymSettings) -> GymSettings:
     """The settings that ask for `rgb_array`, unless `source` is a callable that has no such argument."""
     render_offscreen()
-    maker = _factory_named(source) if isinstance(source, str) else source
     try:
-        if callable(maker):
-            inspect.signature(maker).bind_partial(render_mode=None)
+        if (factory := _factory(source)) is not None:
+            inspect.signature(factory).bind_partial(render_mode=None)
     except TypeError:
         return settings
     return replace(settings, kwargs=settings.kwargs | {"render_mode": "rgb_array"})
@@ -135,41 +109,52 @@ def time_limit(env: Any) -> int | None:
     return inner or getattr(env.spec, "max_episode_steps", None)
 
 
-def _bare(source: EnvSource, settings: GymSettings) -> Any:
-    limit = settings.max_episode_steps
-    if isinstance(source, str) and (factory := _factory_named(source)) is None:
+@contextmanager
+def _closed_on_failure(env: Any) -> Iterator[None]:
+    """It may be a robot, which nobody else could close."""
+    try:
+        yield
+    except BaseException:
+        with suppress(Exception):
+            env.close()
+        raise
+
+
+def _from_source(source: Any, settings: GymSettings) -> Any:
+    limit, factory = settings.max_episode_steps, _factory(source)
+    if factory is None:
         try:
             if source.startswith(ROBOTICS) and source not in gym.registry and find_spec("gymnasium_robotics"):
                 import_module("gymnasium_robotics")
             return as_vector(gym.make(source, max_episode_steps=limit, **settings.kwargs))
         except (gym.error.Error, ImportError, TypeError) as error:
             raise UsageError(f"Cannot make the environment {source}: {error}") from None
-    maker: Any = factory if isinstance(source, str) else source
-    require(callable(maker), f"An environment is an id or a callable that makes one, not {source!r}.")
-    env = as_vector(maker(**settings.kwargs))
+    env = as_vector(factory(**settings.kwargs))
     require(isinstance(env, gym.Env | VectorEnv), f"{source} must make a Gymnasium environment, not {env!r}.")
     return gym.wrappers.TimeLimit(env, limit) if limit and isinstance(env, gym.Env) else env
 
 
-def _wrapped(env: Any, wrapper: dict[str, Any]) -> Any:
-    base = gym.Env if isinstance(env, gym.Env) else VectorEnv
+def _wrapped(env: Any, wrapper: Any) -> Any:
     try:
-        return build_part(wrapper, base, env)
-    except (AssertionError, ValueError) as error:  # That is how Gymnasium's own refuse a space.
+        return build_part(wrapper, gym.Env if isinstance(env, gym.Env) else VectorEnv, env)
+    except (AssertionError, ValueError) as error:  # That is how Gymnasium's wrappers refuse a space.
         if isinstance(error, UsageError):
             raise
         raise UsageError(f"{path_of(wrapper['class_path'])} cannot wrap {env}: {error!r}") from error
 
 
-def _make_checked(source: EnvSource, settings: GymSettings, extras: Sequence[str]) -> Checked:
+def _make_in_worker(source: EnvSource, settings: GymSettings, extras: Sequence[str]) -> Checked:
     if multiprocessing.current_process().name.startswith("Worker<"):
         # Ctrl-C reaches Gymnasium's workers too, and they must live until the run has saved.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     return Checked(make_one(source, settings), settings.max_points, extras)
 
 
-def _factory_named(source: str) -> Callable[..., Any] | None:
-    """That of "module:Class" or "module:function". Gymnasium itself resolves "module:id"."""
+def _factory(source: EnvSource) -> Callable[..., Any] | None:
+    """A callable itself, or that of "module:Class" or "module:function". None for Gymnasium's ids."""
+    if callable(source):
+        return source
+    require(isinstance(source, str), f"An environment is an id or a callable that makes one, not {source!r}.")
     module, _, name = source.rpartition(":")
     if not module:
         return None

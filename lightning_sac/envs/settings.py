@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_sac.core.options import POSITIVE, SettingsGroup, setting
 from lightning_sac.core.parts import describe_part
 from lightning_sac.errors import require
 
 
 @dataclass(frozen=True)
-class GymSettings:
+class GymSettings(SettingsGroup):
     """For `env` and `eval_env` alike.
 
     Args:
@@ -27,20 +28,18 @@ class GymSettings:
     """
 
     kwargs: dict[str, Any] = field(default_factory=dict)
-    max_episode_steps: int | None = None
+    max_episode_steps: int | None = setting(None, POSITIVE)
     asynchronous: bool = False
-    eval_copies: int = 10
-    max_points: int = 128
-    action_repeat: int = 1
+    eval_copies: int = setting(10, POSITIVE)
+    max_points: int = setting(128, POSITIVE)
+    action_repeat: int = setting(1, POSITIVE)
     pixels: bool = False
     keep_state: bool = False
     wrappers: list[dict[str, Any] | str | type] = field(default_factory=list)
     masks: bool = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(isinstance(self.wrappers, list | tuple), f"wrappers must be a list, not {self.wrappers!r}.")
         object.__setattr__(self, "wrappers", [describe_part(wrapper) for wrapper in self.wrappers])
-        for name in ("max_episode_steps", "eval_copies", "max_points", "action_repeat"):
-            value = getattr(self, name)
-            require(value is None or value > 0, f"{name} must be positive, not {value}.")
         require(self.pixels or not self.keep_state, "keep_state applies with pixels only.")

@@ -16,14 +16,11 @@ from lightning_sac.errors import UsageError, require
 
 def describe_space(space: gym.Space[Any], max_points: int) -> dict[str, tuple[Feature, np.dtype]]:
     """Each leaf of an observation space under its dotted path, in sorted order."""
-    found = list(_leaves(space, "", max_points))
+    found = sorted(_leaves(space, "", max_points), key=lambda leaf: leaf[0])
+    described = {key: (feature, np.dtype(dtype)) for key, feature, dtype in found}
     require(found, "The observation space is empty.")
-    require(
-        len({key for key, _, _ in found}) == len(found), "Two observation keys have the same dotted path."
-    )
-    return {
-        key: (feature, np.dtype(dtype)) for key, feature, dtype in sorted(found, key=lambda leaf: leaf[0])
-    }
+    require(len(described) == len(found), "Two observation keys have the same dotted path.")
+    return described
 
 
 def spec_of(observation_space: gym.Space[Any], action_space: gym.Space[Any], max_points: int) -> DataSpec:
@@ -34,7 +31,7 @@ def spec_of(observation_space: gym.Space[Any], action_space: gym.Space[Any], max
 def describe_actions(space: gym.Space[Any]) -> Actions:
     parts, lows, highs, discrete = list[ActionPart](), [], [], list[int]()
     for path, leaf in members(_nested(space)):
-        low, high = _action_bounds(leaf)
+        low, high = _bounds(leaf)
         start = sum(part.size for part in parts)
         is_choice = low.dtype == bool or not isinstance(leaf, spaces.Box)
         discrete += range(start, start + low.size) if is_choice else ()
@@ -56,7 +53,7 @@ def _nested(space: gym.Space[Any]) -> Any:
     return tuple(map(_nested, space.spaces)) if isinstance(space, spaces.Tuple) else space
 
 
-def _action_bounds(space: gym.Space[Any]) -> tuple[np.ndarray, np.ndarray]:
+def _bounds(space: gym.Space[Any]) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.MultiBinary):
@@ -76,24 +73,12 @@ def _leaves(space: gym.Space[Any], path: str, max_points: int) -> Iterator[tuple
         members = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for name, member in members:
             yield from _leaves(member, f"{path}.{name}" if path else str(name), max_points)
-    elif isinstance(space, spaces.Box):
-        if is_image(space.shape, np.dtype(space.dtype)):
-            yield key, Feature(space.shape, "image", *_finite(space.low.min(), space.high.max())), space.dtype
-        else:
-            yield key, Feature(space.shape, "vector", *_finite(space.low, space.high)), space.dtype
+    elif isinstance(space, spaces.Box) and is_image(space.shape, np.dtype(space.dtype)):
+        yield key, Feature(space.shape, "image", *_finite(space.low.min(), space.high.max())), space.dtype
+    elif isinstance(space, spaces.Box | spaces.MultiBinary):
+        yield key, Feature(space.shape, "vector", *_finite(*_bounds(space))), space.dtype
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        yield (
-            key,
-            Feature(space.shape or (), "discrete", *_finite(space.start, space.start + counts - 1)),
-            space.dtype,
-        )
-    elif isinstance(space, spaces.MultiBinary):
-        yield (
-            key,
-            Feature(space.shape, "vector", *_finite(np.zeros(space.shape), np.ones(space.shape))),
-            space.dtype,
-        )
+        yield key, Feature(space.shape or (), "discrete", *_finite(*_bounds(space))), space.dtype
     elif isinstance(point := getattr(space, "feature_space", getattr(space, "node_space", None)), spaces.Box):
         require(len(point.shape) == 1, f"The points of the observation {key} must be vectors, not {point}.")
         yield key, Feature((max_points, *point.shape), "points", *_finite(point.low, point.high)), np.float32

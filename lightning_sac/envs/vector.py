@@ -2,31 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from lightning_sac.core.actions import unpack
 from lightning_sac.core.devices import copy_of
 from lightning_sac.core.observations import Arrays, out_of_range
 from lightning_sac.data.describe import Spaces
-from lightning_sac.envs.checks import (
-    BOOL,
-    FLOAT64,
-    BadValue,
-    ObservationCheck,
-    checked_array,
-    checked_result,
-)
+from lightning_sac.envs import checks
+from lightning_sac.envs.checks import BOOL, FLOAT64, BadValue, checked_array, checked_result
 from lightning_sac.envs.infos import InfoReader, member_of
 from lightning_sac.envs.make import EnvSource, make_vector, time_limit
-from lightning_sac.envs.resolution import ResolutionCheck
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import describe_actions
-from lightning_sac.envs.wrappers import Checked
-from lightning_sac.errors import EnvironmentFailure, UsageError, require
+from lightning_sac.errors import EnvironmentFailure, UsageError
 
 YES, NO, UNKNOWN = (np.broadcast_to(value, 1) for value in (True, False, np.nan))
 """Read-only columns, which the steps of a single environment share."""
@@ -77,31 +68,27 @@ class Environments:
         made: tuple[VectorEnv[Any, Any, Any], Any] | None = None,
     ) -> None:
         """`made` is the result of `make_vector`, if that has been called."""
-        self.extras = extras
         self.name = source if isinstance(source, str) else getattr(source, "__name__", "from the callable")
         self.env, self.original = made or make_vector(source, count, settings, training, extras)
-        self.count = self.env.num_envs
-        self._ours = self.env is not self.original
-        space = self.original.observation_space if self._ours else self.env.single_observation_space
-        self._check = ObservationCheck(space, settings.max_points)
+        self.count, self.extras, self.time_limit = self.env.num_envs, extras, time_limit(self.original)
+        self._prechecked = self.env is not self.original  # Each member is then a `Checked`.
+        space = self.original.observation_space if self._prechecked else self.env.single_observation_space
+        self._check = checks.ObservationCheck(space, settings.max_points)
         self.features, self.dtypes = self._check.features, self._check.dtypes
         self.action_space = self.env.single_action_space
         actions = describe_actions(self.action_space)
         self.spaces, self._parts = Spaces(self.features, actions), actions.parts
-        clouds = any(feature.kind == "points" for feature in self.features.values())
-        require(
-            self._ours or not clouds, "With Sequence or Graph spaces, give one environment and set num_envs."
-        )
+        if not self._prechecked and any(feature.kind == "points" for feature in self.features.values()):
+            raise UsageError("With Sequence or Graph spaces, give one environment and set num_envs.")
         # Gymnasium's vector environments share their metadata dict with the class of their members.
         declared = self.env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(self.env.unwrapped, "autoreset_mode", declared))
-        self._resetting = np.zeros(self.count, bool)
-        self._steps = 0
-        self._read_info = InfoReader(self.count, actions, extras, sealed=self._ours, training=training)
-        self._resolution = ResolutionCheck(self.name, {})
-        self.time_limit = time_limit(self.original)
-        alone = self._ours and self.count == 1 and isinstance(self.env, SyncVectorEnv)
-        self._only = cast(SyncVectorEnv, self.env).envs[0] if alone else None
+        self._resetting, self._steps = np.zeros(self.count, bool), 0
+        self._read_info = InfoReader(self.count, actions, extras, training)
+        self._resolution = checks.ResolutionCheck(self.name, {})
+        self._only: Any = None
+        if self._prechecked and self.count == 1 and isinstance(self.env, SyncVectorEnv):
+            self._only = self.env.envs[0]
 
     @property
     def is_single(self) -> bool:
@@ -109,17 +96,15 @@ class Environments:
 
     def ask_for(self, extras: Sequence[str]) -> None:
         """For a single environment that was made before its `extras` were known."""
-        self.extras = extras
-        cast(Checked, self._only).keep(extras)
-        self._read_info = InfoReader(1, self.spaces.actions, extras, sealed=True, training=False)
+        self.extras = self._only.extras = self._read_info.extras = extras
 
     def watch_resolution(self, keys: Sequence[str], precision: np.dtype) -> None:
         """Raise if the next steps show that a learner of this precision cannot resolve one of these keys."""
-        dtypes = {key: self.dtypes[key] for key in keys if self.features[key].kind == "vector"}
-        narrowest = {
-            key: min(own, precision) if own.kind == "f" else precision for key, own in dtypes.items()
-        }
-        self._resolution = ResolutionCheck(self.name, narrowest)
+        narrowest = {key: precision for key in keys if self.features[key].kind == "vector"}
+        for key in narrowest:
+            if self.dtypes[key].kind == "f":
+                narrowest[key] = min(self.dtypes[key], precision)
+        self._resolution = checks.ResolutionCheck(self.name, narrowest)
 
     def reset(self, seed: int | None) -> Arrays:
         """Environment i gets the seed `seed + i`."""
@@ -129,9 +114,12 @@ class Environments:
         except Exception as error:
             self._fail(error)
 
-    def own(self, actions: Any) -> Any:
+    def as_native(self, actions: Any) -> Any:
         """As the same kind of array as its observations."""
         return actions
+
+    def own(self, actions: Any) -> Any:
+        return self.as_native(actions)
 
     def step(self, actions: np.ndarray) -> EnvStep:
         self._steps += 1
@@ -165,20 +153,20 @@ class Environments:
 
     def _reset(self, **options: Any) -> Arrays:
         raw, _ = checked_result(self.env.reset(**options), "reset")
-        return self._narrowed(raw if self._ours else self._checked(raw, "the observation from reset()"))
+        return self._narrowed(self._checked(raw, "the observation from reset()"))
 
     def _as_given(self, actions: np.ndarray) -> Any:
         """As the environment takes them."""
         return unpack(actions, self._parts) if self._parts else actions
 
     def _checked(self, raw: Any, name: str) -> Arrays:
-        return self._check(raw, name, (self.count,))
+        return raw if self._prechecked else self._check(raw, name, (self.count,))
 
     def _step(self, actions: np.ndarray) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Any]:
         if self._only is not None:
-            return _step_alone(self._only, self._as_given(actions[0]), self.resets_itself)
+            return self._step_alone(self._as_given(actions[0]))
         result = self.env.step(self._as_given(actions))
-        if self._ours:  # Each member has been checked.
+        if self._prechecked:
             return result
         raw, reward, terminated, truncated, info = checked_result(result, "step")
         batch = (self.count,)
@@ -189,6 +177,16 @@ class Environments:
             checked_array(truncated, "truncated", batch, BOOL),
             info,
         )
+
+    def _step_alone(self, action: Any) -> tuple[Arrays, Any, Any, Any, dict[str, Any]]:
+        """What a same-step vector environment gives for its only member, at a fraction of the cost."""
+        observation, reward, terminated, truncated, info = self._only.step(action)
+        info = {key: [value] for key, value in info.items()}
+        if terminated or truncated:
+            info = {"final_obs": [observation], "final_info": info}
+            observation = self._only.reset()[0] if self.resets_itself else observation
+        batched = {key: array[None] for key, array in observation.items()}
+        return batched, np.array([reward]), YES if terminated else NO, YES if truncated else NO, info
 
     def _read_step(
         self, wide: Arrays, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, info: Any
@@ -214,7 +212,8 @@ class Environments:
         outcome = {key: array.copy() for key, array in observation.items()}
         for env in np.flatnonzero(done).tolist():
             final = member_of(info["final_obs"], "info['final_obs']", env, self.count)
-            for key, array in (final if self._ours else self._check(final, "the final observation")).items():
+            final = final if self._prechecked else self._check(final, "the final observation")
+            for key, array in final.items():
                 outcome[key][env] = array
         return outcome
 
@@ -229,7 +228,7 @@ class Environments:
         if found := out_of_range(array, dtype):
             raise EnvironmentFailure(
                 f"Environment {found[0]} of {self.name} gave {found[1]} in {name} at step {self._steps}. "
-                "That step was not stored. Check the simulator's stability and its action bounds."
+                "That step was not stored. Check the environment's stability and its action bounds."
             )
 
     def _fail(self, error: Exception) -> NoReturn:
@@ -243,19 +242,5 @@ class Environments:
         cause = f"{type(error).__name__}: {error}"
         if isinstance(self.env.unwrapped, AsyncVectorEnv) and isinstance(error, EOFError | ConnectionError):
             cause += " Its process has ended. To see a crash, run it without gym.asynchronous."
-        raise EnvironmentFailure(
-            f"The environment {self.name} failed at step {self._steps}: {cause}"
-        ) from error
-
-
-def _step_alone(
-    env: Env[Any, Any], action: Any, resets: bool
-) -> tuple[Arrays, Any, Any, Any, dict[str, Any]]:
-    """What a same-step vector environment gives for this one checked member, at a fraction of its cost."""
-    observation, reward, terminated, truncated, info = env.step(action)
-    info = {key: [value] for key, value in info.items()}
-    if terminated or truncated:
-        info = {"final_obs": [observation], "final_info": info}
-        observation = env.reset()[0] if resets else observation
-    batched = {key: array[None] for key, array in observation.items()}
-    return batched, np.array([reward]), YES if terminated else NO, YES if truncated else NO, info
+        message = f"The environment {self.name} failed at step {self._steps}: {cause}"
+        raise EnvironmentFailure(message) from error

@@ -1,8 +1,7 @@
-"""Checking an environment, holding its actions, and seeing through `render()`."""
+"""Holding an environment's actions, seeing through `render()`, and looking through wrappers."""
 
 import os
 import sys
-from collections.abc import Sequence
 from ctypes.util import find_library
 from typing import Any
 
@@ -10,41 +9,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from lightning_sac.core.observations import Arrays
-from lightning_sac.envs.checks import ObservationCheck, checked_flag, checked_result, checked_reward
-from lightning_sac.envs.infos import SUCCESS_KEYS, is_overridden, seal, used_keys
-from lightning_sac.envs.interventions import ACTION_KEYS, FLAG
+from lightning_sac.envs.checks import ACTION_KEYS, INTERVENTION, checked_step, is_overridden
 from lightning_sac.errors import UsageError, require
 
 OFFSCREEN_LIBRARIES = {"EGL_nvidia": "egl", "OSMesa": "osmesa", "EGL": "egl"}
-
-
-class Checked(gym.Wrapper):
-    """Gives only what a vector environment can batch without casting or broadcasting.
-
-    Observations become one flat dict of fixed-size arrays, and `info` keeps the keys that a run uses.
-    """
-
-    def __init__(self, env: gym.Env[Any, Any], max_points: int, extras: Sequence[str]) -> None:
-        super().__init__(env)
-        self._check, self._keys = ObservationCheck(env.observation_space, max_points), used_keys(extras)
-        boxes: dict[str, Any] = {
-            key: _any_value(feature.shape, self._check.wide_dtypes[key])
-            for key, feature in self._check.features.items()
-        }
-        self.observation_space = gym.spaces.Dict(boxes)
-
-    def keep(self, extras: Sequence[str]) -> None:
-        self._keys = used_keys(extras)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Arrays, dict[str, Any]]:
-        observation, _ = checked_result(self.env.reset(seed=seed, options=options), "reset")
-        return self._check(observation, "the observation from reset()"), {}
-
-    def step(self, action: Any) -> tuple[Arrays, float, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = _checked_step(self.env, action)
-        name = "the final observation" if terminated or truncated else "the observation"
-        return self._check(observation, name), reward, terminated, truncated, seal(info, self._keys)
 
 
 class ActionRepeat(gym.Wrapper):
@@ -62,10 +30,10 @@ class ActionRepeat(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         total, overridden = 0.0, {}
         for _ in range(self.steps):
-            observation, reward, terminated, truncated, info = _checked_step(self.env, action)
+            observation, reward, terminated, truncated, info = checked_step(self.env, action)
             total += reward
             if is_overridden(info):
-                overridden = {key: info[key] for key in (FLAG, *ACTION_KEYS) if key in info}
+                overridden = {key: info[key] for key in (INTERVENTION, *ACTION_KEYS) if key in info}
             if terminated or truncated:
                 break
         return observation, total, terminated, truncated, info | overridden
@@ -125,7 +93,7 @@ def render(env: gym.Env[Any, Any]) -> np.ndarray:
     try:
         frame: Any = env.render()
     except Exception as error:
-        hint = " Without a display, MuJoCo needs EGL or OSMesa (libosmesa6)." * ("mujoco" in sys.modules)
+        hint = " With no display, MuJoCo needs EGL or OSMesa (libosmesa6)." if "mujoco" in sys.modules else ""
         cause = str(error) or type(error).__name__
         raise UsageError(f"The environment cannot render: {cause.rstrip('.')}.{hint}") from error
     picture = np.hstack(frame) if np.ndim(frame) == 4 else np.asarray(frame)
@@ -141,24 +109,3 @@ def render_offscreen() -> None:
         if find_library(library):
             os.environ["MUJOCO_GL"] = backend
             return
-
-
-def _checked_step(env: gym.Env[Any, Any], action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-    observation, reward, terminated, truncated, info = checked_result(env.step(action), "step")
-    flags = checked_flag(terminated, "terminated"), checked_flag(truncated, "truncated")
-    if "rerecord_episode" in info and any(flags):
-        flags, info = _ending_in_gym_hil(flags[1], info)
-    return observation, checked_reward(reward), *flags, info
-
-
-def _ending_in_gym_hil(timed_out: bool, info: dict[str, Any]) -> tuple[tuple[bool, bool], dict[str, Any]]:
-    """Its gamepad wrapper calls every ending terminal. A time limit is not, nor a request to record again."""
-    success = bool(info.get("next.success")) or any(info.get(key) for key in SUCCESS_KEYS)
-    cut = not success and (timed_out or bool(info["rerecord_episode"]))
-    return (not cut, cut), {**info, SUCCESS_KEYS[0]: success}
-
-
-def _any_value(shape: tuple[int, ...], dtype: Any) -> gym.spaces.Box:
-    if dtype.kind == "f":
-        return gym.spaces.Box(-np.inf, np.inf, shape, dtype)
-    return gym.spaces.Box(0, 1, shape, dtype)  # Only its shape and dtype are used.

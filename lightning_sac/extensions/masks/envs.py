@@ -12,7 +12,7 @@ from lightning_sac.core.spec import ACTION_MASK, short_key
 from lightning_sac.envs.checks import BadValue, checked_result, numbers
 from lightning_sac.envs.spaces import describe_actions, describe_space
 from lightning_sac.envs.wrappers import attribute
-from lightning_sac.errors import require
+from lightning_sac.errors import UsageError, require
 
 METHOD = "action_masks"
 """sb3-contrib's. Gymnasium and PettingZoo use `info["action_mask"]`, or an observation key of that name."""
@@ -56,9 +56,8 @@ class WithoutMask(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         result = checked_result(self.env.step(action), "step")
-        require(
-            ACTION_MASK not in result[-1], f"step() gives an {ACTION_MASK}, so reset() must too. {WITHOUT}"
-        )
+        if ACTION_MASK in result[-1]:
+            raise UsageError(f"step() gives an {ACTION_MASK}, so reset() must too. {WITHOUT}")
         return result
 
 
@@ -80,7 +79,7 @@ def masked(env: Any, max_points: int) -> Any:
             f"it there, or give one environment and set num_envs. {WITHOUT}",
         )
         return MaskInObservation(env, choices)
-    fitting = [key for key, (own, _) in features.items() if own.size == choices and own.kind != "mask"]
+    fitting = [key for key, (leaf, _) in features.items() if leaf.size == choices and leaf.kind != "mask"]
     alike = [name for name in (*fitting, *info) if LIKE_A_MASK.search(str(name))]
     require(
         not alike,

@@ -1,4 +1,4 @@
-"""What the actor and the learner tell each other, as JSON. The steps themselves are in `pieces.py`."""
+"""What the actor and the learner tell each other, as JSON. The steps themselves are in `packets.py`."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from lightning_sac.core.options import to_plain, validated
 from lightning_sac.core.spec import Feature, describe
 from lightning_sac.data.action_spec import Actions
 from lightning_sac.data.describe import Spaces
+from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import UsageError, require
 
 PROTOCOL = 2
@@ -42,43 +43,30 @@ class Hello:
     protocol: int = PROTOCOL
 
     @staticmethod
-    def of(name: str, rate: float, envs: Any, action_repeat: int) -> "Hello":
+    def of(name: str, rate: float, envs: Environments, action_repeat: int) -> "Hello":
         low, high, discrete, parts = envs.spaces.actions
-        actions = (
-            low.ravel().tolist(),
-            high.ravel().tolist(),
-            list(low.shape),
-            low.dtype.name,
-            discrete,
-            parts,
-        )
+        actions = low.ravel().tolist(), high.ravel().tolist(), list(low.shape), low.dtype.name, discrete
         dtypes = {key: dtype.name for key, dtype in envs.dtypes.items()}
-        return Hello(name, rate, envs.features, dtypes, *actions, action_repeat, envs.time_limit)
+        return Hello(name, rate, envs.features, dtypes, *actions, parts, action_repeat, envs.time_limit)
 
     @property
     def spaces(self) -> Spaces:
-        ends = (
-            np.array(end, self.action_dtype).reshape(self.action_shape)
-            for end in (self.action_low, self.action_high)
-        )
-        return Spaces(self.features, Actions(next(ends), next(ends), self.discrete, self.parts))
+        low = np.array(self.action_low, self.action_dtype).reshape(self.action_shape)
+        high = np.array(self.action_high, self.action_dtype).reshape(self.action_shape)
+        return Spaces(self.features, Actions(low, high, self.discrete, self.parts))
 
     def check(self, first: "Hello | None", action_repeat: int) -> None:
-        """Raise unless it is sound, and has the same task as the `first` actor."""
-        require(
-            self.protocol == PROTOCOL, "The actor and the learner need the same release of lightning-sac."
-        )
-        require(
-            NAME.fullmatch(self.name), f"An actor's name is letters, digits, . and -, not {self.name!r:.80}."
-        )
+        """Raise unless it is valid, and has the same task as the `first` actor."""
+        require(self.protocol == PROTOCOL, "The actor and the learner need the same release.")
+        require(NAME.fullmatch(self.name), f"A name is letters, digits, . and -, not {self.name!r:.80}.")
         require(self.rate > 0, f"The rate must be positive, not {self.rate}.")
         require(
             self.action_repeat == action_repeat,
             f"The actor's action_repeat is {self.action_repeat}, and the learner's is {action_repeat}.",
         )
         kinds = {np.dtype(name).kind for name in (*self.dtypes.values(), self.action_dtype)}
-        whole = self.dtypes.keys() == self.features.keys() and self.spaces.observations
-        require(whole and kinds <= {*"biuf"}, "The actor's observations and actions must be numbers.")
+        complete = self.dtypes.keys() == self.features.keys() and self.spaces.observations
+        require(complete and kinds <= {*"biuf"}, "The actor's observations and actions must be numbers.")
         for what, ours in (first or self)._task().items():
             theirs = self._task()[what]
             require(ours == theirs, f"The run has the {what} {ours}, and the actor {self.name} has {theirs}.")
@@ -126,10 +114,10 @@ class Report:
 
     Attributes:
         session: That of the orders which it last got.
-        stream: The pieces of one process for one run make a stream. This is the actor's own.
+        stream: The packets of one process for one run make a stream. This is the one that it writes.
         held: All streams on its disk.
-        sending: The stream of the pieces in this call.
-        numbers: Theirs, in order.
+        sending: The stream of the packets in this call.
+        numbers: The numbers of those packets, in order.
         resting: Whether it has stopped stepping and has nothing more to send.
     """
 
@@ -153,9 +141,9 @@ class Orders:
         collecting: Whether it takes steps. It does not in `validate` and `test`.
         version: That of its newest weights.
         age: The seconds since it published them.
-        received: For each stream, the number of the next piece that it wants.
-        saved: The same as its last checkpoint has it. Earlier pieces may be deleted.
-        refused: The number of a piece that it will never take, and why.
+        received: For each stream, the number of the next packet that it wants.
+        saved: The same as its last checkpoint has it. Earlier packets may be deleted.
+        refused: The number of a packet that it will never take, and why.
         share: That of its `Guide`, while it has one.
     """
 
@@ -176,6 +164,10 @@ def run_and_process(stream: str) -> tuple[str, str]:
     """A stream is named `RUN.PROCESS`, or `PROCESS` if its run has no name."""
     run, _, process = stream.rpartition(".")
     return run, process
+
+
+def location(host: str, port: int, tls: bool) -> str:
+    return f"{'grpc+tls' if tls else 'grpc'}://{host}:{port}"
 
 
 def encode(message: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""The actor's pieces on its disk, until the learner has them in a checkpoint."""
+"""The actor's packets on its disk, until the learner has them in a checkpoint."""
 
 import logging
 import re
@@ -10,6 +10,8 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock
 
+from lightning_sac.errors import require
+from lightning_sac.extensions.realtime.envs.messages import LARGEST_MESSAGE
 from lightning_sac.utils.files import PARTIAL_SUFFIX, atomic_write
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,7 @@ class Spool:
     """One thread writes, and another reads and deletes. It takes over what earlier actors have left.
 
     Attributes:
-        run: The name of the run that the next pieces are for.
+        run: The name of the run that the next packets are for.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -46,39 +48,38 @@ class Spool:
 
     @property
     def streams(self) -> list[str]:
-        """Those that it holds pieces of, the oldest first."""
+        """Those that it holds packets of, the oldest first."""
         with self._lock:
             return [stream for stream, numbers in self._numbers.items() if numbers]
 
     def add(self, batch: pa.RecordBatch) -> None:
         stream = self.stream
-        with (
-            atomic_write(self._path(stream, self._next)) as path,
-            pa.ipc.new_file(path, batch.schema) as file,
-        ):
-            file.write_batch(batch)
+        with atomic_write(self._path(stream, self._next)) as path, pa.ipc.new_file(path, batch.schema) as out:
+            out.write_batch(batch)
         with self._lock:
             self._numbers.setdefault(stream, []).append(self._next)
         self._next += 1
 
     def unsent(self, received: Mapping[str, int]) -> tuple[str, list[int]]:
-        """The oldest stream that has pieces from `received` on, and their numbers."""
+        """The oldest of these streams that has packets from its `received` number on, and their numbers."""
         with self._lock:
             for stream, numbers in self._numbers.items():
-                if numbers and numbers[-1] >= (start := received.get(stream, 0)):
-                    return stream, [number for number in numbers if number >= start]
+                if stream in received and numbers and numbers[-1] >= received[stream]:
+                    return stream, [number for number in numbers if number >= received[stream]]
         return "", []
 
     def read(self, stream: str, number: int) -> pa.RecordBatch | None:
-        """None if it is damaged."""
+        """None if it is damaged or too large to send. It is then set aside."""
         try:
-            return pa.ipc.open_file(self._path(stream, number).read_bytes()).get_batch(0)
+            batch = pa.ipc.open_file(self._path(stream, number).read_bytes()).get_batch(0)
+            require(batch.nbytes <= LARGEST_MESSAGE, f"It is larger than {LARGEST_MESSAGE:,} bytes.")
         except (pa.ArrowException, OSError, ValueError) as error:
-            self.set_aside(stream, number, f"It cannot be read: {error}")
+            self.set_aside(stream, number, f"It cannot be sent: {error}")
             return None
+        return batch
 
     def release(self, saved: Mapping[str, int]) -> None:
-        """Delete the pieces before these numbers."""
+        """Delete the packets before these numbers."""
         for stream, stop in saved.items():
             with self._lock:
                 numbers = self._numbers.get(stream, [])
@@ -87,7 +88,7 @@ class Spool:
                 self._path(stream, number).unlink(missing_ok=True)
 
     def set_aside(self, stream: str, number: int, reason: str) -> None:
-        """Keep a piece that cannot be delivered, out of the way of the others."""
+        """Keep a packet that cannot be delivered, out of the way of the others."""
         with self._lock:
             self._numbers[stream].remove(number)
         aside = self.folder / REFUSED

@@ -36,12 +36,9 @@ class LocalActor:
         self._claim = lock_of(folder, "learner")
         try:
             self._claim.acquire()
-        except Timeout:
-            raise UsageError(
-                f"Another run's actor is using {folder}. End it, or set realtime.folder."
-            ) from None
-        try:
             self._start(address, options)
+        except Timeout:
+            raise UsageError(f"Another run's actor uses {folder}. End it, or set realtime.folder.") from None
         except BaseException:
             self._claim.release()
             raise
@@ -87,22 +84,25 @@ class LocalActor:
             kind, _, message = path.read_text(encoding="utf-8").partition("\n")
             return (UsageError if kind == UsageError.__name__ else EnvironmentFailure)(message)
         status = "" if self._process is None else f" with status {self._process.returncode}"
-        return EnvironmentFailure(
-            f"The actor's process has ended{status}. Its steps are kept in {self.folder}."
-        )
+        return EnvironmentFailure(f"The actor's process has ended{status}. {self.folder} keeps its steps.")
 
     def wait_for_end(self, told: bool) -> None:
         """`told` says whether it has had the order to stop."""
-        for seconds, insist in ((CLOSING_SECONDS * told, "terminate"), (CLOSING_SECONDS, "kill")):
-            deadline = time.monotonic() + seconds
-            while self._is_running() and time.monotonic() < deadline:
-                time.sleep(0.05)
-            if self._process is not None and self._is_running():
-                getattr(self._process, insist)()
+        if told:
+            self._wait()
         if self._process is not None:
+            self._process.terminate()
+        self._wait()
+        if self._process is not None:
+            self._process.kill()
             self._process.wait()
         (self.folder / ADDRESS).unlink(missing_ok=True)
         self._claim.release()
+
+    def _wait(self) -> None:
+        deadline = time.monotonic() + CLOSING_SECONDS
+        while self._is_running() and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def _is_running(self) -> bool:
         if self._process is not None and self._process.poll() is None:
@@ -122,8 +122,8 @@ def _task_of(options: dict[str, Any]) -> str:
             return [named(value.func), to_plain(value.args), to_plain(value.keywords)]
         if value is None or isinstance(value, str):
             return value
-        own = value if hasattr(value, "__qualname__") else type(value)
-        return f"{own.__module__}:{own.__qualname__}"
+        definition = value if hasattr(value, "__qualname__") else type(value)
+        return f"{definition.__module__}:{definition.__qualname__}"
 
     task = [named(options["env"]), float(options["rate"]), named(options["base"]), to_plain(options["gym"])]
     return hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()

@@ -17,34 +17,23 @@ from pyarrow import flight
 
 from lightning_sac.core.observations import Arrays
 from lightning_sac.errors import UsageError, require
-from lightning_sac.extensions.realtime.envs.messages import (
-    LARGEST_MESSAGE,
-    NAME,
-    Evaluation,
-    Hello,
-    Mode,
-    Orders,
-    Report,
-    Scores,
-    decode,
-    encode,
-    run_and_process,
-)
-from lightning_sac.extensions.realtime.envs.pieces import from_arrow
+from lightning_sac.extensions.realtime.envs import messages
+from lightning_sac.extensions.realtime.envs.messages import Evaluation, Hello, Mode, Orders, Report, Scores
+from lightning_sac.extensions.realtime.envs.packets import from_arrow
 
 log = logging.getLogger(__name__)
 
 SILENCE = 5.0
 """The seconds after which an actor counts as gone."""
 LARGEST_INBOX, PART_BYTES = 2**30, 2**20
-"""While the inbox holds more bytes, further pieces stay on the actors' disks."""
+"""While the inbox holds more bytes, further packets stay on the actors' disks."""
 
 
 class Delivery(NamedTuple):
     name: str
     stream: str
     number: int
-    piece: Arrays
+    packet: Arrays
 
 
 @dataclass
@@ -63,12 +52,12 @@ class Server(flight.FlightServerBase):
     Attributes:
         first: The first actor's hello, which all others must agree with.
         blobs: What makes the answers to `setup`, `model`, `weights` and `guide`.
-        check: Raises for a piece that must not be stored. Without it, no piece is taken.
-        received: For each stream, the number of the next piece.
+        check: Raises for a packet that must not be stored. Without it, no packet is taken.
+        received: For each stream, the number of the next packet.
         saved: The same as of the last checkpoint.
         heard: When each stream was last heard of.
         actors: By their processes, since two may have one name.
-        run: Its name. No piece of another run is asked for.
+        run: Its name. No packet of another run is asked for.
         dismissed: The processes that are to stop, whatever the `mode`.
     """
 
@@ -92,12 +81,10 @@ class Server(flight.FlightServerBase):
         self._evaluator = ""
         try:
             pairs = [tuple(Path(path).expanduser().read_bytes() for path in tls)] if tls else None
-            location = f"{'grpc+tls' if tls else 'grpc'}://{host}:{port}"
+            location = messages.location(host, port, bool(tls))
             super().__init__(location, tls_certificates=pairs, middleware={"token": _TokenCheck(token)})
         except (pa.ArrowException, OSError) as error:
-            raise UsageError(
-                f"Cannot listen on {host}:{port}. Is it free, and this machine's? ({error})"
-            ) from None
+            raise UsageError(f"Cannot listen on {host}:{port}. Is it free, and local? ({error})") from None
 
     def take(self) -> list[Delivery]:
         with self.changed:
@@ -114,12 +101,13 @@ class Server(flight.FlightServerBase):
 
     def present(self) -> dict[str, Presence]:
         with self.changed:
-            return {key: own for key, own in self.actors.items() if time.monotonic() - own.seen < SILENCE}
+            since = time.monotonic() - SILENCE
+            return {process: actor for process, actor in self.actors.items() if actor.seen > since}
 
     def do_action(self, context: Any, action: flight.Action) -> Iterator[bytes]:
         with _refusing():
             if action.type == "hello":
-                self._greet(decode(Hello, action.body))
+                self._greet(messages.decode(Hello, action.body))
                 return
             require(action.type in self.blobs, f"There is no {action.type!r:.40} to ask for.")
         blob = self.blobs[action.type]()
@@ -128,24 +116,25 @@ class Server(flight.FlightServerBase):
 
     def do_put(self, context: Any, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
         with _refusing():
-            report, size, refused = decode(Report, descriptor.command), 0, None
+            report, size, refused = messages.decode(Report, descriptor.command), 0, None
             if report.name not in self._greeted:
                 raise flight.FlightUnavailableError("The actor must say hello first.")
             names = [report.stream, *report.held, *([report.sending] if report.numbers else [])]
-            require(all(map(NAME.fullmatch, names)), "A stream's name is letters and digits.")
+            require(all(map(messages.NAME.fullmatch, names)), "A stream's name is letters and digits.")
             # After a restart the actor may know later numbers than ours, and would leave a gap.
             accepting = report.session == self.session
             for number, chunk in zip(report.numbers, reader, strict=False):
                 size += chunk.data.nbytes
-                require(
-                    size <= LARGEST_MESSAGE, f"A call may hold {LARGEST_MESSAGE:,} bytes, and this has more."
-                )
+                if size > messages.LARGEST_MESSAGE:
+                    raise UsageError(
+                        f"A call may hold {messages.LARGEST_MESSAGE:,} bytes, and this has more."
+                    )
                 try:
                     accepting = accepting and self._accept(report, number, chunk.data)
                 except UsageError as error:
-                    log.warning(f"Piece {number} of the actor {report.name} was refused. {error}")
+                    log.warning(f"Packet {number} of the actor {report.name} was refused. {error}")
                     accepting, refused = False, (number, str(error))
-        writer.write(encode(replace(self._orders_for(report), refused=refused)))
+        writer.write(messages.encode(replace(self._orders_for(report), refused=refused)))
 
     def _greet(self, hello: Hello) -> None:
         with self.changed:
@@ -159,15 +148,15 @@ class Server(flight.FlightServerBase):
             self.changed.notify_all()
 
     def _accept(self, report: Report, number: int, batch: pa.RecordBatch) -> bool:
-        """Whether the piece is here now. If not, neither are those after it."""
-        piece = from_arrow(batch)
+        """Whether the packet is here now. If not, neither are those after it."""
+        packet = from_arrow(batch)
         with self.changed:
             if number < self.received.get(report.sending, 0):
                 return True
             if self.check is None or self._inbox_bytes > LARGEST_INBOX:
                 return False
-            self.check(piece)
-            self._inbox.append(Delivery(report.name, report.sending, number, piece))
+            self.check(packet)
+            self._inbox.append(Delivery(report.name, report.sending, number, packet))
             self.received[report.sending], self.heard[report.sending] = number + 1, time.monotonic()
             self._inbox_bytes += batch.nbytes
             self.changed.notify_all()
@@ -175,7 +164,7 @@ class Server(flight.FlightServerBase):
 
     def _orders_for(self, report: Report) -> Orders:
         with self.changed:
-            now, process = time.monotonic(), run_and_process(report.stream)[1]
+            now, process = time.monotonic(), messages.run_and_process(report.stream)[1]
             mode = "stop" if process in self.dismissed else self.mode
             if process not in self.present():
                 log.info(f"The actor {report.name} is here.")
@@ -187,7 +176,8 @@ class Server(flight.FlightServerBase):
             if self._evaluator not in self.present():
                 self._evaluator = process
             self.changed.notify_all()
-            streams = [own for own in (report.stream, *report.held) if run_and_process(own)[0] == self.run]
+            named = (report.stream, *report.held)
+            streams = [stream for stream in named if messages.run_and_process(stream)[0] == self.run]
             return Orders(
                 session=self.session,
                 mode=mode,

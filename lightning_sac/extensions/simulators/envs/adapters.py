@@ -1,6 +1,5 @@
 """Each simulator's own interface as that of a Gymnasium `VectorEnv`. None of their packages is needed."""
 
-import math
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
@@ -12,8 +11,8 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
-from lightning_sac.core.actions import members
 from lightning_sac.core.devices import on_device
+from lightning_sac.envs.wrappers import layers
 from lightning_sac.errors import require
 
 
@@ -33,38 +32,25 @@ def as_vector(env: Any) -> Any:
 
 def is_simulator(env: Any) -> bool:
     """Gymnasium's own vector environments hold single ones, so they count only if they give tensors."""
-    if not isinstance(env, VectorEnv):
-        return False
-    if not isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
-        return True
-    return any(type(layer).__name__.endswith("ToTorch") for layer in _layers(env))
+    vectors = [layer for layer in layers(env) if isinstance(layer, VectorEnv)]
+    gives_tensors = any(type(layer).__name__.endswith("ToTorch") for layer in vectors)
+    holds_single_ones = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+    return isinstance(env, VectorEnv) and (gives_tensors or not holds_single_ones)
 
 
 def known_time_limit(env: Any) -> int | None:
     """Isaac Lab, mjlab and Playground call it `max_episode_length`. ManiSkill keeps it in a wrapper."""
-    limits = (vars(layer).get("_max_episode_steps") for layer in _layers(env))
+    limits = (vars(layer).get("_max_episode_steps") for layer in layers(env))
     limit = next(filter(None, limits), None) or getattr(env.unwrapped, "max_episode_length", None)
     return int(limit) if limit else None
-
-
-def device_of(observation: Any) -> torch.device | None:
-    """None unless it holds tensors."""
-    return next((leaf.device for _, leaf in members(observation) if isinstance(leaf, Tensor)), None)
-
-
-def as_tensors(actions: Any, device: torch.device) -> Any:
-    if isinstance(actions, dict):
-        return {key: as_tensors(value, device) for key, value in actions.items()}
-    if isinstance(actions, tuple):
-        return tuple(as_tensors(value, device) for value in actions)
-    return on_device(device, actions)
 
 
 class Adapter(VectorEnv[Any, Any, Any]):
     """Attributes that it lacks are the simulator's."""
 
     def __init__(self, env: Any, observations: Any, actions: Any, mode: AutoresetMode) -> None:
-        self._env, self.num_envs = env, int(getattr(env, "unwrapped", env).num_envs)
+        self._env, self._unwrapped = env, getattr(env, "unwrapped", env)
+        self.num_envs = int(self._unwrapped.num_envs)
         self.single_observation_space, self.single_action_space = observations, actions
         self.metadata = {**getattr(env, "metadata", {}), "autoreset_mode": mode}
         self.autoreset_mode = mode
@@ -72,7 +58,7 @@ class Adapter(VectorEnv[Any, Any, Any]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(getattr(self._env, "unwrapped", self._env), name)
+        return getattr(self._unwrapped, name)
 
     def step(self, actions: Any) -> Any:
         return self._env.step(actions)
@@ -87,10 +73,8 @@ class EnvPool(Adapter):
 
     def __init__(self, env: Any) -> None:
         config = getattr(env, "unwrapped", env).config
-        require(
-            config["batch_size"] in (0, config["num_envs"]),
-            "EnvPool must step all of its environments at once. Leave out its batch_size.",
-        )
+        synchronous = config["batch_size"] in (0, config["num_envs"])
+        require(synchronous, "EnvPool must step all of its environments at once. Leave out its batch_size.")
         require(hasattr(env, "single_action_space"), "Make the EnvPool with envpool.make_gymnasium.")
         super().__init__(env, env.single_observation_space, env.single_action_space, AutoresetMode.NEXT_STEP)
         limit = config["max_episode_steps"]
@@ -107,9 +91,8 @@ class ManagerBased(Adapter):
         inner = getattr(env, "unwrapped", env)
         resets = getattr(getattr(inner, "cfg", None), "auto_reset", True)
         mode = AutoresetMode.SAME_STEP if resets else AutoresetMode.DISABLED
-        super().__init__(
-            env, _as_space(inner.single_observation_space), _as_space(inner.single_action_space), mode
-        )
+        observations = _as_space(inner.single_observation_space)
+        super().__init__(env, observations, _as_space(inner.single_action_space), mode)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         if options is None:
@@ -122,11 +105,9 @@ class RslRl(Adapter):
 
     def __init__(self, env: Any) -> None:
         self._env = env
-        example = self.reset()[0]
-        observations: Any = {
-            key: spaces.Box(-np.inf, np.inf, tuple(x.shape[1:])) for key, x in example.items()
-        }
-        reach = 1 if _comes_from(env, "mujoco_playground") else math.inf  # It clips there.
+        shapes = {key: tuple(batch.shape[1:]) for key, batch in self.reset()[0].items()}
+        observations: Any = {key: spaces.Box(-np.inf, np.inf, shape) for key, shape in shapes.items()}
+        reach = 1 if _comes_from(env, "mujoco_playground") else np.inf  # It clips there.
         actions = spaces.Box(-reach, reach, (env.num_actions,))
         super().__init__(env, spaces.Dict(observations), actions, AutoresetMode.SAME_STEP)
 
@@ -151,15 +132,8 @@ def _as_space(space: Any) -> gym.Space[Any]:
         return space
     if isinstance(inner := getattr(space, "spaces", space), Mapping):
         return spaces.Dict({key: _as_space(member) for key, member in inner.items()})
-    low, high = (
-        np.broadcast_to(np.asarray(end, space.dtype), space.shape) for end in (space.low, space.high)
-    )
+    low, high = np.full(space.shape, space.low, space.dtype), np.full(space.shape, space.high, space.dtype)
     return spaces.Box(low, high, dtype=space.dtype)
-
-
-def _layers(env: Any) -> list[Any]:
-    inner = vars(env).get("env") or vars(env).get("_env")
-    return [env] if inner is None or not hasattr(inner, "__dict__") else [env, *_layers(inner)]
 
 
 def _comes_from(env: Any, package: str) -> bool:

@@ -10,16 +10,16 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
+from lightning_sac.core.actions import members
 from lightning_sac.core.devices import on_device, to_device, torch_dtype, where_rows
 from lightning_sac.core.observations import FLOAT32_MAX, Arrays, as_array
-from lightning_sac.envs.checks import BadValue, checked_result, numbers
-from lightning_sac.envs.infos import SUCCESS_KEYS, InfoReader
-from lightning_sac.envs.interventions import FLAG
+from lightning_sac.envs.checks import INTERVENTION, SUCCESS_KEYS, BadValue, checked_result, numbers
+from lightning_sac.envs.infos import InfoReader
 from lightning_sac.envs.make import EnvSource
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments, EnvStep
-from lightning_sac.errors import require
-from lightning_sac.extensions.simulators.envs.adapters import as_tensors, device_of, known_time_limit
+from lightning_sac.errors import UsageError
+from lightning_sac.extensions.simulators.envs.adapters import known_time_limit
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +47,14 @@ class Simulator(Environments):
     ) -> None:
         super().__init__(source, env.num_envs, settings, True, extras, made=(env, env))
         self.time_limit = known_time_limit(env) or self.time_limit
-        self._read_info = BatchedInfo(self.count, self.spaces.actions, extras, sealed=False, training=True)
+        self._read_info = BatchedInfo(self.count, self.spaces.actions, extras, training=True)
         self._warned, self._final_is_lost, self._lost_bonuses = False, False, 0
-        self._earlier_reward, self._kept_rewards = np.zeros(self.count), (np.inf, -np.inf)
+        self._earlier_reward, self._reward_range = np.zeros(self.count), (np.inf, -np.inf)
         try:
-            self.device = device_of(checked_result(env.reset(), "reset")[0])
+            first = list(members(checked_result(env.reset(), "reset")[0]))
         except Exception as error:
             self._fail(error)
+        self.device = next((leaf.device for _, leaf in first if isinstance(leaf, Tensor)), None)
         self.keeps_tensors = self.device is not None and not (arrays or self._parts)
 
     # Simulators change their tensors in place. Those made in inference mode would not allow that later.
@@ -67,12 +68,12 @@ class Simulator(Environments):
         step = super().step(actions)
         if (succeeded := step.terminated & (step.success > 0)).any():
             costly = succeeded & (HORIZON * self._earlier_reward > step.reward.clip(min=0))
-            require(
-                not (self._final_is_lost and costly.any()),
-                f"The environment {self.name} terminates at a success, which ends its positive rewards, and "
-                "gives no final observation to go on from. The policy would learn to avoid success. Let its "
-                "episodes go on after a success, or add a bonus that outweighs the later rewards.",
-            )
+            if self._final_is_lost and costly.any():
+                raise UsageError(
+                    f"The environment {self.name} terminates at a success, which ends its positive rewards, "
+                    "and gives no final observation to go on from. The policy would learn to avoid success. "
+                    "Let its episodes go on after a success, or add a bonus that outweighs the later rewards."
+                )
             step = step._replace(terminated=step.terminated & ~costly, truncated=step.truncated | costly)
         self._earlier_reward = step.reward * ~(step.terminated | step.truncated)
         return step
@@ -81,12 +82,12 @@ class Simulator(Environments):
         if not self.keeps_tensors:
             super().watch_resolution(keys, precision)
 
-    def own(self, actions: Any) -> Any:
+    def as_native(self, actions: Any) -> Any:
         return on_device(self.device, actions) if self.keeps_tensors and self.device else actions
 
     def _as_given(self, actions: Any) -> Any:
         actions = super()._as_given(actions)
-        return actions if self.device is None else as_tensors(actions, self.device)
+        return actions if self.device is None else _as_tensors(actions, self.device)
 
     def _checked(self, raw: Any, name: str) -> Any:
         if not self.keeps_tensors:
@@ -96,7 +97,7 @@ class Simulator(Environments):
         if all(isinstance(x, Tensor) and x.shape == shapes[key] for key, x in given.items()):
             return given
         # The plain check names what is wrong, or mends what can mean only one thing.
-        return {key: self.own(array) for key, array in super()._checked(raw, name).items()}
+        return {key: self.as_native(array) for key, array in super()._checked(raw, name).items()}
 
     def _narrowed(self, observation: Any) -> Any:
         if not self.keeps_tensors:
@@ -115,11 +116,8 @@ class Simulator(Environments):
         self._final_is_lost = False
         step = super()._read_step(wide, reward, terminated, truncated, info)
         cut = truncated & ~terminated & self._final_is_lost
-        if len(kept := reward[~cut]):
-            self._kept_rewards = (
-                min(self._kept_rewards[0], kept.min()),
-                max(self._kept_rewards[1], kept.max()),
-            )
+        low, high = self._reward_range
+        self._reward_range = reward[~cut].min(initial=low), reward[~cut].max(initial=high)
         if not cut.any():
             return step
         self._refuse_lost_bonus(reward[cut])
@@ -127,15 +125,15 @@ class Simulator(Environments):
 
     def _refuse_lost_bonus(self, lost: np.ndarray) -> None:
         """Leaving out a step changes no value, unless the task pays for reaching its time limit."""
-        low, high = self._kept_rewards
+        low, high = self._reward_range
         bonuses = lost[(lost > 2 * high - low) | (lost < 2 * low - high)]
         self._lost_bonuses += len(bonuses)
-        require(
-            self._lost_bonuses <= MOST_LOST_BONUSES,
-            f"The environment {self.name} pays rewards at its time limit that no other step has, such as "
-            f"{bonuses[:1].sum():g}, but gives no final observation, so those steps cannot be stored. Give "
-            "it as info['final_obs'], or flag the end as terminated.",
-        )
+        if self._lost_bonuses > MOST_LOST_BONUSES:
+            raise UsageError(
+                f"The environment {self.name} pays rewards at its time limit that no other step has, such as "
+                f"{bonuses[:1].sum():g}, but gives no final observation, so those steps cannot be stored. "
+                "Give it as info['final_obs'], or flag the end as terminated."
+            )
         if not self._warned:
             self._warned = True
             log.info(f"{self.name} gives no final observation, so the step at a time limit is not stored.")
@@ -149,9 +147,17 @@ class Simulator(Environments):
         if isinstance(final, list | tuple) or getattr(final, "dtype", None) == np.dtype(object):
             arrays = {key: as_array(array) for key, array in observation.items()}
             outcome = super()._with_final(arrays, {"final_obs": final}, done)
-            return {key: self.own(array) for key, array in outcome.items()}
+            return {key: self.as_native(array) for key, array in outcome.items()}
         finals = self._checked(final, "the final observation")
         return {key: where_rows(done, finals[key], array) for key, array in observation.items()}
+
+
+def _as_tensors(actions: Any, device: torch.device) -> Any:
+    if isinstance(actions, dict):
+        return {key: _as_tensors(value, device) for key, value in actions.items()}
+    if isinstance(actions, tuple):
+        return tuple(_as_tensors(value, device) for value in actions)
+    return on_device(device, actions)
 
 
 class BatchedInfo(InfoReader):
@@ -161,18 +167,19 @@ class BatchedInfo(InfoReader):
         self, info: Mapping[str, Any], valid: np.ndarray, done: np.ndarray
     ) -> tuple[np.ndarray, dict[int, np.ndarray], Arrays]:
         final = info.get("final_info", {})
-        if info and isinstance(final, Mapping) and FLAG not in info and FLAG not in final:
+        if info and isinstance(final, Mapping) and INTERVENTION not in info and INTERVENTION not in final:
             ended = as_array(info.get("_final_info", done)) & bool(final)
             with suppress(BadValue, ValueError):
                 columns = (self._column(info, final, ended, key) for key in SUCCESS_KEYS)
                 success = next((c for c in columns if c is not None), np.full(self._count, np.nan))
-                extras: Any = {name: self._column(info, final, ended, name) for name in self._extras}
+                extras: Any = {name: self._column(info, final, ended, name) for name in self.extras}
                 success = success.reshape(self._count)
-                if not (np.abs(success[done] - 0.5) > 0.5).any() and self._are_whole(extras, valid):
+                in_range = not ((success[done] < 0) | (success[done] > 1)).any()
+                if in_range and self._are_complete(extras, valid):
                     return success, {}, {name: np.nan_to_num(column) for name, column in extras.items()}
         return super().__call__(info, valid, done)
 
-    def _are_whole(self, extras: dict[str, Any], valid: np.ndarray) -> bool:
+    def _are_complete(self, extras: dict[str, Any], valid: np.ndarray) -> bool:
         return all(
             column is not None
             and np.isfinite(column[valid]).all()
