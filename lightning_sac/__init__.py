@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lightning_sac.datamodule import ReplayDataModule as ReplayDataModule
     from lightning_sac.errors import TrainingError as TrainingError
     from lightning_sac.errors import UsageError as UsageError
-    from lightning_sac.extensions.points.callbacks.graph import GraphEncoder as GraphEncoder
+    from lightning_sac.extensions.points.callbacks import GraphEncoder as GraphEncoder
     from lightning_sac.knn import knn_graph as knn_graph
     from lightning_sac.module import SAC as SAC
     from lightning_sac.policy import Policy as Policy

@@ -1,17 +1,27 @@
-"""Only this file and `compat_loop.py` touch private names of Lightning and torch. Check after upgrades."""
+"""Every use of a private name of Lightning or torch. Check this file after upgrading either.
+
+`backends/compiler.py` has those of torch's compiler. What is set on a Trainer here is a `partial`, as a
+spawned run must pickle it.
+"""
 
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
+import lightning
 import torch
 from lightning.fabric.utilities import AttributeDict
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, RichProgressBar, Timer
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer import call
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -24,6 +34,12 @@ MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_bac
 TENSORBOARD_LOG = TensorBoardLogger.log_metrics
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 ONE = torch.ones((), device="cpu")
+CHECKED_RELEASES = ("2.6.",)
+"""The releases of Lightning whose loop `ShortLoop` follows. Any other runs its own."""
+TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
+MODEL_HOOKS = ("on_train_batch_start", "transfer_batch_to_device", *TRANSFER_HOOKS)
+IDLE_HOOKS = [getattr(LightningModule, name) for name in (*MODEL_HOOKS, *TRANSFER_HOOKS)]
+"""Those that `ShortLoop` skips, of the model and then of the data module, while neither overrides one."""
 
 
 # The Trainer
@@ -70,11 +86,7 @@ def _count_step(loop: Any) -> None:
 def global_step_reader(trainer: Trainer) -> Callable[[], int]:
     """What gives `global_step` under manual optimization, without its chain of six properties."""
     progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
-    return partial(_completed_steps, progress)
-
-
-def _completed_steps(progress: Any) -> int:
-    return progress.total.completed
+    return partial(getattr, progress.total, "completed")
 
 
 def mend_epoch_count(checkpoint: dict[str, Any]) -> None:
@@ -124,8 +136,8 @@ def agree_on_timed_validation(trainer: Trainer) -> None:
 
 
 def _any_rank_would_validate(loop: Any, fetcher: Any) -> bool:
-    own = type(loop)._should_check_val_fx(loop, fetcher)
-    return loop.trainer.strategy.reduce_boolean_decision(own, all=False)
+    is_due = type(loop)._should_check_val_fx(loop, fetcher)
+    return loop.trainer.strategy.reduce_boolean_decision(is_due, all=False)
 
 
 def after_signal_handlers(trainer: Trainer, install: Callable[[dict[int, Any]], None]) -> None:
@@ -178,6 +190,124 @@ def call_hooks(trainer: Trainer, name: str, *arguments: Any) -> None:
 
 def do_nothing(*_: Any) -> None:
     pass
+
+
+# The training loop
+
+
+def shorten_loop(trainer: Any) -> None:
+    """For a run on one device, with the batches of a `ReplayDataModule`. Call it as training starts."""
+    loop, loader = trainer.fit_loop.epoch_loop, getattr(trainer.datamodule, "train_dataloader", None)
+    if (
+        lightning.__version__.startswith(CHECKED_RELEASES)
+        and type(loop) is _TrainingEpochLoop
+        and vars(loop).keys().isdisjoint(("advance", "on_advance_end"))
+        and type(trainer.strategy) is SingleDeviceStrategy
+        # Another loader may yield None, which Lightning skips with a warning.
+        and getattr(loader, "__module__", None) == "lightning_sac.datamodule"
+    ):
+        short = ShortLoop(trainer)
+        vars(loop).update(advance=short.advance, on_advance_end=short.on_advance_end)
+
+
+def restore_loop(trainer: Trainer) -> None:
+    replaced = vars(trainer.fit_loop.epoch_loop)
+    for name in ("advance", "on_advance_end"):
+        if isinstance(getattr(replaced.get(name), "__self__", None), ShortLoop):
+            del replaced[name]
+
+
+class ShortLoop:
+    """Calls the same hooks as Lightning's loop, with the same arguments and counters.
+
+    For every batch, Lightning inspects signatures, opens some twenty profiler contexts and collects metrics
+    that nobody has logged. That takes as long as a small update.
+
+    It hands each batch that is out of the ordinary to Lightning: the first after a resume, and all while
+    there is a profiler, a transfer hook, or an `on_train_batch_start` of the model's.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.loop = trainer, trainer.fit_loop.epoch_loop
+        self.model, self.data, self.strategy = trainer.lightning_module, trainer.datamodule, trainer.strategy
+        self._known_step: Any = None  # The `training_step` that takes a batch and its index.
+
+    def advance(self, fetcher: Any) -> None:
+        """One batch, from the loader to the loggers."""
+        trainer, loop, model, strategy = self.trainer, self.loop, self.model, self.strategy
+        if not self._is_ordinary():
+            _TrainingEpochLoop.advance(loop, fetcher)
+            if type(fetcher) is _PrefetchDataFetcher and len(loop._build_kwargs({}, None, 0)) == 2:
+                self._known_step = model.training_step
+            return
+        progress, logged, connector = loop.batch_progress, loop._results, trainer._logger_connector
+        batch, index = next(fetcher)[0], progress.current.ready
+        progress.is_last_batch = fetcher.done
+        batch = strategy.precision_plugin.convert_input(batch)
+        batch = self.data.transfer_batch_to_device(batch, strategy.root_device, 0)
+        progress.increment_ready()
+        connector._first_loop_iter = connector._first_loop_iter is None
+        logged.batch, logged.batch_size, logged.dataloader_idx = batch, None, None
+
+        # `self.log` reads the name of the running hook. A module's own `__setattr__` is slow.
+        state = vars(model)
+        outer_hook, state["_current_fx_name"] = state["_current_fx_name"], "on_train_batch_start"
+        for callback in trainer.callbacks:
+            if callable(hook := callback.on_train_batch_start):
+                hook(trainer, model, batch, index)
+        progress.increment_started()
+
+        state["_current_fx_name"], outputs = "training_step", {}
+        with suppress(StopIteration):
+            if (returned := strategy.training_step(batch, index)) is not None:
+                results = loop.manual_optimization.output_result_cls
+                outputs = results.from_training_step_output(returned).asdict()
+        progress.increment_processed()
+
+        state["_current_fx_name"] = "on_train_batch_end"
+        for callback in trainer.callbacks:
+            if callable(hook := callback.on_train_batch_end):
+                hook(trainer, model, outputs, batch, index)
+        if callable(hook := model.on_train_batch_end):
+            hook(outputs, batch, index)
+        state["_current_fx_name"] = outer_hook
+
+        if logged:
+            connector.on_batch_end()
+        logged.batch = None
+        progress.increment_completed()
+        if logged:
+            connector.update_train_step_metrics()
+
+    def on_advance_end(self, fetcher: Any) -> None:
+        """Lightning decides on validating and stopping, wherever either may be due."""
+        trainer, loop = self.trainer, self.loop
+        progress, interval = loop.batch_progress, trainer.val_check_batch
+        if (
+            progress.is_last_batch
+            or trainer.should_stop
+            or trainer.received_sigterm
+            or loop._skip_next_val
+            or loop.restarting
+            or trainer._val_check_time_interval is not None
+            or not isinstance(interval, int)
+            or interval == 0
+            or progress.current.ready % interval == 0
+            or progress.total.ready % interval == 0
+        ):
+            _TrainingEpochLoop.on_advance_end(loop, fetcher)
+        else:
+            loop._batches_that_stepped += 1
+
+    def _is_ordinary(self) -> bool:
+        skipped = [getattr(self.model, name) for name in MODEL_HOOKS]
+        skipped += [getattr(self.data, name) for name in TRANSFER_HOOKS]
+        return (
+            not self.loop.restarting
+            and type(self.trainer.profiler) is PassThroughProfiler
+            and self.model.training_step == self._known_step
+            and [getattr(hook, "__func__", None) for hook in skipped] == IDLE_HOOKS
+        )
 
 
 # Callbacks, loggers and the command
@@ -322,16 +452,16 @@ def step_fused_adam(optimizer: Optimizer) -> bool:
     """
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or has_step_hooks(optimizer):
         return False
+    if getattr(optimizer, "found_inf", None) is not None:
+        return False
     work = []
     for group in optimizer.param_groups:
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        states = [optimizer.state[parameter] for parameter in parameters]
-        uniform = len({(parameter.dtype, parameter.is_cpu) for parameter in parameters}) == 1
-        if parameters and not (group["fused"] and not group["amsgrad"] and uniform and all(states)):
-            return False
-        work += [(group, parameters, states)] if parameters else []
-    if getattr(optimizer, "found_inf", None) is not None or not all(own[0].is_cpu for _, own, _ in work):
-        return False
+        if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+            states = [optimizer.state[parameter] for parameter in parameters]
+            uniform = {(p.dtype, p.is_cpu) for p in parameters} == {(parameters[0].dtype, True)}
+            if not (group["fused"] and not group["amsgrad"] and uniform and all(states)):
+                return False
+            work.append((group, parameters, states))
     for group, parameters, states in work:
         steps, means, squares = ([state[key] for state in states] for key in ADAM_STATE)
         options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
@@ -355,61 +485,3 @@ def registries_of(modules: Iterable[nn.Module]) -> list[Any]:
 
 def inductor() -> Callable[..., Any]:
     return torch._dynamo.lookup_backend("inductor")
-
-
-def with_tracing_options(compiled: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-    """Any call of a compiled function may trace it anew, so each runs under these settings of the tracer."""
-    patch = torch._dynamo.config._make_closure_patcher(**options)
-
-    def call(*arguments: Any) -> Any:
-        revert = patch()
-        try:
-            return compiled(*arguments)
-        finally:
-            revert()
-
-    return call
-
-
-def compiler_errors() -> tuple[type[Exception], ...]:
-    """What tracing, compiling and running a graph raise. Torch's operators raise the first as well."""
-    return RuntimeError, AssertionError, torch._dynamo.exc.FailOnRecompileLimitHit
-
-
-def fails_in_any_form(error: Exception) -> bool:
-    """Whether there is no C++ compiler, or the code needs one graph after another."""
-    from torch._inductor.exc import InvalidCxxCompiler
-
-    cause = getattr(error, "inner_exception", error)
-    return isinstance(cause, InvalidCxxCompiler | torch._dynamo.exc.FailOnRecompileLimitHit)
-
-
-def is_gradient(placeholder: Any) -> bool:
-    """Whether the tracer takes this input of a graph from a tensor's `grad`."""
-    source = getattr(placeholder, "_dynamo_source", None)
-    while source is not None and getattr(source, "member", None) != "grad":
-        source = getattr(source, "base", None)
-    return source is not None
-
-
-def outside_the_tracer() -> Any:
-    """A context for compiling a graph of our own. Inductor uses its cache only within such a one."""
-    from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
-    return torch._guards.tracing(torch._guards.TracingContext(mode))
-
-
-def compiling_backward_at_once() -> Any:
-    """A context. Otherwise a backward graph is compiled within the first backward pass."""
-    from torch._functorch import config
-
-    return config.patch(force_non_lazy_backward_lowering=True)
-
-
-def default_compiler_cache() -> str:
-    """A folder in /tmp. Importing the compiler puts it in the environment, as if the user had chosen it."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    return default_cache_dir()

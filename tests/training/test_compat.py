@@ -8,7 +8,7 @@ import lightning_sac
 from lightning_sac.training import compat
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(lightning_sac.__file__).parent.rglob("*.py")}
-COMPAT = {"compat.py", "compat_loop.py"}
+COMPAT = {"compat.py", "compiler.py"}
 OF_OTHER_LIBRARIES = {
     "_asdict",
     "_replace",

@@ -10,12 +10,12 @@ from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.profilers import SimpleProfiler
 
 from lightning_sac import SAC, ReplayDataModule
-from lightning_sac.training import compat_loop
+from lightning_sac.training import compat
 from tests.toys import At, Counter, differing, fit, last, online, tiny, tiny_settings, weights
 
 HOOKS = [name for name in vars(lightning.Callback) if name.startswith(("on_train", "on_validation"))]
 pytestmark = pytest.mark.skipif(
-    not lightning.__version__.startswith(compat_loop.CHECKED_RELEASES), reason="It runs its own loop."
+    not lightning.__version__.startswith(compat.CHECKED_RELEASES), reason="It runs its own loop."
 )
 
 
@@ -100,7 +100,7 @@ def test_both_loops_call_count_log_and_learn_the_same(cls, options, tmp_path, mo
 
     calls, rows, learned = run_and_resume(tmp_path / "short")
     assert long_steps == [0, 8]
-    monkeypatch.setattr(compat_loop, "CHECKED_RELEASES", ())
+    monkeypatch.setattr(compat, "CHECKED_RELEASES", ())
     expected_calls, expected_rows, expected = run_and_resume(tmp_path / "long")
     assert len(long_steps) > 10
     assert calls == expected_calls

@@ -29,7 +29,7 @@ Form = Literal["waiting", "whole", "pieces", "eager"]
 
 
 @dataclass
-class History:
+class CompileState:
     """What earlier updates have shown. A checkpoint holds it, so that a resumed run takes the same path.
 
     Attributes:
@@ -43,6 +43,9 @@ class History:
     registers_hooks: bool = False
 
 
+History = CompileState
+
+
 class Compiled(Eager):
     """Runs eagerly before update `first`, so the path depends on the update's number and on no clock.
 
@@ -54,9 +57,10 @@ class Compiled(Eager):
             `pieces` has several under autograd, with hooks and all that does not trace between them.
     """
 
-    def __init__(self, step: OptimizerStep, descend: Descend, history: History, first: int = 0) -> None:
+    def __init__(self, step: OptimizerStep, descend: Descend, state: CompileState, first: int = 0) -> None:
         super().__init__(step, descend)
-        self.history, self.first, self._hooks_seen = history, first, -1
+        self.state, self.first, self._hooks_seen = state, first, -1
+        self.history = state
         self.form: Form = "waiting"
         self._act: Callable[..., Tensor] | None = None
 
@@ -66,20 +70,20 @@ class Compiled(Eager):
         return "eager" if eager else "compiled"
 
     def update(self, batch: Batch, draws: Draws) -> Metrics:
-        history, rows = self.history, len(batch.action)
+        state, rows = self.state, len(batch.action)
         # A loader's last batch may be smaller, and is not worth a compilation of its own.
-        usual = rows in (history.rows, history.last_rows)
+        usual = rows in (state.rows, state.last_rows)
         if self.form == "waiting" and usual and self.model.global_step >= self.first:
             self._begin(rows)
-        hooks, history.last_rows = compat.hooks_registered(), rows
-        if not self._is_compiled() or rows != history.rows:
+        hooks, state.last_rows = compat.hooks_registered(), rows
+        if not self._is_compiled() or rows != state.rows:
             metrics = super().update(batch, draws)
-            history.registers_hooks |= compat.hooks_registered() != hooks
+            state.registers_hooks |= compat.hooks_registered() != hooks
             return metrics
         compiler, graphs = self._compiler, self._compiler.graphs
         metrics = self._update_in_any_form(batch, draws)
         if compiler is self._compiler and compiler.graphs == graphs:  # Compiling registers hooks of its own.
-            history.registers_hooks |= compat.hooks_registered() != hooks
+            state.registers_hooks |= compat.hooks_registered() != hooks
         return metrics
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
@@ -97,13 +101,13 @@ class Compiled(Eager):
     def _begin(self, rows: int) -> None:
         if self.model.ranks.rank == 0 and self.first > 0:
             log.info("Compiling the update. That takes a minute or so, and less once it is cached.")
-        self.history.rows, self._listened = rows, coverage.watches_steps(self.step)
+        self.state.rows, self._listened = rows, coverage.watches_steps(self.step)
         plain = self.model.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
         self._take("whole" if plain and not self._listened else "pieces")
 
     def _is_compiled(self) -> bool:
         """It first gives way to hooks that have come since the last call."""
-        if self.form in ("whole", "pieces") and self.history.registers_hooks:
+        if self.form in ("whole", "pieces") and self.state.registers_hooks:
             # A graph has no tensors between its inputs and its outputs, so such a hook would miss gradients.
             self._give_way("the update registers hooks")
         if self.form in ("whole", "pieces") and compat.hooks_registered() != self._hooks_seen:
@@ -152,11 +156,11 @@ class Compiled(Eager):
                 raise
             except Exception as error:
                 # The user's own Python runs only between pieces. Else any error is the compiler's.
-                if self.form == "pieces" and not isinstance(error, compat.compiler_errors()):
+                if self.form == "pieces" and not isinstance(error, self._compiler.errors):
                     raise
-                cause, hopeless = _cause(error), compat.fails_in_any_form(error)
+                cause, is_final = _cause(error), isinstance(_inner(error), self._compiler.final_errors)
             self.step.start_over()
-            if self.form == "whole" and not hopeless:
+            if self.form == "whole" and not is_final:
                 log.debug(f"The update is compiled in pieces: {cause}")
                 self._take("pieces")
             else:
@@ -178,5 +182,10 @@ def _act(agent: Agent, observation: Observation, noise: Tensor) -> Tensor:
         return agent(observation, noise)
 
 
-def _cause(error: BaseException) -> str:
-    return str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+def _inner(error: Exception) -> Exception:
+    """torch wraps what a compiler's backend raises."""
+    return getattr(error, "inner_exception", error)
+
+
+def _cause(error: Exception) -> str:
+    return str(_inner(error)).strip().partition("\n")[0]

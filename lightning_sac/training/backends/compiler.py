@@ -1,6 +1,6 @@
-"""`torch.compile` as the backend `compiled` uses it: its options, and its cache on disk.
+"""`torch.compile` as the backends use it: its options, its cache on disk, and its private names.
 
-Importing this imports torch's compiler, which takes a second or two.
+Importing this imports torch's compiler, which takes a second or two. Check it after upgrading torch.
 """
 
 import os
@@ -12,6 +12,12 @@ from typing import Any
 import torch
 from llvmlite import binding
 from torch import Tensor, fx
+from torch._dynamo.exc import FailOnRecompileLimitHit
+from torch._functorch import config as autograd_config
+from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from lightning_sac.algorithm.update import Update
 from lightning_sac.training import compat
@@ -41,7 +47,12 @@ class Compiler:
 
     Attributes:
         graphs: A count that grows whenever it traces or compiles one.
+        errors: What tracing, compiling and running a graph raise. Torch's operators raise the first as well.
+        final_errors: No form works without a C++ compiler, or if the code needs one graph after another.
     """
+
+    errors = (RuntimeError, AssertionError, FailOnRecompileLimitHit)
+    final_errors = (InvalidCxxCompiler, FailOnRecompileLimitHit)
 
     def __init__(self, step: OptimizerStep) -> None:
         self.step, self.graphs = step, 0
@@ -59,22 +70,27 @@ class Compiler:
 
         def backend(graph: fx.GraphModule, inputs: list[Any]) -> Any:
             self.graphs += 1
+            # Inputs are read before the first stage, so a `grad` among them would be the last update's.
+            if any("member='grad'" in repr(getattr(n, "_dynamo_source", None)) for n in graph.graph.nodes):
+                raise NotImplementedError("The update reads a parameter's grad.")
             return StagedGraph(graph, self.step, self._generate_stage) if run is None else run(graph)
 
-        compiled = torch.compile(function, backend=backend, fullgraph=True)
-        return compat.with_tracing_options(compiled, TRACING)
+        return _traced_under(TRACING, torch.compile(function, backend=backend, fullgraph=True))
 
     def in_pieces(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """What does not trace runs eagerly between two graphs."""
         compiled = torch.compile(function, backend=self._generate_piece)
-        return compat.with_tracing_options(compiled, TRACING | {"skip_nnmodule_hook_guards": False})
+        return _traced_under(TRACING | {"skip_nnmodule_hook_guards": False}, compiled)
 
     def _generate_stage(self, graph: fx.GraphModule, inputs: list[Tensor]) -> Any:
-        with compat.outside_the_tracer():
+        """Inductor uses its cache only within a tracing context, and a graph of our own has none."""
+        mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+        with torch._guards.tracing(torch._guards.TracingContext(mode)):
             return self._generate(graph, inputs)
 
     def _generate_piece(self, graph: fx.GraphModule, inputs: list[Any]) -> Any:
-        with compat.compiling_backward_at_once():
+        """By default, its backward graph would be compiled only within the first backward pass."""
+        with autograd_config.patch(force_non_lazy_backward_lowering=True):
             return self._generate(graph, inputs)
 
     def _generate(self, graph: fx.GraphModule, inputs: list[Any]) -> Any:
@@ -88,9 +104,23 @@ class Compiler:
         return compat.inductor()(graph, inputs, config_patches=options)
 
 
+def _traced_under(options: dict[str, Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Any call of a compiled function may trace it anew, so each runs under these settings of the tracer."""
+    patch = torch._dynamo.config._make_closure_patcher(**options)
+
+    def call(*arguments: Any) -> Any:
+        revert = patch()
+        try:
+            return compiled(*arguments)
+        finally:
+            revert()
+
+    return call
+
+
 def keep_cache_on_disk() -> None:
     """Unless the user has chosen a folder, take one that survives a reboot, as torch's own does not."""
-    if os.environ.get(CACHE_VARIABLE) not in (None, compat.default_compiler_cache()):
+    if os.environ.get(CACHE_VARIABLE) not in (None, default_cache_dir()):  # Torch sets its default there.
         return
     with suppress(OSError, RuntimeError):  # Without a home that can be written, torch's folder must do.
         folder = cache_folder() / "compiled" / _kind_of_cpu()

@@ -13,7 +13,6 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lightning_sac.algorithm.update import Losses, Phase
-from lightning_sac.training import compat
 from lightning_sac.training.optimization import OptimizerStep
 
 Generate = Callable[[fx.GraphModule, list[Tensor]], Callable[..., Sequence[Tensor]]]
@@ -37,9 +36,6 @@ class StagedGraph:
         *nodes, output = traced.graph.nodes
         self.step, self._results = step, output.args[0]
         self._inputs = [node for node in nodes if node.op == "placeholder"]
-        if any(map(compat.is_gradient, self._inputs)):
-            # Inputs are read before the first stage, so this would be the last update's gradient.
-            raise NotImplementedError("The update reads a parameter's grad.")
         self._arithmetic = _arithmetic(nodes)
         self._stages: list[Stage] = []
         outside = {*self._inputs, *self._arithmetic}
@@ -124,11 +120,11 @@ class Stage:
         inputs = [values[node] for node in self.inputs]
         phase: Any = self._marker.args[0] if self._marker else None
         parameters = self.step.parameters(phase) if phase else []
-        place = {id(tensor): i for i, tensor in enumerate(inputs)}
-        places = tuple([place.get(id(parameter)) for parameter in parameters])
-        if places not in self._compiled:
-            self._compiled[places] = self._compile(inputs, parameters, places)
-        compiled, reached = self._compiled[places]
+        index_of = {id(tensor): i for i, tensor in enumerate(inputs)}
+        indices = tuple([index_of.get(id(parameter)) for parameter in parameters])
+        if indices not in self._compiled:
+            self._compiled[indices] = self._compile(inputs, parameters, indices)
+        compiled, reached = self._compiled[indices]
         with torch.no_grad():
             outputs = compiled(*inputs)
         values.update(zip(self._outputs, outputs, strict=False))
@@ -137,9 +133,9 @@ class Stage:
             values[self._marker] = self.step.descend(phase, loss, gradient, reached)
 
     def _compile(
-        self, inputs: list[Tensor], parameters: list[Tensor], places: Sequence[int | None]
+        self, inputs: list[Tensor], parameters: list[Tensor], indices: Sequence[int | None]
     ) -> tuple[Callable[..., Any], list[bool]]:
-        """`places` has the position of each parameter among the inputs, or None if it is not there."""
+        """`indices` has the index of each parameter among the inputs, or None if it is not there."""
         if any(tensor.grad_fn is not None for tensor in inputs):
             raise NotImplementedError("A gradient flows to a tensor from before the update.")
         reached: list[bool] = []
@@ -147,10 +143,10 @@ class Stage:
         def forward_and_backward(*tensors: Tensor) -> list[Tensor]:
             outputs = self._forward(*tensors)
             if self._marker is not None:
-                loss, present = outputs[-1], [i for i in places if i is not None]
+                loss, present = outputs[-1], [i for i in indices if i is not None]
                 found = torch.autograd.grad(loss, [tensors[i] for i in present], allow_unused=True)
-                by_place = dict(zip(present, found, strict=True))
-                gradients = [None if i is None else by_place[i] for i in places]
+                by_index = dict(zip(present, found, strict=True))
+                gradients = [None if i is None else by_index[i] for i in indices]
                 reached.extend(gradient is not None for gradient in gradients)
                 pairs = zip(parameters, gradients, strict=True)
                 parts = [loss.new_zeros(p.numel(), dtype=p.dtype) if g is None else g for p, g in pairs]

@@ -16,7 +16,7 @@ from torch_geometric.nn import SAGEConv
 
 from lightning_sac import SAC, GraphEncoder, Policy, ReplayDataModule, UsageError
 from lightning_sac.cli import main
-from lightning_sac.extensions.points.callbacks.report import degree_statistics, picture
+from lightning_sac.extensions.points.callbacks import degree_statistics, picture
 from lightning_sac.extensions.points.networks import graph
 from lightning_sac.extensions.points.networks.pooled import PooledPoints
 from tests.toys import Sampled, differing, fit, last, tiny, trainer, unit_box, weights

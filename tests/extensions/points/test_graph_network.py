@@ -5,8 +5,12 @@ from hypothesis import strategies as st
 
 from lightning_sac import UsageError
 from lightning_sac.core.spec import Feature
-from lightning_sac.extensions.points.networks.graph import GraphNetwork, find_neighbours
-from lightning_sac.extensions.points.networks.graph_layer import EDGE_CONV, GraphLayer
+from lightning_sac.extensions.points.networks.graph import (
+    EDGE_CONV,
+    GraphLayer,
+    GraphNetwork,
+    find_neighbours,
+)
 from lightning_sac.extensions.points.networks.pooled import PooledPoints
 from lightning_sac.networks.encoders.joint import prepared
 

@@ -293,7 +293,7 @@ def test_the_cache_is_in_the_users_folder_or_else_beside_our_others(monkeypatch,
     monkeypatch.setenv(compiler.CACHE_VARIABLE, "chosen")
     compiler.keep_cache_on_disk()
     assert os.environ[compiler.CACHE_VARIABLE] == "chosen"
-    monkeypatch.setenv(compiler.CACHE_VARIABLE, compat.default_compiler_cache())
+    monkeypatch.setenv(compiler.CACHE_VARIABLE, compiler.default_cache_dir())
     compiler.keep_cache_on_disk()
     assert Path(os.environ[compiler.CACHE_VARIABLE]).parent == tmp_path / "lightning_sac/compiled"
 

@@ -15,7 +15,7 @@ UNLIMITED = np.full(1, np.inf, float32)
 
 class Scaling:
     def __init__(self, agent: Agent) -> None:
-        self._own_keys, self._shape = agent.own_keys, agent.action_scaler.shape
+        self._inputs, self._shape = agent.inputs, agent.action_scaler.shape
         low, high = view(agent.action_scaler.low), view(agent.action_scaler.high)
         self._middle, self._radius = (low + high) / 2, (high - low) / 2
         self._divisor = np.where(self._radius > 0, self._radius, float32(0.5))
@@ -29,7 +29,7 @@ class Scaling:
 
     def features(self, observation: dict[str, Any], out: ndarray) -> None:
         """Fill `[F, B]` from raw observations, as arrays or tensors."""
-        observation = self._own_keys(observation)
+        observation = self._inputs(observation)
         for key, arguments in self._parts:
             _standardize(rows(observation[key]), *arguments, out)
 

@@ -1,24 +1,24 @@
 """`GraphEncoder`: the callback that makes a point-set observation a kNN graph."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
 
 from lightning_sac.core.batch import Batch
-from lightning_sac.core.class_paths import note_classes
+from lightning_sac.core.class_paths import note_classes, path_of
 from lightning_sac.core.observations import name_of
 from lightning_sac.core.options import NOT_STORED, to_plain
 from lightning_sac.core.spec import Feature, describe, mask_key
 from lightning_sac.data.map_style import as_batch
 from lightning_sac.errors import require
-from lightning_sac.extensions.points.callbacks.report import degree_statistics, picture
-from lightning_sac.extensions.points.networks.graph import GraphNetwork
-from lightning_sac.extensions.points.networks.graph_layer import EDGE_CONV, layer_class
+from lightning_sac.extensions.points.networks.graph import EDGE_CONV, GraphNetwork, layer_class
 from lightning_sac.extensions.points.networks.pooled import CHANNELS
-from lightning_sac.training.protocols import Learner
+from lightning_sac.networks import Agent
 
 
 class GraphEncoder(Callback):
@@ -68,32 +68,27 @@ class GraphEncoder(Callback):
         graph = {"k": k, "max_radius": max_radius, "coordinates": coordinates, "dynamic": dynamic}
         self.arguments = to_plain(graph | {"channels": channels, "init_args": {}} | named)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # A trained model knows its keys by the names of the data that it was trained on.
-        holder = getattr(pl_module, "agent", None) or cast(Any, trainer).datamodule
+        holder = getattr(pl_module, "agent", None) or trainer.datamodule
         require(
             hasattr(pl_module, "add_encoder_part") and hasattr(holder, "spec"),
             "GraphEncoder works with a SAC model and datamodule=ReplayDataModule(...).",
         )
         self._keys = self._find_keys(holder.spec.observations)
-        peers = [other for other in cast(Any, trainer).callbacks if isinstance(other, GraphEncoder)]
+        peers = [other for other in trainer.callbacks if isinstance(other, GraphEncoder)]
         taken = [other._keys[0] for other in peers[: peers.index(self)]]
         require(self._keys[0] not in taken, f"Two GraphEncoder callbacks ask for {self._keys[0]}. Keep one.")
-        path = f"{GraphNetwork.__module__}.{GraphNetwork.__name__}"
-        part = {"keys": self._keys, "class_path": path, "init_args": self.arguments}
-        cast(Learner, pl_module).add_encoder_part(part, self._keys)
+        part = {"keys": self._keys, "class_path": path_of(GraphNetwork), "init_args": self.arguments}
+        pl_module.add_encoder_part(part, self._keys)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Batch, *_: Any) -> None:
         step = trainer.global_step
-        with_metrics, with_picture = (
-            every and (step == 1 or step % every == 0)
-            for every in (cast(Any, trainer).log_every_n_steps, self.picture_every)
-        )
+        intervals = trainer.log_every_n_steps, self.picture_every
+        with_metrics, with_picture = (every and (step == 1 or step % every == 0) for every in intervals)
         if not (trainer.is_global_zero and trainer.loggers and (with_metrics or with_picture)):
             return
-        graph, prefix = self._graph_of(cast(Learner, pl_module), batch), f"graph/{self._keys[0]}"
+        graph, prefix = self._graph_of(pl_module.agent, batch), f"graph/{self._keys[0]}"
         for logger in trainer.loggers:
             if with_metrics:
                 metrics = degree_statistics(*graph)
@@ -101,11 +96,11 @@ class GraphEncoder(Callback):
             if with_picture and isinstance(logger, TensorBoardLogger):
                 logger.experiment.add_image(f"{prefix}/picture", picture(*graph), step, dataformats="HWC")
 
-    def _graph_of(self, learner: Learner, batch: Batch) -> tuple[torch.Tensor, ...]:
-        """The coordinates, the mask and the neighbours without loops, on the CPU."""
-        networks = (module for module in learner.agent.modules() if isinstance(module, GraphNetwork))
+    def _graph_of(self, agent: Agent, batch: Batch) -> tuple[Tensor, ...]:
+        """Coordinates `[B, P, D]`, a mask `[B, P]` and neighbours `[B, P, k]` without loops, on the CPU."""
+        networks = (module for module in agent.modules() if isinstance(module, GraphNetwork))
         network = next(network for network in networks if network.key == self._keys[0])
-        observation = learner.agent.own_keys(as_batch(batch, learner.agent.spec).observation)
+        observation = agent.inputs(as_batch(batch, agent.spec).observation)
         entries = network.prepare({key: observation[key].float() for key in self._keys})
         points, mask, neighbours = (entries[network.entry(n)].cpu() for n in ("points", "mask", "neighbours"))
         return points[..., network.coordinates], mask, neighbours[..., 1:]
@@ -138,3 +133,29 @@ def _resolve(name: str, argument: str, features: dict[str, Feature]) -> str:
         f"GraphEncoder's {argument} {name} is a set of categories. Give it a Box or MultiBinary space.",
     )
     return key
+
+
+def degree_statistics(position: Tensor, mask: Tensor, neighbours: Tensor) -> dict[str, float]:
+    """A point's degree counts its neighbours, and its reverse degree the points that chose it."""
+    metrics = {"points": mask.sum(1).float().mean()}
+    cloud, centre, slot = (neighbours >= 0).nonzero(as_tuple=True)
+    chosen = neighbours[cloud, centre, slot]
+    if mask.any():
+        degree = (neighbours >= 0).sum(2)[mask].float()
+        metrics |= {"degree_mean": degree.mean(), "degree_min": degree.min(), "degree_max": degree.max()}
+        metrics["isolated"] = (degree == 0).float().mean()
+        metrics["reverse_degree_max"] = torch.bincount(cloud * mask.shape[1] + chosen, minlength=1).max()
+    if len(chosen):
+        metrics["edge_length"] = (position[cloud, centre] - position[cloud, chosen]).norm(dim=1).mean()
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def picture(position: Tensor, mask: Tensor, neighbours: Tensor) -> np.ndarray:
+    """The largest cloud along its first two coordinates, as `[H, W, 3]` bytes."""
+    from lightning_sac.plots.clouds import draw_graph  # Importing matplotlib takes a while.
+
+    cloud = int(mask.sum(1).argmax())
+    real = mask[cloud]  # The padding comes last, so dropping it shifts no index.
+    canvas: Any = draw_graph(position[cloud, real].numpy(), neighbours[cloud, real].numpy()).canvas
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())[..., :3]

@@ -1,1 +1,0 @@
-"""Choosing a graph encoder, and looking at its graphs."""
