@@ -132,11 +132,11 @@ class Collector:
         if self._interrupted:
             self._start()
         chosen = self.choose_actions(self._stacked, act and partial(self._player, act))
-        actions = self._clip(self.envs.own(without_nan(chosen)))
+        actions = self._clip(self.envs.as_native(without_nan(chosen)))
         step = self.envs.step(actions)
         self._player.drop(step.first)
         for env, taken in step.overrides.items():
-            actions[env] = self._clip(self.envs.own(taken[None]))[0]
+            actions[env] = self._clip(self.envs.as_native(taken[None]))[0]
             self._player.drop([env])
         self.view.stack.record(actions)
         outcome = self.view.renamed(step.next_observation)

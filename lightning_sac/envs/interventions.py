@@ -7,10 +7,6 @@ import numpy as np
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 
-FLAG = "is_intervention"
-ACTION_KEYS = ("teleop_action", "action_intervention")
-"""Where gym-hil and its earlier releases report the action that was taken."""
-
 
 class Interventions:
     """Keeps those steps as demonstrations. Its ring grows, so they outlive the online buffer's copies.

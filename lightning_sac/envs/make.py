@@ -18,13 +18,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from lightning_sac.core.class_paths import path_of
 from lightning_sac.core.parts import build_part
 from lightning_sac.envs import tasks  # noqa: F401  (registers the built-in ids)
+from lightning_sac.envs.build import adapt_env, wrap_env
 from lightning_sac.envs.checks import Checked
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.spaces import describe_actions
 from lightning_sac.envs.wrappers import ActionRepeat, Pixels, refuse_running_statistics, render_offscreen
 from lightning_sac.errors import UsageError, require
-from lightning_sac.extensions.masks.envs import masked
-from lightning_sac.extensions.simulators.envs.adapters import as_vector
 
 EnvSource = str | Callable[..., Any]
 
@@ -82,7 +81,7 @@ def make_one(source: EnvSource, settings: GymSettings) -> Any:
             env = ActionRepeat(env, settings.action_repeat)
         if settings.pixels:
             env = Pixels(env, settings.keep_state)
-        return masked(env, settings.max_points) if settings.masks else env
+        return wrap_env(env, settings)
 
 
 def rendering(source: EnvSource, settings: GymSettings) -> GymSettings:
@@ -126,10 +125,10 @@ def _from_source(source: Any, settings: GymSettings) -> Any:
         try:
             if source.startswith(ROBOTICS) and source not in gym.registry and find_spec("gymnasium_robotics"):
                 import_module("gymnasium_robotics")
-            return as_vector(gym.make(source, max_episode_steps=limit, **settings.kwargs))
+            return adapt_env(gym.make(source, max_episode_steps=limit, **settings.kwargs))
         except (gym.error.Error, ImportError, TypeError) as error:
             raise UsageError(f"Cannot make the environment {source}: {error}") from None
-    env = as_vector(factory(**settings.kwargs))
+    env = adapt_env(factory(**settings.kwargs))
     require(isinstance(env, gym.Env | VectorEnv), f"{source} must make a Gymnasium environment, not {env!r}.")
     return gym.wrappers.TimeLimit(env, limit) if limit and isinstance(env, gym.Env) else env
 

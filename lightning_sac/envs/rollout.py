@@ -65,7 +65,7 @@ def play(envs: Environments, spec: DataSpec, act: Act, seeds: range) -> Episodes
     returns, lengths, success = np.zeros(envs.count), np.zeros(envs.count), np.full(envs.count, np.nan)
     playing, success_once = np.arange(envs.count) < len(seeds), success
     while playing.any():
-        actions = clip(envs.own(player(act, view.stack.push(view.renamed(observation)))))
+        actions = clip(envs.as_native(player(act, view.stack.push(view.renamed(observation)))))
         view.stack.record(actions)
         step = envs.step(actions)
         observation = step.observation

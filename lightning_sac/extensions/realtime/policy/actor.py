@@ -30,7 +30,7 @@ from lightning_sac.extensions.chunks.envs import ChunkPlayer
 from lightning_sac.extensions.realtime.envs.closing import Closer
 from lightning_sac.extensions.realtime.envs.link import Address, Link, Weights
 from lightning_sac.extensions.realtime.envs.messages import Evaluation, Hello, Scores
-from lightning_sac.extensions.realtime.envs.pieces import EXTRA, OBSERVATION, make_piece, to_arrow
+from lightning_sac.extensions.realtime.envs.packets import EXTRA, OBSERVATION, make_packet, to_arrow
 from lightning_sac.extensions.realtime.envs.settings import PATIENCE
 from lightning_sac.extensions.realtime.envs.spool import Spool, lock_of
 from lightning_sac.networks.agent import PolicyNetwork
@@ -120,7 +120,7 @@ def recording(spool: Spool, link: Link) -> Iterator[Recorder]:
     def write() -> None:
         try:
             while (piece := recorder.pieces.get()) is not None:
-                spool.add(to_arrow(make_piece(*piece)))
+                spool.add(to_arrow(make_packet(*piece)))
                 recorder.pieces.task_done()
                 link.wake()
         except Exception as error:

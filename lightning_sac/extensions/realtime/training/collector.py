@@ -13,7 +13,7 @@ from lightning_sac.core.observations import Arrays
 from lightning_sac.envs.collector import Collector, layout_of, metadata_of
 from lightning_sac.envs.rollout import Act
 from lightning_sac.extensions.history.envs import ObservationStack
-from lightning_sac.extensions.realtime.envs.pieces import EXTRA, OBSERVATION, check_piece, part_of
+from lightning_sac.extensions.realtime.envs.packets import EXTRA, OBSERVATION, check_packet, part_of
 from lightning_sac.extensions.realtime.training.robots import Robots
 from lightning_sac.extensions.realtime.training.server import SILENCE, Delivery
 
@@ -75,7 +75,7 @@ class RealtimeCollector(Collector):
         bounds = (self.spec.action_low, self.spec.action_high)
         with server.changed:
             self.stored, server.received, server.saved = dict(stored), dict(stored), dict(saved)
-            server.check = partial(check_piece, layout=layout, extras=extras, bounds=bounds)
+            server.check = partial(check_packet, layout=layout, extras=extras, bounds=bounds)
 
     def step(self, act: Act | None) -> int:
         self.robots.wait_until(lambda: self.robots.server.has_mail, meanwhile=lambda: self._look_after(act))
