@@ -46,4 +46,4 @@ def trainer_options(name: str) -> dict[str, Any]:
 
 
 def _read(name: str) -> dict[str, Any]:
-    return untyped(read_options(preset_file(name).read_text(encoding="utf-8"), f"The preset {name}"))
+    return untyped(read_options(preset_file(name)))

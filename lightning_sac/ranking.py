@@ -14,7 +14,6 @@ from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import refuse_other_task
-from lightning_sac.extensions.bases.networks import FittedBase
 from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.policy import Policy
 from lightning_sac.training.stored_data import stacking
@@ -101,8 +100,8 @@ def _read(module: ReplayDataModule, networks: list[PolicyNetwork]) -> tuple[Logs
 
     def columns(batch: Batch) -> list[Tensor]:
         sides = batch.observation, batch.next_observation
-        features, next_features = (_features(first, side) for side in sides)
-        chosen = (torch.stack([_action(own, first, side) for own in networks], 1) for side in sides)
+        features, next_features = (first.trained_features(side).float() for side in sides)
+        chosen = (torch.stack([_action(network, first, side) for network in networks], 1) for side in sides)
         action, ends = first.action_scaler.to_unit(batch.action).float(), batch.terminated | batch.truncated
         return [features, action, batch.reward.float(), next_features, batch.terminated, ends, *chosen]
 
@@ -111,21 +110,14 @@ def _read(module: ReplayDataModule, networks: list[PolicyNetwork]) -> tuple[Logs
     ]
     parts += [columns(read()) for read in offline.held_out("val", ROWS_AT_ONCE, window)]
     *transitions, ends, actions, next_actions = map(torch.cat, zip(*parts, strict=True))
-    place, episode = torch.arange(len(ends)), ends.cumsum(0) - ends.long()
+    row, episode = torch.arange(len(ends)), ends.cumsum(0) - ends.long()
     if episode[-1] < 2 * HELD_OUT:  # Too few to resample, so stretches of rows stand for episodes.
-        episode = place * 10 * HELD_OUT // len(ends)
-    held_out = place >= len(rows) if len(ends) > len(rows) else episode % HELD_OUT == HELD_OUT - 1
+        episode = row * 10 * HELD_OUT // len(ends)
+    held_out = row >= len(rows) if len(ends) > len(rows) else episode % HELD_OUT == HELD_OUT - 1
     require(
         held_out.any() and len(ends) >= 10 * HELD_OUT, f"rank needs 50 rows or more, and has {len(ends)}."
     )
     return Logs(*transitions, episode), actions.movedim(0, 1), next_actions.movedim(0, 1), held_out  # type: ignore[call-arg]
-
-
-def _features(network: PolicyNetwork, observation: Observation) -> Tensor:
-    """Without rewards, only a fitted base's encoder has been trained."""
-    if isinstance(base := network.base, FittedBase):
-        return base.model.features(base.normalizer(network.inputs(observation))).float()
-    return network.encoder(network.prepare(observation)).float()
 
 
 def _action(network: PolicyNetwork, units: PolicyNetwork, observation: Observation) -> Tensor:

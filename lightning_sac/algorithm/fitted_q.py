@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_sac.algorithm.update import polyak_update
-from lightning_sac.extensions.bases.networks.models import GaussianModel
 from lightning_sac.networks import MLP
+from lightning_sac.networks.behavior import GaussianModel
 
 BATCH_SIZE, RATE, TAU = 128, 2e-3, 0.1
 COVERED = 4.0
@@ -37,8 +37,9 @@ def surprise(logs: Logs, choices: list[int], next_actions: Tensor, updates: int)
     with torch.no_grad():
         mean, log_std, logits = model(logs.next_features)
     distances = [((next_actions[..., :size] - mean[:, 0]) / log_std[:, 0].exp()).square()]
-    for own, chosen in zip(logits.split(choices, 1), next_actions[..., size:].split(choices, 2), strict=True):
-        distances.append(2 * (own.amax(1) - (own * chosen).sum(2))[..., None])
+    one_hots = next_actions[..., size:].split(choices, 2)
+    for scores, chosen in zip(logits.split(choices, 1), one_hots, strict=True):
+        distances.append(2 * (scores.amax(1) - (scores * chosen).sum(2))[..., None])
     return (torch.cat(distances, dim=2).mean(2) / COVERED).log().clamp(min=0)
 
 
@@ -73,9 +74,9 @@ class FittedQ:
             with torch.no_grad():
                 later = self._values(target, logs.next_features[rows], next_actions[:, rows]).clamp(low, high)
                 later += (low - later) * risk[:, rows].repeat_interleave(self.shape[1], 0)
-                goal = logs.reward[rows] / self.unit + self.discount * ~logs.terminated[rows] * later
-            error = self.network(torch.cat([logs.features[rows], logs.action[rows]], dim=1))[..., 0] - goal
-            loss = (self._weights[:, logs.episode[rows]] * error.square()).mean(1).sum()
+                target_value = logs.reward[rows] / self.unit + self.discount * ~logs.terminated[rows] * later
+            q = self.network(torch.cat([logs.features[rows], logs.action[rows]], dim=1))[..., 0]
+            loss = (self._weights[:, logs.episode[rows]] * (q - target_value).square()).mean(1).sum()
             _descend(optimizer, loss, min(1, 3 * (1 - step / updates)))
             polyak_update(self.network, target, TAU)
 

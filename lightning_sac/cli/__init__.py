@@ -32,6 +32,9 @@ OTHER_COMMANDS = {
     "plot": "Draw the learning curves of runs.",
     "doctor": "Check this machine's devices and backends against the CPU's answers, and time them.",
 }
+MODULES = dict.fromkeys(["inspect", "convert", "classifier"], "datasets")
+MODULES |= dict.fromkeys(["export", "profile", "rank"], "models")
+"""Each of the other commands is a function of its name. Its module has that name too, or is given here."""
 FILE_ERRORS = (
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
     *(errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG),
@@ -54,9 +57,10 @@ def main(argv: list[str] | None = None) -> None:
         elif command in TRAINER_COMMANDS and {"-h", "--help"} & {*arguments} and arguments[-1] not in TOPICS:
             print(overview(command, TRAINER_COMMANDS[command]))
         elif command in TRAINER_COMMANDS:
-            import_quickly("lightning_sac.cli.trainer").main(arguments)
+            import_quickly("lightning_sac.cli.trainer").main(command, arguments[1:])
         elif command in OTHER_COMMANDS:
-            import_quickly(f"lightning_sac.cli.{command}").main(arguments[1:])
+            module = import_quickly(f"lightning_sac.cli.{MODULES.get(command, command)}")
+            getattr(module, command)(arguments[1:])
         else:
             known = TRAINER_COMMANDS | OTHER_COMMANDS
             raise UsageError(f"There is no command {command}.{suggestion(command, known)}\n\n{_usage()}")

@@ -13,33 +13,24 @@ from lightning_sac.errors import require
 from lightning_sac.extensions.realtime.envs.link import Address
 from lightning_sac.extensions.realtime.envs.messages import NAME
 from lightning_sac.extensions.realtime.envs.settings import PATIENCE, split_address, token_for
-from lightning_sac.extensions.realtime.policy.actor import act
+from lightning_sac.extensions.realtime.policy import actor
 
 
-def main(argv: list[str]) -> None:
+def act(argv: list[str]) -> None:
     parser = CommandParser("act", __doc__)
-    parser.add_argument("--learner", required=True, help="its HOST:PORT")
-    parser.add_argument("--env", required=True, help='a Gymnasium id, "module:Class" or "module:function"')
-    parser.add_argument("--rate", required=True, type=float, help="steps a second")
-    parser.add_argument("--gym", default="{}", help="as --data.gym, such as '{max_episode_steps: 100}'")
-    parser.add_argument(
-        "--name", default=socket.gethostname()[:64], help="in the metrics (default: the host's)"
-    )
-    parser.add_argument(
-        "--folder", type=Path, help="where steps wait for the learner (default: realtime/NAME)"
-    )
-    parser.add_argument(
-        "--tls", type=Path, metavar="PEM", help="use TLS, and trust the certificates in this file"
-    )
-    parser.add_argument(
-        "--patience", type=float, default=PATIENCE, help="stop after so many seconds alone (%(default)g)"
-    )
-    parser.add_argument("--base", help="module:function, the controller that the learner's model corrects")
-    parser.add_argument(
-        "--trust", action="store_true", help="import the classes that the learner's model names"
-    )
-    parser.add_argument("--seed", type=int, help="default: another one each time")
+    parser.add("--learner", "its HOST:PORT", required=True)
+    parser.add("--env", 'a Gymnasium id, "module:Class" or "module:function"', required=True)
+    parser.add("--rate", "steps a second", required=True, type=float)
+    parser.add("--gym", "as --data.gym, such as '{max_episode_steps: 100}'", "{}")
+    parser.add("--name", "in the metrics", socket.gethostname()[:64])
+    parser.add("--folder", "where steps wait for the learner (default: realtime/NAME)", type=Path)
+    parser.add("--tls", "use TLS, and trust the certificates in this file", type=Path, metavar="PEM")
+    parser.add("--patience", "stop after so many seconds alone", float(PATIENCE))
+    parser.add("--base", "module:function, the controller that the learner's model corrects")
+    parser.switch("--trust", "import the classes that the learner's model names")
+    parser.add("--seed", "default: another one each time", type=int)
     options = parser.parse_args(argv)
+
     require(0 < options.rate < math.inf, f"--rate must be positive, not {options.rate}.")
     require(NAME.fullmatch(options.name), f"--name takes letters, digits, . and -, and not {options.name!r}.")
     require(options.tls is None or options.tls.is_file(), f"There is no file {options.tls}.")
@@ -52,9 +43,9 @@ def main(argv: list[str]) -> None:
     named = {name: getattr(options, name) for name in ("rate", "name", "patience", "seed", "trust")}
     try:
         base = options.base and resolve_class(options.base)
-        act(options.env, lambda: address, folder=folder, gym=gym, base=base, **named)
+        actor.act(options.env, lambda: address, folder=folder, gym=gym, base=base, **named)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     finally:
         if kept := len(list(folder.glob("*.arrow"))):
-            print(f"{kept:,} pieces are in no checkpoint yet. They stay in {folder} until their run resumes.")
+            print(f"{kept:,} packets are in no checkpoint yet. They stay in {folder} until the run resumes.")

@@ -1,6 +1,5 @@
 """The command line before the parser sees it: presets, sub-configs, and the spellings of a subclass."""
 
-import codecs
 import inspect
 import json
 import os
@@ -12,28 +11,19 @@ from typing import Any
 
 import yaml
 
-from lightning_sac.cli.stored import BASES
-from lightning_sac.core.config_text import (
-    Text,
-    Unquoted,
-    read_config,
-    read_options,
-    read_yaml,
-    scalar,
-    untyped,
-)
+from lightning_sac.cli.stored import DEFAULT_CLASSES
+from lightning_sac.core.config_text import Text, Unquoted, read_options, read_yaml, scalar, untyped
 from lightning_sac.core.configs import preset_file
 from lightning_sac.core.options import dotted, merge, nested
 from lightning_sac.core.parts import describe_part
 from lightning_sac.errors import require
+from lightning_sac.export.upgrade import upgrade_config
 from lightning_sac.utils.private import with_private
 
-EARLY = ("model_class", "data_class", "ckpt_path", "init_from", "trust", "trainer.default_root_dir")
-"""They decide which classes the parser takes its options from, so they are read before it exists."""
 TAKES_A_CLASS = r"model|data|model\.(actor|critic)\.(head|optimizer)|data\.(sampler|collector)"
-GROUPS = {"trainer", *BASES} | {
+GROUPS = {"trainer", *DEFAULT_CLASSES} | {
     f"{group}.{name}"
-    for group, cls in BASES.items()
+    for group, cls in DEFAULT_CLASSES.items()
     for name, parameter in inspect.signature(cls).parameters.items()
     if is_dataclass(parameter.default)
 }
@@ -44,100 +34,103 @@ OBJECTS = r"trainer\.(callbacks|logger|plugins|profiler|strategy)\+?|data\.(samp
 """Each of their objects may be described in a sub-config."""
 
 
-def prepare_arguments(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """The arguments as the parser takes them, and the values of the `EARLY` options."""
-    early: dict[str, Any] = {}
-    prepared, remaining = [], iter(_with_arguments_of_parts(arguments))
-    for argument in remaining:
-        flag, equals, value = argument.partition("=")
-        flag = re.sub(r"^--(model|data)\.init_args\.", r"--\1.", "--config" if flag == "-c" else flag)
-        name = re.sub(r"^(model|data)\.class_path$", r"\1_class", flag.removeprefix("--"))
-        ours = name in ("config", "data.dataset", *EARLY, *GROUPS)
-        if not flag.startswith("--") or not (ours or re.fullmatch(f"{TAKES_A_CLASS}|{OBJECTS}", name)):
-            if (text := value if flag.startswith("--") else argument).startswith("{"):
-                with suppress(yaml.YAMLError):
-                    read_yaml(text, text)  # It refuses a repeated key.
-            prepared.append(flag + equals + value)
-            continue
-        value = value if equals else next(remaining, "")
-        is_class_path = re.fullmatch(r"\w+(\.\w+)+", value) and not _names_a_file(value)
-        if re.fullmatch(TAKES_A_CLASS, name) and is_class_path:
-            name += ".class_path" if "." in name else "_class"
-        config, file = _config_of(name, value)
-        if config is None:
-            prepared.append(f"--{name}={value}")
-            config = {name: None if value == "null" else value}
+class CommandLine:
+    """The arguments of a Trainer's command.
+
+    Attributes:
+        arguments: All of them, as the parser takes them.
+        trainer_arguments: What they say about the Trainer.
+        written: The last value of each option under its dotted name, before any type is applied to it.
+    """
+
+    def __init__(self, argv: list[str]) -> None:
+        self.arguments: list[str] = []
+        self.trainer_arguments: list[str] = []
+        self.written: dict[str, Any] = {}
+        for argument in _with_arguments_of_parts(_joined(argv)):
+            if match := re.fullmatch(r"--([^=]+)=(.*)", argument, re.DOTALL):
+                self._add(_option_name(match[1], match[2]), match[2])
+            else:
+                self.arguments.append(argument)
+
+    def _add(self, name: str, value: str) -> None:
+        if (config := _config_of(name, value)) is None:
+            if value.startswith("{"):
+                with suppress(yaml.YAMLError):  # Then it is text, or the parser reports the mistake.
+                    read_yaml(value, f"--{name}")  # It refuses a repeated key.
+            self.arguments.append(f"--{name}={value}")
+            self.written[name] = None if value == "null" else value
+            if name.startswith("trainer"):
+                self.trainer_arguments.append(self.arguments[-1])
+            return
+        class_flags = _take_classes_out(config)
+        self.arguments += [f"--config={_file_or_text(config, value)}", *class_flags]
+        self.written |= dotted(config)
+        if config.get("trainer"):
+            self.trainer_arguments.append(f"--trainer={_dump(config['trainer'])}")
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """What `--config name` stands for: a file, a preset, or options in braces."""
+    if name.lstrip().startswith("{"):
+        return _expanded(read_options(name, "--config"))
+    path = Path(name).expanduser() if _is_file(name) else preset_file(name)
+    config = with_private(_expanded(read_options(path), files=(path.resolve(),)))
+    written_by_a_run = {"seed_everything", "trust", "ckpt_path"} <= config.keys()  # It lists every option.
+    return upgrade_config(config) if written_by_a_run else config
+
+
+def _joined(argv: list[str]) -> list[str]:
+    """`--name value` as `--name=value`."""
+    joined: list[str] = []
+    for argument in argv:
+        argument = re.sub(r"^-c(?==|$)", "--config", argument)
+        if joined and re.fullmatch(r"--[^=]+", joined[-1]) and not argument.startswith("--"):
+            joined[-1] += f"={argument}"
         else:
-            written = _dump(config)
-            flags = _take_classes_out(config)
-            source = file if file and _dump(config) == written else _dump(config)
-            prepared += [f"--config={source}", *flags]
-        early |= {k: v and str(v) for k, v in dotted(config).items() if k in EARLY}
-    return prepared, early | {"trust": scalar(early.get("trust") or "") is True}
+            joined.append(argument)
+    return joined
 
 
 def _with_arguments_of_parts(arguments: list[str]) -> list[str]:
-    """`--model.losses+=CLASS --model.losses.weight 2` as one flag, as the parser does it for callbacks."""
+    """`--model.losses+=CLASS --model.losses.weight=2` as one flag, as the parser does it for callbacks."""
     result: list[str] = []
-    latest: dict[str, tuple[int, str]] = {}
-    remaining = iter(arguments)
-    for argument in remaining:
-        flag, equals, value = argument.partition("=")
-        if not (
-            match := re.fullmatch(r"(--model\.losses|--data\.transforms)(\+|\.(init_args\.)?(.+))", flag)
-        ):
+    for argument in arguments:
+        flag, _, value = argument.partition("=")
+        if not (match := re.fullmatch(r"(--model\.losses|--data\.transforms)\.(init_args\.)?(.+)", flag)):
             result.append(argument)
             continue
-        name, key, value = match[1], match[4], value if equals else next(remaining, "")
-        if key is None:
-            latest[name] = len(result), value
-            result.append(f"{name}+={value}")
-            continue
-        require(name in latest, f"{flag} sets an argument of the part before it. Add one with {name}+=CLASS.")
-        place, part = latest[name]
-        described = describe_part(untyped(read_yaml(part)))
-        latest[name] = (
-            place,
-            json.dumps(merge(described, {"init_args": nested(key, untyped(read_yaml(value)))})),
-        )
-        result[place] = f"{name}+={latest[name][1]}"
+        append = f"{match[1]}+="
+        parts = [index for index, earlier in enumerate(result) if earlier.startswith(append)]
+        require(parts, f"{flag} sets an argument of the part before it. Add one with {append}CLASS.")
+        part = describe_part(untyped(read_yaml(result[parts[-1]].removeprefix(append))))
+        change = {"init_args": nested(match[3], untyped(read_yaml(value)))}
+        result[parts[-1]] = append + json.dumps(merge(part, change))
     return result
 
 
-def _config_of(name: str, value: str) -> tuple[dict[str, Any] | None, Path | None]:
-    """What a flag says, as a config, and the file if the parser would read the same from it.
+def _option_name(name: str, value: str) -> str:
+    """The parser's name for an option that has several spellings."""
+    name = re.sub(r"^(model|data)\.init_args\.", r"\1.", name)
+    if re.fullmatch(TAKES_A_CLASS, name) and re.fullmatch(r"\w+(\.\w+)+", value) and not _names_a_file(value):
+        name += ".class_path"
+    return re.sub(r"^(model|data)\.class_path$", r"\1_class", name)
 
-    It then takes the paths in that file as relative to it. Flags that need nothing of ours give no config.
-    """
-    if name == "config" and not value.lstrip().startswith("{"):
-        path = Path(value).expanduser()
-        path = path if path.exists() and not path.is_dir() else preset_file(value)
-        written = read_options(_read_text(path), str(path))
-        config = with_private(_expanded(written, "", (path.resolve(),)))
-        # A pipe is read once.
-        same = path.is_file() and path.read_bytes().isascii() and _dump(config) == _dump(written)
-        return config, path if same else None
+
+def _config_of(name: str, value: str) -> dict[str, Any] | None:
+    """What a flag says, as a config. None if the parser can take the flag as it is."""
     if name == "config":
-        return _expanded(read_options(value, "--config"), "", ()), None
+        return read_config(value)
     if name == "data.dataset" and not isinstance(scalar(value), str):
-        return nested(name, Text(value)), None
-    if name in GROUPS and value.lstrip().startswith("{"):
-        return _expanded({name: read_options(value, f"--{name}")}, "", ()), None
+        return nested(name, Text(value))
     if (name in GROUPS or re.fullmatch(OBJECTS, name)) and _names_a_file(value):
-        return _expanded({name: value}, "", ()), None
-    if name in BASES:
-        with suppress(yaml.YAMLError):  # The parser will report what is wrong with it.
-            if isinstance(options := read_yaml(value), dict):
-                return _expanded({name: options}, "", ()), None
-    return None, None
+        return _expanded({name: value})
+    if name in GROUPS and re.search("[{:]", value):
+        return _expanded({name: read_options(value, f"--{name}")})
+    return None
 
 
-def plain_config(name: str) -> dict[str, Any]:
-    """What `--config name` stands for, as plain values."""
-    return untyped(_config_of("config", name)[0])
-
-
-def _expanded(options: dict[str, Any], prefix: str, files: tuple[Path, ...]) -> dict[str, Any]:
+def _expanded(options: dict[str, Any], prefix: str = "", files: tuple[Path, ...] = ()) -> dict[str, Any]:
     """With sub-configs in place, dotted names as blocks, and without the headings of empty blocks.
 
     `files` are the configs that led here. A sub-config is looked for beside the last of them.
@@ -165,19 +158,23 @@ def _expanded(options: dict[str, Any], prefix: str, files: tuple[Path, ...]) -> 
 
 def _sub_config(value: Any, files: tuple[Path, ...]) -> tuple[Any, tuple[Path, ...]]:
     """The contents of the file that a value names, or else the value."""
-    if not isinstance(value, str) or not _names_a_file(
-        value, folder := files[-1].parent if files else Path()
-    ):
+    folder = files[-1].parent if files else Path()
+    if not isinstance(value, str) or not _names_a_file(value, folder):
         return value, files
     path = folder / os.path.expanduser(value)
     require(path.exists(), f"There is no config file at {path}.")
     require(path.resolve() not in files, f"{path} includes itself. Remove the line that names it.")
-    return read_config(_read_text(path), str(path)), (*files, path.resolve())
+    return read_options(path, lists=True), (*files, path.resolve())
 
 
 def _names_a_file(value: str, folder: Path = Path()) -> bool:
-    path = os.path.join(folder, os.path.expanduser(value))
-    return value.endswith((".yaml", ".yml")) or (os.path.exists(path) and not os.path.isdir(path))
+    return value.endswith((".yaml", ".yml")) or _is_file(value, folder)
+
+
+def _is_file(name: str, folder: Path = Path()) -> bool:
+    """A pipe counts as one."""
+    path = folder / os.path.expanduser(name)
+    return os.path.exists(path) and not os.path.isdir(path)
 
 
 def _take_classes_out(config: dict[str, Any]) -> list[str]:
@@ -192,15 +189,12 @@ def _take_classes_out(config: dict[str, Any]) -> list[str]:
     return flags
 
 
-def _dump(config: dict[str, Any]) -> str:
+def _file_or_text(config: dict[str, Any], name: str) -> str:
+    """The named file, if the parser would read `config` from it. It then takes paths as relative to that."""
+    path = Path(os.path.expanduser(name))
+    readable = os.path.isfile(path) and path.read_bytes().isascii()
+    return str(path) if readable and _dump(read_options(path, lists=True)) == _dump(config) else _dump(config)
+
+
+def _dump(config: Any) -> str:
     return yaml.safe_dump(config, sort_keys=False)
-
-
-def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")

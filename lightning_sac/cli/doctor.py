@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import platform
+import re
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -37,17 +38,18 @@ class Check(NamedTuple):
         return Check(self.function, "cpu", self.backend and "eager")
 
 
-def main(argv: list[str]) -> None:
+def doctor(argv: list[str]) -> None:
     parser = CommandParser("doctor", __doc__)
-    parser.add_argument("--seconds", type=float, default=110, help="give up after so long (default: 110)")
-    parser.add_argument("--only", nargs="+", choices=list(NAMES), default=list(NAMES), help="which checks")
-    parser.add_argument("--backends", nargs="+", help="which of them, beside eager (default: all)")
+    parser.add("--seconds", "give up after so long", 110.0)
+    parser.add("--only", "which checks (default: all)", nargs="+", choices=list(NAMES))
+    parser.add("--backends", "which of them, beside eager (default: all)", nargs="+")
     options = parser.parse_args(argv)
+
     deadline, devices = time.monotonic() + options.seconds, find_devices()
-    checks = [check for check in checks_for(devices) if check.function in options.only]
     known = {check.backend for check in checks_for(devices)} - {""}
     require(known >= {*(options.backends or ())}, f"The backends here are {', '.join(sorted(known))}.")
-    checks = [check for check in checks if check.backend in ("", "eager", *(options.backends or known))]
+    functions, backends = options.only or NAMES, ("", "eager", *(options.backends or known))
+    checks = [c for c in checks_for(devices) if c.function in functions and c.backend in backends]
     print(describe_machine(devices), flush=True)
     print("\n| Device | Check | Result | Speed |\n|---|---|---|---|", flush=True)
     # Compiling takes as long as all the rest, so it goes on meanwhile.
@@ -63,19 +65,16 @@ def main(argv: list[str]) -> None:
             speed = getattr(outcome.result(), "speed", "")
             print(f"| {check.device} | {name} | {verdicts[-1]} | {speed} |", flush=True)
     if failed := sum(text.startswith("FAILED") for text in verdicts):
-        raise TrainingError(
-            f"{failed} of {len(verdicts)} checks failed. Put all of the above in a bug report."
-        )
+        raise TrainingError(f"{failed} of {len(checks)} checks failed. Put all of the above in a bug report.")
 
 
 def find_devices() -> dict[str, str]:
     """Each with its name."""
     devices = {"cpu": f"{platform.processor() or platform.machine()}, {os.cpu_count()} cores"}
     for index in range(torch.cuda.device_count()):
-        own = torch.cuda.get_device_properties(index)
-        devices[f"cuda:{index}"] = (
-            f"{own.name}, {own.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
-        )
+        gpu = torch.cuda.get_device_properties(index)
+        memory = f"{gpu.total_memory / 2**30:.0f} GiB"
+        devices[f"cuda:{index}"] = f"{gpu.name}, {memory}, CUDA {torch.version.cuda}"
     return devices | ({"mps": "Apple GPU"} if torch.backends.mps.is_available() else {})
 
 
@@ -112,11 +111,9 @@ def verdict(check: Check, outcome: Any, on_cpu: Any) -> str:
     if expected is None or expected is outcome.answer:
         return "ok" if check == check.on_cpu() else "it ran, but the CPU has no answer to compare with"
     error = np.abs(outcome.answer - expected).max() / np.abs(expected).max()
-    return (
-        f"ok, within {error:.0e}"
-        if error <= TOLERANCE
-        else f"FAILED: off by {error:.2g} of the largest value"
-    )
+    if error <= TOLERANCE:
+        return f"ok, within {error:.0e}"
+    return f"FAILED: off by {error:.2g} of the largest value"
 
 
 def run(check: Check, deadline: float, limit: float) -> Any:
@@ -141,8 +138,8 @@ def run(check: Check, deadline: float, limit: float) -> Any:
         return f"the process ended with status {process.exitcode}"
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
-            for own in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
-                own.kill()
+            for running in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
+                running.kill()
         process.join()
 
 
@@ -158,8 +155,6 @@ def _work(check: Check, writer: Connection) -> None:
             outcome = getattr(diagnosis, check.function)(*filter(None, check[1:]))
         except Exception as error:
             outcome = f"{type(error).__name__}: {str(error).strip().rpartition(os.linesep)[2]}"
-    # A fallback keeps a run going, but here it is the news.
-    fallbacks = [
-        str(w.message) for w in caught if "runs eagerly" in str(w.message) or "Triton" in str(w.message)
-    ]
+    # A run would go on with a fallback, but here that counts as a failure.
+    fallbacks = [str(w.message) for w in caught if re.search("runs eagerly|Triton", str(w.message))]
     writer.send(fallbacks[0].replace("|", "/") if fallbacks else outcome)

@@ -32,6 +32,15 @@ class Parser(LightningArgumentParser):
         """Reports a mistake in one line. The usage text of some hundred options would bury it."""
         raise UsageError(message)
 
+    def print_topic(self, topic: str) -> None:
+        """The help of the options under one name, such as `model`, or of `all`."""
+        self._action_groups = [
+            group
+            for group in self._action_groups
+            if topic == "all" or any(action.dest.startswith(f"{topic}.") for action in group._group_actions)
+        ]
+        self.print_help()
+
     def _check_value_key(
         self, action: argparse.Action, value: Any, key: str, *args: Any, **kwargs: Any
     ) -> Any:

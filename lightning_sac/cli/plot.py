@@ -8,19 +8,19 @@ from lightning_sac.plots.curves import AXES, learning_curves
 from lightning_sac.utils.files import atomic_write
 
 
-def main(argv: list[str]) -> None:
+def plot(argv: list[str]) -> None:
     parser = CommandParser("plot", __doc__)
-    parser.add_argument("folders", nargs="*", help="runs, or folders of them (default: lightning_logs)")
-    parser.add_argument("--metric", help="default: val/return, else train/return, else train/q")
-    parser.add_argument("--x", choices=list(AXES), help="default: env_steps, or offline updates")
-    parser.add_argument("--output", "-o", type=Path, default=Path("curves.png"), help="default: curves.png")
+    parser.add("folders", "runs, or folders of them (default: lightning_logs)", nargs="*")
+    parser.add("--metric", "default: val/return, else train/return, else train/q")
+    parser.add("--x", "default: env_steps, or offline updates", choices=list(AXES))
+    parser.add("--output", "the picture to write", Path("curves.png"), alias="-o")
     options = parser.parse_args(argv)
+
     figure = learning_curves(*options.folders, metric=options.metric, x=options.x)
     output = options.output.expanduser()
     kind, known = output.suffix.lower().lstrip("."), figure.canvas.get_supported_filetypes()
-    require(
-        kind in known and not output.is_dir(), f"--output must be a file of a type in {', '.join(known)}."
-    )
+    types = ", ".join(known)
+    require(kind in known and not output.is_dir(), f"--output must be a file of a type in {types}.")
     with atomic_write(output, overwrite=True) as partial:
         figure.savefig(partial, format=kind, dpi=150)
     print(f"Wrote {output}")

@@ -4,9 +4,9 @@ YAML 1.1 gives a word its type by its looks: `010` is 8, `1:30` is 90, and `no` 
 is kept as it was written, until the type of its option is known.
 """
 
-import math
 import re
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -17,15 +17,7 @@ _DIGITS = r"[0-9][0-9_]*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _PREFIXED = re.compile(r"[-+]?0(x_?[0-9a-fA-F]+(_[0-9a-fA-F]+)*|o[0-7]+|b_?[01]+(_[01]+)*)")
 _DECIMAL = re.compile(rf"[-+]?({_DIGITS}\.?[0-9_]*|\.{_DIGITS})([eE][-+]?[0-9]+)?")
-_WORDS: dict[str, bool | float] = {
-    sign + spelling: value
-    for sign, word, value in [
-        *(("", word, True) for word in ("true", "yes", "on")),
-        *(("", word, False) for word in ("false", "no", "off")),
-        *((".", "inf", math.inf), ("+.", "inf", math.inf), ("-.", "inf", -math.inf), (".", "NaN", math.nan)),
-    ]
-    for spelling in (word, word.lower(), word.upper(), word.capitalize())
-}
+_KEYWORD = re.compile(r"true|false|yes|no|on|off|[-+]?\.inf|\.nan", re.IGNORECASE)
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -45,7 +37,7 @@ def scalar(word: str) -> bool | int | float | str:
         return int(word, 0)
     if _DECIMAL.fullmatch(word):
         return float(word.replace("_", ""))
-    return _WORDS.get(word, word)
+    return yaml.safe_load(word) if _KEYWORD.fullmatch(word) else word
 
 
 def whole_number(word: str) -> int:
@@ -60,43 +52,32 @@ def whole_number(word: str) -> int:
     raise ValueError(f"Expected a whole number, not {word!r}")
 
 
-def read_yaml(text: str, where: str | None = None) -> Any:
-    """Dicts, lists, None and strings, some of them `Unquoted` or `Text`. Repeated blocks are merged.
+def read_yaml(text: str | bytes, where: str = "The value") -> Any:
+    """Dicts, lists, None and strings, some of them `Unquoted` or `Text`.
 
-    Given `where` the text is from, a key with two values is refused.
+    Repeated blocks are merged, and a key with two values is refused. Bytes are UTF-8 or UTF-16.
     """
     loader = _Loader(text)
-    document = loader.get_single_node()
-    if document is None:
+    if (document := loader.get_single_node()) is None:
         return None
-    for message in _merge_repeated(document, "", set()):
-        require(where is None, f"{where}: {message}")
+    _merge_repeated(document, f"{where}: ", set())
     return loader.construct_document(document)
 
 
-def read_config(text: str, where: str) -> dict[str, Any] | list[Any]:
-    """`read_yaml`, with one message for a text that is neither a dict nor a list."""
+def read_options(source: str | Path, where: str | None = None, lists: bool = False) -> Any:
+    """The options by name in a text or a file. With `lists`, it may hold a list instead."""
+    where = where or str(source)
     try:
-        config = read_yaml(text, where)
+        options = read_yaml(source.read_bytes() if isinstance(source, Path) else source, where)
     except yaml.MarkedYAMLError as error:
-        cause = ", ".join(filter(None, [error.context, error.problem]))
-        marks = (error.context_mark, error.problem_mark)
-        lines = " to ".join(dict.fromkeys(str(mark.line + 1) for mark in marks if mark))
-        if (place := text.find(":\N{NO-BREAK SPACE}")) >= 0:
-            lines, cause = str(len(text[: place + 1].splitlines())), "a no-break space follows the colon"
-        raise UsageError(f"{where} is not valid YAML in line {lines}: {cause}. Correct it there.") from None
+        raise UsageError(f"{where} is not valid YAML in line {_fault(error)}. Correct it there.") from None
     except yaml.YAMLError as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(f"{where} is not valid YAML: {cause}. Save it as UTF-8 text.") from None
-    if not isinstance(config, dict | list):
+    if isinstance(options, list):
+        require(lists, f"{where} holds a list. Write options as `name: value`, without a dash in front.")
+    elif not isinstance(options, dict):
         raise UsageError(f"{where} holds no options. Write them as `name: value`, with a space between.")
-    return config
-
-
-def read_options(text: str, where: str) -> dict[str, Any]:
-    """`read_config`, for a text that must hold options by name."""
-    if not isinstance(options := read_config(text, where), dict):
-        raise UsageError(f"{where} holds a list. Write options as `name: value`, without a dash in front.")
     return options
 
 
@@ -111,35 +92,41 @@ def untyped(value: Any) -> Any:
     return str(value) if isinstance(value, Text) else value
 
 
-def _merge_repeated(node: yaml.Node, prefix: str, seen: set[yaml.Node]) -> list[str]:
-    """Leaves each key once in its mapping. Returns a message for each value that was replaced."""
+def _fault(error: yaml.MarkedYAMLError) -> str:
+    """The lines and the cause of a syntax error."""
+    marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
+    for number, line in enumerate((marks[0].buffer or "").splitlines(), 1):
+        if ":\N{NO-BREAK SPACE}" in line:  # It is invisible, and the parser stumbles only on a later line.
+            return f"{number}: a no-break space follows the colon"
+    lines = " to ".join(dict.fromkeys(str(mark.line + 1) for mark in marks))
+    return f"{lines}: {', '.join(filter(None, [error.context, error.problem]))}"
+
+
+def _merge_repeated(node: yaml.Node, prefix: str, seen: set[yaml.Node]) -> None:
+    """Leave each key once in its mapping. `prefix` stands before a key in the message."""
     if node in seen or isinstance(node, yaml.ScalarNode):
-        return []
+        return
     seen.add(node)
     if isinstance(node, yaml.SequenceNode):
-        return [message for item in node.value for message in _merge_repeated(item, prefix, seen)]
-    messages = []
+        for item in node.value:
+            _merge_repeated(item, prefix, seen)
+        return
     pairs: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
     for key, value in node.value:
         name = key.value if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge" else key
         first, earlier = pairs.get(name, (key, value))
-        both = earlier is not value and isinstance(earlier, yaml.MappingNode)
-        if both and isinstance(value, yaml.MappingNode) and _same_class(earlier, value):
+        repeats_block = earlier is not value and isinstance(earlier, yaml.MappingNode)
+        if repeats_block and isinstance(value, yaml.MappingNode) and _same_class(earlier, value):
             value = yaml.MappingNode(value.tag, earlier.value + value.value)
-        elif both and value.value == "":  # The block's heading alone.
+        elif repeats_block and value.value == "":  # The block's heading alone.
             value = earlier
         elif earlier.value not in ("", value.value):
-            lines = first.start_mark.line + 1, key.start_mark.line + 1
-            messages.append(
-                f"{prefix}{name} is given in line {lines[0]} and again in line {lines[1]}. Remove one."
-            )
+            lines = f"in line {first.start_mark.line + 1} and again in line {key.start_mark.line + 1}"
+            raise UsageError(f"{prefix}{name} is given {lines}. Remove one.")
         pairs[name] = key, value
     node.value = list(pairs.values())
-    return messages + [
-        message
-        for key, value in node.value
-        for message in _merge_repeated(value, f"{prefix}{key.value}.", seen)
-    ]
+    for key, value in node.value:
+        _merge_repeated(value, f"{prefix}{key.value}.", seen)
 
 
 def _same_class(*blocks: yaml.Node) -> bool:

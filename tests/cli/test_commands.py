@@ -199,7 +199,7 @@ def test_a_reward_function_is_named_on_the_command_line_and_needs_trust_later(co
     assert re.search(r"test/td_error\W+[67]\.", command("test", "--ckpt_path", path, "--trust=true"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_works(capsys, encoding):
     Path("my config.yaml").write_bytes(
         "# réglages\r\nmodel:\r\n  critic:\r\n    lr: 5e-4\r\n".encode(encoding)

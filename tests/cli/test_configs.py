@@ -13,7 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_sac import SAC, ReplayBuffer, UsageError, presets
 from lightning_sac.cli import main
-from lightning_sac.cli.trainer import Command
+from lightning_sac.cli.run_options import RunOptions
 from lightning_sac.core.config_text import read_yaml, untyped, whole_number
 from lightning_sac.core.configs import preset_file
 from lightning_sac.core.options import dotted, nested
@@ -38,7 +38,7 @@ MEANINGS = {
     "model.critic.lr": ("1e-3", 0.001),
     "model.critic.support": ("010", 10.0),
     "model.critic.bins": ("null", None),
-    "model.fast": ("Off", False),
+    "model.actor.squash": ("Off", False),
     "model.normalization.per_key": (
         "{0: none, no: none, a.b: none}",
         dict.fromkeys(["0", "no", "a.b"], "none"),
@@ -61,22 +61,11 @@ MEANINGS = {
 }
 
 
-class Parsed(Exception):
-    pass
-
-
 def parse(*arguments):
     """The options of `fit`, and what --print_config or a run's config.yaml would hold."""
-
-    class OnlyParses(Command):
-        def before_instantiate_classes(self):
-            raise Parsed(
-                self.config.fit, self._subcommand_parsers["fit"].dump(self.config.fit, skip_unset=False)
-            )
-
-    with pytest.raises(Parsed) as caught:
-        OnlyParses(["fit", *arguments])
-    return caught.value.args
+    options = RunOptions("fit", list(arguments))
+    config = options.parse()
+    return config, options.parser.dump(config, skip_unset=False)
 
 
 def block(values, depth=0):
@@ -142,7 +131,8 @@ def test_values_reach_objects_and_the_checkpoint_as_plain_python_and_resume_unch
     [
         ("data:\n  eval_episodes:\n", "data.eval_episodes is empty.*10"),
         ("model: {critic: {lr: ~}}", "model.critic.lr is empty"),
-        ("model: {fast: ''}", r"(?s)model\.fast.*empty"),
+        ("model: {actor: {squash: ''}}", r"(?s)model\.actor\.squash.*empty"),
+        ("model: {fast: false}", "does not accept option 'fast'"),
         (
             "trainer: {callbacks: {class_path: ModelCheckpoint, init_args: {save_top_k: }}}",
             "save_top_k is empty",
@@ -163,7 +153,7 @@ def test_values_reach_objects_and_the_checkpoint_as_plain_python_and_resume_unch
 def test_a_value_without_a_meaning_is_named(text, message):
     Path("run.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(UsageError, match=message):
-        Command(["fit", "--config=run.yaml", "--print_config"])
+        parse("--config=run.yaml")
 
 
 def test_an_empty_block_changes_nothing_and_an_empty_option_is_none_where_that_is_allowed():
@@ -177,6 +167,18 @@ def test_an_empty_block_changes_nothing_and_an_empty_option_is_none_where_that_i
 def test_a_key_with_two_values_is_refused():
     Path("run.yaml").write_text("model:\n  discount: 0.5\n  n_step: 2\nmodel:\n  discount: 0.7\n  n_step: 2")
     with pytest.raises(UsageError, match=r"run\.yaml: model.discount is given in line 2 and again in line 5"):
+        parse("--config=run.yaml")
+
+
+def test_a_flag_with_a_repeated_key_is_refused():
+    with pytest.raises(UsageError, match=r"--data\.read\.keys: a is given in line 1 and again"):
+        parse("--data.read.keys", "{a: x, a: y}")
+
+
+def test_a_file_in_another_encoding_is_named():
+    Path("run.yaml").write_text("model: other.yaml")
+    Path("other.yaml").write_text("# réglages\ndiscount: 0.5", encoding="cp1252")
+    with pytest.raises(UsageError, match=r"other\.yaml .*Save it as UTF-8"):
         parse("--config=run.yaml")
 
 
@@ -201,7 +203,7 @@ def test_a_repeated_block_of_another_class_is_refused():
         read_yaml("head: {class_path: A, init_args: {x: 1}}\nhead: {class_path: B}", "here")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_sub_configs_are_found_beside_their_config_and_decoded_like_it(encoding):
     files = {
         "lab/run.yaml": "# été\ndata: parts/data.yaml\ntrainer: {callbacks: [stop.yaml]}",

@@ -7,7 +7,7 @@ import pytest
 from lightning_sac import cli
 from lightning_sac.cli import doctor
 from lightning_sac.cli.doctor import Check, checks_for, verdict
-from lightning_sac.cli.trainer import _place_ranks
+from lightning_sac.cli.run_options import _place_ranks
 from lightning_sac.diagnosis import Finding
 
 GRAPH, RIGHT = Check("update", "cuda:0", "cuda_graph"), Finding(np.array([1.0, -2.0]), "")

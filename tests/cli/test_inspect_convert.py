@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from lightning_sac.cli import convert, inspect
+from lightning_sac.cli.datasets import convert, inspect
 from lightning_sac.data import formats
 from lightning_sac.errors import UsageError
 from tests.data.formats import builders
@@ -20,7 +20,7 @@ def dataset(tmp_path):
 def report(capsys):
     def report(*argv):
         capsys.readouterr()
-        inspect.main([*map(str, argv), "--json"])
+        inspect([*map(str, argv), "--json"])
         return json.loads(capsys.readouterr().out)
 
     return report
@@ -55,7 +55,7 @@ def test_every_dropped_row_has_a_reason(tmp_path, report):
 
 def test_data_without_rewards_is_inspected_and_converted(tmp_path, report):
     source = builders.lerobot(tmp_path / "set", next__reward=None)
-    convert.main([str(source), str(tmp_path / "out.h5")])
+    convert([str(source), str(tmp_path / "out.h5")])
     assert report(source)["mean_return"] is report(tmp_path / "out.h5")["mean_return"] is None
 
 
@@ -69,7 +69,7 @@ def test_text_with_a_table_of_clients(dataset, tmp_path, capsys, report, monkeyp
         (tmp_path / "splits" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "splits" / name).write_bytes(pickle.dumps(rows))
     monkeypatch.setenv("COLUMNS", "250")
-    inspect.main([dataset, "--index_dir", str(tmp_path / "splits")])
+    inspect([dataset, "--index_dir", str(tmp_path / "splits")])
     text = capsys.readouterr().out
     assert dataset in text
     assert re.search(r"Transitions +11\b.*Dropped rows +1 truncated.*mean 0.22", text, re.S)
@@ -108,19 +108,19 @@ def constant(episode):
 def test_a_chain_through_every_format_keeps_the_transitions(dataset, tmp_path):
     source = dataset
     for format in ("hdf5", "lerobot", "replay", "minari", "lerobot"):
-        convert.main([source, source := f"{source}-{format}", "--format", format])
+        convert([source, source := f"{source}-{format}", "--format", format])
     builders.assert_same_transitions(formats.read(source), formats.read(dataset))
 
 
 def test_convert_checks_the_target_before_it_reads(dataset, tmp_path):
     with pytest.raises(UsageError, match="already exists"):
-        convert.main([str(tmp_path / "absent"), dataset])
-    convert.main([dataset, dataset, "--format", "lerobot", "--video", "--overwrite"])
+        convert([str(tmp_path / "absent"), dataset])
+    convert([dataset, dataset, "--format", "lerobot", "--video", "--overwrite"])
     assert builders.numbers_in(formats.read(dataset).observations[builders.CAMERA]) == list(range(12))
 
 
 @pytest.mark.parametrize("command", [inspect, convert])
 def test_help_explains_the_read_options(command, capsys):
     with pytest.raises(SystemExit):
-        command.main(["--help"])
+        command(["--help"])
     assert "Episode numbers to leave out" in " ".join(capsys.readouterr().out.split())

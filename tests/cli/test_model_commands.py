@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from lightning_sac import Policy, ReplayDataModule
-from lightning_sac.cli import OTHER_COMMANDS, main
+from lightning_sac.cli import MODULES, OTHER_COMMANDS, main
 from tests.toys import fit, last, tiny
 
 
@@ -74,7 +74,7 @@ def imported_by(script):
 
 
 def test_commands_that_do_not_train_import_no_lightning():
-    names = sorted(OTHER_COMMANDS.keys() - {"federate"})
+    names = sorted({MODULES.get(name, name) for name in OTHER_COMMANDS} - {"federate"})
     modules = imported_by("\n".join(f"import lightning_sac.cli.{name}" for name in names))
     assert "lightning_sac.policy" in modules
     assert not modules & {"lightning", "torch_geometric", "numba", "av", "onnx"}

@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from lightning_sac.cli.partition import main
+from lightning_sac.cli.partition import partition
 from lightning_sac.data.indices import SPLITS, find_clients, load_client_indices
 from lightning_sac.errors import UsageError
 from tests.toys import PUBLIC_DATA
@@ -29,7 +29,7 @@ def dataset(tmp_path):
 
 
 def test_files_and_table(dataset, tmp_path, capsys):
-    main([dataset, str(tmp_path / "out"), "--clients", "2", "--skew", "return", "--val", "0.25"])
+    partition([dataset, str(tmp_path / "out"), "--clients", "2", "--skew", "return", "--val", "0.25"])
     table = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert table[2:5] == [
         "0 8 (40) 3 (15) 1 (5) 27.5",
@@ -41,7 +41,7 @@ def test_files_and_table(dataset, tmp_path, capsys):
 
 
 def test_many_small_clients(dataset, tmp_path, capsys):
-    main([dataset, str(tmp_path / "out"), "--clients", "22", "--public", "0.05"])
+    partition([dataset, str(tmp_path / "out"), "--clients", "22", "--public", "0.05"])
     output = capsys.readouterr().out
     assert "too few episodes for a test split: 21" in output
     assert "..." in output
@@ -51,16 +51,16 @@ def test_many_small_clients(dataset, tmp_path, capsys):
 
 def test_an_existing_folder_is_refused_before_the_data_is_read(dataset, tmp_path):
     out = str(tmp_path / "out")
-    main([dataset, out, "--clients", "3"])
+    partition([dataset, out, "--clients", "3"])
     with pytest.raises(UsageError, match="already exists"):
-        main([str(tmp_path / "absent.h5"), out, "--clients", "2"])
-    main([dataset, out, "--clients", "2", "--overwrite"])
+        partition([str(tmp_path / "absent.h5"), out, "--clients", "2"])
+    partition([dataset, out, "--clients", "2", "--overwrite"])
     assert find_clients(out) == [0, 1]
 
 
 @pytest.mark.skipif(not PENDULUM.exists(), reason="needs the Pendulum data set")
 def test_real_data(capsys):
-    main([str(PENDULUM), "splits", "--clients", "8"])
+    partition([str(PENDULUM), "splits", "--clients", "8"])
     assert "-1,22" in next(line for line in capsys.readouterr().out.splitlines() if "all" in line.split())
     parts = [load_client_indices("splits", split, client) for split in SPLITS for client in range(8)]
     assert all(len(part) and len(part) % 199 == 0 for part in parts)

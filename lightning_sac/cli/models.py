@@ -1,0 +1,126 @@
+"""The commands on trained models."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import torch
+
+import lightning_sac
+from lightning_sac.cli.parser import CommandParser
+from lightning_sac.errors import UsageError, require
+from lightning_sac.export.checkpoint import find_checkpoint
+from lightning_sac.policy import FORMATS, Policy
+from lightning_sac.utils.display import print_table
+
+
+def export(argv: list[str]) -> None:
+    """Write a policy that takes raw observations and gives actions in the environment's units.
+
+    Of a personal model, it writes a folder with the policy of each client, unless --client names one.
+    """
+    parser = CommandParser("export", export.__doc__)
+    _add_model(parser)
+    parser.add("output", "the file (onnx, pt2) or folder (safetensors) to write")
+    parser.add("--format", "default: by the suffix; safetensors without one", choices=FORMATS)
+    parser.switch("--overwrite", "replace an export that is there")
+    options = parser.parse_args(argv)
+
+    loaded = _load_policy(options)
+    outputs, format = {options.output: loaded}, options.format
+    if loaded.spec.clients:
+        format = format or "safetensors"
+        outputs = _of_each_client(loaded, Path(options.output), format)
+    for path, policy in outputs.items():
+        policy.export(path, format, options.overwrite)
+        print(f"Wrote {policy} to {path}")
+
+
+def profile(argv: list[str]) -> None:
+    """Measure a policy's size, the latency of one action, and its throughput."""
+    parser = CommandParser("profile", profile.__doc__)
+    _add_model(parser)
+    parser.add("--device", "such as cuda", "cpu")
+    parser.add("--batch_size", "for the throughput", 256)
+    parser.add("--seconds", "how long each is timed", 1.0)
+    parser.switch("--json", "print one JSON object")
+    options = parser.parse_args(argv)
+
+    try:
+        torch.zeros(1, device=options.device)
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"Cannot use the device {options.device}: {str(error).splitlines()[0]}") from None
+    policy = _load_policy(options, options.device)
+    metrics = policy.profile(options.batch_size, options.seconds)
+    if options.json:
+        print(json.dumps(metrics, indent=2))
+        return
+    print(
+        f"{policy} on {options.device}\n"
+        f"Parameters  {metrics['parameters']:,} ({metrics['size_mb']:.3g} MB)\n"
+        f"One action  {metrics['latency_median_ms']:.3g} ms (median), "
+        f"{metrics['latency_p99_ms']:.3g} ms (99th percentile)\n"
+        f"Throughput  {metrics['actions_per_second']:,.0f} a second, in batches of {options.batch_size}"
+    )
+
+
+def rank(argv: list[str]) -> None:
+    """Order models without an environment, by fitted Q evaluation on logs with rewards."""
+    from lightning_sac.cli.datasets import DATASET, parse_with_read_flags  # The others here read no data set.
+
+    parser = CommandParser("rank", rank.__doc__)
+    parser.add("models", "checkpoints, last, best, safetensors folders or Hub ids", nargs="+")
+    parser.add("--dataset", DATASET, required=True)
+    parser.add("--index_dir", "hold out its validation rows, not every fifth episode", alias="--index-dir")
+    parser.add("--discount", "default: that of the first model", type=float)
+    parser.add("--updates", "of the Q-functions", 2000)
+    parser.add("--seed", "for their first weights and their batches", 0)
+    _add_loading_flags(parser)
+    parser.switch("--json", "print one JSON list")
+    options = parse_with_read_flags(parser, argv)
+
+    models = [_find_model(name, options.root) for name in options.models]
+    names = ("dataset", "read", "index_dir", "discount", "updates", "seed", "trust")
+    with redirect_stdout(sys.stderr):  # Only the result goes to a pipe.
+        estimates = lightning_sac.rank(models, **{name: getattr(options, name) for name in names})
+    given = dict(zip(models, options.models, strict=True))  # "last" stays so, and shows no folder.
+    estimates = [estimate._replace(model=given[estimate.model]) for estimate in estimates]
+    if options.json:
+        print(json.dumps([estimate._asdict() for estimate in estimates], indent=2))
+        return
+    rows = [
+        (e.model, f"{e.value:.4g}", f"{e.low:.4g} to {e.high:.4g}", f"{e.covered:.0%}") for e in estimates
+    ]
+    print_table(("Model", "Value", "90% interval", "Actions covered"), rows)
+
+
+def _add_model(parser: CommandParser) -> None:
+    parser.add("model", "a checkpoint, last, best, a safetensors folder or a Hub id")
+    parser.add("--client", "of a personal model: whose policy to take")
+    _add_loading_flags(parser)
+
+
+def _add_loading_flags(parser: CommandParser) -> None:
+    parser.add("--root", "where last and best are looked for (default: lightning_logs)")
+    parser.switch("--trust", "import the classes that the model names")
+
+
+def _find_model(name: str, root: str | None) -> str:
+    return find_checkpoint(name, root) if name in ("last", "best") else name
+
+
+def _load_policy(options: argparse.Namespace, device: str = "cpu") -> Policy:
+    policy = Policy.load(_find_model(options.model, options.root), device=device, trust=options.trust)
+    return policy if options.client is None else policy.for_client(options.client)
+
+
+def _of_each_client(policy: Policy, folder: Path, format: str) -> dict[Path, Policy]:
+    remedy = "Name a folder and --format, or --client."
+    require(not folder.suffix, f"The model has a policy for each client. {remedy}")
+    for client in policy.spec.clients:  # The names are from a stored file.
+        is_file_name = client not in ("", "..") and Path(client).name == client
+        require(is_file_name, f"No file can be called {client!r}. Use --client.")
+    suffix = "" if format == "safetensors" else f".{format}"
+    return {folder / f"{client}{suffix}": policy.for_client(client) for client in policy.spec.clients}
