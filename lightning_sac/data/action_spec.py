@@ -1,6 +1,7 @@
 """What a task's actions are: their bounds, and which of them are choices."""
 
 import logging
+from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from lightning_sac.core.actions import ActionPart
 from lightning_sac.core.spec import ACTION_MASK, LARGEST_BOUND, MOST_CHOICES, DataSpec, short_key
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.errors import UsageError, require
-from lightning_sac.extensions.masks.networks import ActionMask
+from lightning_sac.networks.build import action_mask
 
 log = logging.getLogger("lightning_sac.data.describe")
 
@@ -44,10 +45,10 @@ def describe_actions(
     space: Actions | None, recording: EpisodeTable | None, rows: np.ndarray, given: GivenActions
 ) -> dict[str, Any]:
     """The fields of a `DataSpec`. Each comes from the user, the environment, metadata or the data."""
-    candidates: list[tuple[Any, Any, Any]] = [("user", given.low, given.high)]
+    offers: dict[str, tuple[Any, Any]] = {"user": (given.low, given.high)}
     if space is not None:
         shape, dtype, declared, parts = space.low.shape, space.low.dtype, space.discrete, space.parts
-        candidates.append(("environment", space.low, space.high))
+        offers["environment"] = space.low, space.high
         if recording is not None:
             _check_layout(recording, space)
     else:
@@ -55,18 +56,17 @@ def describe_actions(
         actions, metadata = recording.actions[rows if len(rows) else slice(None)], recording.metadata
         shape, dtype = actions.shape[1:], np.dtype(np.float64 if actions.dtype == np.float64 else np.float32)
         declared, parts = _discrete_in(recording, given), metadata.action_parts
-        candidates.append(("metadata", metadata.action_low, metadata.action_high))
-        candidates.append(("data", actions.min(0), actions.max(0)))
+        offers["metadata"] = metadata.action_low, metadata.action_high
+        offers["data"] = actions.min(0), actions.max(0)
     size, discrete = prod(shape), sorted(set(declared if given.discrete is None else given.discrete))
-    require(
-        set(discrete) <= set(range(size)), f"{DISCRETE_OPTION} takes places from 0 to {size - 1}: {discrete}."
-    )
+    require({*discrete} <= {*range(size)}, f"{DISCRETE_OPTION} takes indices 0 to {size - 1}: {discrete}.")
     require(
         space is None or set(declared) <= set(discrete),
         f"The environment's actions {declared} are discrete, so {DISCRETE_OPTION} must hold them.",
     )
-    source, low, high = _bounds(candidates, size, discrete)
-    _check_choices(low[discrete], high[discrete], discrete)
+    low_from, low = _bound("action_low", {name: ends[0] for name, ends in offers.items()}, size, discrete)
+    high_from, high = _bound("action_high", {name: ends[1] for name, ends in offers.items()}, size, discrete)
+    _check_bounds(low, high, discrete)
     if space is None and len(discrete) == size:
         shape, dtype = () if size == 1 and not parts else shape, np.dtype(np.int64)
     return {
@@ -74,7 +74,7 @@ def describe_actions(
         "action_low": low.tolist(),
         "action_high": high.tolist(),
         "action_dtype": dtype.name,
-        "bounds_from": source,
+        "bounds_from": "user" if high_from == "user" else low_from,
         "discrete_actions": discrete,
         "action_parts": parts,
     }
@@ -96,60 +96,48 @@ def check_actions(recording: EpisodeTable, rows: np.ndarray, spec: DataSpec) -> 
     actions = recording.actions.reshape(recording.num_rows, -1)[rows]
     low, high = np.array(spec.action_low), np.array(spec.action_high)
 
-    def first_of(faults: np.ndarray) -> tuple[str, int]:
-        place, dimension = np.argwhere(faults)[0]
-        where = recording.place(rows[place])
-        return f"In {where}, action dimension {dimension} is {actions[place, dimension]:g}", dimension
+    def refuse(faults: np.ndarray, problem: Callable[[int], str]) -> None:
+        if faults.any():
+            row, i = np.argwhere(faults)[0]
+            where = recording.place(rows[row])
+            raise UsageError(f"In {where}, action dimension {i} is {actions[row, i]:g}, {problem(i)}.")
 
     slack = 1e-4 * (high - low) + 1e-6 * np.maximum(abs(low), abs(high))
-    if (outside := (actions < low - slack) | (actions > high + slack)).any():
-        found, dimension = first_of(outside)
-        raise UsageError(
-            f"{found}, outside the bounds [{low[dimension]:g}, {high[dimension]:g}] from the "
-            f"{spec.bounds_from}. Check the units, or set {BOUNDS_OPTIONS}."
-        )
-    if not (discrete := spec.discrete_actions):
-        return
+    remedy = f"from the {spec.bounds_from}. Check the units, or set {BOUNDS_OPTIONS}"
+    outside = (actions < low - slack) | (actions > high + slack)
+    refuse(outside, lambda i: f"outside the bounds [{low[i]:g}, {high[i]:g}] {remedy}")
+    discrete = spec.discrete_actions
     faults, choices = np.zeros(actions.shape, bool), actions[:, discrete] - low[discrete]
     faults[:, discrete] = choices != choices.round()
-    if faults.any():
-        raise UsageError(f"{first_of(faults)[0]}, and a discrete action must be a whole number.")
-    if mask := ActionMask(spec):
+    refuse(faults, lambda _: "and a discrete action must be a whole number")
+    if (mask := action_mask(spec)) is not None:
         allowed = mask({key: torch.tensor(recording.observations[key][rows] != 0) for key in spec.mask_keys})
         columns = choices.astype(np.int64) + np.cumsum([0, *spec.choices[:-1]])
         faults[:, discrete] = ~np.take_along_axis(allowed.numpy(), columns, axis=1)
-        if faults.any():
-            raise UsageError(f"{first_of(faults)[0]}, which that row's action_mask forbids.")
+        refuse(faults, lambda _: "which that row's action_mask forbids")
 
 
 def _check_layout(recording: EpisodeTable, space: Actions) -> None:
-    sizes = prod(recording.actions.shape[1:]), space.low.size
+    logged, live = prod(recording.actions.shape[1:]), space.low.size
+    require(logged == live, f"Actions have {logged} values in the data set and {live} in the environment.")
+    parts = [[(p.name, p.size) for p in side] for side in (recording.metadata.action_parts, space.parts)]
     require(
-        sizes[0] == sizes[1],
-        f"Actions have {sizes[0]} values in the data set and {sizes[1]} in the environment.",
-    )
-    stored, live = ([(p.name, p.size) for p in own] for own in (recording.metadata.action_parts, space.parts))
-    require(
-        not (stored and live) or stored == live,
-        f"Actions have the parts {dict(stored)} in the data set and {dict(live)} in the environment.",
+        not all(parts) or parts[0] == parts[1],
+        f"Actions have the parts {dict(parts[0])} in the data set and {dict(parts[1])} in the environment.",
     )
 
 
-def _undeclared_integers(recording: EpisodeTable, given: GivenActions) -> bool:
-    """Whether the actions are a few integers of which nobody has said what they are."""
+def _undeclared_range(recording: EpisodeTable, given: GivenActions) -> float:
+    """How far integer actions range if nobody has said what they are. For any others, infinity."""
     metadata, actions = recording.metadata, recording.actions
-    declared = any(own is not None for own in (*given, metadata.discrete_actions, metadata.action_low))
-    return not declared and actions.dtype.kind != "f" and np.ptp(actions.astype(float), 0).max() < FEW_CHOICES
+    declared = any(value is not None for value in (*given, metadata.discrete_actions, metadata.action_low))
+    return np.inf if declared or actions.dtype.kind == "f" else np.ptp(actions.astype(float), 0).max()
 
 
 def choices_or_amounts(recording: EpisodeTable, given: GivenActions) -> str | None:
     """The question to the user, unless an action mask answers it, or nothing lies between the values."""
     masked = any(short_key(key).partition(".")[0] == ACTION_MASK for key in recording.observations)
-    if (
-        not _undeclared_integers(recording, given)
-        or masked
-        or np.ptp(recording.actions.astype(float), 0).max() <= 1
-    ):
+    if masked or not 1 < _undeclared_range(recording, given) < FEW_CHOICES:
         return None
     return (
         f"The actions of {recording.metadata.source} are a few whole numbers. If they are unrelated choices, "
@@ -159,52 +147,43 @@ def choices_or_amounts(recording: EpisodeTable, given: GivenActions) -> str | No
 
 
 def _discrete_in(recording: EpisodeTable, given: GivenActions) -> list[int]:
-    if _undeclared_integers(recording, given) and not choices_or_amounts(recording, given):
+    if _undeclared_range(recording, given) < FEW_CHOICES and not choices_or_amounts(recording, given):
         return list(range(recording.actions[0].size))
     if (discrete := recording.metadata.discrete_actions) and given.discrete is None:
         log.info(f"{recording.metadata.source} declares its actions {discrete} as discrete choices.")
     return discrete or []
 
 
-def _bounds(
-    candidates: list[tuple[Any, Any, Any]], size: int, discrete: list[int]
-) -> tuple[Any, np.ndarray, np.ndarray]:
-    sources, ends = [], []
-    for side, name in ((1, "action_low"), (2, "action_high")):
-        offers = [(c[0], np.ravel(c[side]).astype(float)) for c in candidates if c[side] is not None]
-        for source, values in offers:
-            require(len(values) in (1, size), f"{name} has {len(values)} values, and an action has {size}.")
-            bound = np.broadcast_to(values, size).copy()
-            if source == "user" and len(values) == 1 and 0 < len(discrete) < size:
-                bound[discrete] = offers[1][1][discrete]  # One number is meant for the continuous values.
-            unbounded = ~(np.abs(bound) < LARGEST_BOUND)
-            if unbounded.any() and source == "metadata":
-                continue
-            require(
-                not unbounded.any(),
-                f"Action dimension {unbounded.argmax()} has the bound {bound[unbounded.argmax()]:g} from "
-                f"the {source}. SAC explores the whole range, so give finite ones with {BOUNDS_OPTIONS}.",
-            )
-            sources.append(source)
-            ends.append(bound)
+def _bound(name: str, offers: dict[str, Any], size: int, discrete: list[int]) -> tuple[str, np.ndarray]:
+    """The first of the `offers`, with its source. An infinite one in a data set's metadata is passed over."""
+    stated = [(source, np.ravel(ends).astype(float)) for source, ends in offers.items() if ends is not None]
+    for source, values in stated:
+        require(len(values) in (1, size), f"{name} has {len(values)} values, and an action has {size}.")
+        bound = np.broadcast_to(values, size).copy()
+        if source == "user" and len(values) == 1 and 0 < len(discrete) < size:
+            bound[discrete] = stated[1][1][discrete]  # One number is meant for the continuous values.
+        unbounded = ~(np.abs(bound) < LARGEST_BOUND)
+        if not unbounded.any():
+            return source, bound
+        if source != "metadata":
             break
-    low, high = ends
-    require(
-        (low <= high).all(),
-        f"The lower bound of action dimension {(low > high).argmax()} is above the upper.",
+    raise UsageError(
+        f"Action dimension {unbounded.argmax()} has the bound {bound[unbounded.argmax()]:g} from the "
+        f"{source}. SAC explores the whole range, so give finite ones with {BOUNDS_OPTIONS}."
     )
-    return "user" if "user" in sources else sources[0], low, high
 
 
-def _check_choices(low: np.ndarray, high: np.ndarray, places: list[int]) -> None:
-    for place, first, last in zip(places, low, high, strict=True):
+def _check_bounds(low: np.ndarray, high: np.ndarray, discrete: list[int]) -> None:
+    crossed = low > high
+    require(not crossed.any(), f"The lower bound of action dimension {crossed.argmax()} is above the upper.")
+    for i in discrete:
         require(
-            first.is_integer() and last.is_integer() and max(-first, last) <= LARGEST_CHOICE,
-            f"Action dimension {place} is discrete, so its bounds must be whole numbers of at most "
-            f"{LARGEST_CHOICE:,} in size, not {first:g} and {last:g}.",
+            low[i].is_integer() and high[i].is_integer() and max(-low[i], high[i]) <= LARGEST_CHOICE,
+            f"Action dimension {i} is discrete, so its bounds must be whole numbers of at most "
+            f"{LARGEST_CHOICE:,} in size, not {low[i]:g} and {high[i]:g}.",
         )
     require(
-        (total := (high - low + 1).sum()) <= MOST_CHOICES,
+        (total := (high - low + 1)[discrete].sum()) <= MOST_CHOICES,
         f"The discrete actions have {total:,.0f} choices in all, and the limit is {MOST_CHOICES:,}. Split "
         "them into several elements, as MultiDiscrete does.",
     )

@@ -48,17 +48,12 @@ def read_dataset(
             recording = formats.read(dataset, options)
             flags = success_columns(recording.metadata.columns)
             if rewarded and recording.rewards is None and flags:
-                log.info(
-                    f"{recording.metadata.source} has no rewards, so the reward is 1 where `{flags[0]}` is "
-                    "set, and else 0."
-                )
+                rule = f"the reward is 1 where `{flags[0]}` is set, and else 0"
+                log.info(f"{recording.metadata.source} has no rewards, so {rule}.")
                 options = replace(options, reward=flags[0])
                 recording = formats.read(dataset, options)
     else:
-        require(
-            options == ReadOptions(),
-            "The read options apply to files. Give them to ReplayBuffer.load.",
-        )
+        require(options == ReadOptions(), "The read options apply to files. Give them to ReplayBuffer.load.")
         if isinstance(dataset, ReplayBuffer):
             recording, options = dataset.recording(), dataset._read_options
         else:
@@ -84,17 +79,8 @@ def anchored(source: Any) -> Any:
 
 def stored_form(dataset: Any) -> Any:
     """What a checkpoint keeps: the paths. A list of transitions would else go into each one."""
-    paths = fleet.with_paths(
-        dataset, lambda own: own if isinstance(own, str | os.PathLike | None) else NOT_STORED
-    )
+    paths = fleet.with_paths(dataset, lambda s: s if isinstance(s, str | os.PathLike | None) else NOT_STORED)
     return NOT_STORED if NOT_STORED in str(to_plain(paths)) else paths
-
-
-def path_of_dataset(recording: EpisodeTable) -> str | None:
-    """None if it was never in a file."""
-    metadata = recording.metadata
-    in_memory = "memory" in metadata.format
-    return None if in_memory else str(Path(metadata.source).resolve())
 
 
 class GrowthWatch:
@@ -119,5 +105,5 @@ def _count(dataset: Any) -> int | None:
         return dataset._ring.count  # A full buffer keeps its length.
     if fleet.lists_data_sets(dataset):
         members = dataset.values() if isinstance(dataset, Mapping) else dataset
-        return sum(_count(own) or 0 for own in members if not isinstance(own, Mapping))
+        return sum(_count(member) or 0 for member in members if not isinstance(member, Mapping))
     return len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, str) else None

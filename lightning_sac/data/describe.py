@@ -21,7 +21,6 @@ from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.options import MAX_IMAGE_SIDE
 from lightning_sac.data.statistics import describe_rows
 from lightning_sac.errors import UsageError, require
-from lightning_sac.extensions.masks.networks import ActionMask
 
 log = logging.getLogger(__name__)
 
@@ -69,13 +68,12 @@ def make_spec(
             "forbidden choices. Record the mask, and if you give read.keys, name it there. If they do no "
             "harm, gym.masks=false leaves out a mask from info or action_masks().",
         )
-    ActionMask(spec)  # Raises now if a mask does not fit the actions.
     goals = spec.goal_keys is not None and GOAL_OFFSET not in features
     return replace(_with_history(spec, history) if history > 1 else spec, goals=goals)
 
 
 def conform(recording: EpisodeTable, spec: DataSpec) -> EpisodeTable:
-    """The recording with the spec's shapes. Its own may differ in image size, and by axes of length 1."""
+    """The recording with the spec's shapes. Stored ones may differ in image size and by axes of length 1."""
     features = spec.unstacked()
     observations = {
         key: resize_images(array, features[key]).reshape(len(array), *features[key].shape)
@@ -124,15 +122,12 @@ def _resized(features: dict[str, Feature], size: int | list[int] | None) -> dict
         f"image_size is one side or [height, width], from 8 to {MAX_IMAGE_SIDE} pixels, not {size}.",
     )
 
-    def resized(feature: Feature) -> Feature:
-        axis = height_axis(feature.shape)
-        return replace(
-            feature, shape=(*feature.shape[:axis], *sides, *feature.shape[axis:][2:]), resized=True
-        )
-
-    return {
-        key: resized(feature) if feature.kind == "image" else feature for key, feature in features.items()
-    }
+    resized = dict(features)
+    for key, feature in features.items():
+        if feature.kind == "image":
+            shape, axis = feature.shape, height_axis(feature.shape)
+            resized[key] = replace(feature, shape=(*shape[:axis], *sides, *shape[axis:][2:]), resized=True)
+    return resized
 
 
 def _with_environment(stored: dict[str, Feature], live: dict[str, Feature]) -> dict[str, Feature]:
@@ -154,13 +149,11 @@ def _with_environment(stored: dict[str, Feature], live: dict[str, Feature]) -> d
             f"{describe(live)}. Choose the data set's keys with --data.read.keys, or wrap the environment."
         ) from None
     for key, name in names.items():
-        own, other = features[key], live[name]
-        require(
-            _same_shape(own, other),
-            f"{key} has the shape {own.shape} in the data set and {other.shape} in the environment.",
-        )
-        own = other if other.kind == "discrete" else replace(own, shape=other.shape)
-        features[key] = replace(own, alias=None if name == key else name)
+        logged, space = features[key], live[name]
+        shapes = f"{logged.shape} in the data set and {space.shape} in the environment"
+        require(_same_shape(logged, space), f"{key} has the shape {shapes}.")
+        feature = space if space.kind == "discrete" else replace(logged, shape=space.shape)
+        features[key] = replace(feature, alias=None if name == key else name)
     return features
 
 

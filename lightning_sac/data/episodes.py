@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from lightning_sac.core.actions import ActionPart
+from lightning_sac.core.spec import ACTION_KEY, places_of
 
+Client = int | str
 NO_SUCCESSOR = -1
+NO_ROWS = np.zeros(0, np.int64)
 
 
 def last_rows(episode: np.ndarray) -> np.ndarray:
@@ -30,7 +33,7 @@ class Metadata:
         columns: Every column of the source, for the message when none holds rewards.
         stored_rows: Rows in the source, which is more than were read if episodes were chosen.
         version: The version of the format, where the source names one.
-        discrete_actions: The places in the flat action that hold choices, if the source says.
+        discrete_actions: The indices in the flat action that hold choices, if the source says.
         action_parts: The arrays that a flat action stands for.
         joined: The columns, in order, of each key that was joined from several. The action is one too.
         names: The name of each value, for those keys that have such names and for `ACTION_KEY`.
@@ -55,7 +58,7 @@ class Metadata:
     names: dict[str, list[str]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     mixed_flag: bool = False
-    clients: dict[int | str, tuple[int, int]] = field(default_factory=dict)
+    clients: dict[Client, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -123,9 +126,12 @@ class EpisodeTable:
         """How many rows of the source an index may name."""
         return max(self.metadata.stored_rows or 0, int(self.index.max(initial=-1)) + 1)
 
-    def client_numbers(self) -> np.ndarray:
-        """`[N]`: the place of each row's client in `metadata.clients`."""
-        return np.searchsorted([stop for _, stop in self.metadata.clients.values()], self.index, side="right")
+    def client_rows(self) -> dict[Client, np.ndarray]:
+        """Where the rows of each of `metadata.clients` are in this table."""
+        clients = self.metadata.clients
+        numbers = np.searchsorted([stop for _, stop in clients.values()], self.index, side="right")
+        bounds = np.searchsorted(numbers, range(len(clients) + 1))
+        return {client: np.arange(bounds[i], bounds[i + 1]) for i, client in enumerate(clients)}
 
     def place(self, row: int) -> str:
         """Where a row is stored, for a message."""
@@ -158,11 +164,10 @@ class EpisodeTable:
     def select(self, rows: np.ndarray) -> "EpisodeTable":
         """A copy of some rows, in the given order. A successor that is left out travels as an extra."""
         successor = self.successor[rows]
-        own = np.arange(len(rows))
         follows = np.append(rows[1:], NO_SUCCESSOR) == successor
         known = successor != NO_SUCCESSOR
         extra = known & ~follows & (successor != rows)
-        new_successor = np.where(known, own + follows, NO_SUCCESSOR)
+        new_successor = np.where(known, np.arange(len(rows)) + follows, NO_SUCCESSOR)
         new_successor[extra] = len(rows) + np.arange(extra.sum())
         frames = np.concatenate([rows, successor[extra]])
         columns: dict[str, Any] = {
@@ -172,6 +177,26 @@ class EpisodeTable:
         observations = {key: np.asarray(array[frames]) for key, array in self.observations.items()}
         columns |= {"successor": new_successor, "extras": {n: a[rows] for n, a in self.extras.items()}}
         return replace(self, observations=observations, **columns)
+
+    def in_order_of(self, names: dict[str, list[str]]) -> "EpisodeTable":
+        """With the values of each key and of the action in the order of `names`, if they have those."""
+        arrays, metadata = self.observations | {ACTION_KEY: self.actions}, self.metadata
+        for key, wanted in names.items():
+            order = places_of(wanted, metadata.names.get(key, []))
+            if order is None or order == sorted(order):
+                continue
+            arrays[key] = arrays[key].reshape(-1, len(order))[:, order].reshape(arrays[key].shape)
+            metadata = replace(metadata, names=metadata.names | {key: wanted})
+            if key == ACTION_KEY:
+                low, high, discrete = metadata.action_low, metadata.action_high, metadata.discrete_actions
+                metadata = replace(
+                    metadata,
+                    action_low=low and [low[i] for i in order],
+                    action_high=high and [high[i] for i in order],
+                    discrete_actions=discrete and sorted(map(order.index, discrete)),
+                )
+        actions = arrays.pop(ACTION_KEY)
+        return replace(self, observations=arrays, actions=actions, metadata=metadata)
 
 
 ROW_COLUMNS = ("actions", "rewards", "terminated", "truncated", "successor", "episode", "index", "task")

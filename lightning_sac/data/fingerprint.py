@@ -1,15 +1,23 @@
 """A fingerprint of a data set's rows, which does not depend on its path, format or floating-point type."""
 
+import json
 import math
+import warnings
 import zlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from lightning_sac.core.options import validated
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.options import ReadOptions
+from lightning_sac.data.formats.parsing import read_json
+from lightning_sac.errors import UsageError, require
 
+FINGERPRINT_FILE, FOLDER_VERSION = "fingerprint.json", 2
+"""The file in which an index folder remembers its data set. A folder without it has version 1."""
 MAX_VALUES = 2**24
 """A column with more values is thinned out evenly, so that cameras and huge sets cost little."""
 SAMPLED_ROWS = 256
@@ -25,7 +33,7 @@ class ColumnDigest:
         reading: The read options that decide its values. Columns are compared only where those are equal.
         size: The values in a row.
         ordered: A checksum of all rows. None for frames that may have been through a lossy codec.
-        unordered: One that stays the same when rows change places.
+        unordered: One that stays the same when rows are reordered.
         samples: For the fingerprint's `sampled` rows, a checksum each, or a frame's mean brightness.
         frames: Whether the rows are pictures.
     """
@@ -109,6 +117,31 @@ class Fingerprint:
             for row, value in zip(self.sampled, ours.samples, strict=False)
             if row in known
         )
+
+
+def write_fingerprint(folder: Path, fingerprint: Fingerprint) -> None:
+    text = json.dumps({"version": FOLDER_VERSION, "dataset": asdict(fingerprint)})
+    (folder / FINGERPRINT_FILE).write_text(text + "\n", encoding="utf-8")
+
+
+def refuse_other_data(folder: Path, fingerprint: Fingerprint, source: str) -> bool:
+    """Raise if an index folder was made for other rows than `source` has. Returns whether it can tell."""
+    if not (path := folder / FINGERPRINT_FILE).exists():
+        return False
+    remedy = f"Run `lightning-sac partition` again, or delete {path} to use the indices as they are."
+    try:
+        stored = read_json(path)
+        versions = f"format version {stored.get('version')!r:.20}, and this release reads {FOLDER_VERSION}"
+        require(stored.get("version") == FOLDER_VERSION, f"It has {versions}. Upgrade lightning-sac.")
+        earlier = validated(Fingerprint | None, stored.get("dataset"), "fingerprint")
+        require(isinstance(earlier, Fingerprint), "The stored fingerprint is damaged.")
+    except UsageError as error:
+        raise UsageError(f"{path} cannot tell which data set the indices are for. {error} {remedy}") from None
+    if (change := fingerprint.change_since(earlier)) is not None:
+        text = f"{source} differs from the data set that the indices in {folder} were made for: {change.text}"
+        require(change.keeps_numbers, f"{text}. {remedy}")
+        warnings.warn(f"{text}. They still name the same rows, and no new one.", stacklevel=2)
+    return True
 
 
 def _columns(recording: EpisodeTable, options: ReadOptions) -> dict[str, tuple[np.ndarray, str]]:

@@ -18,9 +18,8 @@ TOLERANCE = 0.005
 """The rounding error that is reported, in standard deviations."""
 FLOAT64_NOISE = 1e-14
 """A value that varies by less than this part of its size is a constant."""
-SIMULATOR_NOISE = 1e-3
+RESTING_NOISE = 1e-3
 """A value that varies by less may be that of a body at rest, and is not missed."""
-DOUBLE_REMEDY = "or train in float64 with --trainer.precision 64"
 
 
 def check_float32(recording: EpisodeTable) -> None:
@@ -37,7 +36,7 @@ def check_float32(recording: EpisodeTable) -> None:
             loss = f"it has integers as large as {largest:,}" if largest > LARGEST_INTEGER else None
         message = (
             f"In {recording.metadata.source}, `{name}` loses precision in float32: {loss}. Shift or scale it "
-            f"in the data and the environment, {DOUBLE_REMEDY}."
+            "in the data and the environment, or train in float64 with --trainer.precision 64."
         )
         require(not erased, message)
         if loss is not None:
@@ -46,10 +45,10 @@ def check_float32(recording: EpisodeTable) -> None:
 
 def _overflow(recording: EpisodeTable, name: str, array: np.ndarray) -> str:
     peaks = np.concatenate([np.abs(block).reshape(len(block), -1).max(1) for block in in_blocks(array)])
-    place = int((peaks > LARGEST).argmax())
+    first = int((peaks > LARGEST).argmax())
     # A final observation lies behind the rows, and belongs to the one that leads to it.
-    row = place if place < recording.num_rows else int((recording.successor == place).argmax())
-    fault = f"`{name}` reaches {peaks[place]:g}, which is infinite in float32"
+    row = first if first < recording.num_rows else int((recording.successor == first).argmax())
+    fault = f"`{name}` reaches {peaks[first]:g}, which is infinite in float32"
     return f"In {recording.place(row)}: {fault}. {SKIP_REMEDY}"
 
 
@@ -65,7 +64,7 @@ def _lost_variation(array: np.ndarray) -> tuple[str | None, bool]:
     lost = (error > TOLERANCE * spread) & (spread > FLOAT64_NOISE * np.abs(center))
     if not lost.any():
         return None, False
-    erased = lost & (error > spread / 4) & (spread > SIMULATOR_NOISE)
+    erased = lost & (error > spread / 4) & (spread > RESTING_NOISE)
     i = (erased if erased.any() else lost).argmax()
     loss = f"varies by {spread[i]:.2g} around {center[i]:.6g}, and is rounded by up to {error[i]:.2g}"
     return f"its value {i} {loss}", bool(erased.any())

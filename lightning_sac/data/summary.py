@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sac.data.episodes import EpisodeTable, last_rows
+from lightning_sac.data import indices
+from lightning_sac.data.episodes import Client, EpisodeTable, last_rows
 from lightning_sac.data.formats.parsing import listing
 
 
@@ -53,19 +54,17 @@ def overview(summary: dict[str, Any]) -> dict[str, Any]:
     """A summary as labelled lines of text. Those that do not apply are empty."""
     ends = ", ".join(f"{count:,} {end}" for end, count in summary["episode_ends"].items() if count)
     action = summary["action"]
-    bounds = (
-        f"within {min(action['low']):g} to {max(action['high']):g}"
-        if action["low"] and action["high"]
-        else "no declared bounds"
-    )
+    bounds = "no declared bounds"
+    if action["low"] and action["high"]:
+        bounds = f"within {min(action['low']):g} to {max(action['high']):g}"
+    dropped = "\n".join(f"{count:,} {cause}" for cause, count in summary["dropped"].items())
     return {
         "Data set": summary["source"],
         "Format": f"{summary['format']} {summary['version'] or ''}",
         "Episodes": f"{summary['episodes']:,} ({ends or 'none'})",
         "Frames": f"{summary['frames']:,}",
         "Transitions": f"{summary['transitions']:,}",
-        "Dropped rows": "\n".join(f"{count:,} {cause}" for cause, count in summary["dropped"].items())
-        or "none",
+        "Dropped rows": dropped or "none",
         "Return": _spread(summary, "return") or "no rewards",
         "Length": _spread(summary, "length"),
         "Observations": "\n".join(f"{key}: {_type(value)}" for key, value in summary["observations"].items()),
@@ -83,45 +82,35 @@ def overview(summary: dict[str, Any]) -> dict[str, Any]:
 
 def summarize_clients(recording: EpisodeTable, index_dir: str | Path) -> list[dict[str, Any]]:
     """One entry for each file of an index folder. Its rows that were not read count as dropped."""
-    from lightning_sac.data import indices
-
-    total = recording.stored_rows
-    files: dict[tuple[int | str, str], np.ndarray] = {
-        (client, split): indices.load_client_indices(index_dir, split, client, num_rows=total)
-        for split in indices.SPLITS
-        for client in indices.find_clients(index_dir, split)
-    }
-    if indices.has_public_indices(index_dir):
-        files["public", "public"] = indices.load_public_indices(index_dir, num_rows=total)
-    return _entries(recording, {name: recording.positions(named) for name, named in files.items()})
+    files, size = indices.IndexFiles(index_dir), recording.stored_rows
+    files.check_strays()
+    paths = {(c, split): path for split, clients in files.clients.items() for c, path in clients.items()}
+    if files.public and indices.has_public_indices(index_dir):
+        paths["public", "public"] = files.public
+    listed = {name: indices.read_indices(path, size) for name, path in paths.items()}
+    return _entries(recording, {name: recording.positions(rows) for name, rows in listed.items()})
 
 
 def summarize_data_sets(recording: EpisodeTable) -> list[dict[str, Any]]:
     """One entry for each client of a fleet."""
-    clients = recording.metadata.clients
-    cuts = np.searchsorted(recording.client_numbers(), range(1, len(clients)))
-    parts = zip(clients, np.split(np.arange(recording.num_rows), cuts), strict=True)
-    return _entries(recording, {(client, "train"): rows for client, rows in parts})
+    return _entries(recording, {(client, "train"): rows for client, rows in recording.client_rows().items()})
 
 
-def _entries(
-    recording: EpisodeTable, positions: dict[tuple[int | str, str], np.ndarray]
-) -> list[dict[str, Any]]:
+def _entries(recording: EpisodeTable, groups: dict[tuple[Client, str], np.ndarray]) -> list[dict[str, Any]]:
     usable, rewards = recording.usable, recording.rewards
-    entries = []
-    for (client, split), named in positions.items():
-        rows = named[(named >= 0) & usable[named]]
-        entries.append(
-            {
-                "client": client,
-                "split": split,
-                "rows": len(named),
-                "transitions": len(rows),
-                "episodes": len(np.unique(recording.episode[rows])),
-                "mean_reward": float(rewards[rows].mean()) if rewards is not None and len(rows) else None,
-            }
-        )
-    return entries
+
+    def entry(client: Client, split: str, positions: np.ndarray) -> dict[str, Any]:
+        rows = positions[(positions >= 0) & usable[positions]]
+        return {
+            "client": client,
+            "split": split,
+            "rows": len(positions),
+            "transitions": len(rows),
+            "episodes": len(np.unique(recording.episode[rows])),
+            "mean_reward": float(rewards[rows].mean()) if rewards is not None and len(rows) else None,
+        }
+
+    return [entry(*name, positions) for name, positions in groups.items()]
 
 
 def _type(feature: dict[str, Any]) -> str:

@@ -94,6 +94,6 @@ def _curve(run: Run, metric: str, x: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _aligned(curves: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    """All curves at the places where any has a point, with NaN beyond a curve's own ends."""
+    """All curves at each x where any has a point, with NaN beyond a curve's ends."""
     grid = np.unique(np.concatenate([x for x, _ in curves]))
     return grid, np.array([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in curves])

@@ -1,19 +1,22 @@
 """What a model thinks of a slice of the state space."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_sac.core.spec import Feature, describe
+from lightning_sac.core.spec import describe
 from lightning_sac.errors import require
 from lightning_sac.plots.figure import Plot, panels
+
+if TYPE_CHECKING:
+    from lightning_sac.module import SAC
 
 Range = tuple[float, float]
 
 
 def value_map(
-    model: Any,
+    model: "SAC",
     dims: tuple[int, int] = (0, 1),
     *,
     ranges: tuple[Range, Range] | None = None,
@@ -27,7 +30,7 @@ def value_map(
 
     Args:
         model: A trained `SAC`.
-        dims: The places in the state vector that go across and up.
+        dims: The indices in the state vector that go across and up.
         ranges: Their lowest and highest values. By default, the bounds of the environment or the data.
         base: The state that gives the other dimensions. By default, the mean of the data set, or online
             the centre of the normaliser.
@@ -42,8 +45,8 @@ def value_map(
     size = len(spec.action_low)
     require(0 <= action_dim < size, f"action_dim must be from 0 to {size - 1}.")
     if observe is None:
-        observe, own_ranges = _slice(model.agent, dims, base)
-        ranges, labels = ranges or own_ranges, labels or (f"state[{dims[0]}]", f"state[{dims[1]}]")
+        observe, bounds = _slice(model.agent, dims, base)
+        ranges, labels = ranges or bounds, labels or (f"state[{dims[0]}]", f"state[{dims[1]}]")
     require(ranges is not None, "With observe, give the ranges of its two arguments.")
     across, up = np.meshgrid(*(np.linspace(*ends, resolution) for ends in ranges or ()))
     observation = observe(across.ravel(), up.ravel())
@@ -52,9 +55,9 @@ def value_map(
     chosen = action.reshape(across.size, -1)[:, action_dim]
 
     figure, row = panels(2, 9, 3.6)
-    bounds = {"vmin": spec.action_low[action_dim], "vmax": spec.action_high[action_dim]}
+    limits = {"vmin": spec.action_low[action_dim], "vmax": spec.action_high[action_dim]}
     title = "action" if size == 1 else f"action[{action_dim}]"
-    maps = [("value", value, {"cmap": "viridis"}), (title, chosen, {"cmap": "coolwarm"} | bounds)]
+    maps = [("value", value, {"cmap": "viridis"}), (title, chosen, {"cmap": "coolwarm"} | limits)]
     for axes, (name, values, style) in zip(row, maps, strict=True):
         figure.colorbar(axes.pcolormesh(across, up, values.cpu().numpy().reshape(up.shape), **style))
         axes.set(title=name, **dict(zip(("xlabel", "ylabel"), labels or (), strict=False)))
@@ -63,7 +66,7 @@ def value_map(
 
 def _slice(agent: Any, dims: tuple[int, int], base: Sequence[float] | None) -> tuple[Any, Any]:
     """`observe` and `ranges` for a model of one state vector."""
-    features: dict[str, Feature] = agent.spec.observations
+    features = agent.spec.observations
     require(
         [feature.kind for feature in features.values()] == ["vector"],
         f"The model takes {describe(features)}, not one state vector. Give observe and ranges.",
@@ -71,7 +74,7 @@ def _slice(agent: Any, dims: tuple[int, int], base: Sequence[float] | None) -> t
     ((key, feature),), (scaling,) = features.items(), agent.normalizer.parts
     require(
         len(set(dims)) == 2 and all(0 <= dim < feature.size for dim in dims),
-        f"dims must be two different places from 0 to {feature.size - 1}, not {dims}.",
+        f"dims must be two different indices from 0 to {feature.size - 1}, not {dims}.",
     )
     center, spread = (np.resize(v.cpu().numpy(), feature.size) for v in (scaling.center, scaling.spread))
     state = np.ravel((feature.mean or center) if base is None else base).astype(float)

@@ -15,7 +15,7 @@ from lightning_sac.errors import UsageError, require
 from lightning_sac.utils.private import with_private, without_private
 
 EVENTS, TABLE = "events.out.tfevents.*", "metrics.csv"
-PULSE = "train/critic_loss"
+ALWAYS_LOGGED = "train/critic_loss"
 """Every training run logs this, from its first update on."""
 LIMITS = ("max_env_steps",)
 """Settings that may differ among the seeds of one experiment."""
@@ -42,9 +42,9 @@ class Run:
         steps = sorted(self.metrics[name])
         return np.array(steps, float), np.array([self.metrics[name][step] for step in steps])
 
-    def go_on_with(self, later: "Run") -> None:
+    def extend(self, later: "Run") -> None:
         """What this run logged after the checkpoint that `later` resumed from is dropped."""
-        first = min(later.metrics[PULSE])
+        first = min(later.metrics[ALWAYS_LOGGED])
         for name in self.metrics.keys() | later.metrics.keys():
             kept = {step: value for step, value in self.metrics.get(name, {}).items() if step < first}
             self.metrics[name] = kept | later.metrics.get(name, {})
@@ -54,22 +54,19 @@ def find_runs(roots: list[Path]) -> list[Run]:
     """The training runs under some folders. One that was resumed is joined to its earlier part."""
     parts = {part.folder.resolve(): part for root in roots for part in _parts(root)}
     runs: dict[tuple[str, str], Run] = {}
-    for part in sorted(parts.values(), key=lambda part: min(part.metrics[PULSE])):
+    for part in sorted(parts.values(), key=lambda part: min(part.metrics[ALWAYS_LOGGED])):
         if (whole := runs.setdefault((part.id, part.experiment), part)) is not part:
-            whole.go_on_with(part)
-    require(
-        runs, f"{', '.join(map(str, roots))} holds no logs of training, from TensorBoardLogger or CSVLogger."
-    )
+            whole.extend(part)
+    named = ", ".join(map(str, roots))
+    require(runs, f"{named} holds no logs of training, from TensorBoardLogger or CSVLogger.")
     return list(runs.values())
 
 
 def _parts(root: Path) -> list[Run]:
     require(root.is_dir(), f"There is no folder at {root}.")
-    folders = {path.parent for pattern in (EVENTS, TABLE) for path in root.rglob(pattern)}
-    logs = [
-        Run(root, folder, *_hparams(folder), _table(folder) | _events(folder)) for folder in sorted(folders)
-    ]
-    return [run for run in logs if PULSE in run.metrics]
+    folders = sorted({path.parent for pattern in (EVENTS, TABLE) for path in root.rglob(pattern)})
+    logs = [Run(root, folder, *_hparams(folder), _table(folder) | _events(folder)) for folder in folders]
+    return [run for run in logs if ALWAYS_LOGGED in run.metrics]
 
 
 def _events(folder: Path) -> dict[str, Series]:

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from lightning_sac.core.options import validated
-from lightning_sac.data.clients.origin import refuse_other_data
-from lightning_sac.data.clients.splits import NO_ROWS, Splits
-from lightning_sac.data.datasets import path_of_dataset
-from lightning_sac.data.episodes import EpisodeTable
-from lightning_sac.data.fingerprint import Fingerprint
+from lightning_sac.data.clients.splits import Splits
+from lightning_sac.data.episodes import NO_ROWS, EpisodeTable
+from lightning_sac.data.fingerprint import Fingerprint, refuse_other_data
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.row_set import RowSet
 from lightning_sac.errors import UsageError, require
+from lightning_sac.training.protocols import Learner
 from lightning_sac.utils.private import with_private
 
 KEY = "provenance"
@@ -42,35 +41,19 @@ class Provenance:
     held_out: RowSet
 
     @staticmethod
-    def of(model: Any) -> "Provenance | None":
-        return getattr(model, KEY, None)
-
-    @staticmethod
-    def state_of(model: Any) -> dict[str, Any]:
+    def state_of(model: Learner) -> dict[str, Any]:
         """What the data module adds to its state."""
-        if (own := Provenance.of(model)) is None:
+        if (record := getattr(model, KEY, None)) is None:
             return {}
-        rows = {"trained": _packed(own.trained), "held_out": _packed(own.held_out)}
-        return {KEY: {"data": asdict(own.data)} | rows}
+        rows = {"trained": _packed(record.trained), "held_out": _packed(record.held_out)}
+        return {KEY: {"data": asdict(record.data)} | rows}
 
     @staticmethod
-    def restore(model: Any, checkpoint: Mapping[str, Any]) -> None:
+    def restore(model: Learner, checkpoint: Mapping[str, Any]) -> None:
         """A checkpoint has the data module's state under the name of its class, which may be any subclass."""
         states = [value for value in checkpoint.values() if isinstance(value, dict) and "ranks" in value]
-        setattr(model, KEY, Provenance._from_state(next((s for s in states if KEY in s), {})))
-
-    @staticmethod
-    def _from_state(state: Mapping[str, Any]) -> "Provenance | None":
-        if state.get(KEY) is None:
-            return None
-        stored = {"held_out": _packed(RowSet(NO_ROWS))} | validated(dict[str, Any], state[KEY], KEY)
-        data = validated(DataIdentity | None, with_private(stored.get("data")), KEY)
-        require(isinstance(data, DataIdentity), f"The stored {KEY} is damaged.")
-        try:
-            rows = [RowSet.unpack(stored[name].cpu().numpy().tobytes()) for name in ("trained", "held_out")]
-        except (ValueError, KeyError, AttributeError):
-            raise UsageError(f"The stored {KEY} is damaged.") from None
-        return Provenance(data, *rows)
+        stored = next((state[KEY] for state in states if KEY in state), None)
+        model.provenance = None if stored is None else _unpacked(validated(dict[str, Any], stored, KEY))
 
 
 @dataclass(frozen=True)
@@ -93,12 +76,13 @@ class LoadedData:
     @staticmethod
     def of(table: EpisodeTable, options: ReadOptions, splits: Splits, folder: Path | None) -> "LoadedData":
         fingerprint, source = Fingerprint.of(table, options), table.metadata.source
-        identity = DataIdentity(fingerprint, path_of_dataset(table), None if folder is None else str(folder))
+        path = None if "memory" in table.metadata.format else str(Path(source).resolve())
+        identity = DataIdentity(fingerprint, path, None if folder is None else str(folder))
         training = RowSet.of(table.index[np.concatenate([splits.joined("train"), splits.public])])
         fitting = folder is not None and refuse_other_data(folder, fingerprint, source)
         return LoadedData(identity, source, training, splits.held_out, fitting)
 
-    def begin_training(self, model: Any, resumes: bool) -> None:
+    def begin_training(self, model: Learner, resumes: bool) -> None:
         """Add these rows to those that the model has learned from. A run keeps holding out what it did."""
         trained, held_out = self.training, RowSet.of(np.concatenate([NO_ROWS, *self.held_out.values()]))
         if (earlier := self.check(model, "val", resumes)) is not None:
@@ -111,18 +95,18 @@ class LoadedData:
             )
             trained |= earlier.trained
             held_out = held_out | earlier.held_out if resumes else held_out
-        setattr(model, KEY, Provenance(self.identity, trained, held_out))
+        model.provenance = Provenance(self.identity, trained, held_out)
 
-    def check(self, model: Any, split: str, resumes: bool = False) -> Provenance | None:
+    def check(self, model: Learner, split: str, resumes: bool = False) -> Provenance | None:
         """Raise if the model may know rows of this split. Returns its record, if that is of these rows."""
-        if (earlier := Provenance.of(model)) is None:
+        if (earlier := getattr(model, KEY, None)) is None:
             return None
         now, before = self.identity, earlier.data
         if (change := now.fingerprint.change_since(before.fingerprint)) is not None:
             text = f"{self.source} differs from the data set that the model was trained on: {change.text}."
-            same_place = now.path is not None and now.path == before.path
+            same_path = now.path is not None and now.path == before.path
             same_indices = now.index_dir and now.index_dir == before.index_dir and not self.fitting_indices
-            if resumes or same_place or same_indices or change.reordered:  # Else it is other data on purpose.
+            if resumes or same_path or same_indices or change.reordered:  # Else it is other data on purpose.
                 require(
                     change.keeps_numbers or not (now.index_dir or (resumes and before.index_dir)),
                     f"{text} So held-out rows cannot be told from those that it was trained on. Restore the "
@@ -142,3 +126,13 @@ class LoadedData:
 
 def _packed(rows: RowSet) -> torch.Tensor:
     return torch.frombuffer(bytearray(rows.pack()), dtype=torch.uint8)
+
+
+def _unpacked(stored: dict[str, Any]) -> Provenance:
+    data = validated(DataIdentity | None, with_private(stored.get("data")), KEY)
+    require(isinstance(data, DataIdentity), f"The stored {KEY} is damaged.")
+    try:
+        packed = stored["trained"], stored.get("held_out", _packed(RowSet(NO_ROWS)))
+        return Provenance(data, *(RowSet.unpack(rows.cpu().numpy().tobytes()) for rows in packed))
+    except (ValueError, KeyError, AttributeError):
+        raise UsageError(f"The stored {KEY} is damaged.") from None

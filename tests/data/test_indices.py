@@ -161,6 +161,8 @@ def test_reading_imports_no_torch(tmp_path):
 
 
 class Squares:
+    num_rows, positions = 50, np.zeros(50)  # These are a robot's, and no method as a ReplayBuffer has.
+
     def __len__(self):
         return 50
 

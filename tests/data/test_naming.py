@@ -1,6 +1,7 @@
 """A model knows the columns of its logs by name, and whole numbers are choices only if that is clear."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 from lightning_sac import SAC, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.core.spec import ACTION_KEY
+from lightning_sac.data import formats
 from lightning_sac.data.episodes import EpisodeTable
 from tests.data.formats import builders
 from tests.toys import fit, tiny, trainer
@@ -74,6 +76,21 @@ def test_lerobot_names_its_values(tmp_path):
         builders.edit_json(info, lambda own: own["features"]["observation.state"].update(names=names))  # noqa: B023
     states = ReplayBuffer.load(["a", "b"]).recording().observations["observation.state"]
     assert states[[1, 13]].tolist() == [[1, -1], [-1, 1]]
+
+
+def test_names_count_under_any_spelling_of_a_key_and_bounds_follow_their_names():
+    table = ReplayBuffer.load(MARCH, **READ).recording()
+    bounded = replace(table.metadata, action_low=[-1, -1], action_high=[1, 2])
+    formats.write(replace(table, metadata=bounded), "a")
+    names = {"state": NAMES["observation"][::-1], ACTION_KEY: NAMES[ACTION_KEY][::-1]}
+    backwards = replace(table, observations={"state": VALUES[:, 2::-1]}, actions=VALUES[:, :2:-1])
+    formats.write(replace(backwards, metadata=replace(bounded, names=names, action_high=[2, 1])), "b")
+    joined = ReplayBuffer.load(["a", "b"]).recording()
+    np.testing.assert_array_equal(values_of(joined), np.tile(VALUES, (2, 1)))
+    assert (joined.metadata.names, joined.metadata.action_high) == (NAMES, [1, 2])
+    formats.write(replace(backwards, metadata=replace(bounded, names=names)), "c")
+    with pytest.raises(UsageError, match="differ in their action bounds"):
+        ReplayBuffer.load(["a", "c"])
 
 
 def test_a_few_whole_numbers_must_be_declared():

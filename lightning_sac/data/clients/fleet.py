@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 from lightning_sac.core.options import as_group, suggestion
 from lightning_sac.data import formats
-from lightning_sac.data.clients.joining import Outline, agree, join
-from lightning_sac.data.clients.splits import Client
-from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.clients.joining import agree, join, outline
+from lightning_sac.data.episodes import Client, EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.ends import without_time_limit
 from lightning_sac.data.formats.locate import find, is_pattern, is_table
@@ -37,10 +36,6 @@ class Member(NamedTuple):
     options: ReadOptions
     beside_tables: bool = False
 
-    @property
-    def path(self) -> Path | None:
-        return Path(self.source).expanduser() if isinstance(self.source, str | os.PathLike) else None
-
     def fitted(self) -> "Member":
         """With only the options that apply to it."""
         if not self.beside_tables:
@@ -52,9 +47,8 @@ class Member(NamedTuple):
         return Member(found, formats.options_that_fit(found, self.options))
 
     def files(self) -> list[Path]:
-        if self.path is None or not self.path.exists():
-            return []
-        return sorted(filter(Path.is_file, self.path.rglob("*"))) if self.path.is_dir() else [self.path]
+        paths = [Path(self.source).expanduser()] if isinstance(self.source, str | os.PathLike) else []
+        return sorted(file for path in paths for file in (path, *path.rglob("*")) if file.is_file())
 
 
 @dataclass(frozen=True)
@@ -66,7 +60,7 @@ class Fleet:
         names = {str(client): client for client in self.members}
         for client in map(str, clients):
             require(client in names, f"{self.name} has no client {client}.{suggestion(client, names)}")
-        kept = {own: member for own, member in self.members.items() if str(own) in {*map(str, clients)}}
+        kept = {client: self.members[client] for name, client in names.items() if name in map(str, clients)}
         return Fleet(f"{self.name} ({listing(kept, 4)})", kept)
 
     def read(
@@ -88,60 +82,40 @@ class Fleet:
                 text = str(warning.message).replace(parts[client].metadata.source, "")
                 alike.setdefault(re.sub(r"\d[\d,]*", "", text), []).append(warning.message)
         for first, *others in alike.values():
-            warnings.warn(
-                f"{first} The like holds for {len(others):,} more clients." if others else first, stacklevel=2
-            )
+            more = f"The same goes for {len(others):,} more clients."
+            warnings.warn(f"{first} {more}" if others else first, stacklevel=2)
         return parts
 
     def joined(
-        self,
-        parts: dict[Client, EpisodeTable],
-        outlines: dict[Client, Outline] | None = None,
-        keep: bool = True,
+        self, parts: dict[Client, EpisodeTable], outlines: dict[Client, Any] | None = None, keep: bool = True
     ) -> EpisodeTable:
         """It empties `parts`. `outlines` are those of all clients, if only some have been read."""
-        outlines = outlines or {client: Outline.of(part) for client, part in parts.items()}
-        members = [self.members[client] for client in parts]
-        free_bounds = all(member.options.out_of_bounds == "keep" for member in self.members.values())
-        own_columns = len({str((own.options.keys, own.options.action)) for own in self.members.values()}) > 1
-        metadata = agree(
-            {client: outlines[client] for client in self.members}, self.name, free_bounds, own_columns
-        )
-        on_disk = (
-            keep
-            and all(member.files() for member in members)
-            and any(p.memory_mapped for p in parts.values())
-        )
-        origin = (
-            ([file for member in members for file in member.files()], [m.options for m in members])
-            if on_disk
-            else None
-        )
-        return without_time_limit(join(parts, outlines[next(iter(self.members))], metadata, origin, keep))
+        outlines = {c: outlines[c] if outlines else outline(parts[c]) for c in self.members}
+        like = agree(outlines, self.name, [member.options for member in self.members.values()])
+        members, files = [self.members[client] for client in parts], []
+        if any(part.memory_mapped for part in parts.values()) and all(member.files() for member in members):
+            files = [file for member in members for file in member.files()]
+        return without_time_limit(join(parts, like, files, [member.options for member in members], keep))
 
 
 def read(source: Any, options: ReadOptions | None = None, *, keep: bool = True) -> EpisodeTable:
     """One data set as `formats.read` gives it, or the joined ones of a fleet."""
-    return read_member(Member(source, options or ReadOptions()), keep)
-
-
-def read_member(member: Member, keep: bool = True) -> EpisodeTable:
-    found = resolve(member.source, member.options)
+    found = resolve(source, options or ReadOptions())
     if isinstance(found, Fleet):
-        return found.joined(found.read(lambda own: read_member(own, keep)), keep=keep)
+        parts = found.read(lambda member: read(member.source, member.options, keep=keep))
+        return found.joined(parts, keep=keep)
     require(
         formats.is_frame(found) or isinstance(found, str | os.PathLike),
         f"Give a path, a DataFrame, or a list or a dict of them, and not a {type(found).__name__}.",
     )
-    return formats.read(found, member.options, keep=keep)
+    return formats.read(found, options, keep=keep)
 
 
 def resolve(dataset: Any, options: ReadOptions) -> Any:
     """A `Fleet`, or else the one data set."""
     if isinstance(dataset, str | os.PathLike):
         paths = find(dataset)  # type: ignore[arg-type]
-        pattern = is_pattern(Path(dataset).expanduser())
-        if len(paths) == 1 and not pattern:
+        if len(paths) == 1 and not is_pattern(Path(dataset).expanduser()):
             return paths[0]
         name, entries = os.fspath(dataset), dict(zip(_names(paths), paths, strict=True))
     elif not lists_data_sets(dataset):
@@ -153,19 +127,15 @@ def resolve(dataset: Any, options: ReadOptions) -> Any:
         else:
             entries = dict(zip(_names([_source(entry) for entry in dataset]), dataset, strict=True))
         name = f"The data sets of {listing(entries, 4)}"
-    tables = any(
-        formats.is_frame(own) or is_table(Path(str(own)))
-        for own in map(_source, entries.values())
-        if not _is_object(own)
-    )
+    sources = [source for source in map(_source, entries.values()) if not _is_object(source)]
+    tables = any(formats.is_frame(source) or is_table(Path(str(source))) for source in sources)
     return Fleet(name, {client: _member(client, entry, options, tables) for client, entry in entries.items()})
 
 
 def lists_data_sets(dataset: Any) -> bool:
     """A list may hold transitions instead, which are tuples or dicts."""
-    if isinstance(dataset, Mapping):
-        return True
-    return isinstance(dataset, list | tuple) and bool(dataset) and all(map(_is_entry, dataset))
+    is_list = isinstance(dataset, list | tuple) and len(dataset) > 0
+    return isinstance(dataset, Mapping) or (is_list and all(map(_is_entry, dataset)))
 
 
 def with_paths(dataset: Any, change: Callable[[Any], Any]) -> Any:
@@ -185,19 +155,12 @@ def announce_columns(recording: EpisodeTable, options: ReadOptions) -> None:
     """Name the numbers that are not used. Unless the user has chosen the keys, that may be a surprise."""
     if left_out := recording.metadata.left_out:
         level = logging.WARNING if options.keys is None else logging.INFO
-        log.log(
-            level,
-            f"{recording.metadata.source}: these columns are left out: {listing(left_out, len(left_out))}.",
-        )
+        log.log(level, f"{recording.metadata.source}: these columns are left out: {', '.join(left_out)}.")
 
 
 def _is_entry(item: Any) -> bool:
-    return (
-        isinstance(item, str | os.PathLike)
-        or _has_options(item)
-        or formats.is_frame(item)
-        or _is_object(item)
-    )
+    is_path = isinstance(item, str | os.PathLike)
+    return is_path or _has_options(item) or formats.is_frame(item) or _is_object(item)
 
 
 def _is_object(item: Any) -> bool:
@@ -216,17 +179,12 @@ def _source(entry: Any) -> Any:
 def _member(client: Client, entry: Any, options: ReadOptions, tables: bool) -> Member:
     if not isinstance(entry, Mapping):
         return Member(entry, options, tables)
-    require(
-        PATH in entry, f"dataset maps each client to a data set, and the entry of {client} has no `{PATH}`."
-    )
-    own = {name: value for name, value in entry.items() if name != PATH}
-    checked = as_group(ReadOptions, own, f"dataset.{client}")
-    chooses_columns = own.keys() & {"keys", "action", "reward"}
-    return Member(
-        entry[PATH],
-        replace(options, **{name: getattr(checked, name) for name in own}),
-        tables and not chooses_columns,
-    )
+    require(PATH in entry, f"dataset maps clients to data sets, and the entry of {client} has no `{PATH}`.")
+    given = {name: value for name, value in entry.items() if name != PATH}
+    checked = as_group(ReadOptions, given, f"dataset.{client}")
+    options = replace(options, **{name: getattr(checked, name) for name in given})
+    chooses_columns = given.keys() & {"keys", "action", "reward"}
+    return Member(entry[PATH], options, tables and not chooses_columns)
 
 
 def _names(sources: Sequence[Any]) -> list[Client]:
@@ -250,7 +208,5 @@ def _names(sources: Sequence[Any]) -> list[Client]:
 
 def _client(name: str) -> Client:
     """As an index folder spells it."""
-    require(
-        name and not re.search(r"[/\\]", name), f"A client cannot be called {name!r}. Leave out any slash."
-    )
+    require(re.fullmatch(r"[^/\\]+", name), f"A client cannot be called {name!r}. Leave out any slash.")
     return int(name) if re.fullmatch(r"0|[1-9][0-9]{0,11}", name) else name

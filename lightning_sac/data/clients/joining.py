@@ -1,7 +1,8 @@
 """Checking that the data sets of a fleet fit together, and making one table of them."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -9,259 +10,212 @@ from typing import Any
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY, is_image, places_of, short_key
-from lightning_sac.data.clients.splits import Client
-from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, Metadata, last_rows
+from lightning_sac.data.episodes import NO_ROWS, NO_SUCCESSOR, Client, EpisodeTable, Metadata, last_rows
 from lightning_sac.data.formats import ReadOptions, cache
 from lightning_sac.data.formats.columns import gather, in_blocks
 from lightning_sac.data.formats.options import option
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.data.naming import in_order_of
-from lightning_sac.errors import UsageError, require
+from lightning_sac.errors import require
 
-Shape = tuple[int, ...]
-OWN_OPTIONS = "A client can have read options of its own: dataset={NAME: {'path': PATH, 'keys': [...]}}."
+PER_CLIENT = "A client can have read options of its own: dataset={NAME: {'path': PATH, 'keys': [...]}}."
+STORE_ALIKE, TRAIN_APART = "Store them alike.", "Train on them apart."
+Trait = tuple[str, Any, str]
+"""What clients must have in common, one client's value (None if it does not say), and the remedy."""
 
 
-@dataclass(frozen=True)
-class Outline:
-    """A data set without its rows. `frames` has the dtype of each key that is an image."""
-
-    metadata: Metadata
-    rows: int
-    observations: dict[str, Shape]
-    frames: dict[str, str]
-    action: Shape
-    rewarded: bool
-    extras: dict[str, Shape]
-
-    @staticmethod
-    def of(table: EpisodeTable) -> "Outline":
-        arrays = table.observations
-        return Outline(
-            table.metadata,
-            table.stored_rows,
-            {key: array.shape[1:] for key, array in arrays.items()},
-            {
-                k: "uint8" if a.dtype == np.uint8 else "floats"
-                for k, a in arrays.items()
-                if is_image(a.shape[1:], a.dtype)
-            },
-            table.actions.shape[1:],
-            table.rewards is not None,
-            {name: array.shape[1:] for name, array in table.extras.items()},
-        )
-
-    def renamed(self, keys: list[str]) -> dict[str, str]:
-        """Our key for each of another data set's. LeRobot's prefixes and a sole key's name do not count."""
-        if len(keys) == len(self.observations) == 1 and BARE_KEY in (*keys, *self.observations):
-            return {keys[0]: next(iter(self.observations))}
-        ours = {short_key(key): key for key in self.observations}
-        return {key: key if key in self.observations else ours.get(short_key(key), key) for key in keys}
+def require_same(traits: Mapping[str, Iterable[Trait]]) -> None:
+    """Raise if two clients differ in a trait. `traits` has each client's, under its name in messages."""
+    first_stated: dict[str, tuple[str, Any]] = {}
+    for client, client_traits in traits.items():
+        for what, value, remedy in client_traits:
+            if value is not None:
+                other, expected = first_stated.setdefault(what, (client, value))
+                sides = f"{other} has {expected}, and {client} has {value}"
+                require(value == expected, f"The clients differ in {what}: {sides}. {remedy}")
 
 
 def require_same_order(columns: dict[str, dict[str, list[str]]]) -> None:
     """`columns` has each client's `Metadata.joined`. A pattern takes columns in the order of each file."""
-    seen: dict[tuple[str, frozenset[str]], tuple[str, list[str]]] = {}
-    for client, keys in columns.items():
-        for key, names in keys.items():
-            plain = [name.casefold() for name in names]
-            other, theirs = seen.setdefault((key, frozenset(plain)), (client, plain))
-            require(
-                plain == theirs,
-                f"The clients differ in the order of the columns in `{key}`: {other} has {theirs}, and "
-                f"{client} has {plain}. Name each column, in place of a pattern.",
-            )
+
+    def order(key: str, names: list[str]) -> Trait:
+        names = [name.casefold() for name in names]
+        what = f"the order of the columns {', '.join(sorted(names))} in `{key}`"
+        return what, names, "Name each column, in place of a pattern."
+
+    require_same({client: [order(*item) for item in joined.items()] for client, joined in columns.items()})
 
 
-def agree(
-    outlines: dict[Client, Outline], name: str, free_bounds: bool = False, own_columns: bool = False
-) -> Metadata:
-    """The metadata of all together. It raises if two clients differ in a way that one policy cannot serve.
+def outline(table: EpisodeTable) -> EpisodeTable:
+    """The table without its rows. That is all that `agree` needs, and small enough to send to other ranks."""
+    return replace(table.select(NO_ROWS), metadata=replace(table.metadata, stored_rows=table.stored_rows))
 
-    With `own_columns`, the user has chosen each client's, so those with other names match by their places.
-    """
+
+def agree(outlines: dict[Client, EpisodeTable], name: str, options: list[ReadOptions]) -> EpisodeTable:
+    """The outline of all clients together. It raises if two differ in a way that one policy cannot serve."""
     first = next(iter(outlines.values()))
+    tables = {f"{c} ({table.metadata.source})": _with_keys_of(first, table) for c, table in outlines.items()}
+    require_same({client: _layout(table) for client, table in tables.items()})
+    by_position = len({str((read.keys, read.action)) for read in options}) > 1
+    names = _common_names(tables, by_position)
+    stated = {client: table.in_order_of(names).metadata for client, table in tables.items()}
+    with_bounds = any(read.out_of_bounds != "keep" for read in options)
+    require_same({client: _declarations(metadata, with_bounds) for client, metadata in stated.items()})
 
-    def common(what: str, value: Callable[[Outline], Any], remedy: str) -> Any:
-        """The value on which all agree that have one."""
-        stated = [
-            (client, own) for client, outline in outlines.items() if (own := value(outline)) is not None
-        ]
-        for client, own in stated:
-            if own != stated[0][1]:
-                sides = (
-                    f"{c} ({outlines[c].metadata.source}) has {v}" for c, v in (stated[0], (client, own))
-                )
-                raise UsageError(f"The clients differ in {what}: {', and '.join(sides)}. {remedy}")
-        return stated[0][1] if stated else None
-
-    def keyed(outline: Outline, values: dict[str, Any]) -> dict[str, Any]:
-        names = first.renamed(list(outline.observations))
-        return dict(sorted((names[key], value) for key, value in values.items()))
-
-    choose = f"Choose the same columns with {option('keys')}. {OWN_OPTIONS}"
-    common("their observation keys", lambda own: list(keyed(own, own.observations)), choose)
-    for key in first.observations:
-        remedy = f"Set {option('image_size')}." if key in first.frames else choose
-        common(f"the shape of `{key}`", lambda own: _sides(keyed(own, own.observations)[key]), remedy)  # noqa: B023
-    common("the type of their images", lambda own: keyed(own, own.frames), "Store them alike.")
-    common(
-        "the shape of an action",
-        lambda own: _sides(own.action),
-        f"Choose it with {option('action')}. {OWN_OPTIONS}",
-    )
-    common(
-        "their rewards",
-        lambda own: "rewards" if own.rewarded else "none",
-        f"Name them with {option('reward')}. {OWN_OPTIONS}",
-    )
-    common(
-        "their extras",
-        lambda own: {name: _sides(shape) for name, shape in own.extras.items()},
-        "Store them alike.",
-    )
-    names = {}
-    for key in dict.fromkeys(key for own in outlines.values() for key in own.metadata.names):
-        named = {c: own.metadata.names[key] for c, own in outlines.items() if key in own.metadata.names}
-        one, ours = next(iter(named.items()))
-        if (other := next((c for c in named if not places_of(ours, named[c])), None)) is None:
-            names[key] = ours
-        elif not own_columns:
-            raise UsageError(
-                f"The clients differ in their columns: {one} has {ours}, and {other} has {named[other]}. "
-                f"Rename them. {OWN_OPTIONS}"
-            )
-    declared = {
-        field: common(what, lambda own: getattr(own.metadata, field) or None, "Train on them apart.")  # noqa: B023
-        for field, what in (
-            ("discrete_actions", "their discrete actions"),
-            ("action_parts", "the parts of an action"),
-        )
-    }
-    remedy = f"To ignore the declared bounds, set {option('out_of_bounds')} to keep."
-    low, high = (None if free_bounds else common("their action bounds", _bounds, remedy)) or (None, None)
-
-    described = [own.metadata for own in outlines.values()]
-    rates, tasks = {own.fps for own in described if own.fps}, {own.env_id for own in described} - {None}
+    parts = list(stated.values())
+    rates, env_ids = {part.fps for part in parts if part.fps}, {part.env_id for part in parts} - {None}
     require(
         not rates or max(rates) < 1.05 * min(rates),
         f"{name} has {listing(sorted(rates))} steps a second, so one action would mean different things. "
         "Train on each rate apart, or record at one rate.",
     )
-    edges = list(accumulate((own.rows for own in outlines.values()), initial=0))
-
-    def merged(field: str) -> list[str]:
-        return list(dict.fromkeys(item for own in described for item in getattr(own, field)))
-
-    continuous = declared["discrete_actions"] is None and any(own.discrete_actions == [] for own in described)
-    return Metadata(
-        format=", ".join(dict.fromkeys(own.format for own in described)),
+    low, high = next(filter(None, map(_bounds, parts if with_bounds else [])), (None, None))
+    discrete = [part.discrete_actions for part in parts if part.discrete_actions is not None]
+    edges = list(accumulate((table.stored_rows for table in outlines.values()), initial=0))
+    metadata = Metadata(
+        format=", ".join(_union([part.format] for part in parts)),
         source=name,
         action_low=low,
         action_high=high,
         fps=rates.pop() if len(rates) == 1 else None,
-        env_id=tasks.pop() if len(tasks) == 1 else None,
-        tasks=merged("tasks"),
-        columns=merged("columns"),
+        env_id=env_ids.pop() if len(env_ids) == 1 else None,
+        tasks=_union(part.tasks for part in parts),
+        columns=_union(part.columns for part in parts),
         stored_rows=edges[-1],
-        discrete_actions=[] if continuous else declared["discrete_actions"],
-        action_parts=declared["action_parts"] or [],
+        discrete_actions=max(discrete, key=len, default=None),
+        action_parts=max((part.action_parts for part in parts), key=len),
         joined=first.metadata.joined,
         names=names,
-        mixed_flag=all(own.mixed_flag for own in described),
-        left_out=merged("left_out"),
+        mixed_flag=all(part.mixed_flag for part in parts),
+        left_out=_union(part.left_out for part in parts),
         clients=dict(zip(outlines, pairwise(edges), strict=True)),
     )
+    return replace(first, metadata=metadata)
 
 
 def join(
     parts: dict[Client, EpisodeTable],
-    like: Outline,
-    metadata: Metadata,
-    origin: tuple[list[Path], list[ReadOptions]] | None = None,
-    keep: bool = True,
+    like: EpisodeTable,
+    files: list[Path],
+    options: list[ReadOptions],
+    keep: bool,
 ) -> EpisodeTable:
-    """Rows are numbered as `metadata.clients` says, and episodes from 0. `parts` is emptied on the way.
+    """One table with the keys, shapes and metadata of the outline `like`. `parts` is emptied on the way.
 
-    With the files and options of their `origin`, the observations go to the cache and not into memory.
+    Rows are numbered as `metadata.clients` says, and episodes from 0. If the `files` that were read with the
+    `options` are given, the observations go to the cache. Without `keep`, they are all zeros.
     """
-    starts = [metadata.clients[client][0] for client in parts]
-    tables = [in_order_of(parts.pop(client), metadata.names) for client in list(parts)]
-    rows = np.cumsum([0, *(table.num_rows for table in tables)])
-    finals = np.cumsum([0, *(len(next(iter(t.observations.values()))) - t.num_rows for t in tables)])
-
-    def stacked(arrays: Any, shape: Shape = ()) -> np.ndarray:
-        return np.concatenate([array.reshape(len(array), *shape) for array in arrays])
-
-    def successor(number: int) -> np.ndarray:
-        own, size = tables[number].successor, tables[number].num_rows
-        shift = np.where(own < size, rows[number], rows[-1] + finals[number] - size)
-        return np.where(own == NO_SUCCESSOR, own, own + shift)
-
-    last = stacked(last_rows(table.episode) for table in tables)
+    starts = [like.metadata.clients[client][0] for client in parts]
+    tables = [_with_keys_of(like, parts.pop(c)).in_order_of(like.metadata.names) for c in list(parts)]
+    last = np.concatenate([last_rows(table.episode) for table in tables])
     joined = EpisodeTable(
         observations={},
-        actions=stacked((table.actions for table in tables), like.action),
-        rewards=stacked(table.rewards for table in tables) if like.rewarded else None,
-        terminated=stacked(table.terminated for table in tables),
-        truncated=stacked(table.truncated for table in tables),
-        successor=stacked(map(successor, range(len(tables)))),
+        actions=_stacked([table.actions for table in tables], like.actions),
+        rewards=None if like.rewards is None else _stacked([t.rewards for t in tables], like.rewards),
+        terminated=np.concatenate([table.terminated for table in tables]),
+        truncated=np.concatenate([table.truncated for table in tables]),
+        successor=_successors(tables),
         episode=np.cumsum(last) - last,
-        index=stacked(table.index + start for table, start in zip(tables, starts, strict=True)),
-        task=_tasks(tables, metadata.tasks),
-        metadata=metadata,
-        extras={
-            name: stacked((t.extras[name] for t in tables), shape) for name, shape in like.extras.items()
-        },
+        index=np.concatenate([table.index + start for table, start in zip(tables, starts, strict=True)]),
+        task=_tasks(tables, like.metadata.tasks),
+        metadata=like.metadata,
+        extras={name: _stacked([t.extras[name] for t in tables], a) for name, a in like.extras.items()},
     )
-    arrays: dict[str, list[np.ndarray]] = {key: [] for key in like.observations}
-    for table in tables:
-        for own, key in like.renamed(list(table.observations)).items():
-            arrays[key].append(table.observations[own])
-    del table, tables[:]
+    columns = {key: _column(tables, key, array.shape[1:]) for key, array in like.observations.items()}
+    nbytes = sum(array.nbytes for table in tables for array in table.observations.values())
+    del tables  # So that each client's observations can be freed as soon as they are copied.
 
-    def layout(key: str) -> tuple[Iterator[np.ndarray], Shape, np.dtype]:
-        shape, dtype = like.observations[key], np.result_type(*{array.dtype for array in arrays[key]})
-        return (
-            _rows_then_finals(arrays[key], np.diff(rows), shape),
-            (int(rows[-1] + finals[-1]), *shape),
-            dtype,
-        )
+    def save(folder: Path) -> None:
+        for number, column in enumerate(columns.values()):
+            cache.save_array(folder / f"{number}.npy", *column)
 
     if not keep:
-        return replace(
-            joined,
-            observations={
-                key: np.broadcast_to(np.zeros((), layout(key)[2]), layout(key)[1]) for key in arrays
-            },
-        )
-    if origin is None:
-        return replace(joined, observations={key: gather(*layout(key)) for key in arrays})
-
-    def build(folder: Path) -> None:
-        for number, key in enumerate(arrays):
-            cache.save_array(folder / f"{number}.npy", *layout(key))
-
-    files, options = origin
-    nbytes = sum(array.nbytes for own in arrays.values() for array in own)
-    identity = [
-        *(file.resolve() for file in files),
-        *(replace(own, reward=None) for own in options),
-        list(arrays),
-    ]
-    mapped = cache.cached(identity, files, nbytes, options[0], build)
-    return replace(joined, observations={key: mapped[str(number)] for number, key in enumerate(arrays)})
+        arrays = [np.broadcast_to(np.zeros((), dtype), shape) for _, shape, dtype in columns.values()]
+    elif files:
+        identity = [*map(Path.resolve, files), *(replace(read, reward=None) for read in options), [*columns]]
+        mapped = cache.cached(identity, files, nbytes, options[0], save)
+        arrays = [mapped[str(number)] for number in range(len(columns))]
+    else:
+        arrays = [gather(*column) for column in columns.values()]
+    return replace(joined, observations=dict(zip(columns, arrays, strict=True)))
 
 
-def _rows_then_finals(arrays: list[np.ndarray], rows: np.ndarray, shape: Shape) -> Iterator[np.ndarray]:
-    """Each array is let go once it has been passed on, so that joining needs little more memory."""
-    finals = []
-    for count in rows:
-        array = arrays.pop(0).reshape(-1, *shape)
-        yield from in_blocks(array[:count])
-        finals.append(array[count:] if isinstance(array, np.memmap) else array[count:].copy())
-    for array in finals:
-        yield from in_blocks(array)
+def _with_keys_of(like: EpisodeTable, table: EpisodeTable) -> EpisodeTable:
+    """With keys spelled as in `like`. LeRobot's prefixes and the name of a sole key do not count."""
+    keys, wanted = list(table.observations), list(like.observations)
+    spelling = {short_key(key): key for key in wanted}
+    renamed = {key: spelling.get(short_key(key), key) for key in keys if key not in wanted}
+    if len(keys) == len(wanted) == 1 and BARE_KEY in (*keys, *wanted):
+        renamed = {keys[0]: wanted[0]}
+    observations = {renamed.get(key, key): array for key, array in table.observations.items()}
+    require(len(observations) == len(keys), f"{table.metadata.source} has a key twice: {listing(keys)}.")
+    names = {renamed.get(key, key): names for key, names in table.metadata.names.items()}
+    return replace(table, observations=observations, metadata=replace(table.metadata, names=names))
+
+
+def _layout(table: EpisodeTable) -> Iterator[Trait]:
+    choose = f"Choose the same columns with {option('keys')}. {PER_CLIENT}"
+    yield "their observation keys", sorted(table.observations), choose
+    for key, array in table.observations.items():
+        image = is_image(array.shape[1:], array.dtype)
+        yield f"the shape of `{key}`", _sides(array), f"Set {option('image_size')}." if image else choose
+        pixels = "uint8 pixels" if array.dtype == np.uint8 else "float pixels"
+        yield f"the type of `{key}`", pixels if image else "no image", STORE_ALIKE
+    yield "the shape of an action", _sides(table.actions), f"Choose it with {option('action')}. {PER_CLIENT}"
+    rewards = "none" if table.rewards is None else "rewards"
+    yield "their rewards", rewards, f"Name them with {option('reward')}. {PER_CLIENT}"
+    yield "their extras", {name: _sides(array) for name, array in table.extras.items()}, STORE_ALIKE
+
+
+def _declarations(metadata: Metadata, with_bounds: bool) -> Iterator[Trait]:
+    yield "their discrete actions", metadata.discrete_actions or None, TRAIN_APART
+    yield "the parts of an action", metadata.action_parts or None, TRAIN_APART
+    if with_bounds:
+        remedy = f"To ignore the declared bounds, set {option('out_of_bounds')} to keep."
+        yield "their action bounds", _bounds(metadata), remedy
+
+
+def _common_names(tables: dict[str, EpisodeTable], by_position: bool) -> dict[str, list[str]]:
+    """`Metadata.names` for all. If the user chose each client's columns, other names match `by_position`."""
+    named = defaultdict(list)
+    for client, table in tables.items():
+        for key, names in table.metadata.names.items():
+            named[key].append((client, names))
+    common = {}
+    for key, ((first, wanted), *others) in named.items():
+        differing = [f"{client} has {names}" for client, names in others if not places_of(wanted, names)]
+        if differing:
+            sides = f"{first} has {wanted}, and {differing[0]}"
+            require(by_position, f"The clients differ in their columns: {sides}. Rename them. {PER_CLIENT}")
+        else:
+            common[key] = wanted
+    return common
+
+
+def _column(tables: list[EpisodeTable], key: str, shape: tuple[int, ...]) -> tuple[Any, Any, np.dtype]:
+    """The blocks, shape and dtype of a joined key: each client's rows, then each one's final observations."""
+    pending = [(table.observations[key].reshape(-1, *shape), table.num_rows) for table in tables]
+
+    def blocks() -> Iterator[np.ndarray]:
+        finals = []
+        while pending:
+            array, rows = pending.pop(0)
+            yield from in_blocks(array[:rows])
+            finals.append(array[rows:] if isinstance(array, np.memmap) else array[rows:].copy())
+        for array in finals:
+            yield from in_blocks(array)
+
+    length = sum(len(array) for array, _ in pending)
+    return blocks(), (length, *shape), np.result_type(*{array.dtype for array, _ in pending})
+
+
+def _successors(tables: list[EpisodeTable]) -> np.ndarray:
+    parts, first_row, first_final = [], 0, sum(table.num_rows for table in tables)
+    for table in tables:
+        shift = np.where(table.successor < table.num_rows, first_row, first_final - table.num_rows)
+        parts.append(np.where(table.usable, table.successor + shift, NO_SUCCESSOR))
+        first_row += table.num_rows
+        first_final += len(next(iter(table.observations.values()))) - table.num_rows
+    return np.concatenate(parts)
 
 
 def _tasks(tables: list[EpisodeTable], texts: list[str]) -> np.ndarray | None:
@@ -270,15 +224,23 @@ def _tasks(tables: list[EpisodeTable], texts: list[str]) -> np.ndarray | None:
     for table in tables:
         if table.task is None:
             return None
-        own = np.array([numbers[text] for text in table.metadata.tasks], np.int64)
-        parts.append(own[table.task] if table.task.max(initial=0) < len(own) else table.task)
+        renumbered = np.array([numbers[text] for text in table.metadata.tasks], np.int64)
+        parts.append(renumbered[table.task] if table.task.max(initial=0) < len(renumbered) else table.task)
     return np.concatenate(parts)
 
 
-def _sides(shape: Shape) -> list[int]:
-    return [side for side in shape if side != 1] or [1]
+def _stacked(arrays: list[Any], like: np.ndarray) -> np.ndarray:
+    return np.concatenate([array.reshape(len(array), *like.shape[1:]) for array in arrays])
 
 
-def _bounds(outline: Outline) -> tuple[list[float], ...] | None:
-    ends = outline.metadata.action_low, outline.metadata.action_high
+def _union(lists: Iterable[list[str]]) -> list[str]:
+    return list(dict.fromkeys(item for items in lists for item in items))
+
+
+def _sides(array: np.ndarray) -> list[int]:
+    return [side for side in array.shape[1:] if side != 1] or [1]
+
+
+def _bounds(metadata: Metadata) -> Any:
+    ends = metadata.action_low, metadata.action_high
     return None if None in ends else tuple(np.asarray(end, np.float32).tolist() for end in ends)

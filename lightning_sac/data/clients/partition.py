@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_sac.data.clients.origin import FINGERPRINT_FILE, write_fingerprint
 from lightning_sac.data.episodes import EpisodeTable
-from lightning_sac.data.fingerprint import Fingerprint
+from lightning_sac.data.fingerprint import FINGERPRINT_FILE, Fingerprint, write_fingerprint
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.indices import PUBLIC_FILE, SPLITS, client_file, split_folder
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import UsageError, require
 from lightning_sac.utils.files import atomic_write, refuse_existing
 
 SKEWS = ("none", "size", "return", "task")
@@ -44,21 +43,14 @@ class PartitionSettings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.clients is None and self.skew != "none":
-            raise UsageError("--skew deals the episodes out anew, so it needs --clients.")
-        if self.clients is not None and self.clients < 1:
-            raise UsageError(f"--clients must be 1 or more, not {self.clients}.")
-        if self.skew not in SKEWS:
-            raise UsageError(f"--skew must be one of {', '.join(SKEWS)}, not {self.skew!r}.")
-        if not 0 < self.alpha <= 1e9:
-            raise UsageError(f"--alpha must be above 0 and at most 1e9, not {self.alpha}.")
-        for name in ("val", "test", "public"):
-            if not 0 <= getattr(self, name) < 1:
-                raise UsageError(f"--{name} is a share, at least 0 and below 1, not {getattr(self, name)}.")
-        if self.val + self.test >= 1:
-            raise UsageError("--val and --test leave nothing to train on. Together they must be below 1.")
-        if self.seed < 0:
-            raise UsageError(f"--seed must be 0 or more, not {self.seed}.")
+        require(self.clients is None or self.clients >= 1, f"--clients must be positive, not {self.clients}.")
+        require(self.skew in SKEWS, f"--skew must be one of {', '.join(SKEWS)}, not {self.skew!r}.")
+        require(self.clients or self.skew == "none", "--skew deals the episodes anew, so it needs --clients.")
+        require(0 < self.alpha <= 1e9, f"--alpha must be above 0 and at most 1e9, not {self.alpha}.")
+        for name, share in (("val", self.val), ("test", self.test), ("public", self.public)):
+            require(0 <= share < 1, f"--{name} is a share, at least 0 and below 1, not {share}.")
+        require(self.val + self.test < 1, "--val and --test leave nothing to train on. Lower one of them.")
+        require(self.seed >= 0, f"--seed must be 0 or more, not {self.seed}.")
 
 
 @dataclass(frozen=True)
@@ -80,12 +72,11 @@ def partition_episodes(recording: EpisodeTable, settings: PartitionSettings) -> 
     episodes = rng.permutation(np.flatnonzero(np.logical_or.reduceat(recording.usable, starts)))
     public, private = np.split(episodes, [_share(settings.public, len(episodes))])
     if settings.clients is None:
-        names, owner = list(recording.metadata.clients), recording.client_numbers()[starts[private]]
-        if not names:
-            raise UsageError(f"{recording.metadata.source} is one data set. Say how many --clients it has.")
-        kept = np.unique(owner)
-        held = [_hold_out(private[owner == number], settings) for number in kept]
-        return Partition(held, np.sort(public), [names[number] for number in kept])
+        clients = recording.client_rows()
+        require(clients, f"{recording.metadata.source} is one data set. Say how many --clients it has.")
+        owner = np.repeat(range(len(clients)), [len(rows) for rows in clients.values()])[starts[private]]
+        kept = {name: private[owner == i] for i, name in enumerate(clients) if i in owner}
+        return Partition([_hold_out(group, settings) for group in kept.values()], np.sort(public), list(kept))
     if len(private) < settings.clients:
         pool = f", of which {len(public)} would be public" if len(public) else ""
         raise UsageError(
@@ -150,11 +141,9 @@ def check_target(out: Path, overwrite: bool) -> None:
     refuse_existing(out, overwrite)
     if not out.exists():
         return
-    if not out.is_dir():
-        raise UsageError(f"{out} is a file. The indices need a folder.")
-    if out.resolve() == Path.cwd():
-        raise UsageError(f"{out} is the current folder, which cannot be replaced. Name a folder inside it.")
-    folders = [split_folder(out, split) for split in SPLITS]
+    require(out.is_dir(), f"{out} is a file. The indices need a folder.")
+    require(out.resolve() != Path.cwd(), f"{out} is the current folder. Name a folder inside it.")
+    folders = [out / split_folder(split) for split in SPLITS]
     ours = (*folders, out / PUBLIC_FILE, out / FINGERPRINT_FILE)
     for path in out.rglob("*"):
         is_client = path.parent in folders and path.match(client_file("*"))
@@ -184,6 +173,6 @@ def write_partition(
             write_fingerprint(folder, Fingerprint.of(recording, options))
             for client, splits in partition.named().items():
                 for split, episodes in splits.items():
-                    dump(episodes, split_folder(folder, split) / client_file(client))
+                    dump(episodes, folder / split_folder(split) / client_file(client))
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror or error}.") from None

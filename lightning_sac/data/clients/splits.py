@@ -1,21 +1,19 @@
 """Which rows each client holds, and which rank trains on them."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from lightning_sac.data import indices
-from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.episodes import NO_ROWS, Client, EpisodeTable
 from lightning_sac.errors import require
 
-Client = int | str
 Counts = dict[str, dict[Client, int]]
 """The transitions of each client in each split, and in the public pool."""
-NO_ROWS = np.zeros(0, np.int64)
 HELD_OUT = ("val", "test")
 EVERYONE = "all"
 """The one client of a data set without an index folder."""
@@ -47,10 +45,8 @@ class Splits:
         return np.concatenate([NO_ROWS, *(rows for split in splits for rows in self.rows[split].values())])
 
     def counts(self) -> Counts:
-        counts = {
-            split: {client: len(rows) for client, rows in own.items()} for split, own in self.rows.items()
-        }
-        return counts | {"public": {EVERYONE: len(self.public)}}
+        groups = self.rows | {"public": {EVERYONE: self.public}}
+        return {name: {client: len(rows) for client, rows in group.items()} for name, group in groups.items()}
 
 
 def clients_in(counts: Counts) -> list[Client]:
@@ -58,7 +54,7 @@ def clients_in(counts: Counts) -> list[Client]:
 
 
 def describe_counts(counts: Counts, skipped: int) -> str:
-    sizes, clients = {split: sum(own.values()) for split, own in counts.items()}, clients_in(counts)
+    sizes, clients = {split: sum(group.values()) for split, group in counts.items()}, clients_in(counts)
     text = ", ".join(f"{size:,} {name}" for name, size in sizes.items() if size) + " transitions"
     if clients != [EVERYONE]:
         text += f" of {len(clients)} client{'s' if len(clients) != 1 else ''}"
@@ -67,12 +63,10 @@ def describe_counts(counts: Counts, skipped: int) -> str:
 
 def by_data_set(recording: EpisodeTable) -> Splits:
     """All rows are for training. Each data set of a fleet is a client, and any other is one."""
-    usable = np.flatnonzero(recording.usable)
-    train: dict[Client, np.ndarray] = {EVERYONE: usable}
-    if clients := recording.metadata.clients:
-        parts = np.split(usable, np.searchsorted(recording.client_numbers()[usable], range(1, len(clients))))
-        train = {client: rows for client, rows in zip(clients, parts, strict=True) if len(rows)}
-    return Splits({"train": train, "val": {}, "test": {}}, NO_ROWS, recording.num_rows - len(usable))
+    usable, clients = recording.usable, recording.client_rows()
+    train = {client: rows[usable[rows]] for client, rows in clients.items() if usable[rows].any()}
+    rows = {"train": train if clients else {EVERYONE: np.flatnonzero(usable)}, "val": {}, "test": {}}
+    return Splits(rows, NO_ROWS, int((~usable).sum()))
 
 
 def load_splits(
@@ -82,40 +76,36 @@ def load_splits(
 
     A row that any client holds out, chosen or not, is no training row. `stacks` need to know those rows.
     """
-    files, size = indices._index_files(folder), recording.stored_rows
-
-    @cache
-    def read(path: Path | None) -> np.ndarray:
-        return NO_ROWS if path is None else indices.read_indices(path, size)
-
-    named = {}
+    files, size = indices.IndexFiles(folder), recording.stored_rows
+    files.check_strays()
+    read, listed = cache(partial(indices.read_indices, num_rows=size)), {}
     for split, paths in files.clients.items():
-        for client in paths if chosen is None else dict.fromkeys(_spelled(c, paths) for c in chosen):
+        for client in paths if chosen is None else chosen:
+            client = int(client) if client not in paths and str(client).isdigit() else client
             if client in paths:
-                named[split, client] = read(paths[client])
+                listed[split, client] = read(paths[client])
             elif split == "train" and client not in files.clients[needed]:
-                named[split, client] = indices.load_client_indices(folder, split, client, num_rows=size)
-    require(named, f"{folder} holds no client's indices, such as train_indices/client_0_indices.pkl.")
-    held_out = {s: np.concatenate([NO_ROWS, *(named[n] for n in named if n[0] == s)]) for s in HELD_OUT}
+                listed[split, client] = indices.load_client_indices(folder, split, client, num_rows=size)
+    require(listed, f"{folder} holds no client's indices, such as train_indices/client_0_indices.pkl.")
+    held_out = {s: np.concatenate([NO_ROWS, *(listed[k] for k in listed if k[0] == s)]) for s in HELD_OUT}
     barred = np.concatenate([NO_ROWS, *(read(path) for s in HELD_OUT for path in files.clients[s].values())])
     reserved = np.flatnonzero(np.isin(recording.index, barred)) if stacks else None
 
-    lists = [*named.values(), read(files.public)]
-    trains = np.repeat([*(split == "train" for split, _ in named), True], [len(rows) for rows in lists])
-    overlap = trains & np.isin(np.concatenate(lists), barred)
+    # All files are looked up at once, since there may be thousands.
+    lists = [*listed.values(), read(files.public) if files.public else NO_ROWS]
+    numbers, lengths = np.concatenate(lists), [len(rows) for rows in lists]
+    trains = np.repeat([*(split == "train" for split, _ in listed), True], lengths)
+    overlap = trains & np.isin(numbers, barred)
     if needed == "train" and overlap.any():
         text = f"{overlap.sum():,} of the train and public indices in {folder} overlap with val or test ones"
         require(overlap.sum() < trains.sum(), f"All {text}, so none is left to train on. Hold out fewer.")
         warnings.warn(f"{text}. Those rows are held out, and not trained on.", stacklevel=2)
-    positions = recording.positions(np.concatenate(lists))
+    positions = recording.positions(numbers)
     usable = (positions >= 0) & recording.usable[positions]
-    kept = usable & ~overlap
-    cuts = np.cumsum([len(rows) for rows in lists])[:-1]
-    *own, public = (
-        rows[keep] for rows, keep in zip(np.split(positions, cuts), np.split(kept, cuts), strict=True)
-    )
+    parts = np.split(np.where(usable & ~overlap, positions, -1), np.cumsum(lengths)[:-1])
+    *private, public = (part[part >= 0] for part in parts)
     rows: dict[str, dict[Client, np.ndarray]] = {split: {} for split in indices.SPLITS}
-    for (split, client), client_rows in zip(named, own, strict=True):
+    for (split, client), client_rows in zip(listed, private, strict=True):
         if len(client_rows):
             rows[split][client] = client_rows
     return Splits(rows, public, int((~usable).sum()), held_out, reserved)
@@ -139,7 +129,7 @@ def assign_ranks(splits: Splits, masses: dict[Client, float], count: int) -> dic
     for rank in range(len(masses), count if masses else 0):
         owners[max(masses, key=lambda client: masses[client] / len(owners[client]))].append(rank)
     held_out_only = [client for client in splits.clients if client not in owners]
-    return owners | {client: [place % count] for place, client in enumerate(held_out_only)}
+    return owners | {client: [i % count] for i, client in enumerate(held_out_only)}
 
 
 def split_among_ranks(rows: np.ndarray, episode: np.ndarray, shares: int) -> list[np.ndarray]:
@@ -150,7 +140,3 @@ def split_among_ranks(rows: np.ndarray, episode: np.ndarray, shares: int) -> lis
     if len(numbers) < shares:
         return np.array_split(rows, shares)
     return [rows[turn % shares == share] for share in range(shares)]
-
-
-def _spelled(client: Client, present: Collection[Client]) -> Client:
-    return int(client) if client not in present and str(client).isdigit() else client

@@ -4,12 +4,12 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lightning_sac.core.actions import ActionPart, flat_dtype, members, pack, slices
+from lightning_sac.core.actions import ActionPart, flat_dtype, members, pack, whole_places
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays, as_array, leaves
 from lightning_sac.core.options import as_group
@@ -21,6 +21,12 @@ from lightning_sac.data.replay.storage import SampleWindow, Storage
 from lightning_sac.data.summary import overview, summarize
 from lightning_sac.errors import UsageError, require
 from lightning_sac.utils.display import html_table
+
+
+class _Loaded(NamedTuple):
+    recording: EpisodeTable
+    storage: Storage
+    rows: np.ndarray  # The row of each transition, oldest first.
 
 
 class ReplayBuffer:
@@ -45,7 +51,7 @@ class ReplayBuffer:
         self._capacity, self._device = capacity, torch.device(device)
         self._directory = None if directory is None else Path(directory)
         self._ring: RingBuffer | None = None
-        self._loaded: tuple[EpisodeTable, Storage, np.ndarray] | None = None
+        self._loaded: _Loaded | None = None
         self._read_options = formats.ReadOptions()
         self._episode = 0
         self._expected: Arrays | None = None
@@ -57,12 +63,10 @@ class ReplayBuffer:
         buffer._read_options = as_group(formats.ReadOptions, options, "ReplayBuffer.load")
         recording = fleet.read(source, buffer._read_options)
         fleet.announce_columns(recording, buffer._read_options)
-        in_order = np.flatnonzero(recording.usable)
-        if (
-            recording.metadata.format == "replay"
-        ):  # Its rows are numbered as they came, and stored by episode.
-            in_order = in_order[np.argsort(recording.index[in_order], kind="stable")]
-        buffer._loaded = recording, Storage.of(recording, device), in_order
+        rows = np.flatnonzero(recording.usable)
+        if recording.metadata.format == "replay":  # It numbers rows as they came, and stores them by episode.
+            rows = rows[np.argsort(recording.index[rows], kind="stable")]
+        buffer._loaded = _Loaded(recording, Storage.of(recording, device), rows)
         return buffer
 
     @classmethod
@@ -100,7 +104,7 @@ class ReplayBuffer:
         if self._ring is None:
             self._ring = RingBuffer(self._capacity, layout, self._device, self._directory)
             if parts:
-                self._ring.metadata = Metadata(discrete_actions=_whole_places(parts), action_parts=parts)
+                self._ring.metadata = Metadata(discrete_actions=whole_places(parts), action_parts=parts)
         expected = self._expected
         if expected is not None and not all(np.array_equal(before[key], expected[key]) for key in before):
             self._episode += 1  # The environment was reset without a flag.
@@ -122,30 +126,25 @@ class ReplayBuffer:
     ) -> Batch:
         """Uniformly random transitions. Without `rng`, torch's global generator draws them."""
         require(len(self), "The buffer is empty.")
-        picks = (
-            torch.randint(len(self), (batch_size,)).numpy()
-            if rng is None
-            else rng.integers(len(self), size=batch_size)
-        )
+        size = (batch_size,)
+        picks = torch.randint(len(self), size).numpy() if rng is None else rng.integers(len(self), size=size)
         return self._gather(picks, SampleWindow(n_step, discount))
 
     def positions(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
         """Where in this buffer some rows of the data set are. Those without a transition are left out."""
         wanted = np.asarray(rows, np.int64)
-        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < self.num_rows:
-            raise IndexError(
-                f"The rows are 0 to {self.num_rows - 1}; asked for {wanted.min()} to {wanted.max()}."
-            )
+        if len(outside := wanted[(wanted < 0) | (wanted >= self.num_rows)]):
+            raise IndexError(f"Row {outside[0]} is out of range: the data set has {self.num_rows} rows.")
         if self._loaded is None:
             return wanted
-        numbers = self._loaded[0].index[self._loaded[2]]
+        numbers = self._loaded.recording.index[self._loaded.rows]
         order = np.argsort(numbers, kind="stable")
         return order[np.searchsorted(numbers, wanted[np.isin(wanted, numbers)], sorter=order)]
 
     def recording(self) -> EpisodeTable:
         """The contents as NumPy columns, episode by episode."""
         if self._loaded is not None:
-            return self._loaded[0]
+            return self._loaded.recording
         if self._ring is None:
             raise UsageError("The buffer is empty.")
         held = self._ring.recording()
@@ -155,7 +154,7 @@ class ReplayBuffer:
     def __len__(self) -> int:
         """The number of transitions. A data set has more rows if some yield none."""
         if self._loaded is not None:
-            return len(self._loaded[2])
+            return len(self._loaded.rows)
         return 0 if self._ring is None else self._ring.size
 
     def __getitem__(self, position: int) -> dict[str, Any]:
@@ -179,28 +178,26 @@ class ReplayBuffer:
             yield from self.__getitems__(range(start, min(start + 1024, len(self))))
 
     def __repr__(self) -> str:
-        source = "" if self._loaded is None else f" from {self._loaded[0].metadata.source}"
+        source = "" if self._loaded is None else f" from {self._loaded.recording.metadata.source}"
         return f"ReplayBuffer({len(self):,} transitions{source})"
 
     def _repr_html_(self) -> str:
         if self._loaded is not None:
-            return html_table("ReplayBuffer", overview(summarize(self._loaded[0])))
+            return html_table("ReplayBuffer", overview(summarize(self._loaded.recording)))
         rows = {"Transitions": f"{len(self):,} of at most {self._capacity:,}, on {self._device}"}
         if self._ring is not None:  # A summary would copy all that it holds.
             columns = self._ring.layout.observations | {"action": self._ring.layout.action}
-            rows["Columns"] = "\n".join(
-                f"{key}: {kind} {list(shape)}" for key, (shape, kind) in columns.items()
-            )
+            rows["Columns"] = "\n".join(f"{k}: {kind} {list(shape)}" for k, (shape, kind) in columns.items())
         return html_table("ReplayBuffer", rows)
 
     @property
     def num_rows(self) -> int:
         """The rows that an index file may name."""
-        return len(self) if self._loaded is None else self._loaded[0].stored_rows
+        return len(self) if self._loaded is None else self._loaded.recording.stored_rows
 
     def _gather(self, positions: np.ndarray, window: SampleWindow) -> Batch:
         if self._loaded is not None:
-            return self._loaded[1].gather(self._loaded[2][positions], window)
+            return self._loaded.storage.gather(self._loaded.rows[positions], window)
         ring = self._ring
         assert ring is not None
         return ring.storage.gather((positions + (ring.count - ring.size)) % ring.capacity, window)
@@ -222,7 +219,7 @@ def _parts_of(action: Any) -> list[ActionPart]:
 
 
 def _packed(action: Any, parts: list[ActionPart]) -> np.ndarray:
-    flat, whole = pack(action, parts, (1,)), _whole_places(parts)
+    flat, whole = pack(action, parts, (1,)), whole_places(parts)
     require(
         (flat[0, whole] == flat[0, whole].round()).all(),
         "Cannot store the action: a part that the first step gave as integers is no whole number here.",
@@ -230,30 +227,18 @@ def _packed(action: Any, parts: list[ActionPart]) -> np.ndarray:
     return flat.astype(flat_dtype(parts))
 
 
-def _whole_places(parts: list[ActionPart]) -> list[int]:
-    whole = [own for part, own in zip(parts, slices(parts), strict=True) if np.dtype(part.dtype).kind in "iu"]
-    return [place for own in whole for place in range(own.start, own.stop)]
-
-
-def _check_step(
-    layout: Layout, before: Arrays, action: np.ndarray, reward: np.ndarray, after: Arrays
-) -> None:
+def _check_step(layout: Layout, before: Arrays, action: Any, reward: Any, after: Arrays) -> None:
     keys = layout.observations.keys()
-    require(
-        keys == before.keys() == after.keys(), f"The buffer holds the observation keys {', '.join(keys)}."
-    )
+    require(keys == before.keys() == after.keys(), f"The buffer holds the keys {', '.join(keys)}.")
     values = [("the action", action, layout.action), ("the reward", reward, ((), layout.reward))]
     values += [(key, arrays[key], layout.observations[key]) for arrays in (before, after) for key in keys]
     for name, array, (shape, dtype) in values:
         require(array.dtype.kind in "biuf", f"Cannot store {name}: it is not an array of numbers.")
         require(array.shape[1:] == shape, f"The buffer holds {name} as {shape}, not {array.shape[1:]}.")
-        require(
-            np.can_cast(array.dtype, dtype, "same_kind"),
-            f"The buffer holds {name} as {dtype}, not {array.dtype}.",
-        )
-        require(
-            array.dtype.kind != "f" or np.isfinite(array).all(), f"Cannot store {name}: it is not finite."
-        )
+        if not np.can_cast(array.dtype, dtype, "same_kind"):
+            raise UsageError(f"The buffer holds {name} as {dtype}, not {array.dtype}.")
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise UsageError(f"Cannot store {name}: it is not finite.")
         if not np.can_cast(array.dtype, dtype):
             with np.errstate(over="ignore"):
                 stored = array.astype(dtype)

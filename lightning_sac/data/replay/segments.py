@@ -8,6 +8,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -51,15 +52,14 @@ class SegmentLog:
         self.segments = [
             _brought_into(folder, segment) for segment in self.segments if segment["stop"] > oldest
         ]
-        for piece in ring.pieces(self.segments[-1]["stop"] if self.segments else 0):
-            start = int(piece.index.min())
+        for recording in ring.pieces(self.segments[-1]["stop"] if self.segments else 0):
+            start = int(recording.index.min())
             path = remote.join(folder, name := f"rank{self.rank}-{start:012d}-{uuid.uuid4().hex[:8]}")
             with atomic_write(path) as partial:
-                replay.write(piece, partial)
+                replay.write(recording, partial)
                 checksum = _checksum(partial)
-            self.segments.append(
-                Segment(path=path, name=name, start=start, stop=start + piece.num_rows, checksum=checksum)
-            )
+            stop = start + recording.num_rows
+            self.segments.append(Segment(path=path, name=name, start=start, stop=stop, checksum=checksum))
         return list(self.segments)
 
     def prune(self) -> None:
@@ -80,43 +80,35 @@ class SegmentLog:
     ) -> None:
         """Fill an empty ring from each former rank's segments, whose transitions count from `oldest` on."""
         if len(saved) == ranks.count:
-            own, first = saved[ranks.rank], oldest[ranks.rank]
-            ring.count, stop = first, None
-            for segment, recording in _readable(own, first, near):
-                if segment["start"] != stop:
-                    ring.end_episodes()  # A segment is missing, and no episode may bridge the gap.
-                stop = segment["stop"]
-                ring.extend(recording)
-                self.segments.append(segment)
-            if own and ring.count != own[-1]["stop"]:
-                self.segments = []  # The numbers have shifted, so the next save writes everything anew.
+            segments, ring.count = saved[ranks.rank], oldest[ranks.rank]
+            parts = _read(segments, ring.count, near)
         else:
-            for part in reshard(saved, oldest, near, ranks):
-                if part is None:
-                    ring.end_episodes()
-                else:
-                    ring.extend(part)
-        ring.end_episodes()
+            segments, parts = [], reshard(saved, oldest, near, ranks)
+        for part in chain(parts, [None]):
+            if part is None:
+                ring.end_episodes()
+            else:
+                ring.extend(part)
+        # If the transitions now have other numbers, the next save writes them all anew.
+        if segments and ring.count == segments[-1]["stop"]:
+            self.segments = [segment | {"path": _locate(segment, near)} for segment in segments]
 
 
 def reshard(
     saved: list[list[Segment]], oldest: list[int], near: remote.AnyPath, ranks: DistributedContext
 ) -> Iterator[EpisodeTable | None]:
-    """This rank's part of what another number of ranks saved: whole episodes in turn. None marks a break."""
+    """This rank's part of what another number of ranks saved: whole episodes in turn. None marks a gap."""
     for source, (segments, first) in enumerate(zip(saved, oldest, strict=True)):
-        stop = None
-        for segment, recording in _readable(segments, first, near):
-            if segment["start"] != stop:
-                yield None
-            stop = segment["stop"]
-            own = recording.select(np.flatnonzero((recording.episode + source) % ranks.count == ranks.rank))
-            yield replace(own, episode=own.episode * len(saved) + source)
+        for part in _read(segments, first, near):
+            if part is not None:
+                part = part.select(np.flatnonzero((part.episode + source) % ranks.count == ranks.rank))
+                part = replace(part, episode=part.episode * len(saved) + source)
+            yield part
 
 
-def _readable(
-    segments: list[Segment], first: int, near: remote.AnyPath
-) -> Iterator[tuple[Segment, EpisodeTable]]:
-    lost, reason = 0, ""
+def _read(segments: list[Segment], first: int, near: remote.AnyPath) -> Iterator[EpisodeTable | None]:
+    """The transitions from number `first` on. None marks a gap, which no episode may bridge."""
+    lost, reason, stop = 0, "", None
     for segment in segments:
         path = _locate(segment, near)
         try:
@@ -129,9 +121,12 @@ def _readable(
         except UsageError as error:
             lost, reason = lost + segment["stop"] - max(segment["start"], first), reason or str(error)
             continue
+        if segment["start"] != stop:
+            yield None
+        stop = segment["stop"]
         if segment["start"] < first:
             recording = recording.select(np.flatnonzero(recording.index >= first))
-        yield segment | {"path": path}, recording
+        yield recording
     if lost:
         warnings.warn(
             f"Resuming without {lost:,} transitions of the replay buffer: {reason} Keep the folder "

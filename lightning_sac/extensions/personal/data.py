@@ -23,17 +23,13 @@ def with_clients(spec: DataSpec, names: Sequence[str]) -> DataSpec:
 
 
 def with_client_numbers(recording: EpisodeTable, splits: Splits, names: Sequence[str]) -> EpisodeTable:
-    places = {name: number for number, name in enumerate(names)}
-    strangers = [client for client in splits.rows["train"] if str(client) not in places]
-    require(not strangers, f"personal has the clients {listing(names)}, and not {listing(strangers)}.")
+    number_of = {name: number for number, name in enumerate(names)}
+    unknown = [client for client in splits.rows["train"] if str(client) not in number_of]
+    require(not unknown, f"personal has the clients {listing(names)}, and not {listing(unknown)}.")
     numbers = np.full(len(next(iter(recording.observations.values()))), NOBODY)
-    owned = [
-        (places.get(str(client), NOBODY), rows)
-        for split in splits.rows.values()
-        for client, rows in split.items()
-    ]
-    for number, rows in owned:  # A next observation may be in no split.
-        numbers[recording.successor[rows]] = number
-    for number, rows in owned:
-        numbers[rows] = number
+    groups = [group for split in splits.rows.values() for group in split.items()]
+    for client, rows in groups:  # A next observation may be in no split.
+        numbers[recording.successor[rows]] = number_of.get(str(client), NOBODY)
+    for client, rows in groups:
+        numbers[rows] = number_of.get(str(client), NOBODY)
     return replace(recording, observations=recording.observations | {CLIENT_KEY: numbers[:, None]})
