@@ -48,7 +48,7 @@ from lightning_sac.settings import (
     ScheduleSettings,
     TemperatureSettings,
 )
-from lightning_sac.training import compat, trainers
+from lightning_sac.training import checks, compat, trainers
 from lightning_sac.training.builder import ModelBuilder, records_arguments
 from lightning_sac.training.evaluation import Evaluation, predictions
 from lightning_sac.training.loading import load_checkpoint, load_model
@@ -258,6 +258,7 @@ class SAC(Learner, HubMixin):
 
     def setup(self, stage: str) -> None:
         trainers.refuse_unsupported(self.trainer)
+        checks.refuse_unused_hooks(self)
         self.data_source = source = trainers.find_data_source(
             self.trainer, self._builder.chosen.get("n_step")
         )

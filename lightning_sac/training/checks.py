@@ -18,6 +18,13 @@ GAUSSIAN = "squash log_std_bounds soft_bounds std"
 FITTED_BASE = "deviations chunk played noise width blocks lr updates"
 
 
+def refuse_unused_hooks(model: Learner) -> None:
+    """An override of one of these would change nothing."""
+    hooks = {"_critic_loss": "critic_losses", "_actor_losses": "actor_losses"}
+    for name, hook in (hooks | {"_backup": "td_target", "_update": "update_networks"}).items():
+        require(not hasattr(model, name), f"SAC does not call {name}. Override {hook} instead.")
+
+
 def warn_of_idle_settings(model: Learner) -> None:
     """Those of a new model that describe a class or a kind of action that it does not have."""
     settings, spec = model.settings, model.agent.spec
@@ -90,7 +97,8 @@ def announce(model: Learner, chosen: Mapping[str, Any]) -> None:
             "The logged actions depend on more than the observation, so the policy's will vary as they do. "
             "If a controller with memory made the logs, give data.history."
         )
-    if settings.base.is_used and (settings.losses or any(overrides(model, name) for name in ALGORITHM)):
+    has_code = settings.losses or settings.actor.head or any(overrides(model, name) for name in ALGORITHM)
+    if settings.base.is_used and has_code:
         log.info(
             "This run has a base policy, so the actions in your code's `update` are corrections to it, while "
             "batch.action is the real action. To do without a fitted base, set base.kind to none."

@@ -96,7 +96,7 @@ class Reference:
             ):
                 self.w[n] = self.w[n] / self.w[n].norm(dim=2, keepdim=True)
 
-    def update(self, batch, noise, with_actor):
+    def update(self, batch, noise, with_actor, return_peak):
         w, s, noise = self.w, self.s, noise.double()
         state, next_state = (
             (o["observation"].double() - w["normalizer.parts.0.center"]) / w["normalizer.parts.0.spread"]
@@ -123,7 +123,7 @@ class Reference:
             weight, size = s.offline.cloning, q.abs().mean().item()
             if s.offline.adaptive:
                 weight *= self.narrowness
-                size = max(size, batch.rewards_seen.return_peak / w["reward_scale.value"].item())
+                size = max(size, return_peak / w["reward_scale.value"].item())
             return weight * size * torch.nn.functional.mse_loss(self.mode, action)
 
         def actor_loss():

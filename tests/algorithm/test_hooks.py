@@ -153,7 +153,7 @@ def test_with_a_spec_the_networks_exist_at_once_and_are_the_ones_that_train():
     head, actor, before = model.head, model.agent.actor, weights(model)
     assert (head[0].out_features, model(STATES).shape) == (5, (50, 2))
     fit(model, ReplayDataModule(logs()), steps=2)
-    assert (model.head, model.agent.actor, model.settings.offline.adaptive) == (head, actor, True)
+    assert (model.head, model.agent.actor, model.settings.base.kind) == (head, actor, "gaussian")
     assert not torch.equal(before["head.1.bias"], head[1].bias)
 
 

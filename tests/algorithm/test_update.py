@@ -48,7 +48,9 @@ class Checked(SAC):
 
     def update_networks(self, batch, update):
         self.reference = self.reference or Reference(weights(self), self.settings)
-        self.reference.update(batch, update.draws.noise, update.trains_actor)
+        self.reference.update(
+            batch, update.draws.noise, update.trains_actor, self._run.progress.rewards.return_peak
+        )
         super().update_networks(batch, update)
 
 

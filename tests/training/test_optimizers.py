@@ -223,15 +223,19 @@ def test_online_the_default_rates_are_held_and_then_fall_as_one_over_the_updates
 @pytest.mark.parametrize(
     "model",
     [
-        partial(tiny, schedule={"updates": None}),
         partial(tiny, actor={"lr": 1e-3}),
         partial(tiny, critic={"optimizer": "torch.optim.AdamW"}),
         partial(OwnAdam, **tiny_settings()),
     ],
 )
-def test_rates_of_the_users_own_stay_constant(model, monkeypatch):
+def test_the_rates_fall_whatever_the_optimizer(model, monkeypatch):
     monkeypatch.setattr(rates, "HOLD", 2)
-    assert online_rates(model()) == [2e-3] * 7
+    assert online_rates(model(), steps=5) == pytest.approx([2e-3] * 3 + [4e-3 / 3, 1e-3])
+
+
+def test_without_a_schedule_the_rates_stay_constant(monkeypatch):
+    monkeypatch.setattr(rates, "HOLD", 2)
+    assert online_rates(tiny(schedule={"updates": None})) == [2e-3] * 7
 
 
 def test_offline_the_default_rates_stay_constant(monkeypatch):

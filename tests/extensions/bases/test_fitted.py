@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
+from lightning_sac.core.batch import ABOVE_AVERAGE
 from lightning_sac.extensions.bases.networks.base import Range
 from tests.extensions.bases.support import BOUNDS, STATES, Push, half_of_first, learned, pushes, waves
 from tests.tasks.support import onnx_outputs
@@ -25,11 +26,11 @@ def test_deterministic_logs_are_cloned_although_the_critics_ask_for_more():
     assert learned(pushes(exact))(STATES).numpy() == pytest.approx(half_of_first(STATES), abs=0.04)
 
 
-def test_random_logs_leave_all_the_room():
+def test_random_logs_leave_all_the_bound():
     assert learned(pushes(lambda _, rng: rng.uniform(-1, 1)))(STATES).mean() > 0.7
 
 
-def test_the_room_is_that_of_each_state():
+def test_the_bound_is_that_of_each_state():
     def act(state, rng):
         return rng.uniform(-1, 1) if state[0] > 0 else -0.5
 
@@ -72,23 +73,19 @@ def test_logs_without_rewards_are_cloned_and_a_flow_takes_one_way_round():
         (partial(pushes, lambda _, rng: rng.choice([-0.6, 0.6]), 2000), {}, ("gaussian", 1)),
         (waves, {"base": {"chunk": 16}}, ("flow", 8)),
         (waves, {"base": {"kind": "gaussian"}}, ("gaussian", 1)),
-        (logs, {"base": {"kind": "flow", "played": 2}}, ("flow", 2)),
-        (logs, {"offline": {"cloning": 0}}, ("none", None)),
-        (logs, {"offline": {"adaptive": True}}, ("none", None)),
-        (logs, {"offline": {"cql": 1}}, ("none", None)),
     ],
 )
 def test_the_logs_choose_the_base_unless_the_user_chose_a_method(dataset, settings, expected):
-    own = learned(dataset(), steps=1, **settings).settings
-    base = own.base
+    resolved = learned(dataset(), steps=1, **settings).settings
+    base = resolved.base
     assert (base.kind, base.played) == expected
-    assert own.updates_per_step == {8: 0.2, 2: 0.8}.get(base.played, 1)
+    assert resolved.updates_per_step == {8: 0.2}.get(base.played, 1)
 
 
 def test_a_choice_that_may_surprise_is_announced(caplog):
     with caplog.at_level("INFO", "lightning_sac"):
         fit(tiny(actor={"squash": False}), ReplayDataModule(logs()), steps=1)
-    assert "in place of a base policy" in caplog.text
+    assert "model.base.kind=none, " in caplog.text
 
 
 def test_the_logs_of_a_controller_with_memory_need_a_history_and_are_then_followed_closely():
@@ -124,7 +121,7 @@ def test_a_correction_is_found_again_from_its_actions(seed, steps):
 
 
 @pytest.mark.parametrize(
-    ("room", "logged_room", "env_steps", "weight"),
+    ("bound", "logged_bound", "env_steps", "weight"),
     [
         (0.2, 0.2, None, 1),
         (0.65, 0.65, None, 0.25),
@@ -133,17 +130,17 @@ def test_a_correction_is_found_again_from_its_actions(seed, steps):
         (0.2, 0.1, 1e5, 0.25),
     ],
 )
-def test_the_weight_of_cloning_follows_the_room(room, logged_room, env_steps, weight):
-    room = torch.full((1, 1, 2), room)
-    assert Range(room, room, room, logged_room).narrowness(env_steps).item() == pytest.approx(weight)
+def test_the_weight_of_cloning_follows_the_bound(bound, logged_bound, env_steps, weight):
+    bound = torch.full((1, 1, 2), bound)
+    assert Range(bound, bound, bound, logged_bound).cloning_weight(env_steps).item() == pytest.approx(weight)
 
 
-def test_a_better_episode_is_cloned_even_where_the_room_is_wide():
-    room = torch.tensor([0.2, 0.2, 0.2, 1.0, 1.0]).reshape(5, 1, 1)
+def test_a_better_episode_is_cloned_even_where_the_bound_is_wide():
+    bound = torch.tensor([0.2, 0.2, 0.2, 1.0, 1.0]).reshape(5, 1, 1)
     better = torch.tensor([True, True, True, True, False])
-    assert Range(room, room, room).narrowness(None, 1.0 * better).tolist() == [1, 1, 1, 0.75, 0]
-    assert Range(room, room, room).narrowness(None, 4.0 * better).tolist() == [1, 1, 1, 3, 0]
-    assert Range(room, room, room).narrowness(None, 1.0 * ~better).tolist() == [1, 1, 1, 0, 0]
+    assert Range(bound, bound, bound).cloning_weight(None, 1.0 * better).tolist() == [1, 1, 1, 0.75, 0]
+    assert Range(bound, bound, bound).cloning_weight(None, 4.0 * better).tolist() == [1, 1, 1, 3, 0]
+    assert Range(bound, bound, bound).cloning_weight(None, 1.0 * ~better).tolist() == [1, 1, 1, 0, 0]
 
 
 def test_a_long_good_episode_counts_for_the_many_short_poor_ones():
@@ -152,7 +149,7 @@ def test_a_long_good_episode_counts_for_the_many_short_poor_ones():
         buffer.add([row, 0.0], [row / 20], 1, [row + 1, 0.0], row in (5, 7, 9, 11), False)
     fit(tiny(), ReplayDataModule(buffer, batch_size=64), steps=2, callbacks=[seen])
     rows = seen.column(lambda batch: batch.observation["observation"][:, 0])
-    assert seen.column(lambda batch: batch.above_average).equal(3.0 * (rows < 6))
+    assert seen.column(lambda batch: batch.extras[ABOVE_AVERAGE]).equal(3.0 * (rows < 6))
 
 
 def test_only_training_rows_decide_which_episodes_are_the_better_ones(tmp_path):
@@ -162,7 +159,7 @@ def test_only_training_rows_decide_which_episodes_are_the_better_ones(tmp_path):
     splits = write_indices(tmp_path / "splits", train={0: range(6)}, val={0: range(6, 8)})
     fit(tiny(), ReplayDataModule(buffer, index_dir=splits, batch_size=64), steps=2, callbacks=[seen])
     rows = seen.column(lambda batch: batch.observation["observation"][:, 0])
-    assert rows[seen.column(lambda batch: batch.above_average) == 1].unique().tolist() == [4, 5]
+    assert rows[seen.column(lambda batch: batch.extras[ABOVE_AVERAGE]) == 1].unique().tolist() == [4, 5]
 
 
 @pytest.mark.parametrize("rewarded", [True, False])

@@ -16,7 +16,8 @@ from lightning_sac.cli import main
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.extensions.cameras.networks import pretrained
-from lightning_sac.extensions.cameras.networks.backbone import Backbone, backbones, load_pretrained
+from lightning_sac.extensions.cameras.networks.backbone import Backbone, load_pretrained
+from lightning_sac.networks.parts import pretrained_parts
 from tests.toys import Counter, Spot, TwoCameras, differing, fit, last, tiny, weights
 
 SMALL = {"random_steps": 8, "batch_size": 4, "eval_episodes": 1}
@@ -41,8 +42,8 @@ def test_it_starts_from_the_weights_and_a_checkpoint_needs_them_no_more(tmp_path
     before = weights(saved(kind))
     model = tiny(camera={"backbone": "backbone", "frozen": frozen, "lr": 1e-5})
     path = last(fit(model, ReplayDataModule(env=TwoCameras, frame_stack=2, **SMALL), tmp_path, steps=2))
-    assert len(backbones(model)) == (1 if frozen else 2)
-    for backbone in backbones(model):
+    assert len(pretrained_parts(model)) == (1 if frozen else 2)
+    for backbone in pretrained_parts(model):
         after = weights(backbone.network)
         assert bool(differing(before, after)) != frozen
         assert not [name for name in differing(before, after) if "running" in name]
