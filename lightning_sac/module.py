@@ -27,9 +27,9 @@ from lightning_sac.data.map_style import as_batch
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import (
     HEADER_KEY,
-    Header,
     metadata_of,
     refuse_other_task,
+    upgrade_checkpoint,
 )
 from lightning_sac.export.folder import SavedModel
 from lightning_sac.export.hub import HubMixin
@@ -329,8 +329,8 @@ class SAC(Learner, HubMixin):
             self._run.on_save_checkpoint(self.trainer, self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        header = upgrade_checkpoint(checkpoint)  # Lightning restores everything else after this hook.
         checkpoint.update(with_private(checkpoint))
-        header = Header.of(checkpoint.get("state_dict"))
         self._builder.settings_for(header)
         self.data_source.match_model(header.spec)
         refuse_other_task(header.spec, self.data_source.spec)

@@ -10,7 +10,6 @@ from lightning_sac import losses
 from lightning_sac.algorithm.terms import LossTerm
 from lightning_sac.algorithm.update import Losses, Update
 from lightning_sac.core.batch import CLONING_WEIGHT, Batch, Progress
-from lightning_sac.extensions.federation.algorithm import Proximal  # noqa: F401
 from lightning_sac.networks import Agent, ChoiceHead, evaluating
 from lightning_sac.networks.agent import allowed_in
 from lightning_sac.settings import Settings

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from types import UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin
 
@@ -51,6 +51,7 @@ def setting(
     )
 
 
+@dataclass(frozen=True)  # Or jsonargparse would take its subclasses for parts, and not for groups of options.
 class SettingsGroup:
     """A dataclass that checks the range of each `setting`. None and `auto` are outside of any range."""
 
@@ -135,8 +136,8 @@ def to_plain(value: Any, classes: bool = False) -> Any:
     """
     if (items := fields_of(value)) is not None:
         plain = {str(key): to_plain(item, classes) for key, item in items.items()}
-        if isinstance(cls := items.get("class_path"), type):
-            plain["class_path"] = cls if classes else path_of(cls)
+        if isinstance(cls := items.get("class_path"), type | str):
+            plain["class_path"] = cls if classes and isinstance(cls, type) else path_of(cls)
         return plain
     if hasattr(value, "tolist") and not isinstance(value, type):
         return value.tolist()

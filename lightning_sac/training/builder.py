@@ -206,7 +206,7 @@ class ModelBuilder:
         return settings
 
     def add_encoder_part(self, part: dict[str, Any], raw_keys: list[str]) -> None:
-        current = to_plain(self.model.settings)
+        current, part = to_plain(self.model.settings), to_plain(part, classes=True)
         parts = [part if other["keys"] == part["keys"] else other for other in current["encoder"]["parts"]]
         change = {
             "encoder": {"parts": parts if part in parts else [*parts, part]},

@@ -29,6 +29,7 @@ class Learner(LightningModule):
         loss_terms: The `LossTerm`s in `losses`, then those that the settings ask for.
         trained: Whether the weights have been trained or loaded.
         metadata: Plain values that are stored with the model.
+        provenance: The `Provenance` of the rows that it has learned from, if that is known.
     """
 
     agent: Agent
@@ -39,6 +40,7 @@ class Learner(LightningModule):
     trained: bool
     last_metrics: Metrics
     metadata: dict[str, Any]
+    provenance: Any = None
 
     if TYPE_CHECKING:
 

@@ -108,9 +108,8 @@ def _reconfigured(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]
     )
     groups = [dict(group) for group in state["param_groups"]]
     for number, (stored, group) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
-        now, then = group["configured"], stored.get("configured")
-        if then is None:  # Up to format version 2, only these two followed the settings.
-            then = to_plain(stored) | {"lr": None, "betas": None, "eps": now.get("eps"), "class": "Adam"}
+        now = group["configured"]
+        then = stored.get("configured", now)  # A state that the user has made is loaded as it is.
         require(
             then["class"].removesuffix("W") == now["class"].removesuffix("W"),
             f"The checkpoint's optimizer is {then['class']}, whose state {now['class']} cannot take. Start "

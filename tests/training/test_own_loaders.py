@@ -129,12 +129,12 @@ def test_a_lightning_cli_of_your_own_fits_and_tests(subclass_mode, monkeypatch, 
 @pytest.mark.parametrize("name", presets.names())
 def test_a_preset_in_python_has_the_settings_that_it_has_on_the_command_line(name, monkeypatch):
     made = []
-    monkeypatch.setattr("lightning_sac.cli.trainer.Command.fit", lambda cli, **_: made.append(cli))
+    monkeypatch.setattr("lightning.Trainer.fit", lambda _, **given: made.append(given))
     main(
         ["fit", "--config", name, "--data.env=Hopper-v5", "--data.batch_size=9", "--trainer.accelerator=cpu"]
     )
     model, data = presets.load(name, env="Hopper-v5", batch_size=9)
-    assert (model.hparams, data.hparams) == (made[0].model.hparams, made[0].datamodule.hparams)
+    assert (model.hparams, data.hparams) == (made[0]["model"].hparams, made[0]["datamodule"].hparams)
 
 
 def test_a_preset_brings_its_callbacks_and_names_its_trainer_options(caplog):
