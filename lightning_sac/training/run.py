@@ -19,13 +19,7 @@ from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import to_plain
 from lightning_sac.data.map_style import as_batch
 from lightning_sac.data.returns import RewardSizes, combine, estimate_rewards
-<<<<<<< ours
-from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY
-=======
 from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY, upgrade_checkpoint
-from lightning_sac.extensions.bases.training.fitting import BaseTraining, refuse_unfit
-from lightning_sac.extensions.federation.training import Federation
->>>>>>> theirs
 from lightning_sac.networks.ensemble import EnsembleBatchNorm
 from lightning_sac.training import build, checks, compat
 from lightning_sac.training.backends import Backends
@@ -267,33 +261,18 @@ class TrainingRun(Callback):
         """This rank's random streams, and its hooks' states."""
         saved, self._saved_ranks = self._saved_ranks, []
         ranks, device = self.model.ranks, self.model.device
-<<<<<<< ours
         state = saved[ranks.rank % len(saved)] if saved else {}
         same_ranks = len(saved) == ranks.count and state["device"] == device.type
         for name, hook in self.hooks.items():
             if state.get(name):
                 hook.load_state_dict(state[name], same_ranks)
         if same_ranks:
-            self._rewards = RewardSummary(*state.get("rewards", ()))
-            self._history = History(**state.get("compiled", {}))
+            self._rewards = RewardSummary(*state["rewards"])
+            self._history = History(**state["compiled"])
             self.generator.set_state(state["noise"].cpu())
             torch.set_rng_state(state["torch"].cpu())
             if device.type in state:
                 torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
-=======
-        if saved and self.base is not None:
-            self.base.restore(saved[ranks.rank % len(saved)].get("base", {}))
-        if len(saved) == ranks.count and saved[ranks.rank]["device"] == device.type:
-            own: dict[str, Any] = saved[ranks.rank]
-            self._rewards = RewardSummary(*own["rewards"])
-            self._history = History(**own["compiled"])
-            self.generator.set_state(own["noise"].cpu())
-            torch.set_rng_state(own["torch"].cpu())
-            if device.type in own:
-                torch.get_device_module(device).set_rng_state(own[device.type].cpu(), device)
-            if self.federation is not None and "federation" in own:
-                self.federation.restore(own["federation"])
->>>>>>> theirs
         elif saved:
             self.generator.manual_seed(self.generator.initial_seed() + trainer.global_step)
         elif ranks.count > 1:
