@@ -19,38 +19,28 @@ from lightning_sac.data.formats import replay
 from lightning_sac.data.formats.assemble import assemble
 from lightning_sac.data.formats.checks import announce_no_rewards, require_rewards
 from lightning_sac.data.formats.locate import HDF5_SUFFIXES, WORKBOOK_SUFFIXES, is_data_set, locate
-from lightning_sac.data.formats.options import TABLE_OPTIONS, ReadOptions, option
-from lightning_sac.data.formats.selection import without_unknown_columns
-from lightning_sac.errors import UsageError
+from lightning_sac.data.formats.names import match_all
+from lightning_sac.data.formats.options import TABLE_OPTIONS, ReadOptions, names_function, option
+from lightning_sac.errors import UsageError, require
 from lightning_sac.utils.files import atomic_write, refuse_existing
 from lightning_sac.utils.remote import is_url
 
-__all__ = [
-    "WRITERS",
-    "ReadOptions",
-    "announce_no_rewards",
-    "check_target",
-    "is_frame",
-    "options_that_fit",
-    "read",
-    "require_rewards",
-    "write",
-]
+__all__ = ["WRITERS", "ReadOptions", "announce_no_rewards", "read", "require_rewards", "write"]
 
 READERS = {
     "replay": "replay:open_source",
     "lerobot": "lerobot_reader:open_source",
     "minari": "minari_reader:open_source",
-    "robomimic": "layouts:robomimic",
-    "isaac_lab": "layouts:isaac_lab",
-    "maniskill": "layouts:maniskill",
-    "d3rlpy": "layouts:d3rlpy",
-    "episodes": "layouts:files",
+    "robomimic": "episodic:robomimic",
+    "isaac_lab": "episodic:isaac_lab",
+    "maniskill": "episodic:maniskill",
+    "d3rlpy": "episodic:d3rlpy",
+    "episodes": "episodic:files",
     "table": "tables.reader:open_file",
     "frame": "tables.reader:open_frame",
     "hdf5": "flat:open_hdf5",
     "npz": "flat:open_npz",
-    "zarr": "zarr_reader:open_source",
+    "zarr": "flat:open_zarr",
 }
 TABLES = ("table", "frame")
 WRITERS = {
@@ -84,18 +74,21 @@ def read(source: Any, options: ReadOptions | None = None, *, keep: bool = True) 
 
 
 def options_that_fit(source: Any, options: ReadOptions) -> ReadOptions:
-    """For a fleet with tables in it: another format keeps its own columns if it lacks the named ones."""
+    """For a fleet with tables in it: another format keeps its usual columns if it lacks the named ones."""
     path, format = _located(source)
     unused: dict[str, Any] = dict.fromkeys(_unused_options(options, path, format))
     if format in TABLES:
         return replace(options, **unused)
-    options = replace(replace(options, **unused), terminated=None, truncated=None)
+    options = replace(options, **unused | {"terminated": None, "truncated": None})
     if not (options.keys or options.action or options.reward):
         return options
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
-        return without_unknown_columns(
-            options, resolve_name(f"{__name__}.{READERS[format]}")(path, options, stack)
-        )
+        known = resolve_name(f"{__name__}.{READERS[format]}")(path, options, stack).observable
+    wanted = {"keys": options.key_columns, "action": options.action}
+    if isinstance(options.reward, str) and not names_function(options.reward):
+        wanted["reward"] = options.reward
+    unknown: dict[str, Any] = {role: None for role, names in wanted.items() if not match_all(names, known)}
+    return replace(options, **unknown)
 
 
 def is_frame(source: Any) -> bool:
@@ -126,8 +119,9 @@ def check_target(
     path: str | Path, format: str | None = None, video: bool = False, overwrite: bool = False
 ) -> str:
     """Raise now if `write` would refuse these arguments later. Returns the format that it would write."""
-    if is_url(path):
-        raise UsageError(f"A data set is written to a local path, and {path} is a URL. Upload it afterwards.")
+    require(
+        not is_url(path), f"{path} is a URL. Write the data set to a local path, and upload it afterwards."
+    )
     path = Path(path).expanduser()
     format = format or ("hdf5" if path.suffix.lower() in HDF5_SUFFIXES else "replay")
     if format not in WRITERS:

@@ -8,13 +8,26 @@ from pathlib import Path
 import numpy as np
 
 from lightning_sac.data.episodes import last_rows
-from lightning_sac.data.formats.chunks import Incomplete, guarded
-from lightning_sac.data.formats.columns import Column, block_rows, in_blocks
-from lightning_sac.data.formats.episodic import FLAG_NAMES, has_dummy_first_row
-from lightning_sac.data.formats.names import NAMES, ZERO_AT_TERMINALS, match, observation_names, role_name
-from lightning_sac.data.formats.options import ReadOptions, as_list, option
-from lightning_sac.data.formats.source import Link, OpenDataset, read_flag, success_columns
-from lightning_sac.data.formats.steps import action_names, open_steps
+from lightning_sac.data.formats.columns import Column, Columns, block_rows
+from lightning_sac.data.formats.containers import Incomplete, guarded
+from lightning_sac.data.formats.episodic import has_dummy_first_row
+from lightning_sac.data.formats.names import (
+    FLAG_NAMES,
+    NAMES,
+    ZERO_AT_TERMINALS,
+    match_all,
+    observation_names,
+    role_name,
+)
+from lightning_sac.data.formats.options import ReadOptions, option
+from lightning_sac.data.formats.source import (
+    Link,
+    OpenDataset,
+    action_names,
+    open_steps,
+    read_flag,
+    success_columns,
+)
 from lightning_sac.errors import require
 
 LENGTHS = ("episode_lengths", "lengths", "traj_lengths", "path_lengths", "seq_lens")
@@ -23,14 +36,13 @@ VALID = ("valid", "mask", "filled")
 POINTERS, SIZES = ("ptr", "pointer", "pos", "cursor", "insert_index"), ("size", "current_size")
 """The row that a ring buffer would write next, and how many it holds."""
 
-Columns = dict[str, Column]
-
 
 def open_arrays(path: Path, format: str, stored: Columns, options: ReadOptions) -> OpenDataset:
     """The arrays have a row for each step, or the axes `[episodes, steps]` or `[steps, environments]`."""
     aliases = {"discounts": "not_done"} | ({"obs2": "next_obs"} if "obs" in stored else {})
-    stored = {aliases.get(name, name): own for name, own in stored.items()}
-    columns = {name: own.filled if isinstance(own, Incomplete) else own for name, own in stored.items()}
+    stored = {aliases.get(name, name): column for name, column in stored.items()}
+    incomplete = {name: column for name, column in stored.items() if isinstance(column, Incomplete)}
+    columns = stored | {name: column.filled for name, column in incomplete.items()}
     action = action_names(path, columns, options)[0]
     axis, axes = _steps_axis(path, columns, action, options), _axes(columns[action])
     grid = np.arange(rows := axes[0])[None]
@@ -39,34 +51,30 @@ def open_arrays(path: Path, format: str, stored: Columns, options: ReadOptions) 
         grid = np.arange(rows := axes[0] * axes[1]).reshape(axes)
         columns, after = _flattened(columns, axes, axis)
         grid = grid if axis else grid.T
-    others = {name: columns.pop(name) for name, own in list(columns.items()) if own.length != rows}
+    others = {name: columns.pop(name) for name in list(columns) if columns[name].length != rows}
     states = _states(columns, options)
-    values = [
-        role_name(NAMES["rewards"], columns),
-        action,
-        *states,
-        role_name(NAMES["next_observations"], columns),
-    ]
-    order, sequence = _written(path, grid, columns | after, others, values)
+    reward, next_state = (role_name(NAMES[role], columns) for role in ("rewards", "next_observations"))
+    order, sequence = _written(path, grid, columns | after, others, [reward, action, *states, next_state])
     breaks = last_rows(sequence)
     columns, after = _taken(columns, order), _taken(after, order)
-    for name, own in stored.items():
-        if isinstance(own, Incomplete) and name in columns:
-            lost = own.lost.max(1) if axis is None else own.lost[: axes[0], : axes[1]].ravel()
-            columns[name] = guarded(columns[name], lost[order], own.where)
-    for name, own in list(others.items()):
-        if name in (*FLAG_NAMES, *success_columns(others)) and own.length == len(grid):
+    for name, column in incomplete.items():
+        if name in columns:
+            lost = column.lost.max(1) if axis is None else column.lost[: axes[0], : axes[1]].ravel()
+            columns[name] = guarded(columns[name], lost[order], column.where)
+    for name in list(others):
+        if name in (*FLAG_NAMES, *success_columns(others)) and others[name].length == len(grid):
             columns[name] = Column.of(others.pop(name).read().reshape(-1)[sequence] * breaks)
     episode, used = None, set(VALID if len(grid) > 1 else ())
     if len(grid) == 1 or options.episode or options.step:
         columns |= _located_ends(path, others, order)
-        places, episode, gaps, used = _in_time(path, columns, action, options)
-        order, breaks = order[places], gaps
-        columns, after = _taken(columns, places), _taken(after, places)
-    others = {name: own for name, own in others.items() if own.length > 1 or own.shape}
-    later = {form.format(name): name for name in states for form in ("next_{}", "{}_next", "next.{}")}
+        in_time, episode, breaks, used = _in_time(path, columns, action, options)
+        order, columns, after = order[in_time], _taken(columns, in_time), _taken(after, in_time)
+    others = {name: column for name, column in others.items() if column.length > 1 or column.shape}
+    twins = {form.format(name): name for name in states for form in ("next_{}", "{}_next", "next.{}")}
     usual = observation_names(NAMES["next_observations"], columns).values()
-    paired = {name: columns.pop(own) for own, name in later.items() if own in columns and own not in usual}
+    paired = {
+        name: columns.pop(twin) for twin, name in twins.items() if twin in columns and twin not in usual
+    }
     source = open_steps(path, format, columns | others, options, episode, after | paired, breaks=breaks)
     if paired:
         source.link[:] = Link.STORED
@@ -82,10 +90,8 @@ def _axes(column: Column) -> tuple[int, ...]:
 
 def _states(columns: Columns, options: ReadOptions) -> list[str]:
     """The arrays that will be observed, the narrowest first."""
-    groups = options.keys.values() if isinstance(options.keys, dict) else [options.keys]
-    names = [name for group in groups for wanted in as_list(group) for name in match(wanted, columns)]
-    names = names or list(observation_names(NAMES["observations"], columns).values())
-    return sorted(names, key=lambda name: columns[name].row_bytes)
+    usual = observation_names(NAMES["observations"], columns).values()
+    return sorted(match_all(options.key_columns, columns) or usual, key=lambda name: columns[name].row_bytes)
 
 
 def _steps_axis(path: Path, columns: Columns, action: str, options: ReadOptions) -> int | None:
@@ -97,9 +103,9 @@ def _steps_axis(path: Path, columns: Columns, action: str, options: ReadOptions)
     scalars = [role_name(NAMES["rewards"], columns) or "", *sorted(FLAG_NAMES)]
     scalar = next((columns[name] for name in scalars if name in columns), None)
     one_axis = scalar is not None and _axes(scalar) != axes  # It is per step, or else per episode.
-    if (scalar is None and len(states[0].shape) < 2) or (
-        one_axis and (len(columns[action].shape) < 2 or 1 in axes)
-    ):
+    if scalar is None and len(states[0].shape) < 2:
+        return None
+    if one_axis and (len(columns[action].shape) < 2 or 1 in axes):
         return None
     if any(extra) and not one_axis:
         return extra.index(1)
@@ -130,7 +136,7 @@ def _steps_axis(path: Path, columns: Columns, action: str, options: ReadOptions)
 
 def _surplus(column: Column, axes: tuple[int, ...]) -> tuple[int, ...] | None:
     """By how much its two leading axes are longer, unless that is more than a final observation explains."""
-    extra = tuple(own - size for own, size in zip(_axes(column), axes, strict=False))
+    extra = tuple(side - size for side, size in zip(_axes(column), axes, strict=False))
     return extra if extra in ((0, 0), (0, 1), (1, 0)) else None
 
 
@@ -142,10 +148,9 @@ def _flattened(columns: Columns, axes: tuple[int, ...], axis: int) -> tuple[Colu
         whole = cache(lambda: column.read().take(steps, axis).reshape(shape))
         return Column.sliced(shape, column.dtype, lambda first, stop: whole()[first:stop], "The array")
 
-    longer = [
-        n for n, own in columns.items() if _surplus(own, axes) == (1 - axis, axis) and n not in FLAG_NAMES
-    ]
-    before = {name: flat(own, 0) for name, own in columns.items() if _axes(own) == axes or name in longer}
+    surplus = {name: _surplus(column, axes) for name, column in columns.items()}
+    longer = [name for name in columns if surplus[name] == (1 - axis, axis) and name not in FLAG_NAMES]
+    before = {name: flat(columns[name], 0) for name in columns if surplus[name] == (0, 0) or name in longer}
     return columns | before, {name: flat(columns[name], 1) for name in longer}
 
 
@@ -158,7 +163,7 @@ def _written(
     """
 
     def taken(names: tuple[str, ...], length: int) -> np.ndarray | None:
-        name = role_name(names, [name for name, own in others.items() if own.length == length])
+        name = role_name(names, [name for name in others if others[name].length == length])
         return others.pop(name).read().reshape(-1, 1) if name in others else None
 
     pointer, full = taken(POINTERS, 1), taken(("full",), 1)
@@ -196,16 +201,8 @@ def _to_the_end(flags: np.ndarray) -> np.ndarray:
 
 
 def _taken(columns: Columns, order: np.ndarray) -> Columns:
-    """Their rows in this order. A column whose rows change places is read into memory whole."""
-    ascending = (order[1:] > order[:-1]).all()
-
-    def taken(column: Column) -> Column:
-        if ascending:
-            return column if len(order) == column.length else column.at(order)
-        whole = cache(column.read)
-        return Column(len(order), column.shape, column.dtype, lambda rows: in_blocks(whole(), order[rows]))
-
-    return {name: taken(column) for name, column in columns.items()}
+    unchanged = all(column.length == len(order) for column in columns.values()) and (np.diff(order) > 0).all()
+    return dict(columns) if unchanged else {name: column.at(order) for name, column in columns.items()}
 
 
 def _located_ends(path: Path, others: Columns, order: np.ndarray) -> Columns:
@@ -227,7 +224,7 @@ def _in_time(
 ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray, set[str]]:
     """As for a table: the order of the rows, their episodes, the gaps, and the arrays that told them."""
     rows, known = columns[action].length, {action, *FLAG_NAMES, *NAMES["rewards"]}
-    names = [name for name, own in columns.items() if own.shape in ((), (1,)) and name not in known]
+    names = [name for name in columns if columns[name].shape in ((), (1,)) and name not in known]
     if not (rows and (names or options.episode or options.step)):
         return np.arange(rows), None, np.zeros(rows, bool), set()
     import pyarrow as pa
@@ -240,4 +237,4 @@ def _in_time(
     roles = Roles.of(cells := Cells(table, np.arange(rows), str(path), None), options)
     roles = replace(roles, after=observation_names(NAMES["next_observations"], columns))
     cells, episode, gaps = in_order(cells, roles, options)
-    return cells.index, episode, gaps, {*roles.episode, *roles.streams, *roles.counter, *roles.clock}
+    return cells.index, episode, gaps, roles.ordering

@@ -1,14 +1,94 @@
-"""Between Arrow arrays and NumPy arrays, for LeRobot's Parquet files and Minari's Arrow files."""
+"""Between Arrow and NumPy, for the Parquet and Arrow files of LeRobot and Minari, and for tables."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
+from lightning_sac.data.formats import images
 from lightning_sac.data.formats.checks import SKIP_REMEDY
+from lightning_sac.data.formats.columns import Column, block_rows, split_rows
+from lightning_sac.data.formats.parsing import check_size, reading
 from lightning_sac.errors import UsageError
+
+
+class ParquetColumns:
+    """The columns of one Parquet file. It is open only while it is read, as there may be thousands."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with reading(path), pq.ParquetFile(path) as file:
+            self._footer = file.metadata
+            self.types = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))
+            groups = [self._footer.row_group(group).num_rows for group in range(file.num_row_groups)]
+        self._groups = np.cumsum([0, *groups])
+        self.length = int(self._groups[-1])
+        check_size(path, self.length)
+        self.episode: np.ndarray | None = None  # for messages, once it is known
+
+    def first_shape(self, name: str) -> tuple[int, ...]:
+        return first_shape(next(self._arrays(name, np.zeros(1, np.int64), 1))[0])
+
+    def numbers(self, name: str, shape: tuple[int, ...]) -> Column:
+        if (dtype := number_dtype(kind := self.types[name])) is None:
+            raise UsageError(f"{self.path}: `{name}` holds {kind} and not numbers. Repair the file.")
+
+        def blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
+            for array, some in self._arrays(name, rows, block_rows(shape, dtype)):
+                yield to_numpy(array, shape, some, partial(self._describe, name))
+
+        return Column(self.length, shape, dtype, blocks)
+
+    def frames(self, name: str, resolve: Callable[[str], Path], rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Decoded images. `resolve` finds a file that a row names in place of holding it."""
+        for array, some in self._arrays(name, rows, 32):
+            for stored, row in zip(array, some, strict=True):
+                with reading(where := self._describe(name, row)):
+                    data = stored.as_py()
+                    if isinstance(data, dict):
+                        data = data["bytes"] or resolve(data["path"]).read_bytes()
+                yield images.decode(data, where)
+
+    def images(self, name: str, resolve: Callable[[str], Path], like: np.ndarray) -> Column:
+        frames = partial(self.frames, name, resolve)
+        return images.column_of(self.length, frames, like, f"{self.path}, `{name}`,")
+
+    def _describe(self, name: str, row: int) -> str:
+        episode = "" if self.episode is None else f", episode {self.episode[row]}"
+        return f"{self.path}{episode}: `{name}` in row {row} of the file"
+
+    def _arrays(self, name: str, rows: np.ndarray, batch_rows: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        """The values of `rows` in batches, each with its rows. Row groups that hold none are not read."""
+        groups = np.array([group for group, _ in split_rows(rows, self._groups)], np.int64)
+        sizes = np.diff(self._groups)[groups]
+        # Where each row comes among the rows of those groups alone.
+        group_of_row = np.searchsorted(self._groups[groups], rows, side="right") - 1
+        position = rows + (np.cumsum(sizes) - sizes - self._groups[groups])[group_of_row]
+        options = {"metadata": self._footer, "buffer_size": 2**20, "pre_buffer": False}
+        with reading(self.path), pq.ParquetFile(self.path, **options) as file:
+            start = done = 0
+            for batch in file.iter_batches(batch_rows, groups.tolist(), [name], use_threads=False):
+                stop = int(np.searchsorted(position, start + len(batch)))
+                if stop > done:
+                    wanted, array = position[done:stop] - start, batch.column(name)
+                    whole = np.array_equal(wanted, np.arange(len(batch)))
+                    yield array if whole else array.take(wanted), rows[done:stop]
+                start, done = start + len(batch), stop
+                if done == len(rows):
+                    return
+            raise EOFError("it holds fewer rows than its footer says")
+
+
+def without_structs(table: pa.Table) -> pa.Table:
+    """With their members as columns under dotted names."""
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    return table
 
 
 def number_dtype(kind: pa.DataType) -> np.dtype | None:

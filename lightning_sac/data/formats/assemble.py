@@ -1,79 +1,161 @@
-"""From a source and the user's options to a recording. The rules here hold for every format."""
+"""From an open data set and the user's options to a recording. The rules here hold for every format."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
-from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, last_rows
-from lightning_sac.data.formats.checks import SKIP_REMEDY, check_finite, checked_rows
-from lightning_sac.data.formats.columns import Column
+from lightning_sac.core.spec import ACTION_KEY, BARE_KEY
+from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, Metadata, last_rows
+from lightning_sac.data.formats.checks import SKIP_REMEDY, checked_rows, exhaust, finite
+from lightning_sac.data.formats.columns import Column, Columns
 from lightning_sac.data.formats.ends import end_flags, settled, without_reset_steps
-from lightning_sac.data.formats.observations import load_observations
-from lightning_sac.data.formats.options import (
-    ReadOptions,
-    RewardFunction,
-    as_list,
-    import_reward,
-    option,
-)
+from lightning_sac.data.formats.names import find_named, match, match_all
+from lightning_sac.data.formats.observations import with_observations
+from lightning_sac.data.formats.options import ReadOptions, as_list, import_reward, names_function, option
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.data.formats.selection import Selection
 from lightning_sac.data.formats.source import Link, OpenDataset, links_at_ends, read_scalars
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import UsageError, require
+
+INFO_GROUPS = ("infos.", "infos/", "info.", "next.", "complementary_info.")
+"""Where formats keep an environment's `info`. An extra's name may leave that out."""
+
+Keys = dict[str, list[str]]
+"""The columns of each observation key. Several are joined into one vector."""
 
 
 def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTable:
-    chosen, columns = Selection.of(source, options), source.observations | source.columns
-    metadata = replace(
-        source.metadata,
-        columns=list(columns),
-        stored_rows=source.metadata.stored_rows or len(source.episode),
-        joined=chosen.joined(),
-        names=chosen.names(source),
-        left_out=chosen.left_out(source),
-    )
-    if chosen.action != as_list(source.action):
-        metadata = replace(
-            metadata, action_low=None, action_high=None, discrete_actions=None, action_parts=[]
-        )
-    source = chosen.observed(source)
+    columns, where = source.observations | source.columns, source.metadata.source
+    wanted = as_list(options.action or source.action)
+    action = [name for item in wanted for name in find_named(item, columns, where, "action")]
+    reward = _reward_column(source, options)
+    extras = {name: _extra_column(source, name) for name in options.extras or ()}
+    keys = _keys(source, options)
+    metadata = _metadata(source, keys, action, [reward, *extras.values()])
+    source = _observing(source, keys)
     if options.observation_after_action or source.after_action:
         source = _shifted(source)
     with suppress(UsageError):  # A bad value is reported if its row is wanted.
         source = without_reset_steps(source)
     rows = _chosen_rows(source, options)
-    index = rows if source.index is None else source.index[rows]
     terminated, truncated = (flag[rows] for flag in end_flags(source, options))
-    parts = [columns[name] for name in chosen.action]
+    parts = [columns[name] for name in action]
     actions = (parts[0] if len(parts) == 1 else Column.side_by_side(parts)).read(rows)
     # The cheap columns are checked first, so that a mistake does not wait for the images.
     recording = EpisodeTable(
         observations={},
         actions=actions[:, None] if actions.ndim == 1 else actions,
-        rewards=_rewards(source, columns, chosen.reward, rows, options),
+        rewards=_rewards(source, columns, reward, rows, options),
         terminated=terminated,
         truncated=truncated,
         successor=np.broadcast_to(NO_SUCCESSOR, len(rows)),
         episode=source.episode[rows],
-        index=index,
+        index=rows if source.index is None else source.index[rows],
         task=None if source.task is None else source.task[rows],
         metadata=metadata,
-        extras={name: _extra(source, name, columns[own], rows) for name, own in chosen.extras.items()},
+        extras={name: _as_floats(columns[stored].read(rows)) for name, stored in extras.items()},
     )
+    for name, values in recording.extras.items():
+        exhaust(finite([values], name, recording))
     recording = checked_rows(recording, options.out_of_bounds)
-    observations, link = load_observations(source, chosen.keys, rows, index, options, keep)
-    recording = replace(recording, observations=observations, successor=_successors(link, terminated))
+    recording = with_observations(recording, source, keys, rows, options, keep)
     return settled(recording, source, rows, options)
 
 
-def _successors(link: np.ndarray, terminated: np.ndarray) -> np.ndarray:
-    successor, ends = np.arange(1, len(link) + 1), np.flatnonzero(link != Link.NEXT_ROW)
-    successor[ends] = np.where(terminated[ends], ends, NO_SUCCESSOR)
-    stored = link == Link.STORED
-    successor[stored] = len(link) + np.arange(stored.sum())
-    return successor
+def _reward_column(source: OpenDataset, options: ReadOptions) -> str | None:
+    """None if there are no rewards, or if a function computes them."""
+    wanted, columns = options.reward, source.observations | source.columns
+    if wanted is None:
+        return source.reward if source.reward in source.columns else None
+    if callable(wanted) or (names_function(wanted) and wanted not in source.columns):
+        return None
+    return find_named(wanted, columns, source.metadata.source, "reward", one=True)[0]
+
+
+def _extra_column(source: OpenDataset, name: str) -> str:
+    columns = source.observations | source.columns
+    name = next((group + name for group in ("", *INFO_GROUPS) if group + name in source.columns), name)
+    return find_named(name, columns, source.metadata.source, "extras", one=True)[0]
+
+
+def _keys(source: OpenDataset, options: ReadOptions) -> Keys:
+    available, where = source.observable, source.metadata.source
+    remedy = f"Choose among {listing(available)} with {option('keys')}."
+
+    def find(wanted: Collection[str]) -> list[str]:
+        for key in wanted:
+            reason = source.missing.get(key, "there is no such column of numbers")
+            require(match(key, available), f"{where}: `{key}` cannot be read, because {reason}. {remedy}")
+        found = list(dict.fromkeys(match_all(wanted, available)))
+        twice = {source.stored_names.get(name) for name in found}
+        return [name for name in found if name not in twice]
+
+    if isinstance(options.keys, Mapping):
+        return {key: find(wanted) for key, wanted in options.keys.items()}
+    if options.keys is None:
+        find(source.missing)
+        require(source.observations, f"{where} has no column that is named as an observation. {remedy}")
+    names = list(source.observations) if options.keys is None else find(options.keys)
+    vector = [name for name in names if source.tabular and len(available[name].shape) < 2]
+    return ({BARE_KEY: vector} if vector else {}) | {name: [name] for name in names if name not in vector}
+
+
+def _metadata(source: OpenDataset, keys: Keys, action: list[str], others: list[str | None]) -> Metadata:
+    """What the data set says about itself once its columns are chosen. `others` are those used besides."""
+    metadata, aliases = source.metadata, source.stored_names
+    used = {*(name for names in keys.values() for name in names), *action, *others, *source.bookkeeping}
+    used |= {name for pair in aliases.items() if used & {*pair} for name in pair}
+    stored = [name for name in source.columns if name not in aliases.values()]
+    stored = list(dict.fromkeys([*source.observations, *stored, *source.unaligned]))
+    if action != source.action:
+        metadata = replace(
+            metadata, action_low=None, action_high=None, discrete_actions=None, action_parts=[]
+        )
+    return replace(
+        metadata,
+        columns=list(source.observations | source.columns),
+        stored_rows=metadata.stored_rows or len(source.episode),
+        joined={key: names for key, names in (keys | {"action": action}).items() if len(names) > 1},
+        names=_value_names(source, keys | {ACTION_KEY: action}),
+        left_out=[name for name in stored if name not in used],
+    )
+
+
+def _value_names(source: OpenDataset, keys: Keys) -> dict[str, list[str]]:
+    """`Metadata.names`. A sole array, or a column that the format prescribes, names nothing."""
+    columns, declared = source.observable, source.metadata.names
+    usual = [list(source.observations), source.action]
+
+    def of_values(name: str) -> list[str]:
+        size = prod(columns[name].shape)
+        return declared.get(name) or ([name] if size == 1 else [f"{name}[{i}]" for i in range(size)])
+
+    return {
+        key: [value for name in parts for value in of_values(name)]
+        for key, parts in keys.items()
+        if len(parts) > 1 or parts[0] in declared or (source.tabular and parts not in usual)
+    } | {key: declared[key] for key in declared.keys() & {ACTION_KEY} if keys[key] in usual}
+
+
+def _observing(source: OpenDataset, keys: Keys) -> OpenDataset:
+    """The source with `keys` among its observations. Others with next values stay, as they show the links."""
+    available, after = source.observable, dict(source.next_observations)
+    after |= {name: after[key] for key, name in source.stored_names.items() if key in after}
+
+    def vector(key: str, columns: Columns) -> Column:
+        parts = [columns[name] for name in keys[key]]
+        as_stored = len(parts) == 1 and (parts[0].shape or not source.tabular)
+        return parts[0] if as_stored else Column.side_by_side(parts)
+
+    others = {key: column for key, column in source.next_observations.items() if key not in keys}
+    complete = [key for key, names in keys.items() if after.keys() >= {*names}]
+    return replace(
+        source,
+        observations={key: available[key] for key in others} | {key: vector(key, available) for key in keys},
+        next_observations=others | {key: vector(key, after) for key in complete},
+    )
 
 
 def _shifted(source: OpenDataset) -> OpenDataset:
@@ -103,55 +185,42 @@ def _chosen_rows(source: OpenDataset, options: ReadOptions) -> np.ndarray:
             f"{name} has no episode {listing(absent, 10)}. Its {len(stored):,} episodes are numbered from "
             f"{stored.min()} to {stored.max()}. Correct {option('episodes')}."
         )
-    chosen = set([*stored.tolist(), *source.faults] if wanted is None else wanted) - set(
-        options.skip_episodes or ()
-    )
+    chosen = set([*stored.tolist(), *source.faults] if wanted is None else wanted)
+    chosen -= set(options.skip_episodes or ())
     for episode, fault in source.faults.items():
-        if episode in chosen:
-            raise UsageError(f"{fault} {SKIP_REMEDY}")
+        require(episode not in chosen, f"{fault} {SKIP_REMEDY}")
     everything = wanted is None and not options.skip_episodes
     keep = np.ones(len(source.episode), bool) if everything else np.isin(source.episode, list(chosen))
     rows = np.flatnonzero(keep if source.present is None else keep & source.present)
-    if not len(rows):
-        cause = f"Check {option('episodes')}." if len(stored) else "Record some first."
-        raise UsageError(f"{name} has no steps to read. {cause}")
+    cause = f"Check {option('episodes')}." if len(stored) else "Record some first."
+    require(len(rows), f"{name} has no steps to read. {cause}")
     return rows
 
 
-def _extra(source: OpenDataset, name: str, column: Column, rows: np.ndarray) -> np.ndarray:
-    values = column.read(rows)
-    check_finite([values], name, source.metadata.source, source.episode[rows], rows)
-    return values if values.dtype.kind == "f" else values.astype(np.float32)
-
-
 def _rewards(
-    source: OpenDataset, columns: dict[str, Column], name: str | None, rows: np.ndarray, options: ReadOptions
+    source: OpenDataset, columns: Columns, name: str | None, rows: np.ndarray, options: ReadOptions
 ) -> np.ndarray | None:
-    if callable(options.reward):
-        return _computed_rewards(source, columns, rows, options.reward)
-    if name is None and options.reward is not None:
-        return _computed_rewards(source, columns, rows, import_reward(options.reward))
-    if name is None:
+    if name is not None:
+        return _as_floats(read_scalars(columns, name, source.metadata.source, rows))
+    if options.reward is None:
         return None
-    rewards = read_scalars(columns, name, source.metadata.source, rows)
-    return rewards if rewards.dtype.kind == "f" else rewards.astype(np.float32)
-
-
-def _computed_rewards(
-    source: OpenDataset, columns: dict[str, Column], rows: np.ndarray, function: RewardFunction
-) -> np.ndarray:
+    function = options.reward if callable(options.reward) else import_reward(options.reward)
     loaded: dict[str, np.ndarray] = {}
     rewards = []
-    for own in np.split(rows, np.flatnonzero(np.diff(source.episode[rows])) + 1):
-        values = np.asarray(function(_Episode(columns, loaded, own)))
-        if values.shape not in ((len(own),), (len(own), 1)) or values.dtype.kind not in "biuf":
+    for steps in np.split(rows, np.flatnonzero(np.diff(source.episode[rows])) + 1):
+        values = np.asarray(function(_Episode(columns, loaded, steps)))
+        if values.shape not in ((len(steps),), (len(steps), 1)) or values.dtype.kind not in "biuf":
             raise UsageError(
-                f"{source.metadata.source}, episode {source.episode[own[0]]}: the function in "
+                f"{source.metadata.source}, episode {source.episode[steps[0]]}: the function in "
                 f"{option('reward')} returned {values.dtype} of shape {values.shape}. Return one number for "
-                f"each of the {len(own)} rows."
+                f"each of the {len(steps)} rows."
             )
         rewards.append(values.reshape(-1).astype(np.float32))
     return np.concatenate(rewards)
+
+
+def _as_floats(values: np.ndarray) -> np.ndarray:
+    return values if values.dtype.kind == "f" else values.astype(np.float32)
 
 
 class _Episode(Mapping[str, np.ndarray]):
@@ -159,7 +228,7 @@ class _Episode(Mapping[str, np.ndarray]):
 
     SMALL_ROW_BYTES = 1024
 
-    def __init__(self, columns: dict[str, Column], loaded: dict[str, np.ndarray], rows: np.ndarray) -> None:
+    def __init__(self, columns: Columns, loaded: dict[str, np.ndarray], rows: np.ndarray) -> None:
         self._columns, self._loaded, self._rows = columns, loaded, rows
 
     def __getitem__(self, name: str) -> np.ndarray:

@@ -40,7 +40,7 @@ def use_files(nbytes: int, source: str, options: ReadOptions) -> bool:
 
 
 def save_array(path: Path, blocks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> None:
-    """Write a .npy file in pieces. Unlike writing to a memory map, this gets an error from a full disk."""
+    """Write a .npy file in blocks. Unlike writing to a memory map, this gets an error from a full disk."""
     header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
@@ -92,9 +92,8 @@ def cached(
 
 def _map_folder(folder: Path) -> dict[str, np.ndarray]:
     with reading(folder):
-        return {
-            stem: map_array(folder / f"{stem}.npy") for stem in (folder / "contents.txt").read_text().split()
-        }
+        stems = (folder / "contents.txt").read_text().split()
+    return {stem: map_array(folder / f"{stem}.npy") for stem in stems}
 
 
 def _digest(values: Iterable[object]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import prod
@@ -11,33 +12,32 @@ import numpy as np
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.options import OutOfBounds, option
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import UsageError, require
 
 SKIP_REMEDY = f"Repair the data, or leave the episode out with {option('skip_episodes')}."
 BOUNDS_TOLERANCE = 1e-4  # of the bounds' width: rounding is no mistake
 
 
 def finite(
-    blocks: Iterable[np.ndarray], name: str, source: str, episode: np.ndarray, index: np.ndarray
+    blocks: Iterable[np.ndarray], name: str, recording: EpisodeTable, rows: np.ndarray | None = None
 ) -> Iterator[np.ndarray]:
-    """Pass the blocks on, and raise at the first NaN or infinity. `episode` and `index` label their rows."""
+    """Pass the blocks on, and raise at the first NaN or infinity. They belong to `rows`, or to all rows."""
     start = 0
     for block in blocks:
         if block.dtype.kind == "f" and not np.isfinite(block).all():
             row = start + np.isfinite(block).reshape(len(block), -1).all(axis=1).argmin()
+            row = row if rows is None else rows[row]
             raise UsageError(
-                f"{source}, episode {episode[row]}: `{name}` is NaN or infinite in row {index[row]}. "
-                f"{SKIP_REMEDY}"
+                f"{recording.metadata.source}, episode {recording.episode[row]}: `{name}` is NaN or infinite "
+                f"in row {recording.index[row]}. {SKIP_REMEDY}"
             )
         start += len(block)
         yield block
 
 
-def check_finite(
-    blocks: Iterable[np.ndarray], name: str, source: str, episode: np.ndarray, index: np.ndarray
-) -> None:
-    for _ in finite(blocks, name, source, episode, index):
-        pass
+def exhaust(blocks: Iterable[np.ndarray]) -> None:
+    """Decode and check them, and keep none."""
+    deque(blocks, maxlen=0)
 
 
 def checked_rows(recording: EpisodeTable, out_of_bounds: OutOfBounds) -> EpisodeTable:
@@ -45,21 +45,20 @@ def checked_rows(recording: EpisodeTable, out_of_bounds: OutOfBounds) -> Episode
     metadata = recording.metadata
     for name, values in (("action", recording.actions), ("reward", recording.rewards)):
         if values is not None:
-            check_finite([values], name, metadata.source, recording.episode, recording.index)
+            exhaust(finite([values], name, recording))
     size, parts = prod(recording.actions.shape[1:]), metadata.action_parts
     numeric = all(re.fullmatch(r"u?int(8|16|32|64)|float(16|32|64)", part.dtype) for part in parts)
     fitting = not parts or sum(part.size for part in parts) == size
-    if not (numeric and fitting and all(0 <= place < size for place in metadata.discrete_actions or ())):
+    if not (numeric and fitting and all(0 <= axis < size for axis in metadata.discrete_actions or ())):
         raise UsageError(f"{metadata.source} describes other actions than it holds. Correct its metadata.")
     if metadata.action_low is None or metadata.action_high is None or not recording.num_rows:
         return recording
     actions = recording.actions.reshape(recording.num_rows, -1)
     low, high = np.array(metadata.action_low), np.array(metadata.action_high)
-    if not len(low) == len(high) == actions.shape[1]:
-        raise UsageError(
-            f"{metadata.source} declares bounds for {len(low)} action values, but its actions have "
-            f"{actions.shape[1]}. Correct its metadata."
-        )
+    require(
+        len(low) == len(high) == size,
+        f"{metadata.source} has {size} action values, and bounds for {len(low)}. Correct its metadata.",
+    )
     slack = BOUNDS_TOLERANCE * (high - low)
     outside = (actions < low - slack) | (actions > high + slack)
     if not outside.any():
@@ -80,8 +79,7 @@ def checked_rows(recording: EpisodeTable, out_of_bounds: OutOfBounds) -> Episode
 
 def require_rewards(recording: EpisodeTable) -> None:
     """Raise if there are no rewards to train on, and warn if they are all zero."""
-    metadata = recording.metadata
-    choices = _reward_choices(recording)
+    metadata, choices = recording.metadata, _reward_choices(recording)
     if recording.rewards is None:
         raise UsageError(f"{metadata.source} has no rewards. {choices}")
     if recording.rewards[recording.usable].any():
@@ -95,14 +93,11 @@ def require_rewards(recording: EpisodeTable) -> None:
 
 
 def announce_no_rewards(recording: EpisodeTable, online: bool) -> None:
-    fate = (
-        "the critics learn from the environment's steps alone"
-        if online
-        else "this run only clones its actions"
-    )
-    warnings.warn(
-        f"{recording.metadata.source} has no rewards, so {fate}. {_reward_choices(recording)}", stacklevel=2
-    )
+    fate = "this run only clones its actions"
+    if online:
+        fate = "the critics learn from the environment's steps alone"
+    choices = _reward_choices(recording)
+    warnings.warn(f"{recording.metadata.source} has no rewards, so {fate}. {choices}", stacklevel=2)
 
 
 def _reward_choices(recording: EpisodeTable) -> str:

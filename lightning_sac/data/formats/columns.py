@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from lightning_sac.data.formats.parsing import check_size, reading
 
-BLOCK_BYTES, NARROW_BYTES = 2**24, 128
+BLOCK_BYTES = 2**24
 MOST_BLOCK_ROWS = 2**15
 """So the blocks of narrow columns stay in the cache, and their memory is used again."""
 NUMERIC_KINDS = "biuf"
@@ -22,7 +21,7 @@ class Column:
     """`length` rows of one shape and dtype.
 
     Attributes:
-        blocks: Yields the values of the given ascending rows, in pieces.
+        blocks: Yields the values of the given ascending rows, a block at a time.
         scaled: Gives the column at another (height, width), where a decoder does that faster than we can.
     """
 
@@ -73,13 +72,12 @@ class Column:
     @staticmethod
     def side_by_side(parts: Sequence["Column"]) -> "Column":
         """One vector a row, of all values of the parts."""
-        shape, dtype = (sum(math.prod(p.shape) for p in parts),), np.result_type(*{p.dtype for p in parts})
+        shape = (sum(math.prod(part.shape) for part in parts),)
+        dtype = np.result_type(*{part.dtype for part in parts})
 
         def blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
             for some in in_blocks(rows, step=block_rows(shape, dtype)):
-                yield np.concatenate(
-                    [part.read(some).reshape(len(some), -1) for part in parts], 1, dtype=dtype
-                )
+                yield np.hstack([part.read(some).reshape(len(some), -1) for part in parts], dtype=dtype)
 
         return Column(parts[0].length, shape, dtype, blocks)
 
@@ -92,7 +90,10 @@ class Column:
         return gather(self.blocks(rows), (len(rows), *self.shape), self.dtype)
 
     def at(self, positions: np.ndarray) -> "Column":
-        """A column whose row i is this one's row `positions[i]`."""
+        """A column whose row i is this one's row `positions[i]`. Unless those ascend, it is read whole."""
+        if (positions[1:] < positions[:-1]).any():
+            whole = cache(self.read)
+            return Column(len(positions), self.shape, self.dtype, lambda i: in_blocks(whole(), positions[i]))
         scaled = self.scaled
         return replace(
             self,
@@ -109,20 +110,7 @@ class Column:
         return self if shape == self.shape else self.map(lambda b: b.reshape(len(b), *shape), shape)
 
 
-def reopened(find: Callable[[Path, ExitStack], dict[str, Column]], path: Path) -> dict[str, Column]:
-    """The columns of one of many files, which cannot all stay open. Narrow ones are read at once."""
-
-    def blocks(name: str, rows: np.ndarray) -> Iterator[np.ndarray]:
-        with ExitStack() as stack:
-            yield from find(path, stack)[name].blocks(rows)
-
-    with ExitStack() as stack:
-        return {
-            name: Column.of(own.read())
-            if own.row_bytes <= NARROW_BYTES
-            else replace(own, blocks=partial(blocks, name))
-            for name, own in find(path, stack).items()
-        }
+Columns = dict[str, Column]
 
 
 def block_rows(shape: tuple[int, ...], dtype: np.dtype) -> int:
@@ -130,24 +118,19 @@ def block_rows(shape: tuple[int, ...], dtype: np.dtype) -> int:
 
 
 def in_blocks(array: np.ndarray, rows: np.ndarray | None = None, step: int = 0) -> Iterator[np.ndarray]:
-    """`array[rows]` in pieces, for arrays that may be memory-mapped. The rows need not ascend."""
+    """`array[rows]` in blocks, for arrays that may be memory-mapped. The rows need not ascend."""
     step = step or block_rows(array.shape[1:], array.dtype)
     for start in range(0, len(array if rows is None else rows), step):
         yield np.asarray(array[start : start + step] if rows is None else array[rows[start : start + step]])
 
 
 def gather(blocks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    array = np.empty(shape, dtype)
-    fill(array, blocks)
-    return array
-
-
-def fill(array: np.ndarray, blocks: Iterable[np.ndarray]) -> None:
-    start = 0
+    array, start = np.empty(shape, dtype), 0
     for block in blocks:
         array[start : start + len(block)] = block
         start += len(block)
     assert start == len(array), "a column yielded the wrong number of rows"
+    return array
 
 
 def split_rows(rows: np.ndarray, bounds: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -73,9 +73,8 @@ def without_time_limit(fleet: EpisodeTable) -> EpisodeTable:
     """For a Dataset, and for files with few episodes each, whose time limit shows once they are joined."""
     if not fleet.metadata.mixed_flag:
         return fleet
-    return _as_timeouts(
-        fleet, _at_time_limit(fleet.episode, fleet.terminated | fleet.truncated) & fleet.terminated
-    )
+    at_limit = _at_time_limit(fleet.episode, fleet.terminated | fleet.truncated)
+    return _as_timeouts(fleet, at_limit & fleet.terminated)
 
 
 def without_reset_steps(source: OpenDataset) -> OpenDataset:
@@ -85,7 +84,7 @@ def without_reset_steps(source: OpenDataset) -> OpenDataset:
     """
     ended = (source.terminated | source.truncated) & last_rows(source.episode)
     rows = np.flatnonzero(ended[:-1] & ~ended[1:]) + 1
-    states = [own for own in source.observations.values() if len(own.shape) < 2]
+    states = [column for column in source.observations.values() if len(column.shape) < 2]
     if source.ours or source.present is not None or not (states and source.reward in source.columns):
         return source
     rewards = partial(read_scalars, source.columns, source.reward, source.metadata.source)
@@ -110,15 +109,16 @@ def _jumps(changes: np.ndarray, factor: float = 3) -> np.ndarray:
 def _refuse_unmarked_resets(recording: EpisodeTable) -> None:
     """They show as jumps of the whole state, each the same number of steps after the last."""
     rows = np.flatnonzero(recording.followed[:SEARCHED_ROWS])
-    states = [own for own in recording.observations.values() if own.ndim <= 2 and own.dtype.kind == "f"]
+    states = [
+        state for state in recording.observations.values() if state.ndim <= 2 and state.dtype.kind == "f"
+    ]
     if not (states and len(rows)):
         return
-    jumps = _jumps(np.column_stack([np.abs(own[rows + 1] - own[rows]) for own in states]))
+    jumps = _jumps(np.column_stack([np.abs(state[rows + 1] - state[rows]) for state in states]))
     steps = rows - first_rows(last_rows(recording.episode))[rows] + 1
     votes = np.bincount(steps, np.where(jumps, 1, -1))
-    lead, limit = max(
-        ((votes[own::own].sum(), own) for own in range(SHORTEST_LIMIT, len(votes))), default=(0, 0)
-    )
+    limits = range(SHORTEST_LIMIT, len(votes))
+    lead, limit = max(((votes[limit::limit].sum(), limit) for limit in limits), default=(0, 0))
     by_chance = ((jumps.sum() - lead + 1) / len(rows)) ** max(lead, 0) * len(votes)
     require(
         lead < 2 or by_chance > 0.02,
@@ -127,22 +127,20 @@ def _refuse_unmarked_resets(recording: EpisodeTable) -> None:
     )
 
 
-def _at_time_limit(
-    episode: np.ndarray, terminated: np.ndarray, present: np.ndarray | None = None
-) -> np.ndarray:
-    """`[N]` bool: the ends of the longest episodes, if all are terminal and many have that length."""
+def _at_time_limit(episode: np.ndarray, ended: np.ndarray, present: np.ndarray | None = None) -> np.ndarray:
+    """`[N]` bool: the ends of the longest episodes, if all are `ended` and many have that length."""
     ends = np.flatnonzero(last_rows(episode))
     lengths = np.diff(ends + 1 if present is None else np.cumsum(present)[ends], prepend=0)
     longest, counts = ends[lengths == lengths.max()], np.bincount(lengths)
     # A few may have the same length by chance, and episodes of one step are a bandit's.
     many = len(longest) > 2 * counts[-6:-1].max(initial=1) or 1 < len(longest) == len(ends)
     at_limit = np.zeros(len(episode), bool)
-    at_limit[longest] = many and lengths.max() > 1 and terminated[longest].all()
+    at_limit[longest] = many and lengths.max() > 1 and ended[longest].all()
     return at_limit
 
 
 def _as_timeouts(recording: EpisodeTable, ends: np.ndarray) -> EpisodeTable:
-    """These terminal rows stay so only if they pay for an outcome, which shows that the task is over."""
+    """Make these terminal rows timeouts, unless the reward jumps there, which shows that the task is over."""
     if not ends.any() or _rewards_jump(recording, ends & ~np.roll(ends & recording.followed, 1)):
         return recording
     placeholder = recording.successor == np.arange(recording.num_rows)

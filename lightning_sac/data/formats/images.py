@@ -1,7 +1,7 @@
 """Telling images from other arrays, and decoding, encoding and resizing them."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -48,10 +48,14 @@ def stacked(frames: Iterable[np.ndarray], shape: tuple[int, ...], where: str | P
     frames = iter(frames)
     while block := list(islice(frames, block_rows(shape, UINT8))):
         if odd := {frame.shape for frame in block} - {shape}:
-            raise UsageError(
-                f"{where} has images of shape {odd.pop()} among ones of {shape}. Give them one size."
-            )
+            raise UsageError(f"{where} has images of shape {odd.pop()} and of {shape}. Give them one size.")
         yield np.stack(block)
+
+
+def column_of(length: int, frames: Callable[[np.ndarray], Iterable], like: np.ndarray, where: str) -> Column:
+    """`frames` decodes the given rows, each into an image `like` this one."""
+    shape = like.shape
+    return Column(length, shape, like.dtype, lambda rows: stacked(frames(rows), shape, where))
 
 
 def resized(column: Column, size: tuple[int, int]) -> Column:

@@ -2,21 +2,13 @@
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 
-from lightning_sac.data.formats.parsing import (
-    declared_shape,
-    entry,
-    keyword,
-    listing,
-    read_json,
-    read_json_lines,
-    reading,
-)
+from lightning_sac.data.formats import parsing
+from lightning_sac.data.formats.parsing import entry, keyword, listing, reading
 from lightning_sac.errors import UsageError
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -27,16 +19,14 @@ VIDEO_PATHS = {
 }
 
 
-@dataclass(frozen=True)
-class LeRobotFeature:
+class LeRobotFeature(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     depth_video: bool
     names: list[str]
 
 
-@dataclass(frozen=True)
-class Clip:
+class Clip(NamedTuple):
     """Where an episode's frames are in a video, in seconds."""
 
     path: Path
@@ -50,7 +40,7 @@ class Meta:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.info_path = where = root / "meta" / "info.json"
-        info = read_json(where)
+        info = parsing.read_json(where)
         self.version = keyword(info, "codebase_version", where)
         if self.version not in VERSIONS:
             raise UsageError(
@@ -63,9 +53,7 @@ class Meta:
         if self.fps < 1e-6 or self._chunk_size <= 0:
             raise UsageError(f"{where}: `fps` and `chunks_size` must be above 0. Correct them there.")
         features = entry(info, "features", dict, where)
-        self.features = {
-            name: _feature(record, f"{where}, feature {name}") for name, record in features.items()
-        }
+        self.features = {name: _feature(item, f"{where}, feature {name}") for name, item in features.items()}
         self.data_folder = self.inside(entry(info, "data_path", str, where, "").partition("/")[0] or "data")
         self._video_path = entry(info, "video_path", str, where, VIDEO_PATHS[self.version[:2]])
         self._splits = entry(info, "splits", dict, where, {})
@@ -77,9 +65,8 @@ class Meta:
 
     def splits(self, episodes: list[int]) -> dict[str, list[int]]:
         """Those of `episodes` that lie in each split. Declared ranges often reach past the last episode."""
-        ranges = {
-            name: re.fullmatch(r"(\d{1,18}):(\d{1,18})", str(text)) for name, text in self._splits.items()
-        }
+        bounds = re.compile(r"(\d{1,18}):(\d{1,18})")
+        ranges = {name: bounds.fullmatch(str(text)) for name, text in self._splits.items()}
         return {name: [e for e in episodes if int(r[1]) <= e < int(r[2])] for name, r in ranges.items() if r}
 
     def clip(self, key: str, episode: int) -> Clip | None:
@@ -101,9 +88,7 @@ class Meta:
         """A path that the data set names. Links are not resolved, as the Hub's cache consists of them."""
         path = Path(os.path.normpath(relative.replace("\\", "/")))
         if path.anchor or ".." in path.parts or "\0" in relative or len(relative) > 250:
-            raise UsageError(
-                f"{self.root} names the file {relative[:250]!r}, which is not inside it. Correct that."
-            )
+            raise UsageError(f"{self.root} names {relative[:250]!r}, which is not inside it. Correct that.")
         return self.root / path
 
     def _video(self, key: str, episode: int, chunk: int, file: int) -> Path:
@@ -113,9 +98,7 @@ class Meta:
             for word, value in values.items():
                 if word in match[1]:
                     return str(value).zfill(int(match[2] or 0))
-            raise UsageError(
-                f"{self.info_path}: `video_path` has the unknown field {match[0]}. Correct it there."
-            )
+            raise UsageError(f"{self.info_path}: `video_path` has the unknown field {match[0]}. Correct it.")
 
         return self.inside(re.sub(r"\{(\w*)(?::(\d\d?)?[ds]?)?\}", fill, self._video_path))
 
@@ -127,21 +110,16 @@ class Meta:
             with reading(path), pq.ParquetFile(path) as file:
                 columns = [column for column in file.schema_arrow.names if not column.startswith("stats/")]
                 records += [(record, path) for record in file.read(columns).to_pylist()]
-        lines = meta / f"{name}.jsonl"
-        return (
-            [(record, lines) for record in read_json_lines(lines)]
-            if lines.is_file() and not records
-            else records
-        )
+        if not records and (lines := meta / f"{name}.jsonl").is_file():
+            return [(record, lines) for record in parsing.read_json_lines(lines)]
+        return records
 
     def _tasks(self) -> list[str]:
         texts = {}
         for record, path in self._records("tasks"):
             number = entry(record, "task_index", int, path)
             if not 0 <= number < MAX_TASKS:
-                raise UsageError(
-                    f"{path}: the task number {number} is not from 0 to {MAX_TASKS:,}. Correct it there."
-                )
+                raise UsageError(f"{path}: the task number {number} is not in 0..{MAX_TASKS:,}. Correct it.")
             texts[number] = str(record.get("task") or record.get("__index_level_0__") or "")
         return [texts.get(number, "") for number in range(max(texts, default=-1) + 1)]
 
@@ -150,6 +128,6 @@ def _feature(record: Any, where: str) -> LeRobotFeature:
     dtype = keyword(record, "dtype", where)
     details = entry(record, "info", dict, where, {}) | entry(record, "video_info", dict, where, {})
     depth = dtype == "video" and bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
-    shape, names = declared_shape(record, where) if record.get("shape") else (), record.get("names")
+    shape, names = parsing.declared_shape(record, where) if record.get("shape") else (), record.get("names")
     names = next(iter(names.values()), None) if isinstance(names, dict) else names  # {"motors": [...]}
     return LeRobotFeature(dtype, shape, depth, list(map(str, names)) if isinstance(names, list) else [])

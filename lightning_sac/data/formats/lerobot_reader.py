@@ -12,10 +12,10 @@ import numpy as np
 
 from lightning_sac.data.episodes import Metadata, last_rows
 from lightning_sac.data.formats import arrow, images, supplement, video
-from lightning_sac.data.formats.columns import Column
-from lightning_sac.data.formats.lerobot_frames import FrameFile
+from lightning_sac.data.formats.arrow import ParquetColumns
+from lightning_sac.data.formats.columns import Column, Columns
 from lightning_sac.data.formats.lerobot_meta import Clip, Meta
-from lightning_sac.data.formats.names import match, usual_actions
+from lightning_sac.data.formats.names import match, match_all, usual_actions
 from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.data.formats.parsing import entry, listing, numeric_order
 from lightning_sac.data.formats.source import (
@@ -26,7 +26,7 @@ from lightning_sac.data.formats.source import (
     read_flag,
     read_scalars,
 )
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import UsageError, require
 
 BOOKKEEPING = (
     *("index", "episode_index", "frame_index", "task_index", "timestamp"),
@@ -37,29 +37,23 @@ BOOKKEEPING = (
 def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset:
     meta = Meta(root)
     paths = sorted(meta.data_folder.rglob("[!.]*.parquet"), key=numeric_order)
-    files = [file for file in map(FrameFile, paths) if file.length]
-    if not files:
-        raise UsageError(
-            f"{meta.data_folder} holds no Parquet file with frames. Copy or download the data set again."
-        )
+    files = [file for file in map(ParquetColumns, paths) if file.length]
+    require(files, f"{meta.data_folder} holds no Parquet file with frames. Copy or download it again.")
     episode = _episodes(files)
     columns = _columns(meta, files)
-    names = {
-        key: own.names
-        for key, own in meta.features.items()
-        if key in columns and columns[key].shape == (len(own.names),)
-    }
+    names = {key: feature.names for key, feature in meta.features.items() if key in columns}
+    names = {key: values for key, values in names.items() if columns[key].shape == (len(values),)}
     source = OpenDataset(
         Metadata("lerobot", str(root), version=meta.version, fps=meta.fps, tasks=meta.tasks, names=names),
         files=[meta.info_path, *paths, *sorted({path for _, path in meta.episodes.values()})],
         observations={},
         columns=columns,
-        action=usual_actions(columns) or "action",
+        action=usual_actions(columns) or ["action"],
         reward="next.reward",
         episode=episode,
         link=links_at_ends(episode, Link.UNKNOWN),
-        terminated=read_flag(columns, "next.terminated", str(root)),
-        truncated=read_flag(columns, "next.truncated", str(root)),
+        terminated=read_flag(columns, "next.terminated", root),
+        truncated=read_flag(columns, "next.truncated", root),
         index=_integers(columns, "index", root),
         task=_integers(columns, "task_index", root),
         splits=meta.splits(np.unique(episode).tolist()),
@@ -81,22 +75,20 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
     for key in dict.fromkeys([*meta.features, *columns]):
         if key in columns and key in (*states, *cameras):
             source.observations[key] = columns.pop(key)
-    spelled = {
-        key.replace("_", "") for key in source.observations
-    }  # GR00T declares a camera in two spellings.
+    # GR00T declares a camera in two spellings.
+    spelled = {key.replace("_", "") for key in source.observations}
     source.missing = {key: why for key, why in source.missing.items() if key.replace("_", "") not in spelled}
     return supplement.apply_file(source, root / "meta", stack)
 
 
-def _episodes(files: list[FrameFile]) -> np.ndarray:
+def _episodes(files: list[ParquetColumns]) -> np.ndarray:
     """Each row's episode. The done flag is no guide: some data sets set it on several rows."""
     parts: list[np.ndarray] = []
     seen: dict[int, Path] = {}
     for file in files:
-        if "episode_index" not in file.types:
+        stored = {name: file.numbers(name, ()) for name in file.types if name == "episode_index"}
+        if (part := _integers(stored, "episode_index", file.path)) is None:
             raise UsageError(f"{file.path} has no column `episode_index`. Move it out of the data set.")
-        part = _integers({"episode_index": file.numbers("episode_index", ())}, "episode_index", file.path)
-        assert part is not None
         numbers = part[last_rows(part)].tolist()
         continued = bool(parts and parts[-1][-1] == numbers[0])
         for number in numbers[continued:]:
@@ -111,33 +103,24 @@ def _episodes(files: list[FrameFile]) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _columns(meta: Meta, files: list[FrameFile]) -> dict[str, Column]:
+def _columns(meta: Meta, files: list[ParquetColumns]) -> Columns:
     columns = {}
     for name, kind in files[0].types.items():
         feature = meta.features.get(name)
-        if lacking := [file for file in files if name not in file.types]:
-            if feature is None:
-                continue
-            raise UsageError(
-                f"{lacking[0].path} lacks the column `{name}`, which other files have. Repair it."
-            )
-        if arrow.holds_files(kind) and feature is not None and feature.dtype == "image":
-            like = next(files[0].pictures(name, np.zeros(1, np.int64), meta.inside))
-            columns[name] = Column.concatenate([file.images(name, like, meta.inside) for file in files])
+        if lacking := [file.path for file in files if name not in file.types]:
+            require(not feature, f"{lacking[0]} lacks the column `{name}`, which others have. Repair it.")
+        elif arrow.holds_files(kind) and feature and feature.dtype == "image":
+            like = next(files[0].frames(name, meta.inside, np.zeros(1, np.int64)))
+            columns[name] = Column.concatenate([file.images(name, meta.inside, like) for file in files])
         elif arrow.number_dtype(kind) is not None:
-            shape = arrow.first_shape(files[0].first(name)) or (1,)
-            if (
-                feature is not None
-                and len(shape) == 1
-                and feature.shape
-                and math.prod(feature.shape) == shape[0]
-            ):
+            shape = files[0].first_shape(name) or (1,)
+            if feature and feature.shape and shape == (math.prod(feature.shape),):
                 shape = feature.shape
             columns[name] = Column.concatenate([file.numbers(name, shape) for file in files])
     return columns
 
 
-def _unread(meta: Meta, file: FrameFile, columns: dict[str, Column]) -> dict[str, str]:
+def _unread(meta: Meta, file: ParquetColumns, columns: Columns) -> dict[str, str]:
     """Why each observation or picture that is neither read nor a video is left out."""
     reasons = {}
     for key in dict.fromkeys([*meta.features, *file.types]):
@@ -150,11 +133,9 @@ def _unread(meta: Meta, file: FrameFile, columns: dict[str, Column]) -> dict[str
         ):
             continue
         if dtype is None:
-            reasons[key] = f"{meta.info_path.name} does not declare it"
+            reasons[key] = "info.json does not declare it"
         elif not re.fullmatch(r"image|bool|(u?int|float)\d+", dtype):
-            reasons[key] = (
-                f"its dtype {dtype[:20]!r} in {meta.info_path.name} is not image, video or a number"
-            )
+            reasons[key] = f"its dtype {dtype[:20]!r} in info.json is not image, video or a number"
         elif key in file.types:
             reasons[key] = f"it is declared as {dtype}, and its column holds {file.types[key]}"
         else:
@@ -162,10 +143,10 @@ def _unread(meta: Meta, file: FrameFile, columns: dict[str, Column]) -> dict[str
     return reasons
 
 
-def _integers(columns: dict[str, Column], name: str, where: Path) -> np.ndarray | None:
+def _integers(columns: Columns, name: str, where: Path) -> np.ndarray | None:
     if name not in columns:
         return None
-    values = read_scalars(columns, name, str(where))
+    values = read_scalars(columns, name, where)
     whole = (np.abs(values) < 2.0**62) & (values == np.floor(values))
     if not whole.all():
         row = whole.argmin()
@@ -177,7 +158,7 @@ def _check_order(source: OpenDataset, frame: np.ndarray | None) -> None:
     root = source.metadata.source
     if source.index is not None and (source.index[0] < 0 or (np.diff(source.index) < 1).any()):
         warnings.warn(
-            f"{root}: `index` does not rise from row to row, so rows are numbered by position.", stacklevel=2
+            f"{root}: `index` does not always rise, so rows are numbered by position.", stacklevel=2
         )
         source.index = None
     if source.index is not None:
@@ -204,15 +185,11 @@ def _check_episode_table(source: OpenDataset, meta: Meta) -> None:
             if (declared := entry(record, name, int, where, actual)) != actual:
                 mismatches.append(f"{where}: `{name}` is {declared}, but the rows give {actual}")
     for episode in meta.episodes.keys() - set(numbers.tolist()):
-        source.faults[episode] = (
-            f"{meta.episodes[episode][1]} lists episode {episode}, whose rows are missing."
-        )
+        _, path = meta.episodes[episode]
+        source.faults[episode] = f"{path} lists episode {episode}, whose rows are missing."
     if mismatches:
-        warnings.warn(
-            f"{listing(mismatches, 3)}. The rows are used as they are. If files are missing, copy the data "
-            "set again.",
-            stacklevel=2,
-        )
+        remedy = "If files are missing, copy the data set again."
+        warnings.warn(f"{listing(mismatches, 3)}. The rows are used as they are. {remedy}", stacklevel=2)
 
 
 def _interpret_done(source: OpenDataset) -> None:
@@ -246,8 +223,8 @@ def _add_camera(
     file = np.array([paths[clips[episode].path] if episode in clips else 0 for episode in found])[inverse]
     shape = meta.features[key].shape
     axis = images.height_axis(shape, images.UINT8)
-    # Our own exports go by other names in `keys`, and they declare the true size.
-    if not isinstance(options.keys, list) or any(match(own, [key]) for own in options.keys) or axis is None:
+    # Our exports go by other names in `keys`, and they declare the true size.
+    if not isinstance(options.keys, list) or match_all(options.keys, [key]) or axis is None:
         size = video.frame_size(present[0])
         source.faults |= _clip_faults(source, meta, key, clips, time)
     else:
@@ -281,7 +258,5 @@ def _clip_faults(
     for earlier, later in pairwise(sorted(clips, key=lambda e: (clips[e].path, clips[e].start))):
         if clips[earlier].path == clips[later].path and clips[later].start < ends[earlier] + slack:
             causes.setdefault(later, f"its clip in {clips[later].path} overlaps that of episode {earlier}")
-    return {
-        e: f"{meta.root}, episode {e}: the video `{key}` is unusable, because {why}."
-        for e, why in causes.items()
-    }
+    unusable = f"the video `{key}` is unusable"
+    return {e: f"{meta.root}, episode {e}: {unusable}, because {why}." for e, why in causes.items()}

@@ -4,6 +4,8 @@ import json
 import warnings
 from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lightning_sac.core.spec import BARE_KEY
-from lightning_sac.data.episodes import EpisodeTable, last_rows
+from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import arrow, images, supplement
 from lightning_sac.data.formats.columns import block_rows, in_blocks
 from lightning_sac.data.formats.lerobot_meta import VIDEO_PATHS
 from lightning_sac.data.formats.parsing import write_json
-from lightning_sac.data.formats.source import first_rows
+from lightning_sac.data.formats.source import first_rows, number_episodes
 from lightning_sac.data.formats.video import VideoWriter, pixel_format
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import require
 
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 FILES_A_CHUNK = 1000
@@ -31,28 +33,40 @@ QUANTILES = (1, 10, 50, 90, 99)
 STATISTICS_VALUES = 2**24  # larger features are sampled
 IMAGE_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
+Spans = list[tuple[slice, dict[str, Any]]]
+"""The rows of each episode, and its record in the episode table, which the writers add to."""
+
 
 def write(recording: EpisodeTable, root: Path, video: bool) -> None:
-    runs = supplement.Runs.of(recording)
     fps = float(recording.metadata.fps or DEFAULT_FPS)
-    pictures = {
-        key: rgb for key, array in recording.observations.items() if (rgb := _as_rgb(array)) is not None
-    }
+    observations = recording.observations
+    pictures = {key: rgb for key, array in observations.items() if (rgb := _as_rgb(array)) is not None}
     if video and not pictures:
         warnings.warn("No observation is an RGB image, so no video is written.", stacklevel=2)
-    names = supplement.stored_names(recording, lambda key: _feature_name(key, key in pictures))
+    runs = supplement.Runs(recording, rename=lambda key: _feature_name(key, key in pictures))
     tasks, task_index = _tasks(recording)
-    columns = {names[key]: pictures.get(key, array) for key, array in recording.observations.items()}
-    columns |= _step_columns(recording, runs, fps) | {"task_index": task_index}
+    frame = runs.rows - first_rows(runs.last)
+    arrays = {runs.names[key]: array for key, array in (observations | pictures).items()} | {
+        "action": recording.actions,
+        "next.reward": recording.rewards,
+        "next.done": runs.terminated | runs.truncated,
+        "next.terminated": runs.terminated,
+        "next.truncated": runs.truncated,
+        "timestamp": (frame / fps).astype(np.float32),
+        "frame_index": frame,
+        "episode_index": number_episodes(runs.last),
+        "index": runs.rows,
+        "task_index": task_index,
+    }
     columns = {
         name: (array[:, None] if array.ndim == 1 else array)[: len(runs.rows)]
-        for name, array in columns.items()
+        for name, array in arrays.items()
+        if array is not None
     }
     kinds = {name: str(array.dtype) for name, array in columns.items()}
-    kinds |= {names[key]: "video" if video else "image" for key in pictures}
+    kinds |= {runs.names[key]: "video" if video else "image" for key in pictures}
     features = {name: _feature(name, array.shape[1:], kinds[name], fps) for name, array in columns.items()}
 
-    spans = runs.slices()
     episodes: list[dict[str, Any]] = [
         {
             "episode_index": number,
@@ -63,25 +77,24 @@ def write(recording: EpisodeTable, root: Path, video: bool) -> None:
             "meta/episodes/chunk_index": 0,
             "meta/episodes/file_index": 0,
         }
-        for number, span in enumerate(spans)
+        for number, span in enumerate(runs.spans)
     ]
-    _write_frames(root, columns, kinds, spans, episodes)
+    spans = list(zip(runs.spans, episodes, strict=True))
+    _write_frames(root, columns, kinds, spans)
     for name, array in columns.items():
         if kinds[name] == "video":
-            _write_videos(root, name, array, fps, spans, episodes)
-        for span, episode in zip(spans, episodes, strict=True):
-            statistics = _statistics(array[span], kinds[name], ())
-            episode |= {f"stats/{name}/{statistic}": value for statistic, value in statistics.items()}
+            _write_videos(root, name, array, fps, spans)
+        for span, episode in spans:
+            for statistic, value in _statistics(array[span], kinds[name], ()).items():
+                episode[f"stats/{name}/{statistic}"] = value
 
     meta = root / "meta"
     (meta / "episodes" / "chunk-000").mkdir(parents=True)
     pq.write_table(pa.Table.from_pylist(episodes), meta / "episodes" / "chunk-000" / "file-000.parquet")
     _write_tasks(meta / "tasks.parquet", tasks)
-    write_json(
-        meta / "stats.json",
-        {name: _statistics(array, kinds[name], QUANTILES) for name, array in columns.items()},
-    )
-    supplement.write_file(meta, recording, runs, names, finals=True)
+    statistics = {name: _statistics(array, kinds[name], QUANTILES) for name, array in columns.items()}
+    write_json(meta / "stats.json", statistics)
+    supplement.write_file(meta, runs, finals=True)
     info = {
         "codebase_version": "v3.0",
         "robot_type": None,
@@ -119,49 +132,26 @@ def _feature_name(key: str, is_image: bool) -> str:
 
 
 def _feature(name: str, shape: tuple[int, ...], kind: str, fps: float) -> dict[str, Any]:
-    if len(shape) > MAX_AXES:
-        raise UsageError(
-            f"`{name}` has {len(shape)} axes, and LeRobot allows {MAX_AXES}. Choose another format."
-        )
+    require(
+        len(shape) <= MAX_AXES,
+        f"LeRobot allows {MAX_AXES} axes, and `{name}` has more. Choose another format.",
+    )
     axes = ["height", "width", "channels"] if kind in ("image", "video") else None
     feature: dict[str, Any] = {"dtype": kind, "shape": shape, "names": axes}
     if kind == "video":
-        details = {
-            "height": shape[0],
-            "width": shape[1],
-            "channels": 3,
-            "fps": fps,
-            "codec": VideoWriter.CODEC,
-        }
-        details["pix_fmt"] = pixel_format((shape[0], shape[1]))
+        details: dict[str, Any] = {"height": shape[0], "width": shape[1], "channels": 3, "fps": fps}
+        details |= {"codec": VideoWriter.CODEC, "pix_fmt": pixel_format((shape[0], shape[1]))}
         feature["info"] = {f"video.{field}": value for field, value in details.items()}
         feature["info"] |= {"has_audio": False, "is_depth_map": False}
     return feature
-
-
-def _step_columns(recording: EpisodeTable, runs: supplement.Runs, fps: float) -> dict[str, np.ndarray]:
-    episode = np.repeat(np.arange(len(runs.bounds) - 1), np.diff(runs.bounds))
-    frame = runs.rows - first_rows(last_rows(episode))
-    return {
-        "action": recording.actions,
-        **({} if recording.rewards is None else {"next.reward": recording.rewards}),
-        "next.done": runs.terminated | runs.truncated,
-        "next.terminated": runs.terminated,
-        "next.truncated": runs.truncated,
-        "timestamp": (frame / fps).astype(np.float32),
-        "frame_index": frame,
-        "episode_index": episode,
-        "index": runs.rows,
-    }
 
 
 def _tasks(recording: EpisodeTable) -> tuple[list[str], np.ndarray]:
     """LeRobot needs a text for every row's task, numbered from 0 without gaps."""
     known = dict(enumerate(recording.metadata.tasks))
     if recording.task is None:
-        return [known.get(0) or recording.metadata.env_id or "unknown"], np.zeros(
-            recording.num_rows, np.int64
-        )
+        text = known.get(0) or recording.metadata.env_id or "unknown"
+        return [text], np.zeros(recording.num_rows, np.int64)
     numbers = np.union1d(recording.task, np.arange(len(known)))
     texts = [known.get(number) or f"task {number}" for number in numbers.tolist()]
     return texts, np.searchsorted(numbers, recording.task)
@@ -182,58 +172,42 @@ def _rolling_files(
     root: Path, template: str, open_file: Callable[[Path], Any], full: Callable[[Path, Any], bool]
 ) -> Generator[tuple[Any, dict[str, int]], None, None]:
     """Yields the writer for the next episode and its file's numbers. An episode is never split."""
-    number = 0
-    while True:
+    for number in count():
         chunk, file = divmod(number, FILES_A_CHUNK)
-        place = {"chunk_index": chunk, "file_index": file}
-        path = root / template.format(**place)
+        numbers = {"chunk_index": chunk, "file_index": file}
+        path = root / template.format(**numbers)
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(open_file(path)) as writer:
-            yield writer, place
+            yield writer, numbers
             while not full(path, writer):
-                yield writer, place
-        number += 1
+                yield writer, numbers
 
 
 def _larger(path: Path, megabytes: float) -> bool:
     return path.exists() and path.stat().st_size > megabytes * 2**20
 
 
-def _write_frames(
-    root: Path,
-    columns: dict[str, np.ndarray],
-    kinds: dict[str, str],
-    spans: list[slice],
-    episodes: list[dict[str, Any]],
-) -> None:
+def _write_frames(root: Path, columns: dict[str, np.ndarray], kinds: dict[str, str], spans: Spans) -> None:
     stored = {name: array for name, array in columns.items() if kinds[name] != "video"}
+    encode = {name: _image_files if kinds[name] == "image" else arrow.from_numpy for name in stored}
 
     def table(start: int, stop: int) -> pa.Table:
-        encode = {name: _image_files if kinds[name] == "image" else arrow.from_numpy for name in stored}
         return pa.table({name: encode[name](array[start:stop]) for name, array in stored.items()})
 
-    schema = table(0, 1).schema
+    open_file = partial(pq.ParquetWriter, schema=table(0, 1).schema)
     step = min(block_rows(array.shape[1:], array.dtype) for array in stored.values())
-    files = _rolling_files(
-        root,
-        DATA_PATH,
-        lambda path: pq.ParquetWriter(path, schema),
-        lambda path, _: _larger(path, DATA_FILE_MB),
-    )
-    with closing(files):
-        for span, episode, (writer, place) in zip(spans, episodes, files, strict=False):
+    with closing(_rolling_files(root, DATA_PATH, open_file, lambda p, _: _larger(p, DATA_FILE_MB))) as files:
+        for (span, episode), (writer, numbers) in zip(spans, files, strict=False):
             for start in range(span.start, span.stop, step):
                 writer.write_table(table(start, min(start + step, span.stop)))
-            episode |= {f"data/{field}": value for field, value in place.items()}
+            episode |= {f"data/{field}": value for field, value in numbers.items()}
 
 
 def _image_files(block: np.ndarray) -> pa.Array:
     return pa.array([{"bytes": images.encode_png(frame), "path": None} for frame in block], IMAGE_TYPE)
 
 
-def _write_videos(
-    root: Path, name: str, array: np.ndarray, fps: float, spans: list[slice], episodes: list[dict[str, Any]]
-) -> None:
+def _write_videos(root: Path, name: str, array: np.ndarray, fps: float, spans: Spans) -> None:
     files = _rolling_files(
         root,
         VIDEO_PATHS["v3"].replace("{video_key}", name.replace("{", "{{").replace("}", "}}")),
@@ -241,11 +215,11 @@ def _write_videos(
         lambda path, writer: _larger(path, VIDEO_FILE_MB) or writer.frames > VIDEO_FILE_SECONDS * fps,
     )
     with closing(files):
-        for span, episode, (writer, place) in zip(spans, episodes, files, strict=False):
+        for (span, episode), (writer, numbers) in zip(spans, files, strict=False):
             start = writer.frames / fps
             for block in in_blocks(array[span]):
                 writer.write(block)
-            clip = place | {"from_timestamp": start, "to_timestamp": writer.frames / fps}
+            clip = numbers | {"from_timestamp": start, "to_timestamp": writer.frames / fps}
             episode |= {f"videos/{name}/{field}": value for field, value in clip.items()}
 
 

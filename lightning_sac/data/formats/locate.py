@@ -19,7 +19,8 @@ from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 PARQUET_SUFFIXES, WORKBOOK_SUFFIXES = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".csv.gz", ".tsv.gz", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
-FILE_SUFFIXES = (*HDF5_SUFFIXES, ".npz", ".zarr.zip", *TABLE_SUFFIXES)
+ARRAY_SUFFIXES = (*HDF5_SUFFIXES, ".npz")
+FILE_SUFFIXES = (*ARRAY_SUFFIXES, ".zarr.zip", *TABLE_SUFFIXES)
 TEXT_SUFFIXES = (".txt", ".dat", ".log")
 """Tables if they are given by name. A folder is not searched for them."""
 EPISODE_FILE = re.compile(
@@ -28,7 +29,7 @@ EPISODE_FILE = re.compile(
 )
 EPISODE_FOLDER = re.compile(r"(episode|eps?)[-_]?\d+", re.IGNORECASE)
 MINARI_FILES = ("main_data.hdf5", "0/part-0.arrow", "0/part-0.parquet")
-# Minari's own loader takes the inner data folder, so people pass that as well as the one around it.
+# Minari's loader takes the inner data folder, so people pass that as well as the one around it.
 FOLDER_MARKERS = {"replay.json": "replay", "meta/info.json": "lerobot"} | {
     folder + file: "minari" for folder in ("data/", "") for file in MINARI_FILES
 }
@@ -45,11 +46,8 @@ MINARI_ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
 
 def locate(source: str | Path) -> tuple[Path, str]:
     """The path and the format of one data set."""
-    path, *others = find(source)
-    if others:
-        raise UsageError(
-            f"{source} holds several data sets: {listing([path, *others], 10)}. Give the path of one."
-        )
+    path, *others = found = find(source)
+    require(not others, f"{source} holds several data sets: {listing(found, 10)}. Give the path of one.")
     with reading(path):
         if format := folder_format(path):
             return path, format
@@ -92,7 +90,7 @@ def episode_files(folder: Path) -> dict[str, Path]:
         if EPISODE_FILE.fullmatch(path.name):
             found[path.name] = path
         elif EPISODE_FOLDER.fullmatch(path.name):
-            inner = [own for own in path.glob("[!.]*") if own.suffix.lower() in (".npz", *HDF5_SUFFIXES)]
+            inner = [file for file in path.glob("[!.]*") if file.suffix.lower() in ARRAY_SUFFIXES]
             if len(inner) > 1:
                 return {}
             found |= dict.fromkeys([path.name], inner[0]) if inner else {}
@@ -101,9 +99,8 @@ def episode_files(folder: Path) -> dict[str, Path]:
 
 def zarr_root(files: Iterable[str]) -> str | None:
     """The folder that holds the zarr group among these files of an archive, with its slash."""
-    return next(
-        (file.removesuffix(end) for file in files for end in ZARR_MARKERS if file.endswith(end)), None
-    )
+    roots = (file.removesuffix(end) for file in files for end in ZARR_MARKERS if file.endswith(end))
+    return next(roots, None)
 
 
 def is_data_set(folder: Path) -> bool:
@@ -113,14 +110,11 @@ def is_data_set(folder: Path) -> bool:
         return (folder / "successor.npy").is_file()
     if format == "lerobot":
         return b"codebase_version" in (folder / "meta" / "info.json").read_bytes()
-    return format not in (None, "episodes") and any(
-        (folder / inner / "metadata.json").is_file() for inner in ("data", "")
-    )
+    return format not in (None, "episodes") and _has_minari_metadata(folder)
 
 
-def _lerobot_root() -> Path:
-    hub = Path(os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface")
-    return Path(os.environ.get("HF_LEROBOT_HOME") or hub / "lerobot").expanduser()
+def _has_minari_metadata(folder: Path) -> bool:
+    return any((folder / inner / "metadata.json").is_file() for inner in ("data", ""))
 
 
 def _file_format(path: Path) -> str:
@@ -148,11 +142,8 @@ def _hdf5_layout(file: Any) -> str:
         return "hdf5"
     if hasattr(demos := file.get("data"), "values"):
         first = next((demo for demo in demos.values() if hasattr(demo, "keys")), None)
-        return (
-            "isaac_lab"
-            if first and ("initial_state" in first or ("success" in first.attrs and "dones" not in first))
-            else "robomimic"
-        )
+        isaac = first and ("initial_state" in first or ("success" in first.attrs and "dones" not in first))
+        return "isaac_lab" if isaac else "robomimic"
     if "num_episodes" in file and "columns" in file:
         return "d3rlpy"
     return "maniskill" if any(re.fullmatch(r"traj_\d+", name) for name in file) else "hdf5"
@@ -162,9 +153,8 @@ def _below(folder: Path) -> list[Path]:
     """The data sets below a folder, such as a fleet's, a Minari root or a Hub repository with one file."""
     level, found = [folder], []
     for _ in range(SEARCH_DEPTH):
-        entries = list(
-            islice((path for parent in level for path in parent.glob("[!.~]*")), SEARCH_ENTRIES + 1)
-        )
+        inside = (path for parent in level for path in parent.glob("[!.~]*"))
+        entries = list(islice(inside, SEARCH_ENTRIES + 1))
         require(
             len(entries) <= SEARCH_ENTRIES,
             f"{folder} holds more than {SEARCH_ENTRIES:,} files. Give a pattern such as {folder / '*.h5'}.",
@@ -174,19 +164,15 @@ def _below(folder: Path) -> list[Path]:
         level = [path for path, format in inner.items() if not format and path.name != "meta"]
     if (folder / "meta").is_dir():  # The Parquet files of a damaged LeRobotDataset are no tables.
         found = [path for path in found if path.relative_to(folder).parts[0] != "data"]
-    is_minari = any((folder / inner / "metadata.json").is_file() for inner in ("data", ""))
-    if is_minari and all(path.name.startswith("part-") for path in found):
+    if _has_minari_metadata(folder) and all(path.name.startswith("part-") for path in found):
         raise UsageError(
             f"{folder} has a metadata.json as Minari writes it, but no first episode, so it is not a data "
             "set or an incomplete one. If a download was interrupted, delete it and download it again."
         )
     if not found and (folder / EPISODE_ENDS).is_dir():
         raise UsageError(f"{folder} lacks zarr's hidden files, such as .zarray. Copy it again with them.")
-    if not found:
-        raise UsageError(
-            f"{folder} is not a data set: it has none of {listing(FOLDER_MARKERS, 3)}. These can be read: "
-            f"{KNOWN}."
-        )
+    markers = listing(FOLDER_MARKERS, 3)
+    require(found, f"{folder} is not a data set: it has none of {markers}. These can be read: {KNOWN}.")
     return sorted(found, key=numeric_order)
 
 
@@ -195,7 +181,9 @@ def _fetch(source: str | Path) -> Path:
     hub, minari = HUB_ID.fullmatch(name), MINARI_ID.fullmatch(name)
     if minari and (local := minari_download.find_local(name)):
         return local
-    for matches, root in ((minari, minari_root()), (hub, _lerobot_root())):
+    hub_home = Path(os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface")
+    lerobot_root = Path(os.environ.get("HF_LEROBOT_HOME") or hub_home / "lerobot").expanduser()
+    for matches, root in ((minari, minari_root()), (hub, lerobot_root)):
         if matches and folder_format(root / name):
             return root / name
     if may_be_remote(source, FILE_SUFFIXES):

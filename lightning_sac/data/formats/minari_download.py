@@ -1,11 +1,9 @@
 """Minari's folder of data sets, and downloads that appear in it whole or not at all."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from lightning_sac.errors import UsageError, import_extra
+from lightning_sac.errors import import_extra, require
 from lightning_sac.utils.files import PARTIAL_SUFFIX, remove
 from lightning_sac.utils.hub import not_found
 
@@ -20,11 +18,13 @@ def minari_root() -> Path:
 def find_local(dataset_id: str) -> Path | None:
     """None if no episode of it is here. Its reader says so if only some are."""
     folder = minari_root() / dataset_id
-    return folder if any(path for own in EPISODE_FILES for path in (folder / "data").glob(own)) else None
+    return folder if any(path for name in EPISODE_FILES for path in (folder / "data").glob(name)) else None
 
 
 def download(dataset_id: str) -> Path:
     """Minari writes file by file, so it is given a hidden folder to write into."""
+    from unittest.mock import patch
+
     from filelock import FileLock
 
     minari = import_extra("minari", "minari")
@@ -36,13 +36,14 @@ def download(dataset_id: str) -> Path:
             return target
         remove(staging)  # A killed process left it.
         try:
-            with _as_root(staging):
+            with patch.dict(os.environ, {ROOT_VARIABLE: str(staging)}):
                 try:
                     minari.download_dataset(dataset_id)
                 except Exception as error:
                     raise not_found("data set", dataset_id, "Minari's server", error) from error
-                if not find_local(dataset_id):
-                    raise UsageError(f"The download of {dataset_id} brought no episode. Try again.")
+                require(
+                    find_local(dataset_id), f"The download of {dataset_id} brought no episode. Try again."
+                )
             _move(dataset_id, staging, root)
         finally:
             remove(staging)
@@ -59,16 +60,3 @@ def _move(dataset_id: str, staging: Path, root: Path) -> None:
                 path.rename(root / level / path.name)
     remove(root / folder / "data")  # It holds no episode.
     (staging / folder / "data").rename(root / folder / "data")
-
-
-@contextmanager
-def _as_root(folder: Path) -> Iterator[None]:
-    before = os.environ.get(ROOT_VARIABLE)
-    os.environ[ROOT_VARIABLE] = str(folder)
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[ROOT_VARIABLE]
-        else:
-            os.environ[ROOT_VARIABLE] = before

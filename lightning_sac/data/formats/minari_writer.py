@@ -3,71 +3,61 @@
 import json
 import re
 import warnings
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lightning_sac.core.spec import BARE_KEY
-from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.episodes import EpisodeTable, Metadata
 from lightning_sac.data.formats import supplement
 from lightning_sac.data.formats.hdf5_output import create_file
 from lightning_sac.data.formats.locate import MINARI_ID, minari_root
-from lightning_sac.data.formats.minari_actions import choice_space
 from lightning_sac.data.formats.parsing import write_json
-from lightning_sac.errors import UsageError
+from lightning_sac.errors import require
 
-VERSION = "0.5.0"  # Minari refuses any version above its own
+VERSION = "0.5.0"  # Minari refuses any version newer than itself
 
 
 def write(recording: EpisodeTable, root: Path, target: Path) -> None:
     """Write into `root` the data set that will be moved to `target`."""
-    runs = supplement.Runs.of(recording, _rows_with_successors(recording))
+    runs = supplement.Runs(recording, _rows_with_successors(recording))
     if recording.rewards is None:
         warnings.warn("Minari needs rewards and the data has none, so Minari will see zeros.", stacklevel=2)
     rewards = np.zeros(recording.num_rows, np.float32) if recording.rewards is None else recording.rewards
-    names = supplement.stored_names(recording)
-    space, paths = _observation_layout(recording, names)
+    space, paths = _observation_layout(runs)
     data = root / "data"
     data.mkdir(parents=True)
     with create_file(data / "main_data.hdf5", track_order=True) as file:
-        for number, run in enumerate(runs.slices()):
+        for number, run in enumerate(runs.spans):
             rows = runs.rows[run]
             group = file.create_group(f"episode_{number}")
-            group.attrs.update(
-                id=number, total_steps=len(rows), rewards_sum=rewards[rows].sum(dtype=np.float64)
-            )
+            group.attrs.update(id=number, total_steps=len(rows), rewards_sum=rewards[rows].sum(dtype=float))
             frames = np.append(rows, recording.successor[rows[-1]])
             for key, array in recording.observations.items():
                 file.write_rows(f"{group.name}/{paths[key]}", array, frames)
             group["actions"], group["rewards"] = recording.actions[rows], rewards[rows]
             group["terminations"], group["truncations"] = runs.terminated[run], runs.truncated[run]
-    supplement.write_file(data, recording, runs, names, finals=False)
-    metadata = recording.metadata
+    supplement.write_file(data, runs, finals=False)
     record = {
         "dataset_id": _dataset_id(target),
         "minari_version": VERSION,
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "total_episodes": len(runs.bounds) - 1,
+        "total_episodes": len(runs.spans),
         "total_steps": len(runs.rows),
         "dataset_size": round((data / "main_data.hdf5").stat().st_size / 1e6, 1),
         "observation_space": json.dumps(space),
-        "action_space": json.dumps(
-            choice_space(recording.actions, metadata)
-            or _box(recording.actions, metadata.action_low, metadata.action_high)
-        ),
+        "action_space": json.dumps(_action_space(recording.actions, recording.metadata)),
     }
-    write_json(data / "metadata.json", record | _env_spec(metadata.env_id))
+    write_json(data / "metadata.json", record | _env_spec(recording.metadata.env_id))
 
 
 def _rows_with_successors(recording: EpisodeTable) -> np.ndarray:
     """Minari has an observation after every action, and we invent none that would be trained on."""
     rows = np.flatnonzero(recording.usable)
-    if not len(rows):
-        raise UsageError(
-            "Minari stores whole transitions, and no row has a next observation. Choose another format."
-        )
+    require(len(rows), "Minari needs next observations, and no row has one. Choose another format.")
     if dropped := recording.num_rows - len(rows):
         warnings.warn(
             f"{dropped:,} rows have no next observation, which Minari needs, so their actions and rewards "
@@ -78,23 +68,30 @@ def _rows_with_successors(recording: EpisodeTable) -> np.ndarray:
     return rows
 
 
-def _observation_layout(
-    recording: EpisodeTable, names: dict[str, str]
-) -> tuple[dict[str, Any], dict[str, str]]:
+def _observation_layout(runs: supplement.Runs) -> tuple[dict[str, Any], dict[str, str]]:
     """The observation space, and each key's path in an episode's group."""
-    boxes = {names[key]: _box(array) for key, array in recording.observations.items()}
+    names = runs.names
+    boxes = {names[key]: _box(array) for key, array in runs.recording.observations.items()}
     if list(names) == [BARE_KEY]:
         return boxes[BARE_KEY], {BARE_KEY: "observations"}
     if list(names) == [str(i) for i in range(len(names))]:
-        return {"type": "Tuple", "subspaces": list(boxes.values())}, {
-            key: f"observations/_index_{key}" for key in names
-        }
+        paths = {key: f"observations/_index_{key}" for key in names}
+        return {"type": "Tuple", "subspaces": list(boxes.values())}, paths
     return {"type": "Dict", "subspaces": boxes}, {key: f"observations/{name}" for key, name in names.items()}
 
 
-def _box(
-    array: np.ndarray, low: list[float] | None = None, high: list[float] | None = None
-) -> dict[str, Any]:
+def _action_space(actions: np.ndarray, metadata: Metadata) -> dict[str, Any]:
+    """A Box, unless all are choices with known bounds."""
+    shape, low, high = actions.shape[1:], metadata.action_low, metadata.action_high
+    if len(metadata.discrete_actions or ()) != prod(shape) or low is None or actions.dtype.kind not in "iu":
+        return _box(actions, low, high)
+    start = np.reshape(low, shape).astype(int)
+    counts = np.reshape(high or (), shape).astype(int) - start + 1
+    kind, name = ("MultiDiscrete", "nvec") if shape else ("Discrete", "n")
+    return {"type": kind, "dtype": str(actions.dtype), "start": start.tolist(), name: counts.tolist()}
+
+
+def _box(array: np.ndarray, low: Any = None, high: Any = None) -> dict[str, Any]:
     """Without declared bounds, a Box spans its dtype."""
     shape, kind = array.shape[1:], array.dtype.kind
     if low is not None and high is not None:
@@ -104,13 +101,8 @@ def _box(
         bounds = [np.full(shape, limit, array.dtype) for limit in (limits.min, limits.max)]
     else:
         bounds = [np.full(shape, limit) for limit in ((0, 1) if kind == "b" else (-np.inf, np.inf))]
-    return {
-        "type": "Box",
-        "dtype": str(array.dtype),
-        "shape": shape,
-        "low": bounds[0].tolist(),
-        "high": bounds[1].tolist(),
-    }
+    low, high = (bound.tolist() for bound in bounds)
+    return {"type": "Box", "dtype": str(array.dtype), "shape": shape, "low": low, "high": high}
 
 
 def _dataset_id(target: Path) -> str:

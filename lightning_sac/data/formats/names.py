@@ -5,22 +5,19 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 from lightning_sac.core.spec import BARE_KEY
-from lightning_sac.data.formats.options import option
+from lightning_sac.data.formats.options import as_list, option
 from lightning_sac.data.formats.parsing import listing, numeric_order
 from lightning_sac.errors import require
 
 ZERO_AT_TERMINALS = ("not_done", "not_dones", "masks", "nonterminal", "nonterminals")
 GYMNASIUM_TERMINALS = ("terminations", "next.terminated", "terminated", "terminateds")
+OBSERVATIONS = ("observations", "obs", "observation", "states", "state")
 NEXT_FORMS = ("next_{}", "new_{}", "{}_next", "next.{}")
-# The first name of each role is D4RL's, and the one that we write. TorchRL's `next.done` is a step's own
-# flag, so it comes before `done`.
+# The first name of each role is D4RL's, and the one that we write. TorchRL's `next.done` is the flag of the
+# step itself, so it comes before `done`.
 NAMES = {
-    "observations": ("observations", "obs", "observation", "states", "state"),
-    "next_observations": tuple(
-        form.format(name)
-        for form in NEXT_FORMS
-        for name in ("observations", "obs", "observation", "states", "state")
-    ),
+    "observations": OBSERVATIONS,
+    "next_observations": tuple(form.format(name) for form in NEXT_FORMS for name in OBSERVATIONS),
     "actions": ("actions", "acts", "action", "act"),
     "rewards": ("rewards", "rews", "next.reward", "reward", "rew"),
     "terminals": ("terminals", *GYMNASIUM_TERMINALS, "terminal", "is_terminal", *ZERO_AT_TERMINALS),
@@ -30,6 +27,8 @@ NAMES = {
     "starts": ("episode_starts", "episode_start", "is_first"),
 }
 FLAGS = ("terminals", "timeouts", "dones", "ends", "starts")
+FLAG_NAMES = {name for role in FLAGS for name in NAMES[role]}
+ROLE_NAMES = {name for names in NAMES.values() for name in names}
 
 
 def role_name(choices: Iterable[str], names: Collection[str]) -> str | None:
@@ -78,6 +77,10 @@ def match(wanted: str, names: Collection[str]) -> list[str]:
     items = re.split(r"\s*,\s*" if "," in wanted else r"\s+", wanted.strip(" ,"))
     parts = [match(item, names) for item in items] if len(items) > 1 else []
     return [name for part in parts for name in part] if all(parts) else []
+
+
+def match_all(wanted: Iterable[str] | None, names: Collection[str]) -> list[str]:
+    return [name for item in as_list(wanted) for name in match(item, names)]
 
 
 def find_named(wanted: str, names: Collection[str], where: object, role: str, one: bool = False) -> list[str]:

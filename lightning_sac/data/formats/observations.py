@@ -1,95 +1,94 @@
-"""Choosing a source's observations and decoding each of them once, into memory or into the cache."""
+"""Decoding each observation of a data set once, into memory or into the cache."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from lightning_sac.data.episodes import last_rows
+from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable, last_rows
 from lightning_sac.data.formats import cache, images
-from lightning_sac.data.formats.checks import finite
+from lightning_sac.data.formats.checks import exhaust, finite
 from lightning_sac.data.formats.columns import gather
 from lightning_sac.data.formats.options import TABLE_OPTIONS, ReadOptions, option
 from lightning_sac.data.formats.source import Link, OpenDataset, differs_from_next_row
 from lightning_sac.errors import require
 
 QUIET_BYTES = 2**28  # less than this loads without a progress bar
+SHAPING_OPTIONS = ("observation_after_action", "time_limit", "terminated", "truncated", *TABLE_OPTIONS)
+"""Beside the keys, the image size and the episodes, these decide what a cache entry holds."""
 
 
-def load_observations(
+def with_observations(
+    recording: EpisodeTable,
     source: OpenDataset,
     keys: dict[str, list[str]],
     rows: np.ndarray,
-    index: np.ndarray,
     options: ReadOptions,
     keep: bool,
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The observations of `rows` with the stored successors behind them, and each row's `Link`."""
+) -> EpisodeTable:
+    """`recording`, which has these `rows` of the source, with their observations and successors."""
     columns = {key: source.observations[key] for key in keys}
-    next_observations = {
-        key: source.next_observations[key] for key in columns if key in source.next_observations
-    }
-    compared = next_observations or source.next_observations
+    after = {key: source.next_observations[key] for key in keys if key in source.next_observations}
+    compared, where = after or source.next_observations, source.metadata.source
     if size := options.height_width:
         if all(images.height_axis(column.shape, column.dtype) is None for column in columns.values()):
             warnings.warn(
                 f"No observation is a uint8 image, so {option('image_size')} is unused.", stacklevel=2
             )
         columns = {key: images.resized(column, size) for key, column in columns.items()}
-        next_observations = {key: images.resized(column, size) for key, column in next_observations.items()}
-    name, episode = source.metadata.source, source.episode[rows]
+        after = {key: images.resized(column, size) for key, column in after.items()}
     nbytes = len(rows) * sum(column.row_bytes for column in columns.values())
 
     def links() -> np.ndarray:
         link = source.link[rows]
-        inner = np.flatnonzero((link == Link.STORED) & ~last_rows(episode))
+        inner = np.flatnonzero((link == Link.STORED) & ~last_rows(recording.episode))
         link[inner[~differs_from_next_row(source.observations, compared, rows[inner])]] = Link.NEXT_ROW
-        if len(next_observations) < len(columns):
+        if len(after) < len(columns):
             require(
                 np.mean((link == Link.STORED) & ~source.terminated[rows]) <= 0.75,
-                f"{name} has next values of only a part of the observation, and they are not the next row's. "
-                f"Add the others, or give the whole name of a forecast in {option('keys')}.",
+                f"{where} has next values of only a part of the observation, and they are not the next "
+                f"row's. Add the others, or give the whole name of a forecast in {option('keys')}.",
             )
             link[link == Link.STORED] = Link.UNKNOWN
         return link
 
-    def decoded(
-        key: str, link: np.ndarray, show: bool
-    ) -> tuple[Iterator[np.ndarray], tuple[int, ...], np.dtype]:
+    def decoded(key: str, link: np.ndarray, show: bool) -> tuple[Iterator, tuple[int, ...], np.dtype]:
         column, extra = columns[key], np.flatnonzero(link == Link.STORED)
-        blocks = finite(column.blocks(rows), key, name, episode, index)
+        blocks = finite(column.blocks(rows), key, recording)
         if len(extra):
-            behind = next_observations[key].blocks(rows[extra])
-            blocks = chain(blocks, finite(behind, f"next {key}", name, episode[extra], index[extra]))
+            blocks = chain(blocks, finite(after[key].blocks(rows[extra]), f"next {key}", recording, extra))
         total = len(rows) + len(extra)
         return _with_progress(blocks, key, total) if show else blocks, (total, *column.shape), column.dtype
 
     def build(folder: Path) -> None:
-        link = links()
-        np.save(folder / "link.npy", link)
-        for number, key in enumerate(columns):
+        np.save(folder / "link.npy", link := links())
+        for number, key in enumerate(keys):
             cache.save_array(folder / f"{number}.npy", *decoded(key, link, show=True))
 
-    if not keep or not source.files or not cache.use_files(nbytes, name, options):
+    if keep and source.files and cache.use_files(nbytes, where, options):
+        identity = [Path(where).resolve(), keys, size, *(getattr(options, name) for name in SHAPING_OPTIONS)]
+        arrays = cache.cached([*identity, np.unique(recording.episode)], source.files, nbytes, options, build)
+        link, observations = arrays["link"], {key: arrays[str(number)] for number, key in enumerate(keys)}
+    else:
         link, collect = links(), gather if keep else _discard
-        return {key: collect(*decoded(key, link, show=nbytes > QUIET_BYTES)) for key in columns}, link
-    identity = [
-        Path(name).resolve(),
-        keys,
-        size,
-        options.observation_after_action,
-        *(getattr(options, own) for own in ("time_limit", "terminated", "truncated", *TABLE_OPTIONS)),
-    ]
-    arrays = cache.cached([*identity, np.unique(episode)], source.files, nbytes, options, build)
-    return {key: arrays[str(number)] for number, key in enumerate(columns)}, np.array(arrays["link"])
+        observations = {key: collect(*decoded(key, link, show=nbytes > QUIET_BYTES)) for key in keys}
+    return replace(recording, observations=observations, successor=_successors(link, recording.terminated))
 
 
-def _discard(blocks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Runs the decoding and its checks, and returns zeros that take no memory."""
-    for _ in blocks:
-        pass
+def _successors(link: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+    successor, ends = np.arange(1, len(link) + 1), np.flatnonzero(link != Link.NEXT_ROW)
+    successor[ends] = np.where(terminated[ends], ends, NO_SUCCESSOR)
+    stored = link == Link.STORED
+    successor[stored] = len(link) + np.arange(stored.sum())
+    return successor
+
+
+def _discard(blocks: Iterator[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Zeros that take no memory, once the blocks have passed their checks."""
+    exhaust(blocks)
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 

@@ -96,7 +96,7 @@ class ReadOptions:
         decimal: The decimal mark in a table's text, "." or ",". The other then separates thousands.
         encoding: That of a CSV file: "utf-8", "utf-16" or "latin-1".
         sheet: The sheet of a workbook. By default, the one with actions.
-        max_gap: The longest advance of a table's time that is one step, in seconds or in its own numbers.
+        max_gap: The longest advance of a table's time that is one step, in seconds or in the column's unit.
         time_format: How a table spells its times, in the codes of strptime.
     """
 
@@ -126,22 +126,18 @@ class ReadOptions:
     def __post_init__(self) -> None:
         # Ranges, arrays and paths become plain values, which a checkpoint can hold.
         if isinstance(self.keys, Mapping):
-            self.keys = {key: as_list(names) for key, names in self.keys.items()}
-            _require(
-                bool(self.keys) and all(self.keys.values()), "keys", "at least one column each", self.keys
-            )
+            self.keys = {key: _columns("keys", names) for key, names in self.keys.items()}
+            _columns("keys", self.keys)
         elif self.keys is not None:
-            self.keys = as_list(self.keys)
-            _require(bool(self.keys), "keys", "at least one column", self.keys)
+            self.keys = _columns("keys", self.keys)
         for name in ("action", "episode"):
             if not isinstance(value := getattr(self, name), str | None):
-                setattr(self, name, as_list(value))
-                _require(bool(len(value)), name, "at least one column", value)
+                setattr(self, name, _columns(name, value))
         _require(self.decimal in (None, ".", ","), "decimal", "a point or a comma", self.decimal)
         known = (self.encoding or ENCODINGS[0]).lower() in ENCODINGS
         _require(known, "encoding", f"one of {', '.join(ENCODINGS)}", self.encoding)
         if self.extras is not None:
-            self.extras = [self.extras] if isinstance(self.extras, str) else list(self.extras)
+            self.extras = as_list(self.extras)
         if self.episodes is not None and not isinstance(self.episodes, str):
             self.episodes = _integers("episodes", self.episodes)
         if self.skip_episodes is not None:
@@ -160,6 +156,12 @@ class ReadOptions:
             _require((value := getattr(self, name)) is None or value > 0, name, "above 0", value)
 
     @property
+    def key_columns(self) -> list[str]:
+        """All names and patterns in `keys`."""
+        groups = self.keys.values() if isinstance(self.keys, Mapping) else [self.keys]
+        return [name for group in groups for name in as_list(group)]
+
+    @property
     def height_width(self) -> tuple[int, int] | None:
         if isinstance(self.image_size, int):
             return self.image_size, self.image_size
@@ -169,6 +171,11 @@ class ReadOptions:
 def _require(valid: bool, name: str, expected: str, value: Any) -> None:
     if not valid:
         raise UsageError(f"The value of {option(name)} must be {expected}, not {value!r}.")
+
+
+def _columns(name: str, value: Any) -> list[str]:
+    _require(bool(names := as_list(value)), name, "at least one column", value)
+    return names
 
 
 def _integers(name: str, values: Any) -> list[int]:

@@ -1,4 +1,7 @@
-"""Our own format: a folder with each array of a `EpisodeTable` as a .npy file, and one JSON file."""
+"""Our format: a folder with each array of an `EpisodeTable` as a .npy file, and one JSON file.
+
+The supplement of the other formats describes a recording with the same versioned JSON.
+"""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,20 +10,64 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sac.core.options import to_plain, validated
 from lightning_sac.data.episodes import NO_SUCCESSOR, ROW_COLUMNS, EpisodeTable, Metadata
 from lightning_sac.data.formats import cache
-from lightning_sac.data.formats.checks import check_finite, checked_rows
+from lightning_sac.data.formats.checks import checked_rows, exhaust, finite
 from lightning_sac.data.formats.columns import NUMERIC_KINDS, Column, in_blocks
-from lightning_sac.data.formats.description import EXTENDED, decode_metadata, encode_metadata
 from lightning_sac.data.formats.options import ReadOptions
-from lightning_sac.data.formats.parsing import entry, read_json, write_json
+from lightning_sac.data.formats.parsing import entry, is_number, read_json, write_json
 from lightning_sac.data.formats.source import OpenDataset, links_of
 from lightning_sac.errors import UsageError
 
 MARKER = "replay.json"
+VERSION, EXTENDED = 1, 2
+"""Only data with extras, choices or action parts has version 2, so earlier releases still read all other."""
 ALWAYS_MAPPED_BYTES = 2**30  # mapping costs nothing here, and processes then share the pages
 OPTIONAL = ("rewards", "task")
 KINDS = {"actions": NUMERIC_KINDS, "rewards": NUMERIC_KINDS, "terminated": "b", "truncated": "b"}
+
+
+def encode_metadata(metadata: Metadata) -> dict[str, Any]:
+    low, high = metadata.action_low, metadata.action_high
+    record: dict[str, Any] = {
+        "version": VERSION,
+        "action_low": None if low is None else [float(value) for value in low],
+        "action_high": None if high is None else [float(value) for value in high],
+        "fps": None if metadata.fps is None else float(metadata.fps),
+        "env_id": metadata.env_id,
+        "tasks": list(metadata.tasks),
+        "discrete_actions": metadata.discrete_actions,
+    }
+    if metadata.names:
+        record["names"] = metadata.names
+    if metadata.discrete_actions or metadata.action_parts:
+        record |= {"version": EXTENDED, "action_parts": to_plain(metadata.action_parts)}
+    return record
+
+
+def decode_metadata(record: dict[str, Any], where: str | Path) -> dict[str, Any]:
+    """The `Metadata` fields in a record of any version. This is where old files are upgraded.
+
+    Version 2 only adds fields, so a record of version 1 needs no more than their defaults.
+    """
+    if (version := entry(record, "version", int, where)) not in (VERSION, EXTENDED):
+        raise UsageError(
+            f"{where} has format version {version}, and this release reads up to {EXTENDED}. "
+            "Upgrade lightning-sac."
+        )
+    fields = {name: entry(record, name, list, where, None) for name in ("action_low", "action_high")}
+    for name, bound in fields.items():
+        if not all(isinstance(value, float) or is_number(value) for value in bound or ()):
+            raise UsageError(f"{where}: `{name}` must be a list of numbers. Correct it there.")
+    for name in ("discrete_actions", "action_parts", "names"):
+        if name in record:
+            fields[name] = validated(Metadata.__annotations__[name], record[name], f"`{name}` in {where}")
+    return fields | {
+        "fps": entry(record, "fps", float, where, None),
+        "env_id": entry(record, "env_id", str, where, None),
+        "tasks": [str(task) for task in entry(record, "tasks", list, where, [])],
+    }
 
 
 def write(recording: EpisodeTable, folder: Path) -> None:
@@ -49,13 +96,11 @@ def read_as_stored(folder: Path, options: ReadOptions) -> EpisodeTable:
     owner[recording.successor[extra]] = np.flatnonzero(extra)
     for key, array in observations.items():
         if array.dtype.kind == "f" and recording.num_rows:
-            check_finite(in_blocks(array), key, str(folder), recording.episode[owner], recording.index[owner])
+            exhaust(finite(in_blocks(array), key, recording, owner))
     nbytes = sum(array.nbytes for array in observations.values())
     large = options.cache is None and nbytes > ALWAYS_MAPPED_BYTES
     if not large and not cache.use_files(nbytes, str(folder), options):
-        recording = replace(
-            recording, observations={key: np.array(array) for key, array in observations.items()}
-        )
+        observations.update({key: np.array(array) for key, array in observations.items()})
     return checked_rows(recording, options.out_of_bounds)
 
 
@@ -69,7 +114,7 @@ def open_source(folder: Path, options: ReadOptions, stack: ExitStack) -> OpenDat
         observations={key: Column.of(array[: recording.num_rows]) for key, array in arrays},
         next_observations={key: _successors(array, recording.successor) for key, array in arrays},
         columns={name: Column.of(array) for name, array in columns.items() if array is not None},
-        action="actions",
+        action=["actions"],
         reward="rewards",
         episode=recording.episode,
         link=links_of(recording),
@@ -82,8 +127,8 @@ def open_source(folder: Path, options: ReadOptions, stack: ExitStack) -> OpenDat
 
 
 def _successors(array: np.ndarray, successor: np.ndarray) -> Column:
-    return Column(
-        len(successor), array.shape[1:], array.dtype, lambda rows: in_blocks(array, successor[rows])
+    return replace(
+        Column.of(array), length=len(successor), blocks=lambda rows: in_blocks(array, successor[rows])
     )
 
 
@@ -93,12 +138,9 @@ def _open(folder: Path) -> EpisodeTable:
     fields = decode_metadata(record, where)
     keys = [str(key) for key in entry(record, "observations", list, where)]
     listed = entry(record, "columns", list, where)
-    columns: dict[str, Any] = {
-        name: None
-        if name in OPTIONAL and name not in listed
-        else np.array(cache.map_array(folder / f"{name}.npy"))
-        for name in ROW_COLUMNS
-    }
+    stored = [name for name in ROW_COLUMNS if name in listed or name not in OPTIONAL]
+    columns: dict[str, Any] = dict.fromkeys(OPTIONAL)
+    columns |= {name: np.array(cache.map_array(folder / f"{name}.npy")) for name in stored}
     metadata = Metadata(
         format="replay",
         source=str(folder),
@@ -119,11 +161,8 @@ def _fault(recording: EpisodeTable) -> str | None:
     for name in ROW_COLUMNS:
         if (array := getattr(recording, name)) is None:
             continue
-        if (
-            array.dtype.kind not in KINDS.get(name, "i")
-            or not array.ndim
-            or (array.ndim > 1 and name != "actions")
-        ):
+        fits = array.ndim == 1 or (array.ndim > 1 and name == "actions")
+        if not fits or array.dtype.kind not in KINDS.get(name, "i"):
             return f"{name}.npy holds {array.dtype} of shape {array.shape}"
         if len(array) != recording.num_rows:
             return f"{name}.npy has {len(array):,} rows and actions.npy has {recording.num_rows:,}"
@@ -136,9 +175,8 @@ def _fault(recording: EpisodeTable) -> str | None:
         return "its observations are missing, too few or of unequal length"
     successor = recording.successor
     extra = (successor >= recording.num_rows) & (successor < min(lengths))
-    valid = (
-        recording.followed | extra | (successor == NO_SUCCESSOR) | (successor == np.arange(len(successor)))
-    )
+    placeholder = successor == np.arange(len(successor))
+    valid = recording.followed | extra | placeholder | (successor == NO_SUCCESSOR)
     if not valid.all():
         return f"in episode {recording.episode[valid.argmin()]}, successor.npy points at no observation"
     return None

@@ -1,8 +1,8 @@
-"""What other formats cannot say, kept in an HDF5 group that their own readers ignore.
+"""What other formats cannot say, kept in an HDF5 group that their readers ignore.
 
 Other formats hold unbroken runs of steps that end with a flag. A recording is therefore cut wherever a
 row's successor is not the next row, and a run with no flag at its end is marked truncated. The supplement
-undoes that, and holds the metadata, the observation keys and any final observations that found no place.
+undoes that, and holds the metadata, the observation keys and final observations that do not fit in.
 """
 
 import json
@@ -10,64 +10,52 @@ import warnings
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import h5py
 import numpy as np
 
 from lightning_sac.data.episodes import EpisodeTable, last_rows
-from lightning_sac.data.formats import hdf5
 from lightning_sac.data.formats.columns import Column
-from lightning_sac.data.formats.description import decode_metadata, encode_metadata
+from lightning_sac.data.formats.containers import hdf5_columns, open_hdf5
 from lightning_sac.data.formats.hdf5_output import OutputFile, create_file
-from lightning_sac.data.formats.options import as_list
 from lightning_sac.data.formats.parsing import entry, parse_object, reading
+from lightning_sac.data.formats.replay import decode_metadata, encode_metadata
 from lightning_sac.data.formats.source import Link, OpenDataset, first_rows, links_of
 
 GROUP = "lightning_sac"
 FILE = "lightning_sac.h5"
 
 
-@dataclass(frozen=True)
 class Runs:
-    """Some rows of a recording as unbroken runs. Run r is `rows[bounds[r]:bounds[r + 1]]`."""
+    """Some `rows` of a recording as unbroken runs, each of which is `rows[span]` for one of the `spans`.
 
-    rows: np.ndarray
-    bounds: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
+    `names` has a distinct name without a slash for each observation key.
+    """
 
-    @staticmethod
-    def of(recording: EpisodeTable, rows: np.ndarray | None = None) -> "Runs":
-        rows = np.arange(recording.num_rows) if rows is None else rows
-        last = ~recording.followed[rows] | np.append(np.diff(rows) != 1, True)
-        terminated = recording.terminated[rows]
-        truncated = recording.truncated[rows] | (last & ~terminated)
-        return Runs(rows, np.append(0, np.flatnonzero(last) + 1), terminated, truncated)
-
-    def slices(self) -> list[slice]:
-        return [slice(start, stop) for start, stop in zip(self.bounds[:-1], self.bounds[1:], strict=True)]
-
-
-def stored_names(recording: EpisodeTable, rename: Callable[[str], str] = str) -> dict[str, str]:
-    """A distinct name without a slash for each observation key."""
-    names: dict[str, str] = {}
-    for key in recording.observations:
-        name = rename(key).replace("/", ".")
-        while name in names.values() or not name.strip("."):
-            name += "_"
-        names[key] = name
-    return names
+    def __init__(
+        self, recording: EpisodeTable, rows: np.ndarray | None = None, rename: Callable[[str], str] = str
+    ) -> None:
+        self.recording, self.rows = recording, np.arange(recording.num_rows) if rows is None else rows
+        self.last = ~recording.followed[self.rows] | np.append(np.diff(self.rows) != 1, True)
+        self.spans = [slice(*bounds) for bounds in pairwise([0, *(np.flatnonzero(self.last) + 1).tolist()])]
+        self.terminated = recording.terminated[self.rows]
+        self.truncated = recording.truncated[self.rows] | (self.last & ~self.terminated)
+        self.names: dict[str, str] = {}
+        for key in recording.observations:
+            name = rename(key).replace("/", ".")
+            while name in self.names.values() or not name.strip("."):
+                name += "_"
+            self.names[key] = name
 
 
-def write(
-    file: OutputFile, place: str, recording: EpisodeTable, runs: Runs, names: dict[str, str], finals: bool
-) -> None:
-    """Into the group `place`. `finals` asks for the successors that are not rows to be stored there."""
-    group, rows = file.require_group(place), runs.rows
+def write(file: OutputFile, group: str, runs: Runs, finals: bool) -> None:
+    """`finals` asks for the successors that are not rows to be stored in `group` too."""
+    recording, rows = runs.recording, runs.rows
     keys = [
-        {"key": key, "name": names[key], "shape": array.shape[1:]}
+        {"key": key, "name": runs.names[key], "shape": array.shape[1:]}
         for key, array in recording.observations.items()
     ]
     record = encode_metadata(recording.metadata) | {
@@ -75,10 +63,9 @@ def write(
         "has_rewards": recording.rewards is not None,
         "checksum": _checksum(recording.actions[rows]),
     }
-    group["description"] = json.dumps(record)
+    file[f"{group}/description"] = json.dumps(record)
     link = links_of(recording)[rows]
-    ends = runs.bounds[1:] - 1
-    link[ends[link[ends] == Link.NEXT_ROW]] = Link.STORED  # the next row was left out
+    link[runs.last & (link == Link.NEXT_ROW)] = Link.STORED  # the next row was left out
     columns = {
         "link": link,
         "last": last_rows(recording.episode[rows]),
@@ -87,25 +74,23 @@ def write(
     }
     for name, values in columns.items():
         if values is not None:
-            group.create_dataset(name, data=values, compression="gzip")
+            file.create_dataset(f"{group}/{name}", data=values, compression="gzip")
     if finals:
         for number, array in enumerate(recording.observations.values()):
             successors = recording.successor[rows[link == Link.STORED]]
-            file.write_rows(f"{place}/final_{number}", array, successors)
+            file.write_rows(f"{group}/final_{number}", array, successors)
 
 
-def write_file(
-    folder: Path, recording: EpisodeTable, runs: Runs, names: dict[str, str], finals: bool
-) -> None:
+def write_file(folder: Path, runs: Runs, finals: bool) -> None:
     with create_file(folder / FILE) as file:
-        write(file, ".", recording, runs, names, finals)
+        write(file, "", runs, finals)
 
 
 def apply_file(source: OpenDataset, folder: Path, stack: ExitStack) -> OpenDataset:
     path = folder / FILE
     if not path.exists():
         return source
-    return apply(replace(source, files=[*source.files, path]), hdf5.open_file(path, stack), path)
+    return apply(replace(source, files=[*source.files, path]), open_hdf5(path, stack), path)
 
 
 def apply(source: OpenDataset, group: h5py.Group, where: Path) -> OpenDataset:
@@ -113,7 +98,7 @@ def apply(source: OpenDataset, group: h5py.Group, where: Path) -> OpenDataset:
     with reading(where):
         record = parse_object(group["description"][()], where)
         metadata = replace(source.described(names={}).metadata, **decode_metadata(record, where))
-        actions = source.columns.get(as_list(source.action)[0])
+        actions = source.columns.get(source.action[0])
         if actions is None or _checksum(actions.read()) != record.get("checksum"):
             warnings.warn(
                 f"{source.metadata.source} was changed after lightning-sac wrote it, so the final "
@@ -121,12 +106,11 @@ def apply(source: OpenDataset, group: h5py.Group, where: Path) -> OpenDataset:
                 stacklevel=2,
             )
             return source
-        stored = hdf5.find_columns(group, where)
+        stored = hdf5_columns(group, where)
         rows = np.arange(len(source.episode))
         link, last, added = (stored[name].read(rows) for name in ("link", "last", "added_truncation"))
         final_of_row = np.cumsum(link == Link.STORED) - 1
-        observations, next_observations = dict(source.observations), {}
-        originals = {}
+        observations, originals, next_observations = dict(source.observations), {}, {}
         for number, item in enumerate(entry(record, "observations", list, where)):
             key, name, shape = item["key"], item["name"], tuple(item["shape"])
             if name not in observations:

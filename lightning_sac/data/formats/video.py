@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,7 @@ def video_column(
                 raise UsageError(f"{path}, the video of episode {episode[run[0]]}, is missing. {SKIP_REMEDY}")
             yield from images.stacked(_decode(path, time[run], episode[run], fps, size), (*size, 3), path)
 
-    def scaled(other: tuple[int, int]) -> Column:
-        return video_column(paths, file, time, episode, fps, other)
-
+    scaled = partial(video_column, paths, file, time, episode, fps)
     return Column(len(time), (*size, 3), images.UINT8, blocks, scaled)
 
 
@@ -112,7 +111,7 @@ class VideoWriter:
 
     @contextmanager
     def _disk_errors(self) -> Iterator[None]:
-        """As Python's own `OSError`. Not all of PyAV's are one, and none lets its file name be changed."""
+        """As a plain `OSError`. Not all of PyAV's are one, and none lets its file name be changed."""
         try:
             yield
         except self._av.FFmpegError as error:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import takewhile
 from typing import NoReturn
 
@@ -28,7 +28,7 @@ SAMPLED = 200
 
 @dataclass(frozen=True)
 class Cells:
-    """`index` has the place of each row in the file, counted from the first below the header."""
+    """`index` has the number of each row in the file, counted from the first below the header."""
 
     table: pa.Table
     index: np.ndarray
@@ -84,11 +84,10 @@ class Cells:
                 part = numbers().slice(some[0], len(some)) if consecutive else numbers().take(some)
                 if part.null_count:
                     self.refuse(name, some[part.is_null().to_numpy().argmax()])
-                values = (
-                    arrow.to_numpy(part.combine_chunks(), shape, some, lambda row: self._place(name, row))
-                    if shape
-                    else part.to_numpy()
-                )
+                if shape:
+                    values = arrow.to_numpy(part.combine_chunks(), shape, some, partial(self._describe, name))
+                else:
+                    values = part.to_numpy()
                 if values.dtype.kind == "f" and not np.isfinite(values).all():
                     self.refuse(name, some[np.argwhere(~np.isfinite(values))[0, 0]])
                 yield values
@@ -107,9 +106,9 @@ class Cells:
         text = "" if value is None else str(value).strip()
         cause = f"holds {text[:40]!r}, which is not {expected}" if text else "is empty"
         remedy = remedy or f"Correct it, or leave the episode out with {option('skip_episodes')}."
-        raise UsageError(f"{self._place(name, row)} {cause}. {remedy}")
+        raise UsageError(f"{self._describe(name, row)} {cause}. {remedy}")
 
-    def _place(self, name: str, row: int) -> str:
+    def _describe(self, name: str, row: int) -> str:
         return f"{self.where}: column `{name}` in row {self.index[row] + 1} below the header"
 
     def _array(self, name: str) -> pa.ChunkedArray:
@@ -125,9 +124,8 @@ class Cells:
     def _from_text(self, name: str) -> pa.ChunkedArray:
         """Null where a cell is no number."""
         text = pc.utf8_trim_whitespace(self._array(name).cast(pa.string()))
-        text = pc.if_else(
-            pc.match_substring_regex(text, "[\uff10-\uff19]"), pc.utf8_normalize(text, "NFKC"), text
-        )
+        full_width = pc.match_substring_regex(text, "[\uff10-\uff19]")
+        text = pc.if_else(full_width, pc.utf8_normalize(text, "NFKC"), text)
         text = pc.replace_substring_regex(text, r"(\d)[\p{Zs}'](\d{3})", r"\1\2")
         text = pc.replace_substring_regex(text, r"^\(([\d.,]*\d)\)$|^([\d.,]*\d)-$", r"-\1\2")
         if self.decimal or not (self._has_decimal_commas or pc.any(pc.match_substring(text, ",")).as_py()):
@@ -144,15 +142,15 @@ def rows_of_words(columns: list[pa.ChunkedArray]) -> np.ndarray:
     """`[rows]` bool: those without a number, such as units, a comment or the header again."""
     words = np.ones(len(columns[0]) if columns else 0, bool)
     for column in takewhile(lambda _: words.any(), columns):
-        own = column.filter(words)
-        numbers = pc.match_substring_regex(own, NUMERAL) if _is_text(own.type) else own.is_valid()
+        cells = column.filter(words)
+        numbers = pc.match_substring_regex(cells, NUMERAL) if _is_text(cells.type) else cells.is_valid()
         words[words] = ~numbers.fill_null(False).to_numpy()
     return words
 
 
 def has_decimal_commas(table: pa.Table) -> bool:
     texts = (column.slice(0, SAMPLED) for column in table.columns if _is_text(column.type))
-    return any(pc.any(pc.match_substring_regex(own, r"^\W*(0,\d+|\d+,\d\d?)$")).as_py() for own in texts)
+    return any(pc.any(pc.match_substring_regex(text, r"^\W*(0,\d+|\d+,\d\d?)$")).as_py() for text in texts)
 
 
 def _with_mark(text: pa.ChunkedArray, decimal: str) -> pa.ChunkedArray:
@@ -169,7 +167,7 @@ def _parsed_lists(text: pa.Array) -> pa.ChunkedArray:
     bare = pc.replace_substring_regex(text, r"array|tensor|np\.\w+|dtype=[\w.]+|[\[\](),]", " ")
     items = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(bare))
     values = _parsed(items.values).fill_null(np.nan)
-    return pa.chunked_array([pa.ListArray.from_arrays(items.offsets, values, mask=items.is_null())])
+    return pa.table({"lists": pa.ListArray.from_arrays(items.offsets, values, mask=items.is_null())})[0]
 
 
 def _parsed(text: pa.ChunkedArray) -> pa.ChunkedArray:

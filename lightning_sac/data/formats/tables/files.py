@@ -15,9 +15,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from lightning_sac.data.formats.arrow import without_structs
 from lightning_sac.data.formats.locate import PARQUET_SUFFIXES, WORKBOOK_SUFFIXES
-from lightning_sac.data.formats.names import match, usual_actions
-from lightning_sac.data.formats.options import ENCODINGS, ReadOptions, as_list, option
+from lightning_sac.data.formats.names import match_all, usual_actions
+from lightning_sac.data.formats.options import ENCODINGS, ReadOptions, option
 from lightning_sac.data.formats.parsing import listing, reading
 from lightning_sac.data.formats.tables.cells import NUMERAL, has_decimal_commas, rows_of_words
 from lightning_sac.errors import UsageError, import_extra, require
@@ -37,12 +38,12 @@ IRREGULAR = (
 
 def read_file(path: Path, options: ReadOptions) -> pa.Table:
     suffix = path.suffix.lower()
-    kind = "Parquet" if suffix in PARQUET_SUFFIXES else "workbook" if suffix in WORKBOOK_SUFFIXES else "text"
     require(path.stat().st_size, f"{path} is empty. Export or copy it again.")
-    if kind == "text":
+    if suffix not in PARQUET_SUFFIXES + WORKBOOK_SUFFIXES:
         return _without_empty_rows(_read_text(path, options))
     with reading(path):
-        table = pq.read_table(path, partitioning=None) if kind == "Parquet" else _read_sheet(path, options)
+        typed = suffix in PARQUET_SUFFIXES
+        table = pq.read_table(path, partitioning=None) if typed else _read_sheet(path, options)
     return _without_empty_rows(_flat(table, path))
 
 
@@ -126,11 +127,9 @@ def _read_sheet(path: Path, options: ReadOptions) -> pa.Table:
 
     def has_actions(row: list[Any]) -> bool:
         names = [cell for cell in row if isinstance(cell, str)]
-        return bool(usual_actions(names)) or any(match(own, names) for own in as_list(options.action))
+        return bool(usual_actions(names) or match_all(options.action, names))
 
-    logs = [
-        name for name, sheet in sheets.items() if any(map(has_actions, sheet.to_python(nrows=FIRST_ROWS)))
-    ]
+    logs = [name for name in sheets if any(map(has_actions, sheets[name].to_python(nrows=FIRST_ROWS)))]
     require(wanted or len(logs) < 2, f"{path} has logs on the sheets {listing(logs)}. Set {option('sheet')}.")
     chosen = wanted or max(logs or sheets, key=lambda name: sheets[name].height * sheets[name].width)
     columns = [
@@ -157,22 +156,18 @@ def _below_header(grid: pa.Table, path: Path, ragged: bool) -> pa.Table:
     if ragged:  # A cell too few or too many moves the others into the wrong columns.
         odd = columns[width - 1].is_null().to_numpy()[rows] | filled[width:, rows].any(0)
         if (odd := odd & ~rows_of_words(columns)[rows]).any():
-            cells = [
-                cell for column in columns if (cell := column[int(rows[odd.argmax()])].as_py()) is not None
-            ]
+            row = int(rows[odd.argmax()])
+            cells = [cell for column in columns if (cell := column[row].as_py()) is not None]
             raise UsageError(
                 f"{path}: row {odd.argmax() + 1} below the header has {len(cells)} cells, and the header has "
                 f"{width}. Correct or delete that row, which begins with {', '.join(cells)[:60]!r}."
             )
-    kept = {
-        place: name or f"column{place}" for place, name in enumerate(names) if name or filled[place].any()
-    }
-    return _flat(pa.table([columns[place].take(rows) for place in kept], names=list(kept.values())), path)
+    kept = {i: name or f"column{i}" for i, name in enumerate(names) if name or filled[i].any()}
+    return _flat(pa.table([columns[i].take(rows) for i in kept], names=list(kept.values())), path)
 
 
 def _flat(table: pa.Table, where: str | Path) -> pa.Table:
-    while any(pa.types.is_struct(kind) for kind in table.schema.types):
-        table = table.flatten()
+    table = without_structs(table)
     twice = [name for name, count in Counter(table.column_names).items() if count > 1]
     require(not any(re.match(NUMERAL, name) for name in twice), f"{where} {NO_HEADER}")
     require(not twice, f"{where} has more than one column named {listing(twice)}. Rename them.")

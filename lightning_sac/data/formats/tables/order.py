@@ -37,7 +37,7 @@ def in_order(cells: Cells, roles: Roles, options: ReadOptions) -> tuple[Cells, n
         finer = _labels(cells, roles.streams + roles.episode)
         label = finer if len(np.unique(finer)) > len(np.unique(label)) else label
     counter = {name: times.readings(cells, [name], None)[0] for name in roles.counter}
-    clocks = [{roles.clock[0]: own} for own in times.readings(cells, roles.clock, options.time_format)]
+    clocks = [{roles.clock[0]: time} for time in times.readings(cells, roles.clock, options.time_format)]
     found = [_arranged(cells, label, counter | clock, roles, options) for clock in clocks or [{}]]
     if len(found) > 1 and not all(map(np.array_equal, *found)):
         raise UsageError(
@@ -71,9 +71,9 @@ def _arranged(
     """
     rows = np.argsort(label, kind="stable")
     same, in_turns = ~last_rows(label[rows])[:-1], 2 * np.count_nonzero(np.diff(label)) >= len(label)
-    stored = {name: np.diff(own[rows])[same] for name, own in keys.items()}
-    keys = {name: own for name, own in keys.items() if stored[name].any()}
-    if keys and not options.max_gap and all(np.ptp(stored[own]) == 0 and stored[own][0] > 0 for own in keys):
+    stored = {name: np.diff(key[rows])[same] for name, key in keys.items()}
+    keys = {name: key for name, key in keys.items() if stored[name].any()}
+    if keys and not options.max_gap and all(np.ptp(stored[key]) == 0 and stored[key][0] > 0 for key in keys):
         return rows, np.append(~same, False), np.zeros(len(rows), bool)
     if not keys:  # A label that comes again is another session's, unless the labels take turns.
         away, notes = np.diff(rows), np.diff(cells.index[rows] - rows) > (np.diff(cells.index) > 1).all()

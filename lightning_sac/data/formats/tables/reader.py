@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_sac.data.episodes import last_rows
-from lightning_sac.data.formats.columns import Column
+from lightning_sac.data.formats.columns import Column, Columns
 from lightning_sac.data.formats.locate import PARQUET_SUFFIXES
 from lightning_sac.data.formats.names import ZERO_AT_TERMINALS
 from lightning_sac.data.formats.options import ReadOptions, option
-from lightning_sac.data.formats.source import Link, OpenDataset, read_flag
-from lightning_sac.data.formats.steps import open_steps
+from lightning_sac.data.formats.source import Link, OpenDataset, open_steps, read_flag
 from lightning_sac.data.formats.tables import files
 from lightning_sac.data.formats.tables.cells import Cells
 from lightning_sac.data.formats.tables.order import in_order
@@ -39,7 +38,7 @@ def _open(table: pa.Table, where: str, options: ReadOptions, typed: bool) -> Ope
     roles.require_complete(where, options)
     cells, episode, gaps = in_order(cells, roles, options)
     columns, index = {name: cells.column(name) for name in roles.numeric}, cells.index
-    after = {name: columns.pop(own) for name, own in roles.after.items()}
+    after = {name: columns.pop(twin) for name, twin in roles.after.items()}
     if episode is not None and _ends_with_observations(cells, roles, episode):
         rows = np.flatnonzero(~last_rows(episode))
         after = {n: c.at(rows) for n, c in after.items()} or {n: c.at(rows + 1) for n, c in columns.items()}
@@ -62,7 +61,7 @@ def _open(table: pa.Table, where: str, options: ReadOptions, typed: bool) -> Ope
     else:
         source.link[gaps] = Link.UNKNOWN
     source.observations = {name: source.columns[name] for name in roles.observations}
-    source.bookkeeping |= {*roles.episode, *roles.streams, *roles.counter, *roles.clock}
+    source.bookkeeping |= roles.ordering
     return replace(source, index=index, tabular=True).described(stored_rows=table.num_rows)
 
 
@@ -83,12 +82,13 @@ def _flag_of_steps(cells: Cells, name: str, episode: np.ndarray) -> Column:
     return Column.of(~flag if name.lower() in ZERO_AT_TERMINALS else flag)
 
 
-def _as_integers(actions: dict[str, Column]) -> dict[str, Column]:
+def _as_integers(actions: Columns) -> Columns:
     """If all are whole numbers. They may then be choices."""
     with suppress(UsageError):  # A bad cell is reported if its row is wanted.
         for rows in (100, None):
-            values = {name: own.read(np.arange(own.length)[:rows]) for name, own in actions.items()}
-            if any((own % 1).any() or np.abs(own).max() > 2**53 for own in map(np.float64, values.values())):
+            values = {name: column.read(np.arange(column.length)[:rows]) for name, column in actions.items()}
+            floats = (array.astype(float) for array in values.values())
+            if any((array % 1).any() or np.abs(array).max() > 2**53 for array in floats):
                 return {}
-        return {name: Column.of(own.astype(np.int64)) for name, own in values.items()}
+        return {name: Column.of(array.astype(np.int64)) for name, array in values.items()}
     return {}

@@ -6,7 +6,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from lightning_sac.data.formats.names import FLAGS, NAMES, match, observation_names, role_name, usual_actions
+from lightning_sac.data.formats.names import (
+    FLAGS,
+    NAMES,
+    OBSERVATIONS,
+    match_all,
+    observation_names,
+    role_name,
+    usual_actions,
+)
 from lightning_sac.data.formats.options import ReadOptions, UnnamedColumns, as_flags, as_list, option
 from lightning_sac.data.formats.parsing import listing
 from lightning_sac.data.formats.source import success_columns
@@ -72,38 +80,36 @@ class Roles:
     clock: list[str]
     unused: list[str]
 
+    @property
+    def ordering(self) -> set[str]:
+        return {*self.episode, *self.streams, *self.counter, *self.clock}
+
     @staticmethod
     def of(cells: Cells, options: ReadOptions) -> "Roles":
         names = cells.table.column_names
 
         def find(wanted: Any) -> list[str]:
-            return [name for own in as_list(wanted) for name in match(own, names)]
+            return match_all(wanted, names)
 
         def usual(role: str) -> list[str]:
             return [name for name in as_list(role_name(NAMES[role], names)) if name in names]
 
-        groups = options.keys.values() if isinstance(options.keys, dict) else [options.keys]
-        keys = [name for group in groups for name in find(group)]
-        spelled_out = find([own for group in groups for own in as_list(group) if "*" not in own])
+        keys = find(options.key_columns)
+        spelled_out = find([name for name in options.key_columns if "*" not in name])
         action = find(options.action) or usual_actions(names)
         reward = find(options.reward) if isinstance(options.reward, str) else usual("rewards")
-        flags = [
-            *find(options.terminated),
-            *find(options.truncated),
-            *(n for role in FLAGS for n in usual(role)),
-        ]
-        wanted = {*keys, *action, *reward, *flags, *find(options.extras)}
-        wanted |= {
-            name for key, name in observation_names(NAMES["observations"], names).items() if key.isdigit()
-        }
+        flags = find(options.terminated) + find(options.truncated)
+        flags += [name for role in FLAGS for name in usual(role)]
+        numbered = [name for key, name in observation_names(OBSERVATIONS, names).items() if key.isdigit()]
+        wanted = {*keys, *action, *reward, *flags, *find(options.extras), *numbered}
         numeric = [name for name in names if name in wanted or cells.holds_numbers(name)]
-        before = observation_names(NAMES["observations"], numeric)
+        before = observation_names(OBSERVATIONS, numeric)
         later = observation_names(NAMES["next_observations"], numeric)
         after = _later(NEXT, numeric) | {before[key]: name for key, name in later.items() if key in before}
         taken = {*spelled_out, *action, *reward, *flags}
         after = {stem: name for stem, name in after.items() if name not in taken}
         present = [name for name in numeric if name not in after.values()]
-        observations = list(observation_names(NAMES["observations"], present).values())
+        observations = list(observation_names(OBSERVATIONS, present).values())
         if (keys or observations) and after.keys().isdisjoint(keys or observations):
             after = {}  # Such as `next_waypoint`, if `waypoint` is no observation.
         chosen = [name for name in keys or observations if name not in after.values()]
@@ -125,10 +131,8 @@ class Roles:
         lacking = {"keys": not (options.keys or self.observations), "action": not self.action}
         if not any(lacking.values()):
             return self._require_all_parts(where, options)
-        require(
-            2 * sum(bool(re.match(NUMERAL, n)) for n in self.numeric) <= len(self.numeric),
-            f"{where} {NO_HEADER}",
-        )
+        numerals = [name for name in self.numeric if re.match(NUMERAL, name)]
+        require(2 * len(numerals) <= len(self.numeric), f"{where} {NO_HEADER}")
         suggested = self.suggestion(options)
         raise UnnamedColumns(
             f"{where} has the columns of numbers: {listing(self.numeric)}. Say which to read with "
@@ -153,12 +157,8 @@ class Roles:
                 )
 
     def suggestion(self, options: ReadOptions) -> dict[str, Any]:
-        known = {
-            "action": self.action,
-            "reward": self.reward,
-            "step": self.counter + self.clock,
-            "episode": self.episode,
-        }
+        step = self.counter + self.clock
+        known = {"action": self.action, "reward": self.reward, "step": step, "episode": self.episode}
         taken = {*success_columns(self.numeric), "column0", "index"}
         free = [name for name in self.unused if name in self.numeric and name not in taken]
         hinted = {
@@ -168,7 +168,7 @@ class Roles:
         }
         rest = [name for name in free if not any(name in names for names in hinted.values())]
         found = {"keys": [] if options.keys or self.observations else rest} | hinted
-        return {role: own if role in ("keys", "action") else own[0] for role, own in found.items() if own}
+        return {role: hit if role in ("keys", "action") else hit[0] for role, hit in found.items() if hit}
 
 
 def _words(name: str) -> str:
@@ -190,14 +190,13 @@ def _later(marker: str, names: list[str]) -> dict[str, str]:
         return tuple(re.sub(f"{marker}|{NOW}", "", _words(name).lower()).split())
 
     marked = {stem(name): name for name in names if re.search(marker, _words(name))}
-    return {own: marked[stem(own)] for own in names if marked.get(stem(own), own) != own}
+    return {name: marked[stem(name)] for name in names if marked.get(stem(name), name) != name}
 
 
 def _labels(cells: Cells, free: list[str], observed: list[str], given: list[str]) -> tuple[list[str], ...]:
     """`episode` and `streams`. A flag `run`, a position `agent` or a `seed` for each row is neither."""
-    free = [
-        name for name in free if not re.fullmatch(r"True|False|-?\d+\.0*[1-9]\d*|\[.*", cells.first(name))
-    ]
+    no_label = re.compile(r"True|False|-?\d+\.0*[1-9]\d*|\[.*")
+    free = [name for name in free if not no_label.fullmatch(cells.first(name))]
     episode = given or _named(EPISODES, free)[:1]
     streams = _named([*EPISODES, STREAM], free) + _named([f"({STREAM}){ID}"], free + observed)
     streams = [name for name in streams if len(cells.table[name].unique()) < len(cells.index)]
@@ -209,11 +208,8 @@ def _labels(cells: Cells, free: list[str], observed: list[str], given: list[str]
 def _takes_turns_or_stays(column: pa.ChunkedArray) -> bool:
     """As the id of a machine does, and not that of a row or of a part."""
     values, count = column.to_numpy(), len(column.unique())
-    return (
-        4 * count <= len(values)
-        and count > 1
-        and any(4 * (values[shift:] != values[:-shift]).sum() < len(values) for shift in (1, count))
-    )
+    changes = ((values[shift:] != values[:-shift]).sum() for shift in (1, count))
+    return 1 < count <= len(values) / 4 and any(4 * changed < len(values) for changed in changes)
 
 
 def _steps(cells: Cells, names: list[str], given: list[str]) -> tuple[list[str], list[str]]:

@@ -25,9 +25,8 @@ ZONES = ("", "%z", " %z", "Z", " %Z")
 
 
 def holds_dates(cells: Cells, name: str) -> bool:
-    return bool(
-        re.match(r"\d{1,4}([-/.])\w{1,3}\1\d{2,4}([T ]|$)|\w+ \w+,? \d{4}( \d+:|$)", cells.first(name))
-    )
+    spellings = r"\d{1,4}([-/.])\w{1,3}\1\d{2,4}([T ]|$)|\w+ \w+,? \d{4}( \d+:|$)"
+    return bool(re.match(spellings, cells.first(name)))
 
 
 def holds_hours(cells: Cells, name: str) -> bool:
@@ -36,7 +35,7 @@ def holds_hours(cells: Cells, name: str) -> bool:
 
 
 def readings(cells: Cells, names: list[str], format: str | None) -> list[np.ndarray]:
-    """A column, or a date and a time of day, in its own numbers or in seconds.
+    """A column, or a date and a time of day, as numbers or in seconds.
 
     There are two readings if day and month could be swapped.
     """
@@ -50,10 +49,10 @@ def _values(cells: Cells, name: str, format: str | None) -> list[np.ndarray]:
     if format is None and cells.holds_numbers(name) and not holds_dates(cells, name):
         return [cells.column(name).read().reshape(-1).astype(float, copy=False)]
     tried = _parsed(cells, name, format)
-    if all(own.null_count for own in tried):
+    if all(times.null_count for times in tried):
         remedy = f"Correct it, set {option('time_format')}, or name another column with {option('step')}."
-        cells.refuse(name, max(own.is_null().to_numpy().argmax() for own in tried), "a time", remedy)
-    return [own.to_numpy() / 1e6 for own in tried if not own.null_count]
+        cells.refuse(name, max(times.is_null().to_numpy().argmax() for times in tried), "a time", remedy)
+    return [times.to_numpy() / 1e6 for times in tried if not times.null_count]
 
 
 def _parsed(cells: Cells, name: str, format: str | None) -> list[pa.ChunkedArray]:
@@ -76,7 +75,7 @@ def _parsed(cells: Cells, name: str, format: str | None) -> list[pa.ChunkedArray
         ]
         text = pc.replace_substring_regex(text, DATE, r"\1-\2-\3 ")
     query = (
-        "SELECT coalesce(epoch_us(try_strptime(text, ?)), epoch_us(try_cast(text AS INTERVAL))) FROM cells"
+        "FROM cells SELECT coalesce(epoch_us(try_strptime(text, ?)), epoch_us(try_cast(text AS INTERVAL)))"
     )
     with connect() as connection:
         connection.register("cells", pa.table({"text": text}))
