@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
@@ -13,12 +13,10 @@ from lightning_sac.core.options import as_group, require_given
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.integrations.flower import messages
 from lightning_sac.integrations.flower.server import Server
-from lightning_sac.integrations.flower.settings import RunSettings
+from lightning_sac.integrations.flower.shared import RunSettings
 from lightning_sac.integrations.flower.site import Site
 from lightning_sac.module import SAC
 from lightning_sac.utils.private import with_private
-
-Answer = tuple[dict[str, Any], dict[str, Any] | None]
 
 
 class Apps(NamedTuple):
@@ -40,23 +38,20 @@ def apps(model: Callable[..., SAC] = SAC, data: Callable[..., ReplayDataModule] 
         require_given(config := with_private(dict(context.run_config)))
         Server(grid, as_group(RunSettings, config, "the run config"), model).run()
 
+    @client.query()
+    @client.train()
     def answer(message: Message, context: Context) -> Message:
         name = context.node_config.get("name", "The site")
         try:
-            name = (site := Site.of(context.node_config, model, data)).name
-            values, checkpoint = _work(site, message)
+            site = Site(context.node_config, model, data)
+            name = site.name
+            if message.metadata.message_type == messages.DESCRIBE:
+                return Message(messages.pack(site.describe() | {"name": name}), reply_to=message)
+            values, checkpoint = site.train(*messages.unpack(message))
             return Message(messages.pack(values | {"name": name}, checkpoint), reply_to=message)
         except Exception as error:  # Its text may quote the logs, so Flower must not pass it on.
             traceback.print_exc()
             reason = f"{name} raised a {type(error).__name__}. Its own output has the message."
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
-    for register in (client.query(), client.train()):
-        register(answer)
     return Apps(server, client)
-
-
-def _work(site: Site, message: Message) -> Answer:
-    if message.metadata.message_type == messages.DESCRIBE:
-        return site.describe(), None
-    return site.train(*messages.unpack(message))

@@ -17,7 +17,7 @@ from typing import Any, Self
 import psutil
 
 from lightning_sac.errors import TrainingError, require
-from lightning_sac.integrations.flower.settings import CHECKPOINT, FINISHED, RunSettings
+from lightning_sac.integrations.flower.shared import CHECKPOINT, FINISHED, RunSettings
 
 HOST, START_SECONDS = "127.0.0.1", 120
 APP = '''"""Written by lightning-sac federate. For a subclass of your own, change the classes here."""
@@ -50,13 +50,7 @@ clientapp = "fleet_app:client"
 [tool.flwr.app.config]
 {config}
 """
-CONNECTION = """[superlink]
-default = "here"
-
-[superlink.here]
-address = "{address}"
-insecure = true
-"""
+NO_REPORTING = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 
 
 def write_app(folder: Path, model: dict[str, Any], data: dict[str, Any], settings: RunSettings) -> None:
@@ -65,12 +59,9 @@ def write_app(folder: Path, model: dict[str, Any], data: dict[str, Any], setting
     ours = path.is_file() and path.read_text(encoding="utf-8").startswith(APP[:40])
     require(ours or not any(folder.glob("*")), f"{folder} is not empty. Choose another folder for the app.")
     folder.mkdir(parents=True, exist_ok=True)
-    literals = {"model": model, "data": data}
-    path.write_text(
-        APP.format(**{n: pprint.pformat(v, sort_dicts=False) for n, v in literals.items()}), encoding="utf-8"
-    )
-    config = _toml(asdict(settings))
-    (folder / "pyproject.toml").write_text(PROJECT.format(config=config), encoding="utf-8")
+    model_text, data_text = pprint.pformat(model, sort_dicts=False), pprint.pformat(data, sort_dicts=False)
+    path.write_text(APP.format(model=model_text, data=data_text), encoding="utf-8")
+    (folder / "pyproject.toml").write_text(PROJECT.format(config=_toml(asdict(settings))), encoding="utf-8")
 
 
 class LocalFederation(ExitStack):
@@ -83,10 +74,8 @@ class LocalFederation(ExitStack):
         super().__init__()
         self.folder, self.port = folder.absolute(), _free_port()
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._environment = {"OMP_NUM_THREADS": str(threads), "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.5"}
-        self._environment |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"} | dict(
-            os.environ
-        )
+        defaults = {"OMP_NUM_THREADS": str(threads), "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.5"}
+        self._environment = NO_REPORTING | defaults | dict(os.environ)
         self._environment |= {
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
             "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()])),
@@ -100,14 +89,8 @@ class LocalFederation(ExitStack):
         return self
 
     def start_link(self) -> None:
-        address = ["--host", HOST, "--port", str(self.port)]
-        self._start(
-            "superlink",
-            "flower-superlink",
-            "--insecure",
-            "--disable-runtime-dependency-installation",
-            *address,
-        )
+        address = ["--insecure", "--host", HOST, "--port", str(self.port)]
+        self._start("superlink", "flower-superlink", *address, "--disable-runtime-dependency-installation")
         deadline = time.monotonic() + START_SECONDS
         while time.monotonic() < deadline and self.processes["superlink"].poll() is None:
             with suppress(OSError), socket.create_connection((HOST, self.port), timeout=1):
@@ -117,25 +100,20 @@ class LocalFederation(ExitStack):
 
     def start_site(self, name: str, data: dict[str, Any]) -> None:
         """`data` are its own arguments of the data module."""
-        path = self.home(f"site-{name}") / "data.yaml"
-        path.write_text(json.dumps(data), encoding="utf-8")
-        node = {"name": name, "data": str(path)}
+        process = f"site-{name}"
+        arguments = self._write(process, "data.yaml", json.dumps(data))
         # As a file, since Flower's inline form cannot hold every path.
-        config = path.with_name("node.toml")
-        config.write_text(_toml(node), encoding="utf-8")
+        config = self._write(process, "node.toml", _toml({"name": name, "data": arguments}))
         addresses = ["--superlink", f"{HOST}:{self.port}", "--host", HOST, "--port", str(_free_port())]
-        self._start(
-            f"site-{name}", "flower-supernode", "--insecure", *addresses, "--node-config", str(config)
-        )
+        self._start(process, "flower-supernode", "--insecure", *addresses, "--node-config", config)
 
     def start_run(self, app: Path) -> None:
-        link = CONNECTION.format(address=f"{HOST}:{self.port}")
-        (self.home("server") / "config.toml").write_text(link, encoding="utf-8")
+        link = _toml({"default": "here", "here.address": f"{HOST}:{self.port}", "here.insecure": True})
+        self._write("server", "config.toml", f"[superlink]\n{link}")
+        config = self._write("server", "run.toml", _toml({"output": str(self.folder)}))
         (self.folder / FINISHED).unlink(missing_ok=True)
         self.log_of("server").unlink(missing_ok=True)
-        config = self.home("server") / "run.toml"
-        config.write_text(_toml({"output": str(self.folder)}), encoding="utf-8")
-        self._start("server", "flwr", "run", str(app.absolute()), "here", "--stream", "-c", str(config))
+        self._start("server", "flwr", "run", str(app.absolute()), "here", "--stream", "-c", config)
 
     def wait(self, show: Callable[[str], Any] = print) -> None:
         """Until the run has ended, showing what the server says."""
@@ -148,17 +126,15 @@ class LocalFederation(ExitStack):
                     show(line.rstrip())
                 self._require_all_sites()
         if not (self.folder / FINISHED).exists():
-            raise TrainingError(
-                f"The federated run failed. Each process has its output in {self.folder / 'logs'}."
-            )
+            raise TrainingError(f"The federated run failed. See the logs in {self.folder / 'logs'}.")
 
     def kill(self, name: str) -> None:
         """A process with all that it has started: `superlink`, `server` or `site-NAME`."""
         process = self.processes.pop(name)
         with suppress(psutil.NoSuchProcess):
-            for own in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
+            for member in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
-                    own.kill()
+                    member.kill()
         process.wait()
 
     def log_of(self, name: str) -> Path:
@@ -178,12 +154,14 @@ class LocalFederation(ExitStack):
         home.mkdir(exist_ok=True)
         return home
 
+    def _write(self, process: str, name: str, text: str) -> str:
+        (path := self.home(process) / name).write_text(text, encoding="utf-8")
+        return str(path)
+
     def _start(self, name: str, *command: str) -> None:
         environment = self._environment | {"FLWR_HOME": str(self.home(name))}
         with self.log_of(name).open("ab") as output:
-            self.processes[name] = subprocess.Popen(
-                command, stdout=output, stderr=subprocess.STDOUT, env=environment
-            )
+            self.processes[name] = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
 
 
 def _toml(values: dict[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """What the server and the sites send each other: plain values as JSON, and at most one checkpoint."""
 
-import hashlib
 import io
 import json
 from typing import Any
@@ -17,11 +16,6 @@ VERSION = 2
 DESCRIBE, TRAIN = "query", "train"
 
 
-def alias_of(site: str) -> str:
-    """What stands for a site in the model that the other sites get."""
-    return f"site-{hashlib.sha256(site.encode()).hexdigest()[:16]}"
-
-
 def pack(values: dict[str, Any], checkpoint: dict[str, Any] | None = None) -> RecordDict:
     content = RecordDict({"values": ConfigRecord({"version": VERSION, "json": json.dumps(to_plain(values))})})
     if checkpoint is not None:
@@ -33,8 +27,6 @@ def pack(values: dict[str, Any], checkpoint: dict[str, Any] | None = None) -> Re
 def unpack(message: Message) -> tuple[dict[str, Any], dict[str, Any]]:
     """The checkpoint is read as any other is, without running code from it. It is empty if there is none."""
     record, arrays = message.content.config_records["values"], message.content.array_records
-    require(
-        record.get("version") == VERSION, "The server and the sites need the same release of lightning-sac."
-    )
+    require(record.get("version") == VERSION, "The server and the sites need the same lightning-sac release.")
     stored = io.BytesIO(arrays["checkpoint"]["bytes"].numpy().tobytes()) if arrays else None
     return json.loads(str(record["json"])), {} if stored is None else read_checkpoint(stored)

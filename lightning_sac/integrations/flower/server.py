@@ -2,8 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from functools import reduce
 from logging import INFO, WARNING
 from operator import or_
@@ -26,17 +25,15 @@ from lightning_sac.data.formats.parsing import numeric_order
 from lightning_sac.data.statistics import combine
 from lightning_sac.errors import TrainingError, UsageError, require
 from lightning_sac.export.checkpoint import HEADER_KEY, Header, read_checkpoint
-from lightning_sac.extensions.personal.data import with_clients
-from lightning_sac.integrations.flower import messages
-from lightning_sac.integrations.flower.averaging import average, check_update
-from lightning_sac.integrations.flower.settings import CHECKPOINT, FINISHED, HISTORY, RunSettings
+from lightning_sac.integrations.flower import messages, shared
 from lightning_sac.module import SAC
-from lightning_sac.training.stored_data import DATA_KEY
 from lightning_sac.utils.files import atomic_write
 
 KEY, VERSION = "flower", 1
 """The entry that the server adds to its checkpoint, and the version of that."""
 POLL_SECONDS = 0.5
+SITE_ERRORS = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
+"""With any other error, the node was lost."""
 NO_BOUNDS = (
     "The action bounds are the range of these sites' logs, so a site with larger actions cannot join later. "
     "To allow that, start anew with action_low and action_high."
@@ -48,45 +45,37 @@ class Reply(NamedTuple):
     checkpoint: dict[str, Any]
 
 
-@dataclass
 class Server:
-    grid: Grid
-    settings: RunSettings
-    model: Callable[..., SAC]
-
-    def __post_init__(self) -> None:
-        self.folder = Path(self.settings.output).expanduser()
+    def __init__(self, grid: Grid, settings: shared.RunSettings, model: Callable[..., SAC]) -> None:
+        self.grid, self.settings, self.model = grid, settings, model
+        self.folder = Path(settings.output).expanduser()
+        self.path = self.folder / shared.CHECKPOINT
         self._unanswered: dict[str, int] = {}
 
     def run(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / FINISHED).unlink(missing_ok=True)
-        shared = self._resume() if (self.folder / CHECKPOINT).exists() else self._agree()
-        while shared[KEY]["round"] < self.settings.rounds:
-            shared = self._round(shared)
-        log(INFO, f"The shared model is {self.folder / CHECKPOINT}.")
-        (self.folder / FINISHED).touch()
+        (self.folder / shared.FINISHED).unlink(missing_ok=True)
+        checkpoint = self._resume() if self.path.exists() else self._agree()
+        while checkpoint[KEY]["round"] < self.settings.rounds:
+            checkpoint = self._round(checkpoint)
+        log(INFO, f"The shared model is {self.path}.")
+        (self.folder / shared.FINISHED).touch()
 
     def _agree(self) -> dict[str, Any]:
         """The first model, whose normalisers have the statistics of all sites' rows."""
         replies: dict[str, Reply] = {}
         while len(replies) < self.settings.sites:
             self._wait_for(self.settings.sites)
-            replies = self._ask(messages.DESCRIBE, {}, strict=True)
-        spec = pool_specs(
-            {name: DataSpec.from_plain(reply.values["spec"]) for name, reply in replies.items()}
-        )
-        columns = {
-            name: validated(dict[str, list[str]], r.values["columns"], "columns")
-            for name, r in replies.items()
-        }
+            replies = self._ask(messages.DESCRIBE, {})
+        specs, columns, rewards = {}, {}, []
+        for name, (values, _) in replies.items():
+            specs[name] = DataSpec.from_plain(values["spec"])
+            columns[name] = validated(dict[str, list[str]], values["columns"], "columns")
+            rewards.append(RewardSummary(*validated(list[float], values["rewards"], "rewards")))
+        spec = self.settings.model_spec(pool_specs(specs), sorted(replies, key=numeric_order))
         require_same_order(columns)
         if spec.bounds_from == "data":
             log(WARNING, NO_BOUNDS)
-        if self.settings.personal:
-            spec = with_clients(spec, sorted(replies, key=numeric_order))
-        summaries = (validated(list[float], reply.values["rewards"], "rewards") for reply in replies.values())
-        rewards = reduce(combine, (RewardSummary(*own) for own in summaries))
         lightning.seed_everything(self.settings.seed, verbose=False)
         model = self.model(spec=spec)
         require(
@@ -94,61 +83,45 @@ class Server:
             f"A round has {self.settings.updates} updates, so federation.every must be that, or be left out.",
         )
         log(INFO, f"{', '.join(replies)} have agreed on the statistics of {spec.logged_rows:,} transitions.")
-        state = {
-            "version": VERSION,
-            "round": 0,
-            "rewards": list(rewards),
-            "columns": reduce(or_, columns.values()),
-        }
-        return {"state_dict": model.state_dict(), KEY: state}
+        agreed = {"rewards": list(reduce(combine, rewards)), "columns": reduce(or_, columns.values())}
+        return {"state_dict": model.state_dict(), KEY: {"version": VERSION, "round": 0} | agreed}
 
     def _resume(self) -> dict[str, Any]:
-        shared = read_checkpoint(path := self.folder / CHECKPOINT)
+        checkpoint = read_checkpoint(path := self.path)
         require(
-            isinstance(shared.get(KEY), dict) and shared[KEY].get("version") == VERSION,
+            isinstance(checkpoint.get(KEY), dict) and checkpoint[KEY].get("version") == VERSION,
             f"{path} is not from a federated run of this release. Choose another output folder.",
         )
-        self.model().load_state_dict(shared["state_dict"])  # It raises if the networks differ.
-        personal = bool(Header.of(shared["state_dict"]).spec.clients)
-        require(personal == self.settings.personal, f"{path} has personal set to {personal}. Keep that.")
-        if (done := shared[KEY]["round"]) >= self.settings.rounds:
+        self.model().load_state_dict(checkpoint["state_dict"])  # It raises if the networks differ.
+        self.settings.check_resumed(Header.of(checkpoint["state_dict"]).spec, path)
+        if (done := checkpoint[KEY]["round"]) >= self.settings.rounds:
             log(WARNING, f"{path} has had {done} rounds, so nothing is trained. Change rounds or output.")
-            return shared
-        log(INFO, f"Resuming after round {done}.")
-        self._wait_for(self.settings.sites, self.settings.patience)
-        return shared
+        else:
+            log(INFO, f"Resuming after round {done}.")
+            self._wait_for(self.settings.sites, self.settings.patience)
+        return checkpoint
 
-    def _round(self, shared: dict[str, Any]) -> dict[str, Any]:
-        state, start = shared[KEY], time.monotonic()
-        steps = shared.get("global_step", 0) + self.settings.updates
-        clients = Header.of(shared["state_dict"]).spec.clients
-        sent = {name: value for name, value in shared.items() if name != KEY}
-        sent = _renamed(sent, [messages.alias_of(name) for name in clients])
-        order = {"steps": steps, "seed": self.settings.seed, "rewards": state["rewards"]}
-        order["columns"] = state["columns"]
+    def _round(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        state, start = checkpoint.pop(KEY), time.monotonic()
+        number, steps = state["round"] + 1, checkpoint.get("global_step", 0) + self.settings.updates
+        clients = Header.of(checkpoint["state_dict"]).spec.clients
+        order = {"steps": steps, "seed": self.settings.seed}
+        order |= {"rewards": state["rewards"], "columns": state["columns"]}
+        sent = shared.with_client_names(checkpoint, [shared.alias_of(name) for name in clients])
         replies = self._ask(messages.TRAIN, order, sent)
-        rows = {name: reply.values["rows"] for name, reply in replies.items()}
-        mean = average([reply.checkpoint for reply in replies.values()], list(rows.values()))
-        mean = _renamed(mean, clients) | {KEY: state | {"round": state["round"] + 1}}
-        with atomic_write(self.folder / CHECKPOINT, overwrite=True) as partial:
+        mean = average([(reply.checkpoint, reply.values["rows"]) for reply in replies.values()])
+        mean = shared.with_client_names(mean, clients) | {KEY: state | {"round": number}}
+        with atomic_write(self.path, overwrite=True) as partial:
             torch.save(mean, partial)
-        record = {
-            "round": mean[KEY]["round"],
-            "updates": steps,
-            "seconds": round(time.monotonic() - start, 1),
-        }
-        record["sites"] = {
-            name: {"rows": rows[name]} | reply.values["losses"] for name, reply in replies.items()
-        }
-        with (self.folder / HISTORY).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
-        log(INFO, f"Round {record['round']} of {self.settings.rounds}: averaged {', '.join(replies)}.")
+        sites = {name: {"rows": values["rows"]} | values["losses"] for name, (values, _) in replies.items()}
+        record = {"round": number, "updates": steps, "seconds": round(time.monotonic() - start, 1)}
+        with (self.folder / shared.ROUNDS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record | {"sites": sites}) + "\n")
+        log(INFO, f"Round {number} of {self.settings.rounds}: averaged {', '.join(replies)}.")
         return mean
 
-    def _ask(
-        self, kind: str, order: dict[str, Any], checkpoint: dict[str, Any] | None = None, strict: bool = False
-    ) -> dict[str, Reply]:
-        """The sound replies of all free nodes by name, and at least one. If `strict`, no site may fail."""
+    def _ask(self, kind: str, order: dict[str, Any], checkpoint: Any = None) -> dict[str, Reply]:
+        """The valid replies of all free nodes by name, and at least one. Only in training may a site fail."""
         replies: dict[str, Reply] = {}
         while not replies:
             nodes, failures = self._wait_for(1), []
@@ -160,13 +133,14 @@ class Server:
                     replies[name] = reply
                 except UsageError as error:
                     log(WARNING, str(error))
-                    failures += [] if message.has_error() and _was_lost(message) else [str(error)]
-            if failures and (strict or not replies):
+                    if not message.has_error() or message.error.code in SITE_ERRORS:
+                        failures.append(str(error))
+            if failures and (kind == messages.DESCRIBE or not replies):
                 raise TrainingError(" ".join(failures))
         return dict(sorted(replies.items()))
 
     def _answers(self, waiting: dict[str, int]) -> list[Message]:
-        """Those that come within `patience` of the first sound one."""
+        """Those that come within `patience` of the first successful one."""
         answers: list[Message] = []
         deadline = float("inf")
         while waiting and time.monotonic() < deadline:
@@ -196,21 +170,19 @@ class Server:
             time.sleep(POLL_SECONDS)
 
 
-def _renamed(checkpoint: dict[str, Any], clients: list[str]) -> dict[str, Any]:
-    """With these names for the clients of a personal model."""
-    header = Header.of(checkpoint["state_dict"])
-    header = replace(header, spec=replace(header.spec, clients=clients))
-    renamed = checkpoint | {"state_dict": checkpoint["state_dict"] | {HEADER_KEY: header.encode()}}
-    if clients and DATA_KEY in checkpoint:
-        renamed[DATA_KEY] = checkpoint[DATA_KEY] | {"personal": clients}
-    return renamed
-
-
-def _was_lost(message: Message) -> bool:
-    return message.error.code not in (
-        ErrorCode.CLIENT_APP_RAISED_EXCEPTION,
-        ErrorCode.LOAD_CLIENT_APP_EXCEPTION,
-    )
+def average(weighted: Sequence[tuple[Any, float]]) -> Any:
+    """Of every floating-point tensor, wherever it is nested. All other values are the first part's."""
+    parts, weights = zip(*weighted, strict=True)
+    first = parts[0]
+    if isinstance(first, dict):
+        return {key: average([(part[key], rows) for part, rows in weighted if key in part]) for key in first}
+    if isinstance(first, list):
+        return [average(list(zip(items, weights, strict=True))) for items in zip(*parts, strict=True)]
+    if not (torch.is_tensor(first) and first.is_floating_point()):
+        return first
+    # Averaging the differences leaves constants exactly as they are.
+    changes = (torch.where(part == first, 0, part - first) * rows for part, rows in weighted)
+    return first + sum(changes) / sum(weights)
 
 
 def _checked(message: Message, sent: dict[str, Any] | None) -> tuple[str, Reply]:
@@ -223,7 +195,17 @@ def _checked(message: Message, sent: dict[str, Any] | None) -> tuple[str, Reply]
         if sent is not None:
             require(validated(int, reply.values["rows"], "rows") > 0, "It has no rows.")
             validated(dict[str, float], reply.values["losses"], "losses")
-            check_update(reply.checkpoint, sent)
+            _check_weights(reply.checkpoint["state_dict"], sent["state_dict"])
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"The reply of {name} is left out. {error}") from None
     return name, reply
+
+
+def _check_weights(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    """Raise unless they are those of our model, and finite."""
+    require(ours.keys() == theirs.keys(), "Its model has other weights.")
+    require(Header.of(ours).spec == Header.of(theirs).spec, "Its model is for another task.")
+    for name in theirs.keys() - {HEADER_KEY}:
+        weight, before = theirs[name], ours[name]
+        require(torch.is_tensor(weight) and weight.shape == before.shape, f"Its {name} has another shape.")
+        require((weight.isfinite() | (weight == before)).all(), f"Its {name} is not finite.")
