@@ -1,8 +1,14 @@
+import functools
 import gc
+import getpass
+import logging
 import multiprocessing.resource_tracker
 import multiprocessing.spawn
 import os
+import random
+import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +23,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
 )
+# Each test has a cache of its own, but compiled code is shared between tests and between runs.
+os.environ.setdefault(
+    "TORCHINDUCTOR_CACHE_DIR", str(Path(tempfile.gettempdir(), f"lightning-sac-tests-{getpass.getuser()}"))
+)
 
 # A forked rank would hang if it collected an earlier test's ONNX session, whose threads it lacks.
 os.register_at_fork(after_in_child=gc.freeze)
@@ -25,18 +35,78 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(autouse=True)
-def _isolated(monkeypatch, tmp_path, tmp_path_factory):
-    """Each test has the same random numbers, its own folder and no variables left by Lightning."""
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run tests/devices on this accelerator: standin, cuda or mps")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        return  # This process only hands out the tests.
+    # By default, the collector would spend a twentieth of the time on the libraries' million objects.
+    gc.set_threshold(50_000)
+    registry = import_quickly("lightning.fabric.utilities.registry")
+    # Each Trainer would read the metadata of every installed package, to look for callbacks.
+    registry.entry_points = functools.cache(registry.entry_points)
+    config.add_cleanup(forkserver.start())
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path == Path(__file__).with_name("devices") and not config.option.device) or None
+
+
+def pytest_collection_finish(session):
+    gc.freeze()
+    session.config.add_cleanup(gc.unfreeze)  # Or Triton reports its objects as leaked.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    if fixturedef.scope != "function":  # A shared fixture is the same, whichever test asks for it first.
+        reset_globals()
+
+
+def reset_globals():
+    """Undoes what a command or a Trainer leaves behind in its process."""
+    import numpy as np
     import torch
 
-    torch.manual_seed(0)
-    monkeypatch.chdir(tmp_path)
-    before = dict(os.environ)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)
+    if torch.are_deterministic_algorithms_enabled():  # The call would import the compiler.
+        torch.use_deterministic_algorithms(False)
+    torch.set_float32_matmul_precision("highest")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    logger = logging.getLogger("lightning_sac")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_cache(tmp_path_factory):
+    """For the shared fixtures, which would write to the user's cache."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    """Each test has the same random numbers, its own folder and cache, and nothing of an earlier test."""
+    reset_globals()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # A command adds its folder.
+    variables, modules = dict(os.environ), set(sys.modules)
+    cache = tmp_path.with_name(f"{tmp_path.name}-cache")
+    cache.mkdir()
+    os.environ["XDG_CACHE_HOME"] = str(cache)
     yield
     os.environ.clear()
-    os.environ.update(before)
+    os.environ.update(variables)
+    for name in sys.modules.keys() - modules:  # Another test may write another module of that name.
+        origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None)
+        if origin and Path(origin).is_relative_to(tmp_path):
+            del sys.modules[name]
 
 
 @pytest.fixture
@@ -48,19 +118,3 @@ def forked_python(monkeypatch):
     multiprocessing.spawn.set_executable(forkserver.PYTHON)
     yield
     multiprocessing.spawn.set_executable(real)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_configure(config):
-    if config.getoption("numprocesses", None):
-        return  # This process only hands out the tests.
-    import_quickly("lightning")
-    config.add_cleanup(forkserver.start())
-
-
-def pytest_addoption(parser):
-    parser.addoption("--device", help="run tests/devices on this accelerator: standin, cuda or mps")
-
-
-def pytest_ignore_collect(collection_path, config):
-    return (collection_path == Path(__file__).with_name("devices") and not config.option.device) or None
