@@ -14,11 +14,11 @@ import numpy as np
 from PIL import Image
 
 from lightning_sac.data.formats.video import VideoWriter
+from lightning_sac.envs.build import wrap_env
 from lightning_sac.envs.make import EnvSource, make_one, rendering
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.wrappers import render
 from lightning_sac.errors import require
-from lightning_sac.extensions.masks.envs import masked
 from lightning_sac.utils.files import atomic_write
 
 MOST_GIF_FPS = 20
@@ -74,16 +74,16 @@ def rollout_video(
         size: Shrink frames to so many pixels along their longer side.
     """
     act = getattr(policy, "to_policy", lambda: policy)()
+    spec = getattr(act, "spec", None)  # A plain function has none.
+    repeat, masks = getattr(spec, "action_repeat", 1), bool(getattr(spec, "mask_keys", ()))
     with ExitStack() as stack:
         if not isinstance(env, gym.Env):
             env = stack.enter_context(make_one(env, rendering(env, GymSettings(masks=False))))
-        if getattr(getattr(act, "spec", None), "mask_keys", None):
-            env = masked(env, GymSettings.max_points)
+        env = wrap_env(env, GymSettings(masks=masks))
         assert isinstance(env, gym.Env)
         getattr(act, "reset", lambda: None)()
         observation, _ = env.reset(seed=seed)
         frames, total = [_frame(env, size)], 0.0
-        repeat = getattr(getattr(act, "spec", None), "action_repeat", 1)
         for step in range(max_steps):
             if step % repeat == 0:
                 action = act(observation)

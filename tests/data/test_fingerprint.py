@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,13 +21,14 @@ from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.row_set import RowSet
 from tests.toys import fit, last, logs, tiny, trainer, write_indices
 
+MANY_EPISODES = "lightning_sac.data.formats.ends.MANY_EPISODES"
 ROWS = np.arange(120)
 SWAPPED = np.r_[:20, 30:40, 20:30, 40:120]
 
 
 @pytest.fixture(autouse=True)
 def _equal_lengths_are_no_time_limit(monkeypatch):
-    monkeypatch.setattr("lightning_sac.data.formats.ends.MANY_EPISODES", 100)
+    monkeypatch.setattr(MANY_EPISODES, 100)
 
 
 def write(path="logs.npz", order=ROWS, **changes):
@@ -204,16 +206,34 @@ def indices(folder="splits", **changes):
     return write_indices(Path(folder), **splits | changes)
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The folder of a run with its data, and a copy of that as it was when the run ended."""
+    root = tmp_path_factory.mktemp("run")
+    with chdir(root), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MANY_EPISODES, 100)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        torch.manual_seed(0)
+        fit(tiny(backend="eager"), ReplayDataModule(write(), index_dir=indices()), root, steps=1)
+    return root, shutil.copytree(root, tmp_path_factory.mktemp("copy") / "run")
+
+
 @pytest.fixture
-def checkpoint(tmp_path):
-    return last(fit(tiny(), ReplayDataModule(write(), index_dir=indices()), tmp_path, steps=1))
+def checkpoint(trained, monkeypatch):
+    """A checkpoint knows the paths of its data, so each test works in the run's folder, restored."""
+    root, copy = trained
+    shutil.rmtree(root)
+    monkeypatch.chdir(shutil.copytree(copy, root))
+    return str(root / "checkpoints/last.ckpt")
 
 
 def run(stage, checkpoint, path="logs.npz", **options):
     data = ReplayDataModule(path, **{"index_dir": "splits"} | options)
     quiet = {} if stage == "fit" else {"verbose": False}
     return said(
-        lambda: getattr(trainer(steps=2), stage)(SAC(), datamodule=data, ckpt_path=checkpoint, **quiet)
+        lambda: getattr(trainer(steps=2), stage)(
+            SAC(backend="eager"), datamodule=data, ckpt_path=checkpoint, **quiet
+        )
     )
 
 
@@ -257,10 +277,10 @@ def test_no_row_changes_sides_between_training_and_held_out(checkpoint):
 
 
 def test_rows_stay_trained_on_after_a_resume_without_them(tmp_path):
-    first = last(fit(tiny(), ReplayDataModule(write()), tmp_path / "first", steps=1))
+    first = last(fit(tiny(backend="eager"), ReplayDataModule(write()), tmp_path / "first", steps=1))
     data = ReplayDataModule(write(order=np.arange(130)), index_dir=indices(val={}, test={0: range(115, 130)}))
     with pytest.warns(UserWarning, match="130 rows instead of 120"):
-        second = last(fit(SAC(), data, tmp_path / "second", steps=2, ckpt_path=first))
+        second = last(fit(SAC(backend="eager"), data, tmp_path / "second", steps=2, ckpt_path=first))
     assert run("test", second).startswith("error: The model was trained on 5 of the 15 test rows")
 
 
@@ -268,13 +288,13 @@ def test_a_loaded_model_and_another_class_of_data_module_know_it_too(checkpoint)
     class Own(ReplayDataModule): ...
 
     write(order=SWAPPED)
-    for model, path in ((SAC.load_from_checkpoint(checkpoint), None), (SAC(), checkpoint)):
+    for model, path in ((SAC.load_from_checkpoint(checkpoint), None), (SAC(backend="eager"), checkpoint)):
         with pytest.raises(UsageError, match="another order"):
             trainer().test(model, datamodule=Own("logs.npz", index_dir="splits"), ckpt_path=path)
 
 
 def test_a_model_in_memory_knows_its_data_set():
-    fit(model := tiny(), ReplayDataModule(logs(), index_dir=indices()), steps=1)
+    fit(model := tiny(backend="eager"), ReplayDataModule(logs(), index_dir=indices()), steps=1)
 
     def test(buffer):
         data = ReplayDataModule(buffer, index_dir="splits")

@@ -36,11 +36,13 @@ def values_of(table: EpisodeTable):
 
 
 def test_a_model_takes_its_columns_in_any_order_and_no_others(tmp_path):
-    path = fit(model := tiny(), logs(MARCH), tmp_path, steps=1).checkpoint_callback.last_model_path
+    path = fit(
+        model := tiny(backend="eager"), logs(MARCH), tmp_path, steps=1
+    ).checkpoint_callback.last_model_path
     model.to_policy().export("policy")
     assert json.loads(Path("policy/config.json").read_text())["spec"]["names"] == NAMES
 
-    for other, start in ((tiny(), path), (SAC.load_from_checkpoint(path), None)):
+    for other, start in ((tiny(backend="eager"), path), (SAC.load_from_checkpoint(path), None)):
         trainer(steps=2).fit(other, datamodule=(data := logs(APRIL)), ckpt_path=start)
         stored = data._offline.storage
         np.testing.assert_array_equal(np.hstack([stored.observations["observation"], stored.actions]), VALUES)
@@ -109,8 +111,8 @@ def test_a_few_whole_numbers_must_be_declared():
 def test_a_trained_model_says_what_its_whole_numbers_are(tmp_path):
     frame = pd.DataFrame({"obs": VALUES[:, 0], "action": np.arange(30) % 3, "reward": 1.0})
     with pytest.raises(UsageError, match="whole numbers"):
-        fit(tiny(), ReplayDataModule(frame), steps=1)
-    run = fit(tiny(), ReplayDataModule(frame, discrete_actions=[0]), tmp_path, steps=1)
+        fit(tiny(backend="eager"), ReplayDataModule(frame), steps=1)
+    run = fit(tiny(backend="eager"), ReplayDataModule(frame, discrete_actions=[0]), tmp_path, steps=1)
     path = run.checkpoint_callback.last_model_path
-    fit(model := tiny(), data := ReplayDataModule(frame), tmp_path, steps=2, ckpt_path=path)
+    fit(model := tiny(backend="eager"), data := ReplayDataModule(frame), tmp_path, steps=2, ckpt_path=path)
     assert model.agent.spec.choices == data.spec.choices == [3]

@@ -70,9 +70,9 @@ def test_unsigned_timestamps_in_a_file_are_named_and_trained_on():
     times = np.arange(60, dtype=np.uint64) + 2**60
     np.savez("logs.npz", obs=times, actions=NOISE, rewards=NOISE[:, 0], timeouts=np.zeros(60))
     with pytest.warns(UserWarning, match="`observation` loses precision .* integers"):
-        assert fit(tiny(), ReplayDataModule("logs.npz"), steps=1).global_step == 1
+        assert fit(tiny(backend="eager"), ReplayDataModule("logs.npz"), steps=1).global_step == 1
 
 
 @pytest.mark.filterwarnings("error:.*loses precision")
 def test_nothing_is_lost_in_double_precision():
-    fit(tiny(), data("joint", NOISE + 1e6), steps=1, precision="64-true")
+    fit(tiny(backend="eager"), data("joint", NOISE + 1e6), steps=1, precision="64-true")

@@ -55,7 +55,7 @@ def test_folders_name_experiments_and_a_resumed_run_is_one_run():
 def test_real_runs_one_of_them_resumed(tmp_path):
     def run(steps, ckpt_path=None):
         data = ReplayDataModule(env=Counter, random_steps=10, updates_per_epoch=2, eval_episodes=1)
-        return fit(tiny(), data, tmp_path, steps, ckpt_path, logger=True, log_every_n_steps=1)
+        return fit(tiny(backend="eager"), data, tmp_path, steps, ckpt_path, logger=True, log_every_n_steps=1)
 
     run(6, last(run(4)))
     run(2)

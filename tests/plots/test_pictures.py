@@ -17,7 +17,7 @@ def test_clients_show_their_sizes_and_returns(tmp_path):
 
 
 def test_the_map_shows_the_models_own_answers():
-    model = tiny(actor={"output_init": 0.5}, critic={"output_init": 0.5})
+    model = tiny(backend="eager", actor={"output_init": 0.5}, critic={"output_init": 0.5})
     fit(model, ReplayDataModule(env="Pendulum-v1", random_steps=20), steps=2)
     figure = plots.value_map(model, (2, 0), base=[0, 0.5, 0], resolution=3)
     value, action = (axes.collections[0].get_array() for axes in figure.axes[:2])
@@ -31,7 +31,7 @@ def test_the_map_shows_the_models_own_answers():
 
 
 def test_a_map_of_images_needs_observe():
-    model = tiny()
+    model = tiny(backend="eager")
     fit(model, ReplayDataModule(env=Spot, random_steps=9, batch_size=4), steps=1)
     with pytest.raises(UsageError, match="Give observe"):
         plots.value_map(model)

@@ -1,7 +1,10 @@
 """One data set for each client. Observations are (row, episode, noise), with rows counted over all."""
 
 import json
+import shutil
 from dataclasses import replace
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +23,8 @@ from lightning_sac.data.indices import find_clients, load_client_indices
 from tests.toys import differing, fit, last, logs, tiny, trainer, write_indices
 from tests.training.test_ddp import run
 
-ALL = logs().recording()
+ALL, STEPS = logs().recording(), list(logs())
+eager = partial(tiny, backend="eager")
 ROWS = {"arm-1": np.arange(50), "arm-2": np.arange(50, 80), "arm-10": np.arange(80, 120)}
 READ = {"keys": ["row", "ep", "noise"], "action": "u?", "reward": "r", "episode": "run"}
 
@@ -28,7 +32,7 @@ READ = {"keys": ["row", "ep", "noise"], "action": "u?", "reward": "r", "episode"
 def table(rows):
     columns = dict(zip(READ["keys"], ALL.observations["observation"][rows].T, strict=True))
     after = ALL.observations["observation"][ALL.successor[rows]].T
-    columns |= {f"next_{name}": own for name, own in zip(READ["keys"], after, strict=True)}
+    columns |= {f"next_{name}": values for name, values in zip(READ["keys"], after, strict=True)}
     actions = {"u1": ALL.actions[rows, 0], "u2": ALL.actions[rows, 1]}
     return pd.DataFrame(columns | actions | {"r": ALL.rewards[rows], "run": ALL.episode[rows]})
 
@@ -37,14 +41,18 @@ def part(rows):
     return replace(ALL.select(rows), index=np.arange(len(rows)))
 
 
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    root = tmp_path_factory.mktemp("fleet")
+    formats.write(part(ROWS["arm-1"]), root / "arm-1.h5")
+    table(ROWS["arm-2"]).astype(float).to_csv(root / "arm-2.csv", index=False)
+    formats.write(part(ROWS["arm-10"]), root / "arm-10", "lerobot")
+    return root
+
+
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("logs").mkdir()
-    formats.write(part(ROWS["arm-1"]), "logs/arm-1.h5")
-    table(ROWS["arm-2"]).astype(float).to_csv("logs/arm-2.csv", index=False)
-    formats.write(part(ROWS["arm-10"]), "logs/arm-10", "lerobot")
-    return Path("logs")
+def folder(written):
+    return shutil.copytree(written, Path("logs"))
 
 
 def transitions(buffer):
@@ -66,9 +74,9 @@ def set_up(dataset, stage="fit", **options):
 
 def test_mixed_formats_give_the_rows_of_one_data_set(folder):
     paths = ["logs/arm-1.h5", "logs/arm-2.csv", "logs/arm-10"]
-    own = {"arm-1": paths[0], "arm-2": {"path": table(ROWS["arm-2"])} | READ, "arm-10": paths[2]}
-    for dataset, options in ((folder, READ), ("logs/arm-*", READ), (paths, READ), (own, {})):
-        assert transitions(ReplayBuffer.load(dataset, **options)) == transitions(logs())
+    entries = {"arm-1": paths[0], "arm-2": {"path": table(ROWS["arm-2"])} | READ, "arm-10": paths[2]}
+    for dataset, options in ((folder, READ), ("logs/arm-*", READ), (paths, READ), (entries, {})):
+        assert transitions(ReplayBuffer.load(dataset, **options)) == transitions(STEPS)
         data = set_up(dataset, read=options)
         assert data._offline.counts["train"] == {name: len(rows) for name, rows in ROWS.items()}
         assert data.client_ids == list(ROWS)
@@ -81,7 +89,7 @@ def test_mixed_formats_give_the_rows_of_one_data_set(folder):
 def test_a_joined_cache(folder, tmp_path):
     buffer = ReplayBuffer.load(folder, **READ, cache=True, cache_dir=tmp_path / "cache")
     assert buffer.recording().memory_mapped
-    assert transitions(buffer) == transitions(logs())
+    assert transitions(buffer) == transitions(STEPS)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +151,7 @@ def test_clients_with_other_rates_are_refused(tmp_path):
 
 def test_a_shared_warning_is_given_once_and_an_error_names_its_client():
     tables = {name: table(np.arange(20)).drop(columns="run").filter(regex="^(?!next)") for name in "abc"}
-    tables = {name: own.assign(step=np.arange(20) + (np.arange(20) > 9)) for name, own in tables.items()}
+    tables = {name: rows.assign(step=np.arange(20) + (np.arange(20) > 9)) for name, rows in tables.items()}
     with pytest.warns(UserWarning, match="steps are absent.*2 more clients") as caught:
         set_up(tables, read=READ | {"episode": None})
     assert len(caught) == 1
@@ -155,7 +163,7 @@ def test_a_shared_warning_is_given_once_and_an_error_names_its_client():
 def test_the_commands(folder, capsys, recwarn):
     flags = [f"--data.read.{name}={json.dumps(value).strip(chr(34))}" for name, value in READ.items()]
     cli.main(["inspect", "logs", "--json", *flags])
-    assert [own["transitions"] for own in json.loads(capsys.readouterr().out)["clients"]] == [50, 30, 40]
+    assert [row["transitions"] for row in json.loads(capsys.readouterr().out)["clients"]] == [50, 30, 40]
     cli.main(["partition", "logs", "kept", *flags])
     cli.main(["partition", "logs", "dealt", "--clients=2", *flags])
     assert (find_clients("kept"), find_clients("dealt")) == (list(ROWS), [0, 1])
@@ -167,8 +175,10 @@ def test_the_commands(folder, capsys, recwarn):
         "[logs/arm-1.h5,logs/arm-2.csv,logs/arm-10]",
         "logs/arm*",
     )
+    brief = ["--trainer.max_steps=1", "--model.backend=eager", "--model.base.kind=none"]
+    brief += ["--model.actor.hidden=[8]", "--model.critic.hidden=[8]"]
     for dataset in datasets:
-        cli.main(["fit", "--data.dataset", dataset, "--data.index_dir=kept", "--trainer.max_steps=2", *flags])
+        cli.main(["fit", "--data.dataset", dataset, "--data.index_dir=kept", *brief, *flags])
         capsys.readouterr()
         cli.main(["test", "--ckpt_path=last"])
         assert "arm-10" in capsys.readouterr().out
@@ -177,7 +187,7 @@ def test_the_commands(folder, capsys, recwarn):
 
 def test_a_checkpoint_keeps_the_paths_and_runs_no_code(folder, tmp_path):
     dataset = {"a": "logs/arm-1.h5", "b": {"path": "logs/arm-2.csv"} | READ}
-    path = last(fit(tiny(), ReplayDataModule(dataset), tmp_path, 2))
+    path = last(fit(eager(), ReplayDataModule(dataset), tmp_path, 2))
     (data := ReplayDataModule.load_from_checkpoint(path)).setup("fit")
     assert data.client_ids == ["a", "b"]
     assert ReplayDataModule.load_from_checkpoint(path, dataset={"c": "logs/arm-10"}).dataset.keys() == {"c"}
@@ -188,18 +198,19 @@ def test_a_checkpoint_keeps_the_paths_and_runs_no_code(folder, tmp_path):
         ReplayDataModule.load_from_checkpoint(path)
 
 
+@cache
+def spec_of(start, stop):
+    return set_up(STEPS[start:stop]).spec
+
+
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.sets(st.integers(1, 11), min_size=1, max_size=4))
 def test_pooled_statistics_are_those_of_all_rows(cuts):
-    parts = [
-        set_up(table(rows), read=READ).spec for rows in np.split(np.arange(120), 10 * np.array(sorted(cuts)))
-    ]
-    pooled, whole = pool_specs(dict(enumerate(parts))), set_up(logs()).spec
-    assert (pooled.action_low, pooled.action_high, pooled.logged_rows) == (
-        whole.action_low,
-        whole.action_high,
-        120,
-    )
+    edges = [0, *(10 * cut for cut in sorted(cuts)), 120]
+    parts = [spec_of(start, stop) for start, stop in pairwise(edges)]
+    pooled, whole = pool_specs(dict(enumerate(parts))), spec_of(0, 120)
+    assert (pooled.action_low, pooled.action_high) == (whole.action_low, whole.action_high)
+    assert pooled.logged_rows == 120
     for name in ("low", "high", "mean", "std", "reach"):
         np.testing.assert_allclose(
             *(getattr(spec.observations["observation"], name) for spec in (pooled, whole)), 1e-6
@@ -230,7 +241,7 @@ def opened(folder, monkeypatch):
 
 @pytest.mark.parametrize("rule", ["size", "equal"])
 def test_a_rank_opens_only_its_own(folder, opened, rule, tmp_path, recwarn):
-    model, options = tiny(), {"read": READ, "sampling": {"clients": rule}}
+    model, options = eager(), {"read": READ, "sampling": {"clients": rule}}
     reports = run(model, ReplayDataModule(folder, **options), tmp_path, 4)
     assert sorted([*opened(0), *opened(1)]) == sorted(ROWS)
     for rank, report in enumerate(reports):
@@ -250,7 +261,7 @@ def test_index_pickles_over_the_files_of_three_ranks(folder, opened, tmp_path):
     splits = {"train": {0: range(40, 60), 1: range(100, 120)}, "val": {1: range(70, 90)}}
     indices = write_indices(tmp_path / "splits", range(10), **splits)
     data = ReplayDataModule(folder, read=READ, index_dir=indices, batch_size=512, updates_per_epoch=4)
-    reports = run(tiny(), data, steps=4, devices=3)
+    reports = run(eager(), data, steps=4, devices=3)
     assert set().union(*(report["rows"] for report in reports)) == {
         *range(10),
         *range(40, 60),
@@ -263,11 +274,11 @@ def test_index_pickles_over_the_files_of_three_ranks(folder, opened, tmp_path):
 
 def test_more_ranks_than_data_sets_and_a_bad_file_on_one(folder, opened):
     reports = run(
-        tiny(), ReplayDataModule(["logs/arm-1.h5", "logs/arm-2.csv"], read=READ), steps=4, devices=3
+        eager(), ReplayDataModule(["logs/arm-1.h5", "logs/arm-2.csv"], read=READ), steps=4, devices=3
     )
     assert [len(opened(rank)) for rank in range(3)] == [1, 1, 1]
     assert sum(report["share"] for report in reports) == pytest.approx(1)
     assert sum(len(report["rows"]) for report in reports) == 80
     Path("logs/arm-2.csv").write_text("row\n")
     with pytest.raises(Exception, match=r"Client arm-2: .* no rows"):
-        run(tiny(), ReplayDataModule(folder, read=READ))
+        run(eager(), ReplayDataModule(folder, read=READ))
