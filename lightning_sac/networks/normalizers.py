@@ -52,14 +52,14 @@ class ClippedAffine(Affine):
 
     def update(self, x: Tensor, ranks: DistributedContext) -> None:
         x = super().forward(x.reshape(-1, *self.center.shape))
-        x = _without_wild(x, torch.zeros_like(self.center), torch.ones_like(self.center))
+        x = _without_outliers(x, torch.zeros_like(self.center), torch.ones_like(self.center))
         self.limit.copy_(ranks.max_(self.limit.maximum(x.abs().nan_to_num(0, 0).amax(0))))
 
 
 class RunningNormalizer(Affine):
     """Standardises by the moments of all batches that `update` was given, and clips at `limit`.
 
-    Wild values do not count towards the moments.
+    Outliers do not count towards the moments.
     """
 
     limit = 10.0
@@ -77,7 +77,7 @@ class RunningNormalizer(Affine):
 
     def update(self, x: Tensor, ranks: DistributedContext) -> None:
         x = x.to(self.center.dtype).reshape(-1, *self.center.shape)
-        x = _without_wild(x, self.center, self.variance.sqrt())
+        x = _without_outliers(x, self.center, self.variance.sqrt())
         mean = ranks.mean(x.mean(0))
         variance = ranks.mean((x - mean).square().mean(0))
         usable = variance.isfinite().all()  # If not, the moments stay, and the loss will report a NaN.
@@ -196,11 +196,11 @@ class ChoiceScaler(ActionScaler):
     def __init__(self, spec: DataSpec) -> None:
         super().__init__(spec)
         discrete, self.counts = spec.discrete_actions, spec.choices
-        continuous = [place for place in range(len(spec.action_low)) if place not in discrete]
-        low, high = ([ends[place] for place in discrete] for ends in (spec.action_low, spec.action_high))
+        continuous = [i for i in range(len(spec.action_low)) if i not in discrete]
+        low, high = ([ends[i] for i in discrete] for ends in (spec.action_low, spec.action_high))
         self.one_hot = OneHot(Feature((len(discrete),), "discrete", low, high))
-        places = {"continuous": continuous, "discrete": discrete, "order": np.argsort(continuous + discrete)}
-        for name, values in places.items():
+        indices = {"continuous": continuous, "discrete": discrete, "order": np.argsort(continuous + discrete)}
+        for name, values in indices.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.int64), persistent=False)
 
     def to_unit(self, action: Tensor) -> Tensor:
@@ -266,29 +266,29 @@ class RewardScale(nn.Module):
 
 
 def usable_spread(spread: Tensor, center: Tensor) -> Tensor:
-    """`spread` in any units, but 1 where it is only float32's rounding of `center`, or a simulator's of 0."""
+    """`spread` in any units, but 1 where it is only float32's rounding of `center`, or a physics engine's of 0."""
     rounding = (4 * torch.finfo(torch.float32).eps * center.abs()).clamp(min=1e-12 * spread.max())
     return spread.where(spread > rounding.clamp(max=SMALL), 1)
 
 
-def _without_wild(x: Tensor, center: Tensor, deviation: Tensor) -> Tensor:
-    """`x` `[N, ...]` with the median in place of each wild value. The others are of earlier values."""
+def _without_outliers(x: Tensor, center: Tensor, deviation: Tensor) -> Tensor:
+    """`x` `[N, ...]` with the median in place of each outlier. The others are of earlier values."""
     if not len(x):
         return x
-    far = (x - center).abs().amax(0) > 3 * GAP * deviation  # Nothing nearer is wild.
+    far = (x - center).abs().amax(0) > 3 * GAP * deviation  # Nothing nearer is an outlier.
     if x.is_cpu and not far.any():
         return x
-    # The rule of `wild_values`, for all elements at once and without a wait for the device.
+    # The rule of `core/outliers.py`, for all elements at once and without a wait for the device.
     median = _median(x.sort(0).values)
     distance = (x - median).abs()
     ordered = distance.sort(0).values
-    place = (ordered != torch.cat([ordered[:1], ordered[:-1]])).cumsum(0)  # Equal ones share theirs.
-    distinct = place[-1] + 1
+    rank = (ordered != torch.cat([ordered[:1], ordered[:-1]])).cumsum(0)  # Equal ones share theirs.
+    distinct = rank[-1] + 1
     few = (distinct // 4).clamp(1, few_of(len(x))).minimum(distinct - 1)
-    ordinary = ordered.where(place < distinct - few, 0).amax(0).maximum(3 * deviation)
+    ordinary = ordered.where(rank < distinct - few, 0).amax(0).maximum(3 * deviation)
     dense = (distinct > FEW) & (_median(ordered) > 0)
-    wild = distance > (GAP * ordinary).where(dense, SPARSE_GAP * ordinary)
-    return median.where(wild & far & (ordinary > 0) & (4 * wild.sum(0) <= len(x)), x)
+    outlier = distance > (GAP * ordinary).where(dense, SPARSE_GAP * ordinary)
+    return median.where(outlier & far & (ordinary > 0) & (4 * outlier.sum(0) <= len(x)), x)
 
 
 def _median(ordered: Tensor) -> Tensor:

@@ -164,7 +164,8 @@ class ModelBuilder:
         """Make the model fit for this task, as a run begins."""
         model, spec = self.model, task.spec
         given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
-        if model.trained or self._is_stored:  # It keeps the defaults of the task that it was made for.
+        has_weights = self.built and (model.trained or self._is_stored)
+        if has_weights:  # It keeps the defaults of the task that it was made for.
             self._apply(to_plain(resolve(to_plain(model.settings), task._replace(spec=model.agent.spec))))
         else:
             self._note_edits()
@@ -174,7 +175,7 @@ class ModelBuilder:
             return
         agent, settings = model.agent, model.settings
         refuse_other_task(agent.spec, spec)
-        if not (model.trained or self._is_stored) and agent.spec.mode != spec.mode:
+        if not has_weights and agent.spec.mode != spec.mode:
             agent.change_mode(spec, settings)
             attach_controller(agent, self.parts.controller)
             self.parts.load_weights(agent, settings)

@@ -65,7 +65,7 @@ def ending_both_ways():
 @pytest.mark.parametrize(("precision", "steps", "tolerance"), [("32-true", 1, 1e-5), ("64-true", 4, 1e-5)])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_updates_match_an_independent_calculation(variant, precision, steps, tolerance):
-    model = Checked(**tiny_settings(**VARIANTS[variant]))
+    model = Checked(**tiny_settings(**VARIANTS[variant]), base={"kind": "none"})
     data = ReplayDataModule(ending_both_ways(), batch_size=16, action_low=[-1, -3], action_high=[5, 1])
     fit(model, data, steps=steps, precision=precision)
     for name, loss in model.reference.losses.items():

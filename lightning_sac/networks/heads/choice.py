@@ -40,18 +40,18 @@ class ChoiceHead(ActionHead):
         return torch.cat([output[:, : -self.total], logits], dim=1)
 
     def sample(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        (own, logits), (own_noise, noises) = self.split(output), self.split(noise)
+        (values, logits), (value_noise, noises) = self.split(output), self.split(noise)
         choices = [_chosen(x, x + _gumbel(z)) for x, z in zip(logits, noises, strict=True)]
-        values, log_prob = own, output.new_zeros(len(output))
+        log_prob = output.new_zeros(len(output))
         if self.continuous is not None:
-            values, log_prob = self.continuous.sample(own, own_noise)
+            values, log_prob = self.continuous.sample(values, value_noise)
         return torch.cat([values, *choices], dim=1), log_prob
 
     def mode(self, output: Tensor) -> Tensor:
-        own, logits = self.split(output)
-        values = [] if self.continuous is None else [self.continuous.mode(own)]
+        values, logits = self.split(output)
+        modes = [] if self.continuous is None else [self.continuous.mode(values)]
         # To ONNX's argmax, a NaN is below even a forbidden choice.
-        return torch.cat([*values, *(_chosen(x, x.nan_to_num()) for x in logits)], dim=1)
+        return torch.cat([*modes, *(_chosen(x, x.nan_to_num()) for x in logits)], dim=1)
 
     def entropy(self, output: Tensor) -> tuple[Tensor, Tensor]:
         """`[B]` each: the entropy of the choices, and the largest that the mask allows."""
@@ -71,10 +71,10 @@ class ChoiceHead(ActionHead):
         values, choices = self.split(action)
         drawn, start = action.detach(), values.shape[1]
         gain = output.new_zeros(len(output))
-        for logits, own_noise in zip(self.split(output)[1], self.split(noise)[1], strict=True):
+        for logits, choice_noise in zip(self.split(output)[1], self.split(noise)[1], strict=True):
             count = logits.shape[1]
             with torch.no_grad():
-                considered = (logits + _gumbel(own_noise)).topk(min(count, MOST_CONSIDERED)).indices
+                considered = (logits + _gumbel(choice_noise)).topk(min(count, MOST_CONSIDERED)).indices
                 rows = drawn.repeat(considered.shape[1], 1)
                 swapped = rows[:, :start], _one_hot(considered.T.flatten(), logits), rows[:, start + count :]
                 q = value(torch.cat(swapped, dim=1)).unflatten(0, (-1, len(drawn))).T

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sac import losses
-from lightning_sac.errors import require
+from lightning_sac.errors import UsageError
 
 
 class CriticHead(nn.Module, ABC):
@@ -43,7 +43,8 @@ class ScalarHead(CriticHead):
         return losses.soft_target(self.value(next_prediction), reward, bootstrap, bonus)
 
     def loss(self, prediction: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
-        require(target.ndim == 1, "The target of a scalar critic must have the shape [batch].")
+        if target.ndim != 1:
+            raise UsageError("The target of a scalar critic must have the shape [batch].")
         return losses.critic_loss(self.value(prediction), target, weight)
 
 
@@ -69,7 +70,8 @@ class CategoricalHead(CriticHead):
     def loss(self, prediction: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
         if target.ndim == 1:
             target = losses.project(torch.ones_like(target)[:, None], target[:, None], self.atoms)
-        require(target.shape[1:] == (self.size,), "The target must have the shape [batch] or [batch, bins].")
+        if target.shape[1:] != (self.size,):
+            raise UsageError("The target must have the shape [batch] or [batch, bins].")
         return losses.categorical_critic_loss(prediction, target, weight)
 
     def target_value(self, target: Tensor) -> Tensor:
