@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from lightning_sac import ReplayDataModule, plots
 from lightning_sac.cli import main
-from lightning_sac.cli.report import print_results
+from lightning_sac.cli.trainer import print_results
 from lightning_sac.data.formats.observations import _with_progress
 from lightning_sac.utils.display import markdown_code, markdown_text
 from tests.plots.test_curves import log_run
