@@ -110,6 +110,12 @@ def _isolated(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def brief_guide(monkeypatch):
+    """A mixed run clones its demonstrations in 10 updates, not 400. For tests that do not judge the clone."""
+    monkeypatch.setattr("lightning_sac.envs.guide.UPDATES", 10)
+
+
+@pytest.fixture
 def forked_python(monkeypatch):
     """The interpreters that the code under test starts, or that multiprocessing spawns, are forked."""
     multiprocessing.resource_tracker.ensure_running()  # It outlives the test and the server.

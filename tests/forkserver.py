@@ -133,6 +133,8 @@ def _take_state(job):
     sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    rank_zero = importlib.import_module("lightning.fabric.utilities.rank_zero")
+    rank_zero.rank_zero_only.rank = rank_zero._get_rank() or 0  # Lightning reads it once, on import.
 
 
 def _run_and_exit(arguments):
