@@ -15,8 +15,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
-from lightning_sac.callbacks.folders import FolderClaim, run_folder
-from lightning_sac.callbacks.votes import agree, is_time_to_vote
+from lightning_sac.callbacks.folders import FolderClaim, output_folder
 from lightning_sac.data.replay import segments
 from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError
 from lightning_sac.export import runs
@@ -57,13 +56,11 @@ class Checkpoints(ModelCheckpoint):
         super().__init__(dirpath)
         self.chosen_folder, self.every_n_steps, self.every_seconds = dirpath, every_n_steps, every_seconds
         self.saving, self.may_save, self.prunes = False, False, True
-        self._claim = FolderClaim()
-        self._best = self._saved_time = -math.inf
+        self._claim, self._best = FolderClaim(), -math.inf
         self._saved_step: int | None = None
-        self._fitted: int | None = None  # The `id` of the model.
-        self._resumed_run: Any = None
-        self._resumed_folder: Any = None
         self._scoring: int | None = None
+        self._model_id: int | None = None
+        self._resumed_run = self._resumed_folder = None
         compat.find_last_with(self, _last_checkpoints)
 
     @property
@@ -81,7 +78,7 @@ class Checkpoints(ModelCheckpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self.dirpath = _wanted_folder(self, trainer)
+            self.dirpath = output_folder(trainer, "checkpoints", self.chosen_folder)
             remote.filesystem(self.dirpath)  # Names a protocol that is unknown, or its missing package.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Checkpoint directory")  # Nothing in it gets overwritten.
@@ -89,11 +86,11 @@ class Checkpoints(ModelCheckpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A second `fit` of one Trainer counts on from the first, and is the same run if the model is.
-        goes_on = not trainer.ckpt_path and trainer.global_step > 0 and self._fitted == id(pl_module)
+        goes_on = not trainer.ckpt_path and trainer.global_step > 0 and self._model_id == id(pl_module)
         source = trainer.ckpt_path or (self.last_model_path if goes_on else None)
         folder, best = str(self.dirpath), -math.inf
         self._scoring, self.best_model_score = data_source(trainer).scoring, None
-        if trainer.is_global_zero and not _dry_run(trainer):
+        if trainer.is_global_zero and not cast(Any, trainer).fast_dev_run:
             try:
                 folder, best = self._begin_run(trainer, remote.absolute(source) if source else None)
             except OSError as error:
@@ -102,22 +99,11 @@ class Checkpoints(ModelCheckpoint):
         data_source(trainer).replay_folder = self._path(segments.FOLDER)
         self.best_model_path = self._path(BEST) if self._best > -math.inf else ""
         self.last_model_path, self.may_save, self.prunes = "", True, True
-        self._first_step, self._validated, self._fitted = trainer.global_step, False, id(pl_module)
+        self._first_step, self._validated, self._model_id = trainer.global_step, False, id(pl_module)
         self._saved_step, self._saved_time = None, time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        step = trainer.global_step
-        due = self._saved_step is None or (self.every_n_steps and step % self.every_n_steps == 0)
-        if is_time_to_vote(trainer):
-            waited = time.monotonic() - self._saved_time
-            others = [other for other in compat.callbacks_of(trainer) if compat.saves_by_time(other)]
-            own = self.every_seconds is not None and waited >= self.every_seconds
-            late, *others_late = agree(trainer, own, *map(compat.is_late, others))
-            due = due or bool(late)
-            for other, is_late in zip(others, others_late, strict=True):
-                if is_late:
-                    compat.save_by_time(other, trainer)
-        if due:
+        if self._saved_step is None or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0):
             self.save_now(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -166,6 +152,12 @@ class Checkpoints(ModelCheckpoint):
         if self.prunes:
             data_source(trainer).prune_replay()
 
+    def is_late(self, trainer: Trainer) -> bool:
+        """Whether this rank's clock asks for a save. `Signals` has the ranks vote on it."""
+        if self.every_seconds is None or self._saved_step == trainer.global_step:
+            return False
+        return time.monotonic() - self._saved_time >= self.every_seconds
+
     def _path(self, name: str) -> str:
         return remote.join(str(self.dirpath), name)
 
@@ -177,9 +169,10 @@ class Checkpoints(ModelCheckpoint):
             taken = {LAST, BEST, runs.RECORD} if remote.is_url(folder) else {LAST, BEST}
             if source == remote.join(folder, LAST) or not taken & {*remote.names_in(folder)}:
                 return True
-            with suppress(UsageError):  # SLURM resumes a run from a later file of its own.
-                last = read_checkpoint(remote.join(folder, LAST)) if trainer.ckpt_path else None
-                return bool(last and self._is_resumed(last) and last["global_step"] <= trainer.global_step)
+            if trainer.ckpt_path:  # SLURM resumes a run from a later file of its own.
+                with suppress(UsageError):
+                    last = read_checkpoint(remote.join(folder, LAST))
+                    return _run_of(last) == self._resumed_run and last["global_step"] <= trainer.global_step
             return False
 
         wanted = str(self.dirpath)
@@ -192,39 +185,36 @@ class Checkpoints(ModelCheckpoint):
         if source is None:
             return folder, -math.inf
         # SLURM's checkpoint, or that of another callback, does not lie in its run's folder.
-        places, stored = [folder, os.path.dirname(source)], self._resumed_folder
+        candidates, stored = [folder, os.path.dirname(source)], self._resumed_folder
         if isinstance(stored, str) and remote.server_of(stored) in ("", remote.server_of(source)):
-            places.append(stored)
-        scores = (self._bring_best(trainer, place, folder) for place in dict.fromkeys(places))
+            candidates.append(stored)
+        scores = (self._bring_best(trainer, origin, folder) for origin in dict.fromkeys(candidates))
         return folder, next((score for score in scores if score is not None), -math.inf)
 
-    def _bring_best(self, trainer: Trainer, place: str, folder: str) -> float | None:
-        """The score is read from the file itself, which may be newer than the checkpoint that is resumed."""
+    def _bring_best(self, trainer: Trainer, origin: str, folder: str) -> float | None:
+        """Take over the `best.ckpt` in `origin`, and return its score. It may be newer than `last.ckpt`."""
         try:
-            best = read_checkpoint(path := remote.join(place, BEST))
+            best = read_checkpoint(path := remote.join(origin, BEST))
             state = best["callbacks"][self.state_key]
             score = float(state["best"])
         except (ValueError, KeyError, TypeError):
             return None
-        same_run = not trainer.ckpt_path or self._is_resumed(best)
+        same_run = not trainer.ckpt_path or _run_of(best) == self._resumed_run
         same_env = metadata_of(best).get("env") == data_source(trainer).eval_env_id
         if not (same_run and same_env and state.get("scoring", self._scoring) == self._scoring):
-            if place == folder:
+            if origin == folder:
                 aside = remote.join(folder, f"earlier-best-{uuid.uuid4().hex[:8]}.ckpt")
                 remote.filesystem(path).mv(path, aside)
                 path = aside
             log.info(f"{path} was scored in another task or run, so {BEST} is chosen anew.")
             return None
-        if place != folder:
+        if origin != folder:
             with atomic_write(remote.join(folder, BEST), overwrite=True) as partial:
                 partial.write_bytes(remote.read_bytes(path))
         return score
 
-    def _is_resumed(self, checkpoint: dict[str, Any]) -> bool:
-        return _run_of(checkpoint) == self._resumed_run
-
     def _write(self, trainer: Trainer, name: str) -> str:
-        if _dry_run(trainer):
+        if cast(Any, trainer).fast_dev_run:
             return ""
         path, self.saving, self.may_save = self._path(name), True, False
         try:
@@ -258,26 +248,16 @@ def use_our_checkpoints(callbacks: list[Callback]) -> None:
         ours.best_model_path = defaults[0].best_model_path if defaults else ""
 
 
-def _wanted_folder(callback: Checkpoints, trainer: Trainer) -> str:
-    chosen = callback.chosen_folder
-    return remote.absolute(chosen) if chosen else remote.join(run_folder(trainer), "checkpoints")
-
-
 def _last_checkpoints(callback: Checkpoints, trainer: Trainer) -> set[str]:
     """What `ckpt_path="last"` means to a Trainer: its own run's, or else the newest in its place."""
-    wanted = _wanted_folder(callback, trainer)
+    wanted = output_folder(trainer, "checkpoints", callback.chosen_folder)
     if callback.last_model_path.startswith(wanted):
         return {callback.last_model_path}
-    spawned = callback.best_model_path and not callback.last_model_path
-    folder = (
-        os.path.dirname(callback.best_model_path) if spawned else runs.newest_of(runs.numbered_runs(wanted))
-    )
+    if callback.best_model_path and not callback.last_model_path:  # The parent of a spawned run.
+        return {remote.join(os.path.dirname(callback.best_model_path), LAST)}
+    folder = runs.newest_of(runs.numbered_runs(wanted))
     return {remote.join(folder, LAST)} if folder else set()
 
 
 def _run_of(checkpoint: dict[str, Any]) -> Any:
     return checkpoint.get("callbacks", {}).get("Monitor", {}).get("run")
-
-
-def _dry_run(trainer: Trainer) -> bool:
-    return bool(cast(Any, trainer).fast_dev_run)

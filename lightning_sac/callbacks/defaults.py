@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar
 
 from lightning_sac.callbacks.checkpoints import Checkpoints, use_our_checkpoints
-from lightning_sac.callbacks.cores import PinCores
 from lightning_sac.callbacks.monitor import Monitor
-from lightning_sac.callbacks.peers import PeerWatch
-from lightning_sac.callbacks.progress import calm_default_bar
+from lightning_sac.callbacks.progress import RunProgress
+from lightning_sac.callbacks.ranks import PeerWatch, PinCores
 from lightning_sac.callbacks.signals import Signals
 from lightning_sac.callbacks.threads import ThreadCount
 from lightning_sac.training import compat
-from lightning_sac.training.protocols import DataSource
+from lightning_sac.training.protocols import DataSource, Learner
 
 
 def add_default_callbacks(trainer: Trainer, others: Sequence[Callback]) -> None:
@@ -22,7 +21,7 @@ def add_default_callbacks(trainer: Trainer, others: Sequence[Callback]) -> None:
     callbacks = compat.callbacks_of(trainer)
     compat.before_each_run(trainer, Handover())
     use_our_checkpoints(callbacks)
-    calm_default_bar(callbacks)
+    callbacks[:] = [RunProgress() if _is_default_bar(callback) else callback for callback in callbacks]
     for_ranks = [PinCores(), PeerWatch()] if trainer.world_size > 1 else []
     for callback in [*others, Monitor(), ThreadCount(), *for_ranks]:
         if not any(isinstance(present, type(callback)) for present in callbacks):
@@ -38,20 +37,27 @@ class Handover:
         self._aside: list[Callback] = []
         self._stand_ins: list[Callback] = []
 
-    def __call__(self, trainer: Trainer, module: Any) -> None:
+    def __call__(self, trainer: Trainer, module: LightningModule) -> None:
         callbacks = compat.callbacks_of(trainer)
         if isinstance(getattr(trainer, "datamodule", None), DataSource):
             cast(Any, trainer).datamodule = None  # Lightning would set it up beside a later run's loaders.
-        if hasattr(module, "update_networks"):
+        if isinstance(module, Learner):
             added = [callback for callback in callbacks if callback not in self._aside + self._stand_ins]
             callbacks[:], self._aside = self._aside + added, []
         elif not self._aside:
             self._aside, savers = list(callbacks), trainer.checkpoint_callbacks
             alone = len(savers) == 1 and isinstance(savers[0], Checkpoints)
             self._stand_ins = [ModelCheckpoint(cast(Any, savers[0]).chosen_folder)] if alone else []
+            if isinstance(trainer.progress_bar_callback, RunProgress):
+                self._stand_ins.append(RichProgressBar())
             callbacks[:] = [callback for callback in callbacks if not _is_ours(callback)] + self._stand_ins
             compat.restore_methods(trainer)
 
 
+def _is_default_bar(callback: Callback) -> bool:
+    """Lightning's redraws 100 times a second, which takes a quarter of a small run's time."""
+    return type(callback) is RichProgressBar and vars(callback) == vars(RichProgressBar())
+
+
 def _is_ours(callback: Callback) -> bool:
-    return any(base.__module__.startswith("lightning_sac.") for base in type(callback).__mro__)
+    return any(cls.__module__.startswith("lightning_sac.") for cls in type(callback).__mro__)

@@ -21,17 +21,19 @@ def run_folder(trainer: Trainer) -> str:
         return remote.absolute(trainer.default_root_dir)
     logger = trainer.loggers[0]
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-    folder = remote.absolute(logger.save_dir or trainer.default_root_dir)
-    for part in filter(None, (str(logger.name), version)):
-        folder = remote.join(folder, part)
-    return folder
+    save_dir = remote.absolute(logger.save_dir or trainer.default_root_dir)
+    return remote.join(save_dir, *filter(None, (str(logger.name), version)))
+
+
+def output_folder(trainer: Trainer, name: str, chosen: str | None) -> str:
+    """The one that the user has `chosen`, or else `name` in the run's folder."""
+    return remote.absolute(chosen) if chosen else remote.join(run_folder(trainer), name)
 
 
 class FolderClaim:
     """Holds a lock on a local folder. The system lifts it however the process ends."""
 
-    def __init__(self) -> None:
-        self._lock: Any = None
+    _lock: Any = None
 
     def take(self, wanted: str, is_free: Callable[[str], bool], numbered: bool = True) -> str:
         """`wanted` if it is free and no live run holds it, or else the first `numbered` one: `wanted-v1`."""

@@ -8,9 +8,9 @@ import psutil
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from lightning_sac.extensions.points.networks.pooled import CloudEncoder
-from lightning_sac.networks import Agent
 from lightning_sac.training import compat
+from lightning_sac.training.protocols import Learner
+from lightning_sac.utils.profiling import count_parameters
 
 VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 SET_AT_IMPORT = any(map(os.environ.get, VARIABLES))
@@ -28,37 +28,36 @@ class ThreadCount(Callback):
     times as slow as one does. The count follows from sizes and never from the load: a seed must reproduce.
     """
 
-    def __init__(self) -> None:
-        self._change: tuple[int, int] | None = None
+    _change: tuple[int, int] | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.strategy.root_device.type != "cpu" or _is_users_choice(trainer):
+        if trainer.strategy.root_device.type != "cpu" or _is_users_choice(trainer) or _is_spatial(pl_module):
             return
-        available = torch.get_num_threads()
-        chosen = threads_for(pl_module.agent, _trained_weights(pl_module), _batch_size(trainer), available)
-        if chosen != available:
+        weights = count_parameters(pl_module, trainable_only=True)
+        rows = getattr(compat.train_loader_of(trainer), "batch_size", None)
+        work = weights * (rows if isinstance(rows, int) else USUAL_BATCH)
+        available, chosen = torch.get_num_threads(), max(round(work / WORK_PER_THREAD), 1)
+        if chosen < available:
             torch.set_num_threads(chosen)
             self._change = available, chosen
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._restore()
-
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        self._restore()
-
-    def _restore(self) -> None:
+    def on_fit_end(self, *_: Any) -> None:
         """A count that a hook has set in the meantime stays."""
         if self._change is not None and torch.get_num_threads() == self._change[1]:
             torch.set_num_threads(self._change[0])
         self._change = None
 
+    on_exception = on_fit_end
 
-def threads_for(agent: Agent, weights: int, rows: int, available: int) -> int:
-    """Cameras and point clouds get all: they apply each weight to many pixels or points."""
-    kinds = {feature.kind for feature in agent.spec.observations.values()}
-    if kinds & {"image", "points"} or any(isinstance(module, CloudEncoder) for module in agent.modules()):
-        return available
-    return min(max(round(weights * rows / WORK_PER_THREAD), 1), available)
+
+def _is_spatial(model: Learner) -> bool:
+    """Whether an encoder applies each weight to many pixels or points. It then needs all threads."""
+    features, parts = model.agent.spec.observations, model.settings.encoder.parts
+    in_parts = {key for part in parts for key in part["keys"]}
+    return any(
+        feature.kind in ("image", "points") or (key in in_parts and len(feature.shape) > 1)
+        for key, feature in features.items()
+    )
 
 
 def default_threads() -> int:
@@ -66,8 +65,8 @@ def default_threads() -> int:
     if not torch.backends.mkl.is_available():
         return torch.get_num_interop_threads()  # The two have the same default.
     try:  # MKL counts the physical cores that this process may use.
-        places = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology") for cpu in os.sched_getaffinity(0)]
-        return len({(place / "thread_siblings_list").read_text() for place in places})
+        cpus = [Path(f"/sys/devices/system/cpu/cpu{n}/topology") for n in os.sched_getaffinity(0)]
+        return len({(cpu / "thread_siblings_list").read_text() for cpu in cpus})
     except (AttributeError, OSError):
         return psutil.cpu_count(logical=False) or 1
 
@@ -78,12 +77,3 @@ def _is_users_choice(trainer: Trainer) -> bool:
     if launched:
         return SET_AT_IMPORT
     return any(map(os.environ.get, VARIABLES)) or count != default_threads()
-
-
-def _trained_weights(model: torch.nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-
-
-def _batch_size(trainer: Trainer) -> int:
-    size = getattr(compat.train_loader_of(trainer), "batch_size", None)
-    return size if isinstance(size, int) else USUAL_BATCH

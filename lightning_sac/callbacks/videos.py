@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from lightning_sac.callbacks.folders import FolderClaim, run_folder
+from lightning_sac.callbacks.folders import FolderClaim, output_folder
 from lightning_sac.envs.make import make_one, rendering
 from lightning_sac.envs.wrappers import render
 from lightning_sac.errors import import_extra, require
@@ -46,7 +46,7 @@ class Videos(Callback):
         self.every, self.format, self.size, self.max_steps = every, format, size, max_steps
         self.dirpath, self._validations = dirpath, 0
         self._env: Any = None
-        self._claim, self._folder, self._filmed = FolderClaim(), "", 0
+        self._claim, self._folder, self._model_id = FolderClaim(), "", 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "predict":
@@ -83,14 +83,15 @@ class Videos(Callback):
         self.teardown(trainer, pl_module, "fit")
 
     def _take_folder(self, trainer: Trainer, stage: str) -> None:
-        wanted = remote.absolute(self.dirpath) if self.dirpath else remote.join(run_folder(trainer), "videos")
-        own = self._folder if trainer.global_step and self._filmed == id(trainer.lightning_module) else None
-        prefix, self._filmed = "test-" if stage == "test" else "val-", id(trainer.lightning_module)
+        """A Trainer that goes on with the same model keeps its folder."""
+        wanted, model_id = output_folder(trainer, "videos", self.dirpath), id(trainer.lightning_module)
+        goes_on = trainer.global_step and self._model_id == model_id and self._folder.startswith(wanted)
+        kept, prefix = self._folder if goes_on else None, "test-" if stage == "test" else "val-"
 
         def is_free(folder: str) -> bool:
-            return folder == own or not any(name.startswith(prefix) for name in remote.names_in(folder))
+            return folder == kept or not any(name.startswith(prefix) for name in remote.names_in(folder))
 
-        self._folder = self._claim.take(own if own and own.startswith(wanted) else wanted, is_free)
+        self._folder, self._model_id = self._claim.take(kept or wanted, is_free), model_id
 
     def _film(self, trainer: Trainer, pl_module: LightningModule, split: str) -> None:
         if self._env is None:

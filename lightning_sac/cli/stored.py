@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_sac.core.class_paths import find_class_paths, refuse_untrusted, resolve_class
+from lightning_sac.core.class_paths import find_class_paths, path_of, refuse_untrusted, resolve_class
 from lightning_sac.core.options import NOT_STORED, PRIVATE, merge, to_plain, validated
 from lightning_sac.core.parts import describe_part
 from lightning_sac.data.clients.fleet import with_paths
@@ -25,11 +25,8 @@ say = rank_zero_only(logging.getLogger(__name__).info)
 
 DEFAULT_CLASSES: dict[str, type] = {"model": SAC, "data": ReplayDataModule}
 BASES = DEFAULT_CLASSES
-LIMITS: dict[str, Any] = {
-    "max_steps": int,
-    "max_epochs": int | None,
-    "max_time": dict[Literal["seconds"], int] | None,
-}
+LIMITS = {"max_steps": int, "max_epochs": int | None, "max_time": dict[Literal["seconds"], int] | None}
+Precision = Literal["32-true", "64-true", "bf16-mixed"]
 
 
 class StoredRun:
@@ -39,41 +36,36 @@ class StoredRun:
         resumes: Whether `fit` goes on with this run, and does not only start from its weights.
     """
 
-    def __init__(self, command: str, options: dict[str, Any], path: str) -> None:
-        self.command, self.path, self.trust = command, path, bool(options.get("trust"))
-        self.resumes = command == "fit" and not options.get("init_from")
+    def __init__(self, command: str, path: str, is_ckpt_path: bool, trust: bool) -> None:
+        self.command, self.path, self.trust = command, path, trust
+        self.resumes = command == "fit" and is_ckpt_path
         note_folders_above(path)
-        is_checkpoint = options.get("ckpt_path") or path.endswith(".ckpt")
-        self.checkpoint = read_checkpoint(path) if is_checkpoint else {}
-        self.model = SavedModel.of_checkpoint(self.checkpoint) if is_checkpoint else read_model(path)
+        self.checkpoint = read_checkpoint(path) if is_ckpt_path or path.endswith(".ckpt") else {}
+        self.model = SavedModel.of_checkpoint(self.checkpoint) if self.checkpoint else read_model(path)
         self._run = validated(dict[str, Any], self.checkpoint.get(RUN_KEY) or {}, "run")
 
     @classmethod
     def find(cls, command: str, options: dict[str, Any]) -> "StoredRun | None":
         """None if the options name none, or `fit` is to resume `last` and there is none yet."""
-        resume, start = options.get("ckpt_path"), options.get("init_from")
-        root, place = options.get("trainer.default_root_dir"), options.get("place")
-        if command == "fit" and resume == "last" and newest_run(root, place) is None:
-            resume = None
-        if place and not (command == "fit" and resume == "last") and newest_run(root, place) is None:
-            place = None  # The logger is only for this command's own results.
-        if resume is None and start is None:
+        ckpt_path, root, folder = map(options.get, ("ckpt_path", "trainer.default_root_dir", "place"))
+        if command == "fit" and ckpt_path == "last" and newest_run(root, folder) is None:
+            ckpt_path = None
+        if (name := ckpt_path or options.get("init_from")) is None:
             return None
-        options = options | {"ckpt_path": resume, "init_from": None if resume else start}
-        return cls(command, options, find_checkpoint(str(resume or start), root, place))
+        if folder and newest_run(root, folder) is None:
+            folder = None  # The logger is only for this command's own results.
+        return cls(
+            command, find_checkpoint(str(name), root, folder), bool(ckpt_path), bool(options.get("trust"))
+        )
 
     def class_of(self, group: str) -> type:
-        """The model's or the data module's class. Without trust, the base class can score but not train."""
-        stored = (
-            (self.model.header.subclass or {}).get("class_path")
-            if group == "model"
-            else self._run.get("data")
-        )
-        base = DEFAULT_CLASSES[group]
-        if stored in (None, f"{base.__module__}.{base.__name__}") or not (self.trust or self.resumes):
-            return base
+        """The model's or the data module's class. Without trust, our own class can score but not train."""
+        subclass, default = self.model.header.subclass or {}, DEFAULT_CLASSES[group]
+        stored = subclass.get("class_path") if group == "model" else self._run.get("data")
+        if stored in (None, path_of(default)) or not (self.trust or self.resumes):
+            return default
         try:
-            return resolve_class(str(stored), base, None if self.trust else ())
+            return resolve_class(str(stored), default, None if self.trust else ())
         except UsageError as error:
             raise UsageError(f"{error} Or name the class yourself with --{group}.") from None
 
@@ -98,14 +90,10 @@ class StoredRun:
         stored = {"model": settings, "data": data}
         if self.resumes and self._run:
             limits = validated(dict[str, Any], self._run.get("limits"), "limits")
-            limits = {
-                name: validated(LIMITS[name], limits[name], name) for name in limits.keys() & LIMITS.keys()
-            }
-            precision = validated(
-                Literal["32-true", "64-true", "bf16-mixed"], self._run.get("precision"), "precision"
-            )
+            stored["trainer"] = {"precision": validated(Precision, self._run.get("precision"), "precision")}
             # A new limit replaces all stored ones, or one that has been reached would end the run at once.
-            stored["trainer"] = {"precision": precision} | ({} if is_limited(given) else limits)
+            for name in () if is_limited(given) else limits.keys() & LIMITS.keys():
+                stored["trainer"][name] = validated(LIMITS[name], limits[name], name)
         if self.command == "fit" and (is_limited(given) or not self.resumes):
             data["max_env_steps"] = None
         return stored
@@ -139,10 +127,11 @@ class StoredRun:
             data |= {"env": None, "eval_env": None, "max_env_steps": None, "realtime": {}}
         elif data.get("eval_env"):
             data |= {"env": None, "max_env_steps": None, "realtime": {}}
-        dataset = str(data.get("dataset"))
-        gone = _is_gone(data.get("dataset"))
-        envs = [values.get(name) for values in (data, given) for name in ("env", "eval_env")]
-        if gone and given.get("dataset") is None and self.command != "predict" and any(envs):
+        dataset, envs = (
+            data.get("dataset"),
+            [run.get(n) for run in (data, given) for n in ("env", "eval_env")],
+        )
+        if _is_gone(dataset) and given.get("dataset") is None and self.command != "predict" and any(envs):
             say(f"The data set of the training run ({dataset}) is not here, so there are only rollouts.")
             data |= {"dataset": None, "index_dir": None, "clients": None, "read": {}}
         return data
@@ -169,7 +158,7 @@ def is_limited(options: dict[str, Any]) -> bool:
 
 def _is_gone(dataset: Any) -> bool:
     paths: list[Path] = []
-    with_paths(dataset, lambda own: paths.append(Path(str(own))))
+    with_paths(dataset, lambda path: paths.append(Path(str(path))))
     absent = (
         path.is_absolute() and not path.exists() and not glob(str(path), recursive=True) for path in paths
     )

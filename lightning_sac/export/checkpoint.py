@@ -7,7 +7,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import IO, Any
@@ -19,27 +19,15 @@ from torch import Tensor
 from lightning_sac.core.observations import match_keys
 from lightning_sac.core.options import PRIVATE, as_group, dotted, merge, nested, to_plain, validated
 from lightning_sac.core.parts import describe_part
-from lightning_sac.core.spec import ACTION_KEY, DataSpec, describe, places_of
+from lightning_sac.core.spec import ACTION_KEY, DataSpec, describe
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.runs import BEST, LAST, LOGS, newest_run
 from lightning_sac.export.upgrade import VERSION, upgrade
-from lightning_sac.settings import RESOLVED, Settings
+from lightning_sac.settings import CHANGEABLE, RESOLVED, Settings
 from lightning_sac.utils import remote
 from lightning_sac.utils.private import with_private, without_private
 
 HEADER_KEY, METADATA_KEY, RUN_KEY = "_extra_state", "about", "run"
-
-CHANGEABLE = (
-    *("*.lr", "*.betas", "*.gradient_clip", "*.dropout", "schedule.*", "federation.*"),
-    *("actor.delay", "actor.q_reduction", "critic.target_subset", "critic.entropy_backup", "critic.tau"),
-    *("temperature.target_entropy", "temperature.entropy_per_dim", "discount", "n_step", "updates_per_step"),
-    *("actor.noise_hold", "backend", "camera.shift", "losses", "*.optimizer*"),
-    "temperature.choice_entropy",
-    *("offline.cloning", "offline.cql*", "offline.fade_steps", "offline.online_rate"),
-    *("base.policy*", "base.scale", "base.ramp_steps", "base.updates", "base.batched"),
-)
-"""The settings that trained weights do not depend on."""
-
 METADATA_TYPES = {
     "env": str | None,
     "scores": dict[str, float],
@@ -118,7 +106,7 @@ def metadata_of(stored: dict[str, Any]) -> dict[str, Any]:
     return {key: validated(METADATA_TYPES.get(key, Any), value, key) for key, value in metadata.items()}
 
 
-def find_checkpoint(name: str, root: remote.AnyPath | None = None, place: str | None = None) -> str:
+def find_checkpoint(name: str, root: remote.AnyPath | None = None, chosen: str | None = None) -> str:
     """A file's path. "last" and "best" are those of `newest_run`, and "hpc" the latest saved for SLURM."""
     if name == "hpc":
         folder = remote.absolute(root or ".")
@@ -127,8 +115,8 @@ def find_checkpoint(name: str, root: remote.AnyPath | None = None, place: str | 
         return remote.join(folder, max(saved, key=lambda match: int(match[1]))[0])
     if name not in ("last", "best"):
         return os.path.expanduser(name)
-    if (run := newest_run(root, place)) is None:
-        raise UsageError(f"There is no {LAST} under {place or root or LOGS}.")
+    if (run := newest_run(root, chosen)) is None:
+        raise UsageError(f"There is no {LAST} under {chosen or root or LOGS}.")
     path = remote.join(run, LAST if name == "last" else BEST)
     require(name == "best" or remote.exists(path), f"The newest run, in {run}, has no {LAST}. Name a file.")
     require(
@@ -149,15 +137,7 @@ def read_checkpoint(source: remote.AnyPath | IO[bytes], map_location: Any = "cpu
         checkpoint = torch.load(file, map_location=map_location, weights_only=True)
     except PermissionError:
         raise
-    except (
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        OSError,
-        zipfile.BadZipFile,
-        IndexError,
-        KeyError,
-    ):
+    except (pickle.UnpicklingError, zipfile.BadZipFile, RuntimeError, EOFError, OSError, LookupError):
         raise UsageError(
             f"{source} is not a checkpoint of lightning_sac: it is cut short, or it holds more than tensors "
             "and plain values."
@@ -199,7 +179,7 @@ def refuse_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> None:
         for name in sorted(before.keys() | after.keys())
         if before.get(name) != after.get(name)
         and not PRIVATE.search(str(before.get(name)))  # It was left out, and is given again.
-        and (name.startswith("encoder.") or not any(fnmatch(name, pattern) for pattern in CHANGEABLE))
+        and not any(fnmatch(name, pattern) for pattern in CHANGEABLE)
     ]
     require(
         not refused,
@@ -215,23 +195,25 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
         f"The model has policies for the clients {model.clients}, and data.personal gives {data.clients}. "
         "Make them the same, or start a new run.",
     )
-    try:
-        names = match_keys(data.observations, model.observations)
-    except UsageError:
-        names = None
-    shapes_agree = names is not None and all(
-        (ours := model.observations[key]).shape == (theirs := data.observations[name]).shape
-        or ours.size == theirs.size == 1
-        for key, name in names.items()
-    )
-    require(
-        shapes_agree and len(model.action_low) == len(data.action_low),
-        f"The model was trained on {describe(model.observations)} with actions {model.action_shape}, but "
-        f"the data has {describe(data.observations)} with actions {data.action_shape}."
-        + (" Give the image_size, frame_stack and gym settings of its training." if model.image_keys else "")
-        + (f" Its history was {model.history}." if model.history != data.history else ""),
-    )
-    _refuse_other_names(model, data, (names or {}) | {ACTION_KEY: ACTION_KEY})
+    keys = _matching_keys(model, data)
+    if keys is None or len(model.action_low) != len(data.action_low):
+        raise UsageError(
+            f"The model was trained on {describe(model.observations)} with actions {model.action_shape}, but "
+            f"the data has {describe(data.observations)} with actions {data.action_shape}."
+            + (
+                " Give the image_size, frame_stack and gym settings of its training."
+                if model.image_keys
+                else ""
+            )
+            + (f" Its history was {model.history}." if model.history != data.history else ""),
+        )
+    for key, data_key in (keys | {ACTION_KEY: ACTION_KEY}).items():
+        if (ours := model.names.get(key)) and (theirs := data.names.get(data_key)):
+            require(
+                [name.casefold() for name in ours] == [name.casefold() for name in theirs],
+                f"The model was trained on the columns {ours}, and the data has {theirs}. Choose the model's "
+                f"in its order with read.{'action' if key == ACTION_KEY else 'keys'}, or rename them.",
+            )
     _refuse_other_choices(model, data)
     require(
         len(data.mask_keys) <= len(model.mask_keys),
@@ -244,9 +226,9 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
         f"The model was trained to hold each action for {model.action_repeat} steps, but gym.action_repeat "
         f"is {data.action_repeat}. Give the same, or start a new run.",
     )
-    bounds = [[*spec.action_low, *spec.action_high] for spec in (model, data)]
     excess = np.subtract([data.action_low, model.action_high], [model.action_low, data.action_high])
-    excess = np.abs(excess) if model.bounds_from == "environment" else excess
+    if model.bounds_from == "environment":  # Bounds from logs may well be narrower than the environment's.
+        excess = np.abs(excess)
     require(
         data.bounds_from != "environment"
         or (excess <= 0.01 * np.subtract(data.action_high, data.action_low)).all(),
@@ -255,35 +237,31 @@ def refuse_other_task(model: DataSpec, data: DataSpec) -> None:
         "for other units, or start a new run.",
     )
     require(
-        data.bounds_from != "user" or bounds[0] == bounds[1],
+        data.bounds_from != "user" or not excess.any(),
         f"The model was trained with action bounds {model.action_low} to {model.action_high}, and its "
         "weights do not allow others. Leave out action_low and action_high, or start a new run.",
     )
 
 
-def _refuse_other_names(model: DataSpec, data: DataSpec, keys: dict[str, str]) -> None:
-    """`keys` has the data's key for each of the model's. Where either has no names, the places count."""
-    for key, other in keys.items():
-        if (ours := model.names.get(key)) and (theirs := data.names.get(other)):
-            require(
-                places_of(ours, theirs) == list(range(len(ours))),
-                f"The model was trained on the columns {ours}, and the data has {theirs}. Choose the model's "
-                f"in its order with read.{'action' if key == ACTION_KEY else 'keys'}, or rename them.",
-            )
+def _matching_keys(model: DataSpec, data: DataSpec) -> dict[str, str] | None:
+    """The data's key for each of the model's. None if one is missing or has another shape."""
+    with suppress(UsageError):
+        keys = match_keys(data.observations, model.observations)
+        pairs = [(model.observations[key], data.observations[data_key]) for key, data_key in keys.items()]
+        if all(ours.shape == theirs.shape or ours.size == theirs.size == 1 for ours, theirs in pairs):
+            return keys
+    return None
 
 
 def _refuse_other_choices(model: DataSpec, data: DataSpec) -> None:
     """An environment must offer the same choices. Logs need only keep within the model's."""
     ours, theirs = (
-        {
-            place: [int(spec.action_low[place]), int(spec.action_high[place])]
-            for place in spec.discrete_actions
-        }
+        {i: [int(spec.action_low[i]), int(spec.action_high[i])] for i in spec.discrete_actions}
         for spec in (model, data)
     )
     within = all(low <= data.action_low[i] and data.action_high[i] <= high for i, (low, high) in ours.items())
     require(
         ours == theirs or (within and data.mode == "offline" and data.bounds_from != "environment"),
-        f"The model was trained with the discrete actions {ours}, as place: [first, last], but the data has "
+        f"The model was trained with the discrete actions {ours}, as index: [first, last], but the data has "
         f"{theirs}. Give the same discrete_actions, action_low and action_high, or start a new run.",
     )

@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import safetensors.torch
 from torch import Tensor
@@ -48,10 +48,6 @@ class SavedModel:
         return SavedModel(Header.of(state_dict), weights, metadata)
 
     @staticmethod
-    def from_checkpoint(source: str | os.PathLike[str] | IO[bytes]) -> "SavedModel":
-        return SavedModel.of_checkpoint(read_checkpoint(source))
-
-    @staticmethod
     def of_checkpoint(checkpoint: dict[str, Any]) -> "SavedModel":
         return SavedModel.of(checkpoint["state_dict"], metadata_of(checkpoint))
 
@@ -84,17 +80,15 @@ def write_folder(stored: SavedModel, folder: Path) -> None:
 
 def read_model(source: str | os.PathLike[str], **hub_options: Any) -> SavedModel:
     """Read a checkpoint, a folder or a Hub id. Only a name that is nothing local goes to the network."""
-    if is_url(source) and str(source).endswith(".ckpt"):
-        return SavedModel.from_checkpoint(source)
     path = Path(source).expanduser()
-    if path.is_file():
-        require(
-            path.suffix not in (".onnx", ".pt2"),
-            f"{path} is an exported graph, which runs without lightning_sac. Load a checkpoint or a folder.",
-        )
-        if path.name not in (CONFIG, WEIGHTS):
-            return SavedModel.from_checkpoint(path)
+    if path.is_file() and path.name in (CONFIG, WEIGHTS):
         path = path.parent
+    require(
+        not (path.is_file() and path.suffix in (".onnx", ".pt2")),
+        f"{path} is an exported graph, which runs without lightning_sac. Load a checkpoint or a folder.",
+    )
+    if path.is_file() or (is_url(source) and path.suffix == ".ckpt"):
+        return SavedModel.of_checkpoint(read_checkpoint(source))
     if path.is_dir():
         return _read_folder(path)
     name = HUB_ID.fullmatch(str(source))

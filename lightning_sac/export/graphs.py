@@ -45,7 +45,7 @@ class _Positional(nn.Module):
         self.blank = torch.tensor(spec.blank_action).to(self.low)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        """The action, or for a Dict or Tuple each of its arrays. A chunk has its steps on the second axis."""
+        """The action, or for a Dict or Tuple each of its arrays. Several steps lie along the second axis."""
         spec = self.network.spec
         observation = dict(zip(spec.observations, inputs, strict=True))
         observation |= {key: observation[key].float().nan_to_num() for key in spec.mask_keys}
@@ -53,8 +53,8 @@ class _Positional(nn.Module):
         flat = self.network(observation).reshape(-1, *steps, len(self.low)).to(self.low.dtype)
         flat = self.blank.where(flat.isnan(), flat).maximum(self.low).minimum(self.high)
         parts, arrays = spec.action_parts or [ActionPart((), spec.action_shape, spec.action_dtype)], []
-        for part, own in zip(parts, slices(parts), strict=True):
-            array, dtype = flat[..., own].reshape(-1, *steps, *part.shape), torch_dtype(part.dtype)
+        for part, columns in zip(parts, slices(parts), strict=True):
+            array, dtype = flat[..., columns].reshape(-1, *steps, *part.shape), torch_dtype(part.dtype)
             array = array if dtype.is_floating_point else array.round()
             arrays.append(array if dtype == torch.float64 else array.to(dtype))
         return tuple(arrays) if spec.action_parts else arrays[0]

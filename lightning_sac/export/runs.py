@@ -26,25 +26,28 @@ def record_run(folder: str, root: str) -> None:
     """Mark a run's start. If `last` would not look in `folder`, a pointer under the root leads there."""
     _write_record(remote.join(folder, RECORD), {"started": time.time_ns(), "folder": folder})
     root = remote.absolute(root)
-    if not _is_default_place(folder, root):
+    without_logger = re.sub(r"-v\d+$", "", folder) == remote.join(root, "checkpoints")
+    if not without_logger and not folder.startswith(remote.join(root, LOGS, "")):
         name = f"{uuid.uuid5(uuid.NAMESPACE_URL, folder).hex}.json"
         relative = folder.removeprefix(remote.join(root, ""))  # So the root can be moved with its runs.
         with suppress(OSError):  # The root may be read-only. Then `last` needs the logger's options.
-            _write_record(remote.join(remote.join(root, POINTERS), name), {"folder": relative})
+            _write_record(remote.join(root, POINTERS, name), {"folder": relative})
 
 
-def newest_run(root: remote.AnyPath | None, place: str | None = None) -> str | None:
+def newest_run(root: remote.AnyPath | None, chosen: str | None = None) -> str | None:
     """The folder of the run that started last, among those with a checkpoint.
 
     Args:
-        root: The Trainer's `default_root_dir`. Without one, only the default places are searched.
-        place: Where this command's own logger or callback keeps checkpoints. Only that is searched then.
+        root: The Trainer's `default_root_dir`. Without one, only the default folders are searched.
+        chosen: Where this command's own logger or callback keeps checkpoints. Only that is searched then.
     """
-    if place is not None:
-        return newest_of(_runs_under(remote.absolute(place)))
-    base = remote.absolute(root or ".")
-    found = _runs_under(base) if root else _runs_in_default_places(base)
-    return newest_of([*found, *_pointed_to(base)])
+    if chosen is not None:
+        return newest_of(_runs_under(remote.absolute(chosen)))
+    top = remote.absolute(root or ".")
+    if root:
+        return newest_of([*_runs_under(top), *_pointed_to(top)])
+    without_logger = numbered_runs(remote.join(top, "checkpoints"))
+    return newest_of([*_runs_under(remote.join(top, LOGS)), *without_logger, *_pointed_to(top)])
 
 
 def newest_of(folders: Sequence[str]) -> str | None:
@@ -71,20 +74,11 @@ def numbered_runs(folder: str) -> list[str]:
     """Those of `folder`, `folder-v1` and so on that hold a checkpoint."""
     parent, name = os.path.split(folder)
     names = [other for other in remote.names_in(parent) if re.fullmatch(rf"{re.escape(name)}(-v\d+)?", other)]
-    return [path for n in names if has_checkpoint(path := remote.join(parent, n))]
+    return [path for n in names if _has_checkpoint(path := remote.join(parent, n))]
 
 
-def has_checkpoint(folder: str) -> bool:
+def _has_checkpoint(folder: str) -> bool:
     return any(remote.exists(remote.join(folder, name)) for name in (LAST, BEST))
-
-
-def _is_default_place(folder: str, root: str) -> bool:
-    without_logger = re.sub(r"-v\d+$", "", folder) == remote.join(root, "checkpoints")
-    return without_logger or folder.startswith(remote.join(remote.join(root, LOGS), ""))
-
-
-def _runs_in_default_places(root: str) -> list[str]:
-    return [*_runs_under(remote.join(root, LOGS)), *numbered_runs(remote.join(root, "checkpoints"))]
 
 
 def _runs_under(top: str) -> list[str]:
@@ -99,20 +93,16 @@ def _runs_under(top: str) -> list[str]:
 def _pointed_to(root: str) -> list[str]:
     pointers = remote.join(root, POINTERS)
     names = [name for name in remote.names_in(pointers) if name.endswith(".json")]
-    stored = [_read_record(remote.join(pointers, name), "folder", str) for name in names]
-    folders = [
-        path if remote.is_url(path) or os.path.isabs(path) else remote.join(root, path) for path in stored
-    ]
+    paths = [_read_record(remote.join(pointers, name), "folder", str) for name in names]
+    folders = [p if remote.is_url(p) or os.path.isabs(p) else remote.join(root, p) for p in paths]
     # A stored file does not get to choose a server.
     reachable = [folder for folder in folders if remote.server_of(folder) in ("", remote.server_of(root))]
-    return [folder for folder in reachable if has_checkpoint(folder)]
+    return [folder for folder in reachable if _has_checkpoint(folder)]
 
 
 def _write_record(path: str, values: dict[str, object]) -> None:
     with atomic_write(path, overwrite=True) as partial:
-        partial.write_text(
-            json.dumps({"version": RECORD_VERSION} | without_private(values)), encoding="utf-8"
-        )
+        partial.write_text(json.dumps({"version": RECORD_VERSION} | without_private(values)), "utf-8")
 
 
 def _read_record(path: str, key: str, kind: type) -> Any:

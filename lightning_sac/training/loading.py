@@ -13,6 +13,7 @@ from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import Header, read_checkpoint
 from lightning_sac.export.folder import SavedModel
 from lightning_sac.training.builder import SETTING_NAMES
+from lightning_sac.training.protocols import Learner
 from lightning_sac.training.provenance import Provenance
 
 
@@ -42,22 +43,20 @@ def load_model(
         "This is a policy without its critics. Load it with Policy.load, or save it from SAC.",
     )
     # A subclass that lists a setting among its own arguments would put its default in the stored one's place.
-    listed = {name: v for name, v in stored.header.settings.items() if name in _own_parameters(cls)}
+    listed = {name: v for name, v in stored.header.settings.items() if name in _subclass_parameters(cls)}
     arguments = merge(stored_arguments(cls, stored.header) | listed, changes)
     if not trust:
         refuse_untrusted(arguments, note_classes(to_plain(changes, classes=True)))
     require_given({name: value for name, value in arguments.items() if name not in SETTING_NAMES})
     model = cls(**arguments)
-    if trust:
-        model._builder.classes = (
-            dict.fromkeys(find_class_paths(stored.header.settings)) | model._builder.classes
-        )
+    for path in find_class_paths(stored.header.settings) if trust else ():
+        model._builder.classes.setdefault(path, None)
     model._builder.settings_for(stored.header)
     load_weights(model, stored, strict is not False)
     return model if device is None else model.to(device)
 
 
-def load_weights(model: Any, stored: SavedModel, strict: bool) -> tuple[list[str], list[str]]:
+def load_weights(model: Learner, stored: SavedModel, strict: bool) -> tuple[list[str], list[str]]:
     """Returns the names of the weights that were missing, and of those that were left over."""
     try:
         missing, unused = model.load_state_dict(stored.state_dict(), strict)
@@ -65,30 +64,27 @@ def load_weights(model: Any, stored: SavedModel, strict: bool) -> tuple[list[str
         raise
     except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
         cause, subclass = " ".join(str(error).split())[:400], stored.header.subclass
-        hint = (
-            f" They were trained by {subclass['class_path']}: use that class, or --trust true."
-            if subclass
-            else ""
-        )
-        raise UsageError(f"The stored weights do not fit {type(model).__name__}: {cause}{hint}") from None
+        message = f"The stored weights do not fit {type(model).__name__}: {cause}"
+        if subclass:
+            message += f" They were trained by {subclass['class_path']}: use that class, or --trust true."
+        raise UsageError(message) from None
     model.metadata |= stored.metadata
     return missing, unused
 
 
 def stored_arguments(cls: type, header: Header) -> dict[str, Any]:
-    """The own arguments of the stored subclass, as far as `cls` has them too."""
-    own = header.subclass["init_args"] if header.subclass else {}
-    return {
-        name: value for name, value in own.items() if name in _own_parameters(cls) - {*SETTING_NAMES, "spec"}
-    }
+    """The stored subclass's arguments, as far as `cls` has them too."""
+    stored = header.subclass["init_args"] if header.subclass else {}
+    names = _subclass_parameters(cls) - {*SETTING_NAMES, "spec"}
+    return {name: value for name, value in stored.items() if name in names}
 
 
-def _own_parameters(cls: type) -> set[str]:
+def _subclass_parameters(cls: type) -> set[str]:
     """The arguments that a subclass adds to those of `SAC`, or repeats."""
     names: set[str] = set()
-    for base in takewhile(lambda base: base.__module__ != "lightning_sac.module", cls.__mro__):
-        if "__init__" in vars(base):
-            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+    for parent in takewhile(lambda parent: parent.__module__ != "lightning_sac.module", cls.__mro__):
+        if "__init__" in vars(parent):
+            parameters = inspect.signature(vars(parent)["__init__"]).parameters.values()
             names |= {parameter.name for parameter in parameters}
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
                 break

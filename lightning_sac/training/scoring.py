@@ -37,11 +37,11 @@ def _described(maker: Any) -> list[Any]:
     code, values = "", {}
     with suppress(OSError, TypeError, ImportError, AttributeError, ValueError):  # Not all have their source.
         if isinstance(maker, str):  # Importing a robot's module may connect to it.
-            code = Path(find_spec(maker.rpartition(":")[0] or maker.rpartition(".")[0]).origin).read_text()  # type: ignore[arg-type, union-attr]
+            module: Any = find_spec(maker.rpartition(":")[0] or maker.rpartition(".")[0])
+            code = Path(module.origin).read_text()
         else:
             code = inspect.getsource(maker)
             used = inspect.getclosurevars(maker)
-            values = {
-                n: v for n, v in {**used.globals, **used.nonlocals}.items() if isinstance(v, float | int)
-            }
+            variables = {**used.globals, **used.nonlocals}
+            values = {name: value for name, value in variables.items() if isinstance(value, float | int)}
     return [getattr(maker, "__qualname__", maker), zlib.crc32(code.encode()), values]

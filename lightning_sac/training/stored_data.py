@@ -1,9 +1,9 @@
 """A checkpoint's arguments for its data module. They are checked, and neither run code nor choose folders."""
 
-import inspect
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from inspect import Parameter, signature
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
@@ -14,7 +14,7 @@ from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.options import names_function
 from lightning_sac.data.settings import BufferSettings, GoalSettings, SamplingSettings
 from lightning_sac.envs.settings import GymSettings
-from lightning_sac.errors import require
+from lightning_sac.errors import UsageError, require
 from lightning_sac.extensions.realtime.envs.settings import RealtimeSettings
 from lightning_sac.settings import Settings
 from lightning_sac.utils.private import with_private, without_private_arguments
@@ -26,17 +26,13 @@ DATA_KEY = "datamodule_hyper_parameters"
 PARTS = ("sampler", "transforms", "collector")
 TYPES: dict[str, Any] = {
     **dict.fromkeys(["env", "eval_env", "index_dir"], str | None),
-    **dict.fromkeys(["num_envs", "eval_episodes", "frame_stack", "handover"], int),
-    **{
-        "history": int,
-        "discrete_actions": list[int] | None,
-        "goals": GoalSettings,
-        "realtime": RealtimeSettings,
-    },
+    **dict.fromkeys(["num_envs", "eval_episodes", "frame_stack", "handover", "history"], int),
     **dict.fromkeys(["batch_size", "updates_per_epoch", "random_steps", "max_env_steps"], int | None),
     **dict.fromkeys(["action_low", "action_high"], float | list[float] | list[list[float]] | None),
     **dict.fromkeys(["sampler", "collector"], dict[str, Any] | None),
     **{"read": ReadOptions, "sampling": SamplingSettings, "buffer": BufferSettings, "gym": GymSettings},
+    **{"goals": GoalSettings, "realtime": RealtimeSettings},
+    "discrete_actions": list[int] | None,
     "dataset": str | list[str | dict[str, Any]] | dict[str, str | dict[str, Any]] | None,
     "clients": list[int | str] | None,
     "personal": bool | list[int | str],
@@ -44,29 +40,26 @@ TYPES: dict[str, Any] = {
     "extras": list[str] | None,
     "transforms": list[dict[str, Any]] | None,
 }
+PLAIN_TYPES = (Any, ..., NoneType, bool, int, float, str, list, tuple, dict)
 OUTPUT_FOLDERS = (("buffer", "directory"), ("read", "cache_dir"), ("realtime", "folder"))
 
 
 def as_stored(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a model or a data module as plain values, without secrets and absolute paths."""
-    return without_private_arguments(to_plain(arguments), {*TYPES, *(own.name for own in fields(Settings))})
+    return without_private_arguments(to_plain(arguments), {*TYPES, *(item.name for item in fields(Settings))})
 
 
 def stored_data(checkpoint: Mapping[str, Any], cls: type | None = None) -> dict[str, Any]:
     """The arguments, each of its proper type. Those of a subclass are kept if `cls` has them."""
     stored = validated(dict[str, Any], with_private(checkpoint.get(DATA_KEY, {})), "data")
-    arguments = (
-        {} if cls is None else plain_arguments(cls, {n: stored[n] for n in stored.keys() - TYPES.keys()})
-    )
+    arguments = plain_arguments(cls, {n: stored[n] for n in stored.keys() - TYPES.keys()}) if cls else {}
     for name in stored.keys() & TYPES.keys():
         if is_dataclass(TYPES[name]):
             arguments[name] = to_plain(as_group(TYPES[name], stored[name], f"data.{name}", stored=True))
         else:
             arguments[name] = validated(TYPES[name], stored[name], f"data.{name}")
     # The command would take such an entry for a class to build.
-    require(
-        not any(find_class_paths({"dataset": arguments.get("dataset")})), "The stored data set is damaged."
-    )
+    require(not any(find_class_paths(arguments.get("dataset"))), "The stored data set is damaged.")
     return arguments
 
 
@@ -87,48 +80,40 @@ def action_arguments(spec: DataSpec) -> dict[str, Any]:
 
 def plain_arguments(cls: type, stored: dict[str, Any]) -> dict[str, Any]:
     """Those that `cls` takes. Where it takes an object, a stored value could only be a path to import."""
-    inits = [vars(base)["__init__"] for base in reversed(cls.__mro__[:-1]) if "__init__" in vars(base)]
-    types = {
-        n: p.annotation
-        for init in inits
-        for n, p in inspect.signature(init, eval_str=True).parameters.items()
-    }
+    inits = [vars(parent)["__init__"] for parent in reversed(cls.__mro__[:-1]) if "__init__" in vars(parent)]
+    parameters = {n: p for init in inits for n, p in signature(init, eval_str=True).parameters.items()}
     arguments = {}
-    for name in stored.keys() & types.keys():
-        kind = Any if types[name] is inspect.Parameter.empty else types[name]
+    for name in stored.keys() & parameters.keys():
+        kind = Any if parameters[name].annotation is Parameter.empty else parameters[name].annotation
         left_out = stored[name] == NOT_STORED or PRIVATE.search(str(stored[name]))
         usable = not left_out and (_is_plain(kind) or isinstance(stored[name], int | float | None))
         arguments[name] = to_plain(validated(kind, stored[name], name)) if usable else NOT_STORED
     return arguments
 
 
-def without_code(
-    data: dict[str, Any], given: Mapping[str, Any], trusted: Collection[str] = ()
-) -> dict[str, Any]:
+def without_code(data: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`data` for a user who does not trust it. What they have `given` replaces the stored value."""
-    own = {name for name, value in dotted(given).items() if value is not None}
+    named = {name for name, value in dotted(given).items() if value is not None}
     if dotted(given).get("gym.wrappers") and "gym" in data:
         data = data | {"gym": data["gym"] | {"wrappers": []}}
-    refuse_untrusted(data, {*trusted, *find_class_paths(given)})
-    entries = data.get("dataset") if "dataset" not in {name.partition(".")[0] for name in own} else None
-    entries = [
-        *(entries.values() if isinstance(entries, dict) else entries if isinstance(entries, list) else ())
-    ]
-    for entry in (entry for entry in entries if isinstance(entry, dict)):
-        require(
-            not names_function(entry.get("reward")) and "cache_dir" not in entry,
-            f"The checkpoint's options for {entry.get('path')} name a function or a folder to write to. "
-            "If you trust it, pass --trust true, or give the data set yourself.",
-        )
+    refuse_untrusted(data, set(find_class_paths(given)))
+    dataset = None if any(name.partition(".")[0] == "dataset" for name in named) else data.get("dataset")
+    clients = list(dataset.values()) if isinstance(dataset, dict) else dataset
+    for entry in clients if isinstance(clients, list) else ():
+        if isinstance(entry, dict) and (names_function(entry.get("reward")) or "cache_dir" in entry):
+            raise UsageError(
+                f"The checkpoint's options for {entry.get('path')} name a function or a folder to write to. "
+                "If you trust it, pass --trust true, or give the data set yourself."
+            )
     for name, value in dotted(data).items():
         if name in ("env", "eval_env"):
             imports = ":" in str(value) and not remembered("environment", value)
         else:
             imports = name == "read.reward" and names_function(value)
         require(
-            name in own or not imports,
+            name in named or not imports,
             f"The checkpoint's {name} is {value}, and importing that runs its code. If you trust it, pass "
-            f"--trust true, or name it yourself.",
+            "--trust true, or name it yourself.",
         )
     for group, key in OUTPUT_FOLDERS:
         folder = data.get(group, {}).get(key)
@@ -141,15 +126,4 @@ def without_code(
 def _is_plain(kind: Any) -> bool:
     if get_args(kind) and get_origin(kind) is not Literal:
         return get_origin(kind).__name__ not in ("type", "Callable") and all(map(_is_plain, get_args(kind)))
-    return get_origin(kind) is Literal or kind in (
-        Any,
-        ...,
-        NoneType,
-        bool,
-        int,
-        float,
-        str,
-        list,
-        tuple,
-        dict,
-    )
+    return get_origin(kind) is Literal or kind in PLAIN_TYPES

@@ -11,8 +11,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], names: in
     from rich.table import Table
 
     table = Table()
-    for place, header in enumerate(headers):
-        table.add_column(header, justify="left" if place < names else "right", overflow="fold")
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < names else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
     if table.row_count:

@@ -14,7 +14,7 @@ from lightning_sac.core.config_text import untyped
 from lightning_sac.core.options import PRIVATE, private_variable
 from lightning_sac.utils.remembered import note_folder, noted_folder
 
-USERS_OWN = re.compile(r"\b(?:kwargs|init_args|dict_kwargs)\.(.*)")
+USER_ARGUMENT = re.compile(r"\b(?:kwargs|init_args|dict_kwargs)\.(.*)")
 """The arguments of the user's classes. Our own settings hold no secret, other than in a URL."""
 NO_PATHS = re.compile(r"(?<!dataset)(^|\.)(spec|keys|per_key|privileged)$")
 """Our settings that name observations, which may look like paths."""
@@ -52,10 +52,10 @@ def with_private(value: Any) -> Any:
 
 
 def _changed(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
-    if isinstance(value, float) or (NO_PATHS.search(name) and not USERS_OWN.search(name)):
+    if isinstance(value, float) or (NO_PATHS.search(name) and not USER_ARGUMENT.search(name)):
         return value
     if type(value) in (list, tuple):
-        return type(value)(_changed(item, f"{name}.{place}", change) for place, item in enumerate(value))
+        return type(value)(_changed(item, f"{name}.{index}", change) for index, item in enumerate(value))
     if type(value) is dict:
         items = ((change(key, ""), item) for key, item in value.items())
         return {key: _changed(item, f"{name}.{key}".lstrip("."), change) for key, item in items}
@@ -63,21 +63,22 @@ def _changed(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
 
 
 def _hidden(value: Any, name: str) -> Any:
-    own = None if name.endswith("class_path") else USERS_OWN.search(name)
+    argument = None if name.endswith("class_path") else USER_ARGUMENT.search(name)
     secret = "<private " + re.sub(r"[^\w.]", "_", name) + ">"
     if not isinstance(plain := untyped(value), str):  # A PIN is a secret, and a GPIO pin's number is none.
-        is_code = own and type(plain) is int and plain >= 1000
+        is_code = argument and type(plain) is int and plain >= 1000
         return secret if is_code and SECRET_NAME.search(f"{name}=") else value
     if not value or PRIVATE.match(value):
         return value
-    if CREDENTIAL.search(value) or (own and SECRET_NAME.search(f"{own[1].replace('.', '=')}={value}")):
+    named = argument and SECRET_NAME.search(f"{argument[1].replace('.', '=')}={value}")
+    if named or CREDENTIAL.search(value):
         return secret
     path = PATH.search(value)
     if path and (os.path.isdir(path[1]) or path[1] in ("/home", "/Users")):
         return _hidden_path(value)
-    if own and RANDOM.search(value) and not os.path.exists(value):
+    if argument and RANDOM.search(value) and not os.path.exists(value):
         return secret
-    return _hidden_path(value) if own and path else value
+    return _hidden_path(value) if argument and path else value
 
 
 def _hidden_path(text: str) -> str:

@@ -1,17 +1,42 @@
-"""The size of a module and the latency of a call. Nothing is written to disk."""
+"""The size of a module, and times that include the work queued on an accelerator."""
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import nn
 
 from lightning_sac.errors import require
-from lightning_sac.utils.timing import Timer
 
 FEWEST_CALLS = 5
+
+
+class Timer:
+    """Time a `with` block; `elapsed` then holds its seconds.
+
+    Args:
+        device: The device to wait for, before and after the block. None means the current
+            accelerator, if there is one.
+    """
+
+    def __init__(self, device: torch.device | str | None = None) -> None:
+        self.device = None if device is None else torch.device(device)
+        self.elapsed = 0.0
+
+    def __enter__(self) -> Self:
+        self._wait()
+        self._start = perf_counter()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._wait()
+        self.elapsed = perf_counter() - self._start
+
+    def _wait(self) -> None:
+        if torch.accelerator.is_available() if self.device is None else self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
 
 
 class Latency(NamedTuple):

@@ -31,8 +31,8 @@ def absolute(path: AnyPath) -> str:
     return str(Path(str(path).removeprefix("file://")).expanduser().resolve())
 
 
-def join(folder: AnyPath, name: str) -> str:
-    return f"{folder}/{name}" if is_url(folder) else os.path.join(folder, name)
+def join(folder: AnyPath, *names: str) -> str:
+    return "/".join([str(folder), *names]) if is_url(folder) else os.path.join(folder, *names)
 
 
 def filesystem(path: AnyPath) -> Any:

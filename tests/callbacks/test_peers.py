@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lightning_sac.callbacks import peers
+from lightning_sac.callbacks import ranks as peers
 
 
 def rank(number, store, dies):

@@ -1,18 +1,28 @@
-import re
-
 import pytest
 from lightning.pytorch.callbacks import RichProgressBar
 
-from lightning_sac import ReplayDataModule
-from lightning_sac.callbacks import progress
+from lightning_sac import SAC, ReplayDataModule
 from lightning_sac.callbacks.progress import RunProgress
-from tests.toys import fit, last, logs, online, tiny
+from tests.toys import fit, last, logs, online, tiny, tiny_settings
 
 
-@pytest.mark.parametrize(("callbacks", "rate"), [([], 2), ([RichProgressBar(refresh_rate=30)], 30)])
-def test_only_the_default_redraw_rate_is_lowered(callbacks, rate):
-    run = fit(tiny(), ReplayDataModule(logs()), steps=1, enable_progress_bar=True, callbacks=callbacks)
-    assert run.progress_bar_callback.refresh_rate == rate
+def test_a_bar_with_settings_of_the_users_stays():
+    bar = RichProgressBar(refresh_rate=30)
+    run = fit(tiny(), ReplayDataModule(logs()), steps=1, enable_progress_bar=True, callbacks=[bar])
+    assert (run.progress_bar_callback, bar.refresh_rate) == (bar, 30)
+
+
+def test_the_default_bar_counts_updates_and_shows_what_the_model_logs_and_prints(capsys):
+    class Talks(SAC):
+        def on_train_epoch_end(self):
+            self.log("mine", 7.0, prog_bar=True)
+            self.print("epoch", self.current_epoch, sep=":")
+
+    data = ReplayDataModule(logs(), updates_per_epoch=4)
+    run = fit(Talks(**tiny_settings()), data, steps=10, enable_progress_bar=True)
+    out, err = capsys.readouterr()
+    assert isinstance(run.progress_bar_callback, RunProgress)
+    assert ("10/10" in err, "mine=7" in err, "epoch:1" in out) == (True, True, True)
 
 
 class Totals(RunProgress):
@@ -45,18 +55,3 @@ def test_a_time_limit_gives_the_bar_a_total(capsys):
     options = {"max_time": {"seconds": 0.3}, "callbacks": [RunProgress()], "enable_progress_bar": True}
     fit(tiny(), ReplayDataModule(logs()), steps=-1, **options)
     assert "100%" in capsys.readouterr().err
-
-
-def test_lightnings_bar_counts_the_epochs_that_max_steps_gives(capsys):
-    fit(tiny(), ReplayDataModule(logs(), updates_per_epoch=4), steps=10, enable_progress_bar=True)
-    assert re.findall(r"Epoch \S+", capsys.readouterr().out)[-1] == "Epoch 2/2"
-
-
-def test_lightnings_bar_hears_of_few_batches_and_always_of_the_last(monkeypatch):
-    heard, data = [], ReplayDataModule(logs(), updates_per_epoch=4)
-    monkeypatch.setattr(progress, "RICH_PAUSE", 1e6)
-    monkeypatch.setattr(
-        RichProgressBar, "on_train_batch_end", lambda _, run, *__: heard.append(run.global_step)
-    )
-    fit(tiny(), data, steps=10, enable_progress_bar=True)
-    assert heard == [1, 4, 8, 10]
