@@ -24,7 +24,6 @@ from lightning_sac.utils.remembered import note_folders_above
 say = rank_zero_only(logging.getLogger(__name__).info)
 
 DEFAULT_CLASSES: dict[str, type] = {"model": SAC, "data": ReplayDataModule}
-BASES = DEFAULT_CLASSES
 LIMITS = {"max_steps": int, "max_epochs": int | None, "max_time": dict[Literal["seconds"], int] | None}
 Precision = Literal["32-true", "64-true", "bf16-mixed"]
 

@@ -16,7 +16,7 @@ from lightning_sac.utils.remembered import note_folder, noted_folder
 
 USER_ARGUMENT = re.compile(r"\b(?:kwargs|init_args|dict_kwargs)\.(.*)")
 """The arguments of the user's classes. Our own settings hold no secret, other than in a URL."""
-NO_PATHS = re.compile(r"(?<!dataset)(^|\.)(spec|keys|per_key|privileged)$")
+NO_PATHS = {"spec", "keys", "per_key", "privileged"}
 """Our settings that name observations, which may look like paths."""
 SECRET_NAME = re.compile(
     r"""((secret|passw|passphrase|passcode|credential|authoriz|authentic|webhook)[\w-]*
@@ -52,18 +52,21 @@ def with_private(value: Any) -> Any:
 
 
 def _changed(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
-    if isinstance(value, float) or (NO_PATHS.search(name) and not USER_ARGUMENT.search(name)):
+    group, _, key = name.rpartition(".")
+    if key in NO_PATHS and not group.endswith("dataset") and not USER_ARGUMENT.search(name):
         return value
     if type(value) in (list, tuple):
         return type(value)(_changed(item, f"{name}.{index}", change) for index, item in enumerate(value))
     if type(value) is dict:
         items = ((change(key, ""), item) for key, item in value.items())
         return {key: _changed(item, f"{name}.{key}".lstrip("."), change) for key, item in items}
-    return change(value, name)
+    return change(value, name) if isinstance(value, str | int) else value
 
 
 def _hidden(value: Any, name: str) -> Any:
     argument = None if name.endswith("class_path") else USER_ARGUMENT.search(name)
+    if not argument and not re.search(r"[:/\\]", str(value)):  # It is no URL and no path, as most values.
+        return value
     secret = "<private " + re.sub(r"[^\w.]", "_", name) + ">"
     if not isinstance(plain := untyped(value), str):  # A PIN is a secret, and a GPIO pin's number is none.
         is_code = argument and type(plain) is int and plain >= 1000

@@ -107,7 +107,8 @@ def test_a_record_of_version_1_opens(tmp_path):
 def test_two_jobs_in_one_folder_each_resume_their_own_run(place, monkeypatch):
     starts = []
     monkeypatch.setattr(SAC, "on_train_start", lambda model: starts.append(model.global_step))
-    tiny_run = "--data.random_steps=9", "--data.batch_size=4", "--trainer.limit_val_batches=0"
+    tiny_run = ["--data.random_steps=9", "--data.batch_size=4", "--trainer.limit_val_batches=0"]
+    tiny_run += ["--model.backend=eager", "--model.actor.hidden=[4]", "--model.critic.hidden=[4]"]
     for name, steps in (("a", 2), ("b", 1), ("a", 3)):
         own = [option.replace("NAME", name) for option in place]
         main(["fit", "--ckpt_path=last", *own, *tiny_run, f"--trainer.max_steps={steps}"])

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from functools import partial
@@ -18,6 +17,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning_sac import SAC, LossTerm, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.callbacks import signals
 from lightning_sac.cli import main
+from tests.forkserver import PYTHON
 from tests.toys import At, Counter, fit, logs, online, step_of, tiny, trainer, write_indices
 
 LAST = "checkpoints/last.ckpt"
@@ -113,7 +113,7 @@ fit(tiny(backend="eager"), online(), callbacks=[At(2, stick)])
 
 
 def test_sigterm_ends_a_process_that_never_returns_to_python():
-    result = subprocess.run([sys.executable, "-c", STUCK], capture_output=True, text=True, timeout=120)
+    result = subprocess.run([PYTHON, "-c", STUCK], capture_output=True, text=True, timeout=120)
     assert (result.returncode, "did not answer SIGTERM" in result.stderr) == (143, True)
 
 
@@ -125,14 +125,9 @@ def test_slurms_signal_saves_after_the_update_and_requeues_once(tmp_path, monkey
     options = {"callbacks": callbacks, "plugins": [SLURMEnvironment()], "limit_val_batches": 0}
     fit(tiny(), online("Pendulum-v1", buffer={"capacity": 16}), tmp_path, steps=40, **options)
     assert (calls, step_of("hpc_ckpt_1.ckpt")) == ([["scontrol", "requeue", "7"]], 5)
-    monkeypatch.setattr(
-        "lightning_sac.cli.trainer.Command.after_fit", lambda cli: calls.append(cli), raising=False
-    )
+    monkeypatch.setattr("lightning_sac.SAC.on_fit_end", lambda model: calls.append(model.trainer))
     main(["fit", "--ckpt_path=hpc", "--trainer.max_steps=6", "--trainer.limit_val_batches=0"])
-    assert (calls[-1].trainer.ckpt_path, len(calls[-1].datamodule.replay)) == (
-        str(tmp_path / "hpc_ckpt_1.ckpt"),
-        16,
-    )
+    assert (calls[-1].ckpt_path, len(calls[-1].datamodule.replay)) == (str(tmp_path / "hpc_ckpt_1.ckpt"), 16)
 
 
 class Bug(Exception):

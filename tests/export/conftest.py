@@ -1,7 +1,8 @@
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 from lightning_sac import GraphEncoder, ReplayDataModule
@@ -24,21 +25,18 @@ KINDS = {
 }
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def trained():
-    """A model of some kind whose actions vary with its observations, and its data module."""
+    """A model of some kind whose actions vary with its observations, and its data module. Change neither."""
 
-    def train(kind, root=None, **options):
+    @cache
+    def train(kind):
+        torch.manual_seed(0)
         space, settings, callbacks = KINDS[kind]
-        model = tiny(actor={"output_init": 0.5}, **settings)
-        data = ReplayDataModule(
-            env=partial(Sampled, space, ACTIONS),
-            random_steps=20,
-            batch_size=8,
-            gym={"max_points": 40},
-            **options,
-        )
-        fit(model, data, root, steps=4, callbacks=callbacks())
+        model = tiny(actor={"output_init": 0.5}, backend="eager", **settings)
+        env = partial(Sampled, space, ACTIONS)
+        data = ReplayDataModule(env=env, random_steps=20, batch_size=8, gym={"max_points": 40})
+        fit(model, data, steps=4, callbacks=callbacks(), limit_val_batches=0)
         return model, data
 
     return train

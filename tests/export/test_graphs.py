@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -23,31 +24,41 @@ def seen(data, size):
     return data.replay.sample(size).observation
 
 
+@pytest.fixture(scope="module")
+def exported(trained, tmp_path_factory):
+    """The ONNX file of a kind of model, in a folder of its own."""
+
+    @cache
+    def export(kind):
+        trained(kind)[0].to_policy().export(path := tmp_path_factory.mktemp(kind) / "policy.onnx")
+        return path
+
+    return export
+
+
 @pytest.mark.parametrize("kind", ["state", "camera", "graph", "gcn", "pooled", "own"])
-def test_onnx_gives_the_live_actions_at_any_batch_size(trained, kind):
-    model, data = trained(kind)
-    model.to_policy().export("policy.onnx")
-    session = onnxruntime.InferenceSession("policy.onnx")
+def test_onnx_gives_the_live_actions_at_any_batch_size(trained, exported, kind):
+    (model, data), path = trained(kind), exported(kind)
+    session = onnxruntime.InferenceSession(path)
     for size in (1, 7):
         observation = seen(data, size)
         live = model(observation).numpy()
         assert onnx_actions(session, observation) == pytest.approx(live, abs=1e-4)
     assert live.std(0).min() > 1e-3
-    assert [path.name for path in Path().iterdir()] == ["policy.onnx"]
+    assert [*Path().iterdir(), *path.parent.iterdir()] == [path]
     assert session.get_outputs()[0].shape == ["batch", 2]
     assert json.loads(session.get_modelmeta().custom_metadata_map["lightning_sac"])["version"] == 4
-    assert b"agent.py" not in Path("policy.onnx").read_bytes()
+    assert b"agent.py" not in path.read_bytes()
 
 
-def test_onnx_breaks_ties_among_points_as_the_live_policy_does(trained):
+def test_onnx_breaks_ties_among_points_as_the_live_policy_does(trained, exported):
     model, _ = trained("graph")
-    model.to_policy().export("policy.onnx")
     rng = np.random.default_rng(0)
     mask = rng.random((7, 40)) < 0.5
     mask[0] = False
     grid = {"points": rng.integers(-2, 3, (7, 40, 2)).astype(np.float32) / 2, "points.mask": mask}
     grid["points"][~mask] = np.nan
-    session = onnxruntime.InferenceSession("policy.onnx")
+    session = onnxruntime.InferenceSession(exported("graph"))
     assert onnx_actions(session, grid) == pytest.approx(model(grid).numpy(), abs=1e-4)
 
 

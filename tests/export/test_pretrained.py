@@ -55,7 +55,7 @@ def test_a_folder_gives_the_same_actions(trained, kind):
 
 
 def test_a_loaded_model_trains_on_with_changed_settings(trained):
-    model, data = trained("state")
+    model, data = trained.__wrapped__("state")
     model.save_pretrained("model")
     loaded = SAC.from_pretrained("model", critic={"lr": 0.0})
     fit(loaded, data, steps=2)
