@@ -1,6 +1,7 @@
 """Which rows a model has learned from, so that none of them is ever scored as held out."""
 
 import warnings
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,13 +15,55 @@ from lightning_sac.data.clients.splits import Splits
 from lightning_sac.data.episodes import NO_ROWS, EpisodeTable
 from lightning_sac.data.fingerprint import Fingerprint, refuse_other_data
 from lightning_sac.data.formats import ReadOptions
-from lightning_sac.data.row_set import RowSet
 from lightning_sac.errors import UsageError, require
 from lightning_sac.training.protocols import Learner
 from lightning_sac.utils.private import with_private
 
 KEY = "provenance"
 """Its name in the data module's state. In memory it is on the model, which may meet another data module."""
+DAMAGED = f"The stored {KEY} is damaged."
+MAX_BYTES = 2**30
+
+
+@dataclass(frozen=True, eq=False)
+class RowSet:
+    """Row numbers as runs of consecutive ones, which is small enough for every checkpoint.
+
+    Attributes:
+        edges: Ascending: each run's first row, then the row after its last.
+    """
+
+    edges: np.ndarray
+
+    @staticmethod
+    def of(rows: np.ndarray) -> "RowSet":
+        rows = np.sort(rows, kind="stable").astype(np.int64)
+        gaps = np.flatnonzero(np.diff(rows) > 1)
+        return RowSet(np.sort(np.concatenate([rows[:1], rows[gaps] + 1, rows[gaps + 1], rows[-1:] + 1])))
+
+    def contains(self, rows: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.edges, rows, side="right") % 2 == 1
+
+    def __or__(self, other: "RowSet") -> "RowSet":
+        points = np.union1d(self.edges, other.edges)
+        inside = self.contains(points) | other.contains(points)
+        return RowSet(points[np.diff(inside, prepend=False)])
+
+    def pack(self) -> torch.Tensor:
+        packed = zlib.compress(np.diff(self.edges, prepend=0).astype("<i8").tobytes(), 1)
+        return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+
+    @staticmethod
+    def unpack(packed: Any) -> "RowSet":
+        """Raises if `pack` did not write it."""
+        stream = zlib.decompressobj()
+        try:
+            steps = np.frombuffer(stream.decompress(packed.cpu().numpy().tobytes(), MAX_BYTES), "<i8")
+        except (zlib.error, ValueError, AttributeError):
+            raise UsageError(DAMAGED) from None
+        edges = steps.cumsum()
+        require(stream.eof and len(edges) % 2 == 0 and (np.diff(edges) > 0).all(), DAMAGED)
+        return RowSet(edges)
 
 
 @dataclass(frozen=True)
@@ -43,9 +86,9 @@ class Provenance:
     @staticmethod
     def state_of(model: Learner) -> dict[str, Any]:
         """What the data module adds to its state."""
-        if (record := getattr(model, KEY, None)) is None:
+        if (record := model.provenance) is None:
             return {}
-        rows = {"trained": _packed(record.trained), "held_out": _packed(record.held_out)}
+        rows = {"trained": record.trained.pack(), "held_out": record.held_out.pack()}
         return {KEY: {"data": asdict(record.data)} | rows}
 
     @staticmethod
@@ -53,7 +96,13 @@ class Provenance:
         """A checkpoint has the data module's state under the name of its class, which may be any subclass."""
         states = [value for value in checkpoint.values() if isinstance(value, dict) and "ranks" in value]
         stored = next((state[KEY] for state in states if KEY in state), None)
-        model.provenance = None if stored is None else _unpacked(validated(dict[str, Any], stored, KEY))
+        model.provenance = None
+        if stored is not None:
+            stored = {"held_out": RowSet(NO_ROWS).pack()} | validated(dict[str, Any], stored, KEY)
+            data = validated(DataIdentity | None, with_private(stored.get("data")), KEY)
+            require(isinstance(data, DataIdentity), DAMAGED)
+            rows = [RowSet.unpack(stored.get(name)) for name in ("trained", "held_out")]
+            model.provenance = Provenance(data, *rows)
 
 
 @dataclass(frozen=True)
@@ -99,7 +148,7 @@ class LoadedData:
 
     def check(self, model: Learner, split: str, resumes: bool = False) -> Provenance | None:
         """Raise if the model may know rows of this split. Returns its record, if that is of these rows."""
-        if (earlier := getattr(model, KEY, None)) is None:
+        if (earlier := model.provenance) is None:
             return None
         now, before = self.identity, earlier.data
         if (change := now.fingerprint.change_since(before.fingerprint)) is not None:
@@ -122,17 +171,3 @@ class LoadedData:
             f"they are not held out. Use the indices that it was trained with, or take those out of {split}.",
         )
         return earlier
-
-
-def _packed(rows: RowSet) -> torch.Tensor:
-    return torch.frombuffer(bytearray(rows.pack()), dtype=torch.uint8)
-
-
-def _unpacked(stored: dict[str, Any]) -> Provenance:
-    data = validated(DataIdentity | None, with_private(stored.get("data")), KEY)
-    require(isinstance(data, DataIdentity), f"The stored {KEY} is damaged.")
-    try:
-        packed = stored["trained"], stored.get("held_out", _packed(RowSet(NO_ROWS)))
-        return Provenance(data, *(RowSet.unpack(rows.cpu().numpy().tobytes()) for rows in packed))
-    except (ValueError, KeyError, AttributeError):
-        raise UsageError(f"The stored {KEY} is damaged.") from None

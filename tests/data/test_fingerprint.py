@@ -18,7 +18,7 @@ from lightning_sac.cli import main
 from lightning_sac.data import fingerprint, formats
 from lightning_sac.data.fingerprint import Fingerprint
 from lightning_sac.data.formats import ReadOptions
-from lightning_sac.data.row_set import RowSet
+from lightning_sac.training.provenance import RowSet
 from tests.toys import fit, last, logs, tiny, trainer, write_indices
 
 MANY_EPISODES = "lightning_sac.data.formats.ends.MANY_EPISODES"

@@ -142,6 +142,8 @@ def join(
 def _with_keys_of(like: EpisodeTable, table: EpisodeTable) -> EpisodeTable:
     """With keys spelled as in `like`. LeRobot's prefixes and the name of a sole key do not count."""
     keys, wanted = list(table.observations), list(like.observations)
+    if keys == wanted:
+        return table
     spelling = {short_key(key): key for key in wanted}
     renamed = {key: spelling.get(short_key(key), key) for key in keys if key not in wanted}
     if len(keys) == len(wanted) == 1 and BARE_KEY in (*keys, *wanted):
