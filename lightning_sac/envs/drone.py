@@ -31,9 +31,7 @@ class Drone(gym.Env[np.ndarray, np.ndarray]):
         self.observation_space = spaces.Box(-np.inf, np.inf, (6,))
         self.action_space = spaces.Box(np.float32([0, -1]), np.float32([1, 1]))  # type: ignore[arg-type]
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self._state = self.np_random.uniform(-1, 1, 6) * [1, 1, 0.2, 0.5, 0.5, 0.5]
         return self._state.astype(np.float32), {}
@@ -41,9 +39,8 @@ class Drone(gym.Env[np.ndarray, np.ndarray]):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         thrust, torque = np.clip(action, [0, -1], 1)
         pose, rates = self._state[:3], self._state[3:]
-        forces = np.array(
-            [THRUST * thrust * np.sin(pose[2]), THRUST * thrust * np.cos(pose[2]), TURNING * torque]
-        )
+        lift = THRUST * thrust
+        forces = np.array([lift * np.sin(pose[2]), lift * np.cos(pose[2]), TURNING * torque])
         rates += SECONDS * (forces / self.mass - [0, GRAVITY, 0] - rates * [DRAG, DRAG, TURNING_DRAG])
         pose += SECONDS * rates
         distance = np.hypot(pose[0], pose[1])

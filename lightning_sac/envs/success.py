@@ -1,6 +1,7 @@
 """Rewards for a robot that has no way to measure success: a classifier of observations (Luo et al., 2024)."""
 
 import json
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,8 @@ from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.data.replay.transforms import shifted
 from lightning_sac.errors import UsageError, require
-from lightning_sac.networks.encoders.joint import build_encoder, output_size, prepared
+from lightning_sac.networks.encoders import output_size, prepared
+from lightning_sac.networks.encoders.joint import build_encoder
 from lightning_sac.networks.normalizers import ObservationNormalizer
 from lightning_sac.settings import CameraSettings, EncoderSettings, NormalizationSettings
 from lightning_sac.utils.files import atomic_write
@@ -31,7 +33,7 @@ from lightning_sac.utils.tensors import to_tensor
 
 FORMAT, VERSION = "lightning_sac.success", 1
 CHANNELS, LATENT, WIDTH = 16, 64, 128
-HALF_BATCH, RATE, SHIFT, HELD_OUT = 32, 1e-3, 3, 5
+HALF_BATCH, RATE, SHIFT, HELD_OUT, SCORED_AT_ONCE = 32, 1e-3, 3, 5, 256
 STATE_NOISE = 0.5
 """In standard deviations. Beside cameras, exact joint angles would let it memorise the few successes."""
 
@@ -47,12 +49,10 @@ class SuccessClassifier(nn.Module):
         super().__init__()
         self.spec, self.normalizer = spec, ObservationNormalizer(spec, NormalizationSettings())
         features = self.normalizer.features
-        self.encoder = build_encoder(
-            features, EncoderSettings(channels=CHANNELS, latent=LATENT), CameraSettings()
-        )
-        self.head = nn.Sequential(
-            nn.Linear(output_size(self.encoder, features), WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1)
-        )
+        sizes = EncoderSettings(channels=CHANNELS, latent=LATENT)
+        self.encoder = build_encoder(features, sizes, CameraSettings())
+        inputs = output_size(self.encoder, features)
+        self.head = nn.Sequential(nn.Linear(inputs, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1))
         self.scores: dict[str, float] = {}
 
     @classmethod
@@ -69,31 +69,22 @@ class SuccessClassifier(nn.Module):
             read: Options of `ReplayBuffer.load`, such as `keys` and `image_size`.
         """
         require(updates >= 1, f"updates must be at least 1, not {updates}.")
-        require(
-            not (read and isinstance(dataset, ReplayBuffer)),
-            f"{', '.join(read)} must be given as it is loaded.",
-        )
-        if not isinstance(dataset, ReplayBuffer):
-            read |= {"extras": [label]} if label else {}
-            dataset = ReplayBuffer.load(dataset, **read)
+        if isinstance(dataset, ReplayBuffer):
+            require(not read, f"{', '.join(read)} must be given as the buffer is loaded.")
+        else:
+            dataset = ReplayBuffer.load(dataset, **read | ({"extras": [label]} if label else {}))
         rows, succeeds = _labels(table := dataset.recording(), label)
         held_out = np.unique(table.episode[rows], return_inverse=True)[1] % HELD_OUT == HELD_OUT - 1
-        classes = [rows[~held_out & (succeeds == own)] for own in (False, True)]
-        require(
-            all(map(len, classes)),
-            "The classifier needs frames of success and others, and one kind is missing.",
-        )
+        classes = [rows[~held_out & ~succeeds], rows[~held_out & succeeds]]
+        require(all(map(len, classes)), "A classifier needs successes and other frames: one kind is missing.")
         spec = make_spec(None, table, rows[~held_out], GivenActions(), image_size=read.get("image_size"))
-        table, rng = conform(table, spec := replace(spec, mode="offline")), np.random.default_rng(seed)
+        table = conform(table, spec := replace(spec, mode="offline"))
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             classifier = cls(spec)
-            classifier._train(
-                table,
-                [np.concatenate([rng.choice(own, HALF_BATCH) for own in classes]) for _ in range(updates)],
-            )
+            classifier._train(table, classes, updates, np.random.default_rng(seed))
         if held_out.any():
-            parts = np.array_split(rows[held_out], -(-held_out.sum() // 256))
+            parts = np.array_split(rows[held_out], math.ceil(held_out.sum() / SCORED_AT_ONCE))
             found = np.concatenate([classifier.probability(_after(table, part)) for part in parts]) > 0.5
             hits, wanted = int((found & succeeds[held_out]).sum()), int(succeeds[held_out].sum())
             counts = {"precision": int(found.sum()), "recall": wanted}
@@ -122,15 +113,13 @@ class SuccessClassifier(nn.Module):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
-            with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+            with safetensors.safe_open(local := Path(path).expanduser(), "pt") as file:
                 described = json.loads((file.metadata() or {})[FORMAT])
-                require(
-                    described["version"] <= VERSION, f"{path} is from a later release. Upgrade lightning-sac."
-                )
-                with torch.random.fork_rng(devices=[]):
-                    classifier = cls(DataSpec.from_plain(described["spec"]))
-                classifier.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
-                classifier.scores = validated(dict[str, float], described["scores"], "scores")
+            require(described["version"] <= VERSION, f"{path} is of a later release. Upgrade lightning-sac.")
+            with torch.random.fork_rng(devices=[]):
+                classifier = cls(DataSpec.from_plain(described["spec"]))
+            classifier.load_state_dict(safetensors.torch.load_file(local))
+            classifier.scores = validated(dict[str, float], described["scores"], "scores")
         except UsageError:
             raise
         except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
@@ -150,11 +139,12 @@ class SuccessClassifier(nn.Module):
                 normalized[key] = normalized[key] + STATE_NOISE * torch.randn_like(normalized[key])
         return normalized
 
-    def _train(self, table: EpisodeTable, batches: list[np.ndarray]) -> None:
+    def _train(self, table: EpisodeTable, classes: Any, updates: int, rng: np.random.Generator) -> None:
         optimizer = torch.optim.AdamW(self.parameters(), RATE)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
         labels = (torch.arange(2 * HALF_BATCH) >= HALF_BATCH).float()
-        for rows in batches:
+        for _ in range(updates):
+            rows = np.concatenate([rng.choice(members, HALF_BATCH) for members in classes])
             logits = self._logits(self._augmented(to_tensor(_after(table, rows))))
             optimizer.zero_grad()
             F.binary_cross_entropy_with_logits(logits, labels).backward()
@@ -174,13 +164,10 @@ class SuccessReward(gym.Wrapper):
         frames: How many must count in a row.
     """
 
-    def __init__(
-        self, env: gym.Env[Any, Any], classifier: Any, threshold: float = 0.9, frames: int = 1
-    ) -> None:
+    def __init__(self, env: gym.Env, classifier: Any, threshold: float = 0.9, frames: int = 1) -> None:
         super().__init__(env)
-        require(
-            0 < threshold < 1 and frames >= 1, "threshold must be between 0 and 1, and frames at least 1."
-        )
+        require(0 < threshold < 1, f"threshold must be between 0 and 1, not {threshold}.")
+        require(frames >= 1, f"frames must be at least 1, not {frames}.")
         loaded = isinstance(classifier, SuccessClassifier)
         self.classifier = classifier if loaded else SuccessClassifier.load(classifier)
         self.threshold, self.frames, self._streak = threshold, frames, 0
@@ -202,9 +189,7 @@ def _labels(table: EpisodeTable, label: str | None) -> tuple[np.ndarray, np.ndar
     """The rows whose outcome is known, and whether each is a success."""
     values = table.rewards if label is None else table.extras.get(label)
     if values is None:
-        raise UsageError(
-            f"The data set has no {label or 'rewards'}. Name the column of its successes as label."
-        )
+        raise UsageError(f"The data set has no {label or 'rewards'}. Name its column of successes as label.")
     require(values[0].size == 1, f"{label} must be one number a row, and has the shape {values.shape[1:]}.")
     rows = np.flatnonzero(table.usable)
     return rows, values[rows].reshape(-1) > 0

@@ -40,9 +40,7 @@ class DenseCluster(gym.Env[Any, np.ndarray]):
         self.observation_space = spaces.Dict(points=spaces.Sequence(spaces.Box(-2, 2, (2,)), stack=True))
         self.action_space = spaces.Box(-1, 1, (2,))
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         rng = self.np_random
         self.position = rng.uniform(-REACH, REACH, 2)
@@ -88,9 +86,7 @@ class Workbench(gym.Env[dict[str, Any], dict[str, Any]]):
         self.observation_space = spaces.Dict(observed | mask)
         self.action_space = spaces.Dict(tool=spaces.Discrete(6), force=spaces.Box(-1, 1, (1,)))
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         rng = self.np_random
         self.fastener = int(rng.integers(3))
@@ -106,13 +102,8 @@ class Workbench(gym.Env[dict[str, Any], dict[str, Any]]):
             self.height -= self.STRENGTHS[size] * float(np.clip(action["force"][0], -1, 1)) / self.hardness
         else:
             self.height += self.np_random.uniform(0, 0.2)
-        return (
-            self._observe(),
-            -abs(self.height),
-            False,
-            False,
-            {"is_success": abs(self.height) <= self.FLUSH},
-        )
+        distance = abs(self.height)
+        return self._observe(), -distance, False, False, {"is_success": distance <= self.FLUSH}
 
     def _observe(self) -> dict[str, Any]:
         rng, self.free = self.np_random, np.ones(6, np.int8)

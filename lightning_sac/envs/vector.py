@@ -21,6 +21,8 @@ from lightning_sac.errors import EnvironmentFailure, UsageError
 
 YES, NO, UNKNOWN = (np.broadcast_to(value, 1) for value in (True, False, np.nan))
 """Read-only columns, which the steps of a single environment share."""
+INTERRUPTIBLE = True
+"""While this module waits, neither a weight nor the buffer is half written, so `Signals` may stop the run."""
 
 
 class EnvStep(NamedTuple):
@@ -117,9 +119,6 @@ class Environments:
     def as_native(self, actions: Any) -> Any:
         """As the same kind of array as its observations."""
         return actions
-
-    def own(self, actions: Any) -> Any:
-        return self.as_native(actions)
 
     def step(self, actions: np.ndarray) -> EnvStep:
         self._steps += 1

@@ -246,6 +246,20 @@ def test_only_an_episode_without_a_time_limit_is_warned_of_and_then_refused(monk
     assert play(endless, max_episode_steps=2200) == 2200
 
 
+class Offset(gym.Env):
+    action_space = unit_box(1)
+
+    def __init__(self, offset, scale, dtype):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2,), dtype)
+        self.states = iter(np.random.default_rng(0).uniform(-1, 1, (600, 2)) * scale + offset)
+
+    def reset(self, *, seed=None, options=None):
+        return next(self.states), {}
+
+    def step(self, action):
+        return next(self.states), 0.0, False, False, {}
+
+
 @pytest.mark.parametrize(
     ("offset", "scale", "dtype", "precision", "refused"),
     [
@@ -260,12 +274,7 @@ def test_only_an_episode_without_a_time_limit_is_warned_of_and_then_refused(monk
     ],
 )
 def test_values_that_the_learner_cannot_resolve_are_refused(offset, scale, dtype, precision, refused):
-    def make():
-        space = spaces.Box(-np.inf, np.inf, (2,), dtype)
-        env = Sampled(unit_box(2, dtype=np.float64))
-        return gym.wrappers.TransformObservation(env, lambda x: x * scale + offset, space)
-
-    data = ReplayDataModule(env=make, random_steps=520, batch_size=4)
+    data = ReplayDataModule(env=partial(Offset, offset, scale, dtype), random_steps=520, batch_size=4)
     with pytest.raises(UsageError, match="the precision of float32") if refused else nullcontext():
         run = fit(tiny(backend="eager"), data, steps=1, limit_val_batches=0, precision=precision)
         assert run.global_step == 1

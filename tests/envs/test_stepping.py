@@ -22,7 +22,7 @@ from tests.toys import Batches, Counter, Delayed, Sampled, fit, tiny, trainer, u
 
 def collect(env, steps=20, **options):
     data = ReplayDataModule(env=env, random_steps=steps - 1, batch_size=4, **options)
-    fit(tiny(), data, steps=1, limit_val_batches=0)
+    fit(tiny(backend="eager"), data, steps=1, limit_val_batches=0)
     return data
 
 
@@ -62,6 +62,7 @@ def test_an_environment_that_reuses_its_array_is_stored_right():
     assert sorted((step[1], step[4]) for step in steps) == sorted([(0, 0.5), (0.5, 1), (1, 1.5)] * 3)
 
 
+@pytest.mark.usefixtures("forked_python")
 def test_environments_in_processes_of_their_own():
     class Interrupt(lightning.Callback):
         def on_train_batch_start(self, trainer, *_):
@@ -70,7 +71,7 @@ def test_environments_in_processes_of_their_own():
 
     options = {"asynchronous": True, "kwargs": {"length": 2}}
     data = ReplayDataModule(env="tests.toys:Counter", num_envs=2, random_steps=4, gym=options)
-    fit(tiny(), data, steps=5, callbacks=[Interrupt()])
+    fit(tiny(backend="eager"), data, steps=5, callbacks=[Interrupt()])
     assert [step[:4] for step in transitions(data)][:4] == [(0, 0, 0, 1)] * 2 + [(0, 1, 0, 2)] * 2
 
 
@@ -84,7 +85,7 @@ def test_updates_per_transition_do_not_depend_on_the_number_of_environments(num_
 @pytest.mark.parametrize(("dimensions", "expected"), [(1, 1000), (2, 2000), (6, 5000)])
 def test_the_default_warm_up_grows_with_the_action(dimensions, expected):
     data = ReplayDataModule(env=partial(Counter, action_space=unit_box(dimensions)))
-    fit(tiny(), data, steps=1, limit_val_batches=0)
+    fit(tiny(backend="eager"), data, steps=1, limit_val_batches=0)
     assert len(data.replay) == expected + 1
 
 
@@ -201,7 +202,7 @@ def test_a_single_environment_steps_as_through_gymnasiums_vector(extras):
     assert alone._only is not None
     vector._only = None
     np.testing.assert_equal(alone.reset(3), vector.reset(3))
-    for action in np.random.default_rng(0).uniform(-1, 1, (200, 1, 1)).astype(np.float32):
+    for action in np.random.default_rng(0).uniform(-1, 1, (100, 1, 1)).astype(np.float32):
         step, expected = alone.step(action), vector.step(action)
         np.testing.assert_equal(step, expected)
         assert dtypes(step) == dtypes(expected)

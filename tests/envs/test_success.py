@@ -112,7 +112,7 @@ def test_the_endings_of_gym_hil(timed_out, info, terminal, success):
                 usual | ({"next.success": False} | info if ends else {}),
             )
 
-    fit(model := tiny(), data := online(Teleoperated), steps=1, limit_val_batches=0)
+    fit(model := tiny(backend="eager"), data := online(Teleoperated), steps=1, limit_val_batches=0)
     table = data.replay.recording()
     assert (table.terminated[4], table.truncated[4]) == (terminal, not terminal)
     assert trainer().test(model, data, verbose=False)[0]["test/success_rate"] == success

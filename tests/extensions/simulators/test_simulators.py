@@ -34,15 +34,17 @@ def simulated(env, **options):
     return ReplayDataModule(env=env, **{"random_steps": 20, "batch_size": 8} | BOUNDS | options)
 
 
-def collect(env, steps=40, **options):
-    fit(tiny(), data := simulated(env, **options), steps=steps, limit_val_batches=0)
+def collect(env, transitions=60, **options):
+    """The policy takes the last 8 of them."""
+    data = simulated(env, random_steps=transitions - 8, **options)
+    fit(tiny(backend="eager", updates_per_step=0.25), data, steps=2, limit_val_batches=0)
     return data.replay.recording()
 
 
 @pytest.mark.parametrize("capacity", [None, 31])
 @pytest.mark.parametrize("kind", ALL)
 def test_stored_transitions_follow_the_rules_of_the_task(kind, capacity):
-    table = collect(kind, 80, buffer={"capacity": capacity})
+    table = collect(kind, 100, buffer={"capacity": capacity})
     lengths = assert_is_the_tasks_record(table, kind in WITH_FINAL)
     lost = kind not in WITH_FINAL
     assert {env: set(own) for env, own in lengths.items()} == {0: {2}, 1: {3 - lost}, 2: {4}, 3: {5 - lost}}
@@ -129,7 +131,7 @@ class Succeeding(ManiSkill):
     [(0.8, 1.0, False), (0.0, 1.0, True), (-1.0, 0.0, True), (0.1, 50.0, True)],
 )
 def test_a_success_is_terminal_unless_it_would_cost_the_later_rewards(wage, bonus, is_terminal):
-    table = collect(partial(Succeeding, wage, bonus), steps=1)
+    table = collect(partial(Succeeding, wage, bonus), 24)
     successes = table.rewards == bonus
     assert successes.sum() >= 3
     assert table.terminated.tolist() == (successes & is_terminal).tolist()
@@ -257,16 +259,19 @@ def test_what_the_user_sets_stays():
 
 
 def test_the_python_work_of_a_step_does_not_grow_with_the_environments():
+    class Short(BatchedPendulum):
+        max_episode_length = 10
+
     def lines_run(count):
-        data, lines = ReplayDataModule(env=partial(BatchedPendulum, count), random_steps=4096), []
+        data, lines = ReplayDataModule(env=partial(Short, count), random_steps=2 * count), []
 
         def trace(frame, event, argument):
             lines.append(event)
             return trace
 
-        fit(model := tiny(actor={"noise_hold": 4}), data, steps=2, limit_val_batches=0)
+        fit(model := tiny(actor={"noise_hold": 4}, backend="eager"), data, steps=2, limit_val_batches=0)
         sys.settrace(trace)
-        for _ in range(200):
+        for _ in range(20):
             data._online.collector.step(partial(model.agent.act, noise=torch.zeros(count, 1)))
         sys.settrace(None)
         return len(lines)

@@ -27,6 +27,8 @@ SILENCE = 5.0
 """The seconds after which an actor counts as gone."""
 LARGEST_INBOX, PART_BYTES = 2**30, 2**20
 """While the inbox holds more bytes, further packets stay on the actors' disks."""
+INTERRUPTIBLE = True
+"""While this module waits, neither a weight nor the buffer is half written, so `Signals` may stop the run."""
 
 
 class Delivery(NamedTuple):
