@@ -27,6 +27,7 @@ POLL, RETRY, TIMEOUT, LOST = 0.1, 0.5, 10.0, 1.0
 USUAL_MESSAGE, SLOWEST = 2**22, 50_000
 """The bytes at which a call takes no further packet, and the bytes a second that it is given time for."""
 EXPECTED_BYTES = {"model": 2**26, "weights": USUAL_MESSAGE}
+Build = Callable[[SavedModel], PolicyNetwork]
 
 
 class Address(NamedTuple):
@@ -58,13 +59,7 @@ class Link(threading.Thread):
         resting: Whether the actor has stopped stepping, and all of its packets are in the spool.
     """
 
-    def __init__(
-        self,
-        find: Callable[[], Address],
-        hello: Hello,
-        spool: Spool,
-        build: Callable[[SavedModel], PolicyNetwork],
-    ) -> None:
+    def __init__(self, find: Callable[[], Address], hello: Hello, spool: Spool, build: Build) -> None:
         super().__init__(daemon=True)
         self._find, self._hello, self._spool, self._build = find, hello, spool, build
         self.orders, self._latest, self.heard, self.resting = Orders(), Orders(), time.monotonic(), True
@@ -192,10 +187,8 @@ class Link(threading.Thread):
             self.weights = Weights(self.weights.network, self._tensors("weights"), published)
         else:
             setup = messages.decode(Setup, self._ask("setup"))
-            if self.setup is not None and _layout(setup) != _layout(self.setup):
-                raise UsageError(
-                    "The learner wants other observations, actions or extras. Restart the actor."
-                )
+            same = self.setup is None or _layout(setup) == _layout(self.setup)
+            require(same, "The learner now wants other observations, actions or extras. Restart the actor.")
             model = SavedModel.of(self._tensors("model"), {})
             self.setup, self.weights = setup, Weights(self._build(model), {}, published)
         self._loaded = orders.session, orders.version

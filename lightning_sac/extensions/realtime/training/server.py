@@ -5,7 +5,6 @@ import logging
 import threading
 import time
 import uuid
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -78,7 +77,7 @@ class Server(flight.FlightServerBase):
         self.share: float | None = None
         self.evaluation: Evaluation | None = None
         self.scores: Scores | None = None
-        self._inbox: deque[Delivery] = deque()
+        self._inbox: list[Delivery] = []
         self._greeted: set[str] = set()
         self._evaluator = ""
         try:
@@ -90,7 +89,7 @@ class Server(flight.FlightServerBase):
 
     def take(self) -> list[Delivery]:
         with self.changed:
-            deliveries, self._inbox, self._inbox_bytes = list(self._inbox), deque(), 0
+            deliveries, self._inbox, self._inbox_bytes = self._inbox, [], 0
         return deliveries
 
     def wait(self, until: Callable[[], Any], seconds: float) -> bool:
@@ -127,10 +126,8 @@ class Server(flight.FlightServerBase):
             accepting = report.session == self.session
             for number, chunk in zip(report.numbers, reader, strict=False):
                 size += chunk.data.nbytes
-                if size > messages.LARGEST_MESSAGE:
-                    raise UsageError(
-                        f"A call may hold {messages.LARGEST_MESSAGE:,} bytes, and this has more."
-                    )
+                if size > (limit := messages.LARGEST_MESSAGE):
+                    raise UsageError(f"A call may hold {limit:,} bytes, and this has more.")
                 try:
                     accepting = accepting and self._accept(report, number, chunk.data)
                 except UsageError as error:
