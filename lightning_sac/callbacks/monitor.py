@@ -38,7 +38,8 @@ class Monitor(Callback):
         self._run = state_dict["run"]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        compat.change_logged_hparams(trainer, as_stored)
+        # Lightning would log what a subclass saved in `__init__`: unresolved, and under other names.
+        compat.change_logged_hparams(trainer, lambda _: {})
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = getattr(data_source(trainer), "hparams", {})

@@ -266,7 +266,7 @@ class RewardScale(nn.Module):
 
 
 def usable_spread(spread: Tensor, center: Tensor) -> Tensor:
-    """`spread` in any units, but 1 where it is only float32's rounding of `center`, or a physics engine's of 0."""
+    """`spread` in any units, but 1 where it is only float32's rounding of `center`, or of 0."""
     rounding = (4 * torch.finfo(torch.float32).eps * center.abs()).clamp(min=1e-12 * spread.max())
     return spread.where(spread > rounding.clamp(max=SMALL), 1)
 
