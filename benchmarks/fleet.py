@@ -28,7 +28,7 @@ from harness.records import table as as_table
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule
 from lightning_sac.integrations.flower.local import LocalFederation, write_app
-from lightning_sac.integrations.flower.settings import CHECKPOINT, HISTORY, RunSettings
+from lightning_sac.integrations.flower.shared import CHECKPOINT, ROUNDS, RunSettings
 
 SEEDS = (101, 102, 103)
 
@@ -99,7 +99,7 @@ def federate(flights: int, rounds: int, updates: int, seed: int) -> dict[str, An
     with LocalFederation(folder) as federation:
 
         def after_round(number: int) -> None:
-            while not (folder / HISTORY).exists() or (folder / HISTORY).read_text().count("\n") < number:
+            while not (folder / ROUNDS).exists() or (folder / ROUNDS).read_text().count("\n") < number:
                 if federation.processes["server"].poll() is not None:
                     federation.wait()
                 time.sleep(0.2)
@@ -113,7 +113,7 @@ def federate(flights: int, rounds: int, updates: int, seed: int) -> dict[str, An
         after_round(2)
         federation.start_site("drone3", {"dataset": str(paths["drone3"])})
         federation.wait(lambda _: None)
-    history = [json.loads(line) for line in (folder / HISTORY).read_text().splitlines()]
+    history = [json.loads(line) for line in (folder / ROUNDS).read_text().splitlines()]
     return {
         "sites": " ".join(str(len(record["sites"])) for record in history),
         "pilot": flown(partial(pilot, mass=1), 1),
