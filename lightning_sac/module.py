@@ -235,8 +235,8 @@ class SAC(Learner, HubMixin):
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
         """Actions in the environment's units, for raw observations and standard normal noise."""
-        if self._run is not None and self._run.backends is not None and not self.agent.output_map.is_prior:
-            return self._run.backends.explore(observation, noise)
+        if self._run is not None and self._run.backend is not None and not self.agent.output_map.is_prior:
+            return self._run.backend.explore(observation, noise)
         return self.agent.act(observation, torch.as_tensor(noise))
 
     def to_policy(self, device: torch.device | str = "cpu") -> Policy:

@@ -15,7 +15,7 @@ import lightning
 import torch
 from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, RichProgressBar, Timer
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, Timer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
@@ -310,7 +310,7 @@ class ShortLoop:
         )
 
 
-# Callbacks, loggers and the command
+# Callbacks, loggers and LightningCLI
 
 
 def time_limit(timer: Timer) -> float | None:
@@ -349,14 +349,6 @@ def save_by_time(callback: Any, trainer: Trainer) -> None:
         callback._save_last_checkpoint(trainer, metrics)
 
 
-def describe_epochs_with(bar: Any, describe: Callable[[Any, int], str]) -> None:
-    bar._get_train_description = partial(describe, bar)
-
-
-def set_refresh_rate(bar: RichProgressBar, rate: int) -> None:
-    bar._refresh_rate = rate
-
-
 def plain_tensorboard_writer(logger: Any) -> Any:
     """torch's `SummaryWriter`, if `logger.log_metrics` would only hand it each scalar as it is. Else None."""
     if getattr(logger.log_metrics, "__func__", None) is not TENSORBOARD_LOG or logger._prefix:
@@ -377,11 +369,6 @@ def change_logged_hparams(trainer: Trainer, change: Callable[[Any], Any]) -> Non
             cast(Any, owner)._hparams_initial = AttributeDict(change(cast(Any, owner)._hparams_initial))
 
 
-def ignore_checkpoint_hparams(cli: Any) -> None:
-    """LightningCLI would let a checkpoint's settings override the command line, and build what they name."""
-    cli._parse_ckpt_path = do_nothing
-
-
 def options_lost_to_checkpoint() -> dict[str, Any]:
     """The model's options on the command line of a `LightningCLI` that is building a model from a checkpoint.
 
@@ -391,16 +378,12 @@ def options_lost_to_checkpoint() -> dict[str, Any]:
         if frame.f_code.co_qualname == "LightningCLI.__init__":
             cli, arguments = frame.f_locals["self"], frame.f_locals["args"]
             name = cli.config.get("subcommand")
-            if not name or not cli.config[name].get("ckpt_path") or "_parse_ckpt_path" in vars(cli):
+            if not name or not cli.config[name].get("ckpt_path"):
                 return {}
             parse = cli.parser.parse_args if isinstance(arguments, list | None) else cli.parser.parse_object
             options = parse(arguments, defaults=False).as_dict()[name].get("model") or {}
             return options.get("init_args", {}) if cli.subclass_mode_model else options
     return {}
-
-
-def subcommand_parser(cli: Any, name: str) -> Any:
-    return cli._parser(name)
 
 
 # torch

@@ -22,9 +22,9 @@ from lightning_sac.data.returns import RewardSizes, combine, estimate_rewards
 from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY, upgrade_checkpoint
 from lightning_sac.networks.ensemble import EnsembleBatchNorm
 from lightning_sac.training import build, checks, compat
-from lightning_sac.training.backends import Backends
-from lightning_sac.training.backends.compiled import History
-from lightning_sac.training.compat_loop import restore_loop, shorten_loop
+from lightning_sac.training.backends import Backend
+from lightning_sac.training.backends.choice import choose_backend
+from lightning_sac.training.backends.compiled import CompileState
 from lightning_sac.training.optimization import HookedOptimizerStep, NonFiniteGuard, average_gradients
 from lightning_sac.training.optimizers import adopt_parameters
 from lightning_sac.training.protocols import Learner, UpdateHook
@@ -45,11 +45,11 @@ class TrainingRun(Callback):
     def __init__(self, model: Learner, chosen: Mapping[str, Any]) -> None:
         """`chosen` are the settings that the user gave."""
         self.model, self.source, self._chosen, self.active = model, model.data_source, chosen, False
-        self.backends: Backends | None = None
+        self.backend: Backend | None = None
         self.hooks: dict[str, UpdateHook] = {}
         self.progress = Progress()
         self._saved_ranks: list[dict[str, Any]] = []
-        self._rewards, self._history = RewardSummary(), History()
+        self._rewards, self._compile_state = RewardSummary(), CompileState()
         self._sizes, self._unread = RewardSizes(), list[tuple[int, Tensor, Tensor]]()
         self._warn: Callable[[], None] | None = None
 
@@ -80,7 +80,6 @@ class TrainingRun(Callback):
 
     def _update(self, batch: Batch, step: int) -> None:
         model, rewards = self.model, self.progress.rewards or self._rewards
-        assert self.backends is not None
         settled = step >= SETTLED and self.source.spec.mode == "online"
         if step % (SETTLED_INTERVAL if settled else INTERVAL) == 0:
             self._warn = refresh_statistics(model.agent, model.settings, batch, rewards, self.step.ranks)
@@ -88,7 +87,9 @@ class TrainingRun(Callback):
             term.note_progress(self.progress)
             term.before_update(batch, step)
         batch = self._transformed(batch)
-        model.last_metrics.update(self.backends.update(batch, self.draw(batch.action.shape[0], step)))
+        if self.backend is None or self.backend.is_outdated(batch):
+            self.backend = choose_backend(self.step, self._reach, self._compile_state, batch, self.backend)
+        model.last_metrics.update(self.backend.update(batch, self.draw(batch.action.shape[0], step)))
         td_errors = model.last_metrics.pop("td_error", None)
         if td_errors is not None:
             self.guard.check(step + 1, batch)
@@ -137,7 +138,7 @@ class TrainingRun(Callback):
         compat.keep_ddp_idle(trainer)
         compat.restart_validation(trainer)
         compat.agree_on_timed_validation(trainer)
-        shorten_loop(trainer)
+        compat.shorten_loop(trainer)
         self._count, self._first_step = compat.take_over_global_step(trainer), trainer.global_step
         self._updates = compat.global_step_reader(trainer)
         self._wait_interval = updates_between_waits(trainer)
@@ -151,7 +152,7 @@ class TrainingRun(Callback):
         checks.announce(model, self._chosen)
         self.rates.start()
         self._reach = ReachCheck(self.step)
-        self.backends = Backends(self.step, self._reach, self._history)
+        self.backend = None  # The first update chooses it, as that depends on the batch.
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._step_before, self.step.optimizers = self._updates(), trainer.optimizers
@@ -181,7 +182,7 @@ class TrainingRun(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         # A backend holds tensors that the model may have left behind on its way to the CPU.
         self._leave(trainer)
-        self.backends = None
+        self.backend = None
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self._leave(trainer)
@@ -192,7 +193,7 @@ class TrainingRun(Callback):
         self._check(trainer.global_step)
         device = self.generator.device  # After the run, the model is back on the CPU.
         state: dict[str, Any] = {"device": device.type, "rewards": list(self._rewards)}
-        state |= {"compiled": asdict(self._history), "noise": self.generator.get_state()}
+        state |= {"compiled": asdict(self._compile_state), "noise": self.generator.get_state()}
         state |= {"torch": torch.get_rng_state()}
         if device.type != "cpu":
             state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -226,9 +227,9 @@ class TrainingRun(Callback):
 
     def _leave(self, trainer: Trainer) -> None:
         self.active = False
-        restore_loop(trainer)
-        if self.backends is not None:
-            self.backends.current.close()
+        compat.restore_loop(trainer)
+        if self.backend is not None:
+            self.backend.close()
         for hook in self.hooks.values():
             hook.close()
 
@@ -268,7 +269,7 @@ class TrainingRun(Callback):
                 hook.load_state_dict(state[name], same_ranks)
         if same_ranks:
             self._rewards = RewardSummary(*state["rewards"])
-            self._history = History(**state["compiled"])
+            self._compile_state = CompileState(**state["compiled"])
             self.generator.set_state(state["noise"].cpu())
             torch.set_rng_state(state["torch"].cpu())
             if device.type in state:

@@ -89,7 +89,7 @@ def test_the_compiled_update_is_whole_and_equals_the_eager_one(fleet, monkeypatc
     def trained(backend):
         torch.manual_seed(0)
         learner, used = model(backend=backend), []
-        watch = At(5, lambda: used.append(learner._run.backends.current))
+        watch = At(5, lambda: used.append(learner._run.backend))
         fit(learner, fleet(), steps=6, callbacks=[watch], precision="64-true")
         return weights(learner), used[0]
 

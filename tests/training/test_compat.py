@@ -7,8 +7,7 @@ import torch
 import lightning_sac
 from lightning_sac.training import compat
 
-SOURCES = {path: ast.parse(path.read_text()) for path in Path(lightning_sac.__file__).parent.rglob("*.py")}
-COMPAT = {"compat.py", "compiler.py"}
+COMPAT = {"training/compat.py", "training/backends/compiler.py"}
 OF_OTHER_LIBRARIES = {
     "_asdict",
     "_replace",
@@ -23,16 +22,16 @@ OF_OTHER_LIBRARIES = {
 """Those of named tuples, argparse and numba."""
 
 
-def private_names(tree):
-    names = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    for node in ast.walk(tree):
+def private_names(nodes):
+    names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module.startswith(("torch", "lightning.")):
             names |= {*node.module.split("."), *(alias.name for alias in node.names)}
     return {name for name in names if name.startswith("_") and not name.endswith("__")}
 
 
-def defined_names(tree):
-    for node in ast.walk(tree):
+def defined_names(nodes):
+    for node in nodes:
         if isinstance(node, ast.FunctionDef):
             yield node.name
         elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
@@ -40,16 +39,22 @@ def defined_names(tree):
 
 
 def test_only_compat_touches_private_names_of_lightning_and_torch():
-    ours = {name for path, tree in SOURCES.items() if path.name not in COMPAT for name in defined_names(tree)}
-    foreign = {path.name: private_names(tree) - ours - OF_OTHER_LIBRARIES for path, tree in SOURCES.items()}
-    assert {name for name, found in foreign.items() if found} == COMPAT
+    root = Path(lightning_sac.__file__).parent
+    files = {
+        path.relative_to(root).as_posix(): list(ast.walk(ast.parse(path.read_text())))
+        for path in root.rglob("*.py")
+    }
+    ours = {name for path, nodes in files.items() if path not in COMPAT for name in defined_names(nodes)}
+    foreign = {path: private_names(nodes) - ours - OF_OTHER_LIBRARIES for path, nodes in files.items()}
+    assert foreign.pop("algorithm/update.py") == {"_version"}  # Its layer cannot import compat.py.
+    assert {path for path, found in foreign.items() if found} == COMPAT
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 def test_the_short_step_is_the_optimizers_own_or_declines(kind):
     ours, theirs = ([torch.nn.Parameter(torch.ones(size)) for size in (3, 2)] for _ in range(2))
     short, usual = (
-        kind(own, lr=0.1, betas=(0.8, 0.9), weight_decay=0.3, fused=True) for own in (ours, theirs)
+        kind(weights, lr=0.1, betas=(0.8, 0.9), weight_decay=0.3, fused=True) for weights in (ours, theirs)
     )
     taken = []
     for _ in range(3):

@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,14 +16,11 @@ from lightning_sac.core.observations import Arrays
 from lightning_sac.errors import TrainingError
 from lightning_sac.networks import Agent, evaluating
 from lightning_sac.training import compat
-from lightning_sac.training.backends import coverage
-from lightning_sac.training.backends.eager import Algorithm, Descend, Eager, Metrics
+from lightning_sac.training.backends import Descend, Eager, coverage
 from lightning_sac.training.optimization import OptimizerStep
+from lightning_sac.training.protocols import Metrics
 
 log = logging.getLogger("lightning_sac.fast")
-WORTH_COMPILING = 10_000
-"""The update at which `auto` compiles. By then, running eagerly has cost about as long as compiling does."""
-
 Form = Literal["waiting", "whole", "pieces", "eager"]
 
 
@@ -43,9 +39,6 @@ class CompileState:
     registers_hooks: bool = False
 
 
-History = CompileState
-
-
 class Compiled(Eager):
     """Runs eagerly before update `first`, so the path depends on the update's number and on no clock.
 
@@ -60,9 +53,12 @@ class Compiled(Eager):
     def __init__(self, step: OptimizerStep, descend: Descend, state: CompileState, first: int = 0) -> None:
         super().__init__(step, descend)
         self.state, self.first, self._hooks_seen = state, first, -1
-        self.history = state
         self.form: Form = "waiting"
         self._act: Callable[..., Tensor] | None = None
+
+    @staticmethod
+    def declines(step: OptimizerStep, batch: Batch) -> str | None:
+        return coverage.first_reason(coverage.needs_eager(step))
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -86,9 +82,9 @@ class Compiled(Eager):
             state.registers_hooks |= compat.hooks_registered() != hooks
         return metrics
 
-    def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
+    def explore(self, observation: Arrays, noise: Any) -> Any:
         agent = self.model.agent
-        if self._is_compiled() and self._act and getattr(agent.act, "__func__", None) is Agent.act:
+        if not isinstance(noise, Tensor) and self._is_compiled() and self._act and has_plain_act(agent):
             tensors = {key: agent.tensor(array) for key, array in observation.items()}
             try:
                 with torch.no_grad():
@@ -101,9 +97,9 @@ class Compiled(Eager):
     def _begin(self, rows: int) -> None:
         if self.model.ranks.rank == 0 and self.first > 0:
             log.info("Compiling the update. That takes a minute or so, and less once it is cached.")
-        self.state.rows, self._listened = rows, coverage.watches_steps(self.step)
+        self.state.rows, self._calls_hooks = rows, self._has_listeners()
         plain = self.model.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-        self._take("whole" if plain and not self._listened else "pieces")
+        self._take("whole" if plain and not self._calls_hooks else "pieces")
 
     def _is_compiled(self) -> bool:
         """It first gives way to hooks that have come since the last call."""
@@ -111,10 +107,13 @@ class Compiled(Eager):
             # A graph has no tensors between its inputs and its outputs, so such a hook would miss gradients.
             self._give_way("the update registers hooks")
         if self.form in ("whole", "pieces") and compat.hooks_registered() != self._hooks_seen:
-            self._hooks_seen, self._listened = compat.hooks_registered(), coverage.watches_steps(self.step)
-            if self._listened and self.form == "whole":
+            self._hooks_seen, self._calls_hooks = compat.hooks_registered(), self._has_listeners()
+            if self._calls_hooks and self.form == "whole":
                 self._take("pieces")
         return self.form in ("whole", "pieces")
+
+    def _has_listeners(self) -> bool:
+        return any(coverage.listeners(self.step).values()) or compat.has_hooks(self.model)
 
     def _take(self, form: Form) -> None:
         try:
@@ -123,15 +122,21 @@ class Compiled(Eager):
             self._give_way(_cause(error))
 
     def _prepare(self, form: Form) -> None:
-        from lightning_sac.training.backends import compiler, stages  # A short run never imports them.
+        from lightning_sac.training.backends import compiler  # A short run never imports it.
 
         self.form, self._compiler = form, compiler.Compiler(self.step)
         compile_ = self._compiler.whole if form == "whole" else self._compiler.in_pieces
         self._act = compile_(_act)
         if form == "whole":
-            self._compute = partial(compile_(self._compute_whole), stages.mark_step)
+            self._compute = self._whole()
         else:
-            self._compute = partial(self._compute_pieces, compiler.UpdateInPieces, compile_(self.algorithm))
+            self._compute = partial(self.compute, compiler.UpdateInPieces, compile_(self.algorithm))
+
+    def _whole(self, run: Callable[..., Any] | None = None) -> Callable[[Batch, Draws], Metrics]:
+        from lightning_sac.training.backends.stages import mark_step
+
+        compiled = self._compiler.whole(self._compute_whole, run)
+        return lambda batch, draws: compiled(mark_step, batch, draws)[0]
 
     def _compute_whole(self, mark_step: Descend, batch: Batch, draws: Draws) -> tuple[Metrics, list[Tensor]]:
         """Also returns what the actor's phase reads. So the critics' stage is the same without that phase."""
@@ -140,18 +145,13 @@ class Compiled(Eager):
         features = [update.features.detach()] if hasattr(update, "features") else []
         return self.metrics_of(update), [*features, update.action]
 
-    def _compute_pieces(
-        self, kind: type[Update], algorithm: Algorithm, batch: Batch, draws: Draws
-    ) -> tuple[Metrics, list[Tensor]]:
-        return self.compute(kind, algorithm, batch, draws), []
-
     def _update_in_any_form(self, batch: Batch, draws: Draws) -> Metrics:
         """If a form fails, the update starts over in the next. The eager one raises a model's mistake."""
         self.step.begin_update()
         while self.form != "eager":
             try:
-                with self.step.calling_hooks(self._listened):
-                    return self._compute(batch, draws)[0]
+                with self.step.calling_hooks(self._calls_hooks):
+                    return self._compute(batch, draws)
             except TrainingError:
                 raise
             except Exception as error:
@@ -175,6 +175,10 @@ class Compiled(Eager):
             log.info(message)
         else:
             warnings.warn(message, stacklevel=2)
+
+
+def has_plain_act(agent: Agent) -> bool:
+    return getattr(agent.act, "__func__", None) is Agent.act
 
 
 def _act(agent: Agent, observation: Observation, noise: Tensor) -> Tensor:

@@ -1,25 +1,21 @@
 """The eager update as a CUDA graph."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor, fx
 
 from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.devices import to_device
 from lightning_sac.core.observations import Arrays
-from lightning_sac.networks import Agent
 from lightning_sac.training import compat
-from lightning_sac.training.backends.compiled import Compiled, Form, History
-from lightning_sac.training.backends.eager import Descend, Eager, Metrics
+from lightning_sac.training.backends import Descend, Eager, coverage
+from lightning_sac.training.backends.compiled import Compiled, CompileState, Form, has_plain_act
 from lightning_sac.training.optimization import OptimizerStep
+from lightning_sac.training.protocols import Metrics
 from lightning_sac.utils.cuda_graphs import Graphed, cloned
-
-WORTH_TRACING = 1000
-"""The update at which `auto` traces the user's own code."""
 
 
 class CudaGraph(Eager):
@@ -32,16 +28,27 @@ class CudaGraph(Eager):
         self._tensors = [*self.model.parameters(), *self.model.buffers()]
         self._update = Graphed(super().update, self.model.device, "The update", step.optimizers)
         self._act = Graphed(self.model.agent.act, self.model.device, "Exploration")
+        self._snapshot = coverage.Snapshot(step)
+
+    @staticmethod
+    def declines(step: OptimizerStep, batch: Batch) -> str | None:
+        # Only the user knows whether their own code does the same on every update.
+        vouched = step.model.settings.backend == "cuda_graph"
+        unknown = {} if vouched else coverage.unknown_code(step.model, coverage.is_static)
+        return coverage.first_reason(unknown | _cannot_replay(step))
 
     def update(self, batch: Batch, draws: Draws) -> Metrics:
         return self._update(batch, draws, reads=self._tensors)
 
-    def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
+    def explore(self, observation: Arrays, noise: Any) -> Any:
         agent = self.model.agent
-        if getattr(agent.act, "__func__", None) is not Agent.act:
+        if not has_plain_act(agent):
             return super().explore(observation, noise)
         actions = self._act(agent.tensor(observation), agent.tensor(noise), reads=self._tensors)
         return actions.clone() if isinstance(noise, Tensor) else actions.cpu().numpy()
+
+    def is_outdated(self, batch: Batch) -> bool:
+        return self._snapshot.has_changed()
 
     def close(self) -> None:
         self._update.clear()
@@ -54,37 +61,44 @@ class TracedGraph(Compiled):
     A number that changes, such as a schedule's, becomes an input of the graph.
     """
 
-    def __init__(self, step: OptimizerStep, descend: Descend, history: History, first: int) -> None:
-        super().__init__(step, descend, history, first)
+    def __init__(self, step: OptimizerStep, descend: Descend, state: CompileState, first: int) -> None:
+        super().__init__(step, descend, state, first)
         self._graphs: list[Graphed] = []
-        self._fixed: Any = None
+        self._fixed: set[int] = set()
+        self._snapshot = coverage.Snapshot(step)
+
+    @staticmethod
+    def declines(step: OptimizerStep, batch: Batch) -> str | None:
+        mixed = torch.is_autocast_enabled(step.model.device.type)
+        return coverage.first_reason({"the precision is mixed": mixed} | _cannot_replay(step))
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return "cuda_graph" if self.form == "whole" else "eager"
+
+    def is_outdated(self, batch: Batch) -> bool:
+        return self.form == "whole" and self._snapshot.has_changed()
 
     def close(self) -> None:
         for graph in self._graphs:
             graph.clear()
 
     def _begin(self, rows: int) -> None:
-        self.history.rows, self._listened = rows, False
+        self.state.rows, self._calls_hooks = rows, False
         self._take("whole")
 
     def _prepare(self, form: Form) -> None:
-        from lightning_sac.training.backends import compiler, stages  # A short run never imports them.
+        from lightning_sac.training.backends import compiler  # A short run never imports it.
 
         if form != "whole":
             raise NotImplementedError("it does not trace as one graph, or something listens to its steps")
-        self._plain_step = _replayable(self.step)
-        self.form, self._compiler = form, compiler.Compiler(self._plain_step)
-        whole = self._compiler.whole(self._compute_whole, self._staged)
-        self._compute = partial(whole, stages.mark_step)
+        self.form, self._compiler = form, compiler.Compiler(_replayable(self.step))
+        self._compute = self._whole(self._staged)
 
     def _staged(self, graph: fx.GraphModule) -> Callable[..., Any]:
         from lightning_sac.training.backends.stages import StagedGraph
 
-        step, device = self._plain_step, self.model.device
+        step, device = self._compiler.step, self.model.device
         staged = StagedGraph(graph, step, lambda stage, _: stage)
         if staged.reads_host_tensors():
             raise NotImplementedError("it reads a tensor on the CPU. Register that as a buffer")
@@ -110,6 +124,12 @@ class TracedGraph(Compiled):
     def _update_in_any_form(self, batch: Batch, draws: Draws) -> Metrics:
         self._fixed = {id(leaf) for leaf in compat.tree_leaves((batch, draws)) if isinstance(leaf, Tensor)}
         return super()._update_in_any_form(batch, draws)
+
+
+def _cannot_replay(step: OptimizerStep) -> coverage.Reasons:
+    fused = all(group.get("fused") and "capturable" in group for group in coverage.groups_of(step))
+    reasons = coverage.needs_python(step) | coverage.cannot_capture(step.model, step.ranks)
+    return reasons | {"an optimizer is not a fused Adam": not fused}
 
 
 def _replayable(step: OptimizerStep) -> OptimizerStep:

@@ -1,6 +1,7 @@
 """Running the same fit on both paths, and comparing all that it leaves behind."""
 
 from functools import cache
+from unittest import mock
 
 import lightning
 import numpy as np
@@ -52,7 +53,7 @@ class Trace(lightning.Callback):
                 group["eps"] = self.eps
 
     def on_train_batch_end(self, trainer, pl_module, *_):
-        self.fast.add(pl_module._run.backends.current.name != "eager")
+        self.fast.add(pl_module._run.backend.name != "eager")
         last_metrics = {
             name: torch.as_tensor(value).float().clone() for name, value in pl_module.last_metrics.items()
         }
@@ -66,7 +67,8 @@ class Trace(lightning.Callback):
 
 
 def state_of(trainer):
-    names = {parameter: name for name, parameter in trainer.lightning_module.named_parameters()}
+    model = trainer.lightning_module
+    names = {parameter: name for name, parameter in model.named_parameters()}
     optimizers = [
         {
             names[parameter]: {key: value.clone() for key, value in state.items()}
@@ -74,8 +76,8 @@ def state_of(trainer):
         }
         for optimizer in trainer.optimizers
     ]
-    step = torch.tensor(trainer.global_step)
-    return {"weights": weights(trainer.lightning_module), "adam": optimizers, "step": step}
+    with mock.patch.object(model, "get_extra_state", dict):  # Describing it takes longer than an update.
+        return {"weights": weights(model), "adam": optimizers, "step": torch.tensor(trainer.global_step)}
 
 
 def traces(model, data, steps=6, callbacks=(), eps=EPS, **options):

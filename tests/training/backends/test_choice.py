@@ -1,7 +1,6 @@
 """When the fast path is taken, and what it costs to start."""
 
 import subprocess
-import sys
 from functools import partial
 
 import numba
@@ -23,6 +22,7 @@ from lightning_sac.training.backends.cpu_kernels import (
     policy,
     scaling,
 )
+from tests.forkserver import PYTHON
 from tests.toys import Sampled, differing, fit, seeded_fit, weights
 from tests.training.backends.pairs import Trace, assert_alike, learner, offline, traces
 from tests.training.backends.test_cpu_kernels import Meddler
@@ -91,7 +91,7 @@ def test_a_subclass_that_leaves_the_update_alone_is_covered():
 
 
 def test_every_setting_has_been_considered():
-    """A new setting must be reproduced in cpu_kernels, or declined in coverage.py. Then list it."""
+    """A new setting must be reproduced in cpu_kernels, or declined by it. Then list it."""
     network = "hidden blocks expansion activation final_activation norm dropout unit_norm init output_init "
     network += "lr betas gradient_clip class_path head optimizer"
     groups = {
@@ -119,7 +119,7 @@ def test_each_kernel_compiles_once_and_a_new_process_finds_it_on_disk():
         "import numpy as np; from lightning_sac.training.backends.cpu_kernels.optimizer import _norm\n"
         "print(_norm(np.float32([3, 4])), sum(_norm.stats.cache_hits.values()))"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["5.0", "1"]
+    assert subprocess.check_output([PYTHON, "-c", script], text=True).split() == ["5.0", "1"]
 
 
 def test_kernels_work_with_nowhere_to_write(monkeypatch):
@@ -174,18 +174,24 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_of_the_source_takes_effect_because_the_kernels_give_way(edit, monkeypatch, caplog):
-    def trained(**settings):
-        settings |= {"critic": {"bins": None}, "offline": {"adaptive": True}}
-        return weights(seeded_fit(partial(learner, n_step=2, **settings), offline()))
+def trained(**settings):
+    settings |= {"critic": {"bins": None}, "offline": {"adaptive": True}}
+    model = partial(learner, n_step=2, **settings)
+    return weights(seeded_fit(model, offline(), steps=3, limit_val_batches=0))
 
-    before = trained(backend="eager")
+
+@pytest.fixture(scope="module")
+def unedited():
+    return trained(backend="eager")
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_of_the_source_takes_effect_because_the_kernels_give_way(edit, unedited, monkeypatch, caplog):
     monkeypatch.setattr(*EDITS[edit])
     with caplog.at_level("INFO", "lightning_sac.fast"):
         after = trained()
     assert "cpu_kernels declined: the algorithm's code has been edited" in caplog.text
-    assert differing(before, after)
+    assert differing(unedited, after)
     assert not differing(after, trained(backend="eager"))
 
 
@@ -212,8 +218,8 @@ MEDDLING = {
 def test_the_kernels_give_way_to_a_change_in_mid_run(reason, caplog):
     meddler = Meddler(lambda run, model, _: MEDDLING[reason](run, model))
     with caplog.at_level("INFO", "lightning_sac.fast"):
-        ((ours, paths),) = traces(learner, offline, callbacks=[meddler])
-    ((eager, _),) = traces(partial(learner, backend="eager"), offline, callbacks=[meddler])
+        ((ours, paths),) = traces(learner, offline, steps=4, callbacks=[meddler])
+    ((eager, _),) = traces(partial(learner, backend="eager"), offline, steps=4, callbacks=[meddler])
     assert paths == {True, False}
     assert reason in caplog.text
     assert_alike(ours, eager)

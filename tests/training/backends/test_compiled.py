@@ -13,8 +13,8 @@ import torch
 
 from examples.lagrangian import Lagrangian
 from lightning_sac import SAC, LossTerm, ReplayDataModule, TrainingError
-from lightning_sac.training import backends, compat
-from lightning_sac.training.backends import compiler, coverage
+from lightning_sac.training import compat
+from lightning_sac.training.backends import choice, compiler
 from tests.test_examples import offline as costly_logs
 from tests.toys import Spot, differing, fit, last, seeded_fit, weights
 from tests.training.backends.pairs import PLAIN, assert_alike, learner, offline, traces
@@ -44,7 +44,7 @@ class Forms(lightning.Callback):
         self.seen = []
 
     def on_train_batch_end(self, trainer, model, *_):
-        self.seen.append(model._run.backends.current.form)
+        self.seen.append(model._run.backend.form)
 
 
 @pytest.fixture(autouse=True)
@@ -197,7 +197,7 @@ def test_a_loaders_short_last_batch_is_not_the_one_that_is_compiled(monkeypatch)
             batch = compat.tree_map_only(torch.Tensor, lambda tensor: tensor[:rows], batch)
             super().training_step(batch, batch_idx)
 
-    monkeypatch.setattr(backends, "WORTH_COMPILING", 2)
+    monkeypatch.setattr(choice, "WORTH_COMPILING", 2)
     seeded_fit(partial(small, Shortening), offline(), steps=5, callbacks=[forms := Forms()])
     assert forms.seen == [*4 * ["waiting"], "whole"]
 
@@ -229,7 +229,7 @@ def test_no_failure_of_the_compiler_ends_a_run_or_warns_under_auto(place, monkey
         raise OSError("Disk quota exceeded")
 
     monkeypatch.setattr(*place, broken)
-    monkeypatch.setattr(backends, "WORTH_COMPILING", 1)
+    monkeypatch.setattr(choice, "WORTH_COMPILING", 1)
     with caplog.at_level("INFO", "lightning_sac.fast"), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*could not be compiled")
         auto = seeded_fit(partial(small, Cooling), offline(), steps=3)
@@ -240,9 +240,9 @@ def test_no_failure_of_the_compiler_ends_a_run_or_warns_under_auto(place, monkey
 
 def test_auto_leaves_alone_what_the_user_has_compiled():
     model = seeded_fit(partial(small, backend="eager"), offline(), steps=1)
-    assert coverage.gains_by_compiling(model)
+    assert choice.gains_by_compiling(model)
     model.agent.critic.compile(backend="eager")
-    assert not coverage.gains_by_compiling(model)
+    assert not choice.gains_by_compiling(model)
 
 
 def test_a_failure_after_the_critics_step_does_not_repeat_that_step(monkeypatch, graphs):
@@ -272,7 +272,7 @@ def test_a_loss_that_is_not_finite_changes_no_weight():
 
 
 def test_auto_compiles_from_a_fixed_update_also_after_a_resume(monkeypatch, tmp_path, graphs, caplog):
-    monkeypatch.setattr(backends, "WORTH_COMPILING", 3)
+    monkeypatch.setattr(choice, "WORTH_COMPILING", 3)
     model, first, second = partial(small, Cooling), Forms(), Forms()
     with caplog.at_level("INFO", "lightning_sac.fast"):
         seeded_fit(model, offline(), steps=2, root=tmp_path)

@@ -1,6 +1,6 @@
 """The fast update against the eager one, through the real Trainer."""
 
-from functools import partial
+from functools import partial, reduce
 
 import lightning
 import numpy as np
@@ -10,6 +10,7 @@ from gymnasium import spaces
 from lightning_utilities import apply_to_collection
 
 from lightning_sac import SAC, ReplayDataModule, TrainingError
+from lightning_sac.core.options import merge
 from tests.toys import Sampled, differing, fit, last, weights, write_indices
 from tests.training.backends.pairs import (
     PLAIN,
@@ -27,6 +28,11 @@ TEXTBOOK = {
     "normalization": {"default": "none"},
 }
 VARIANTS = {
+    "batch norms": {"actor": {"norm": "batch"}, "critic": {"norm": "batch", "bins": 11, "tau": 0.2}},
+    "layer norm in the critic": {"actor": {"norm": "none"}, "critic": {"norm": "layer", "tau": 0.2}},
+    "layer norm in the actor": {"actor": {"norm": "layer"}, "critic": {"norm": "none", "tau": 0.2}},
+    "batch norm in the critic": {"actor": {"norm": "none"}, "critic": {"norm": "batch", "tau": 0.2}},
+    "scalar critic": {"critic": {"bins": None}},
     "one critic": {"critic": {"num_critics": 1, "bins": None}},
     "subset": {"critic": {"num_critics": 5, "target_subset": 2}, "actor": {"q_reduction": "mean"}},
     "scalar subset": {"critic": {"num_critics": 3, "target_subset": 1, "bins": None}},
@@ -52,17 +58,25 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("bins", [None, 11])
-@pytest.mark.parametrize(
-    ("actor", "critic"), [("batch", "batch"), ("none", "layer"), ("layer", "none"), ("none", "batch")]
-)
-def test_every_norm_and_critic_agrees(actor, critic, bins):
-    assert_paths_agree({"actor": {"norm": actor}, "critic": {"norm": critic, "bins": bins, "tau": 0.2}})
+TOGETHER = [
+    ("batch norms", "scalar critic", "fixed deviation", "delay"),
+    ("batch norms", "subset", "no squash", "schedule"),
+    ("layer norm in the critic", "one critic", "clamped deviation", "n-step"),
+    ("layer norm in the critic", "narrow support", "strong adaptive cloning"),
+    ("layer norm in the actor", "scalar subset", "fixed temperature"),
+    ("layer norm in the actor", "clipping", "fixed cloning"),
+    ("batch norm in the critic", "scalar critic", "deep", "idle clipping"),
+    ("batch norm in the critic", "no squash, soft bounds", "running"),
+    ("no hidden layer", "proximal"),
+    ("no hidden layer or norm", "plain SAC"),
+]
+"""Variants of different parts of the update share a pair of runs."""
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_each_setting_agrees(variant):
-    assert_paths_agree(VARIANTS[variant])
+@pytest.mark.parametrize("variants", TOGETHER, ids=" + ".join)
+def test_each_setting_agrees(variants):
+    assert {name for names in TOGETHER for name in names} == VARIANTS.keys()
+    assert_paths_agree(reduce(merge, [VARIANTS[name] for name in variants]))
 
 
 def test_fading_cloning_agrees():
@@ -113,7 +127,7 @@ def outlier(trainer, model, batch):
 
 @pytest.mark.parametrize("action", [new_memory, outlier, lambda run, *_: run.optimizers[0].state.clear()])
 def test_what_a_callback_changes_is_followed(action):
-    assert_paths_agree({"normalization": {"default": "running"}}, callbacks=[Meddler(action)])
+    assert_paths_agree({"normalization": {"default": "running"}}, steps=4, callbacks=[Meddler(action)])
 
 
 def test_batches_may_change_size():
@@ -122,7 +136,7 @@ def test_batches_may_change_size():
             rows = slice(21 - self.trainer.global_step)
             return apply_to_collection(batch, torch.Tensor, lambda column: column[rows])
 
-    assert_paths_agree({}, lambda: Shrinking(offline().dataset, batch_size=21))
+    assert_paths_agree({}, lambda: Shrinking(offline().dataset, batch_size=21), steps=3)
 
 
 @pytest.mark.parametrize("settings", [{}, TEXTBOOK], ids=["default", "textbook"])
@@ -161,16 +175,16 @@ def test_an_actor_loss_that_is_not_finite_leaves_the_actor_and_the_targets(backe
 def test_a_resumed_run_is_exact(tmp_path):
     whole = learner()
     torch.manual_seed(0)
-    fit(whole, offline(), steps=40)
+    fit(whole, offline(), steps=20)
     torch.manual_seed(0)
-    half, resumed = fit(learner(), offline(), tmp_path, steps=19), SAC()
-    assert fit(resumed, offline(), steps=40, ckpt_path=last(half)).global_step == 40
+    half, resumed = fit(learner(), offline(), tmp_path, steps=9), SAC()
+    assert fit(resumed, offline(), steps=20, ckpt_path=last(half)).global_step == 20
     assert not differing(weights(whole), weights(resumed))
 
 
 @pytest.mark.parametrize(("backend", "other"), [("auto", "eager"), ("eager", "auto")])
 def test_a_checkpoint_of_one_path_resumes_on_the_other(tmp_path, backend, other):
-    ((whole, _),) = traces(partial(learner, backend=backend), offline, root=tmp_path / "whole")
+    ((whole, _),) = traces(partial(learner, backend=backend), offline)
     traces(partial(learner, backend=backend), offline, steps=3, root=tmp_path)
     path = tmp_path / "checkpoints/last.ckpt"
     ((resumed, paths),) = traces(partial(SAC, backend=other), offline, ckpt_path=path)

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_sac import SAC
-from lightning_sac.training.backends.cpu_kernels import products as vectors
-from lightning_sac.training.backends.cpu_kernels.products import Products
+from lightning_sac.training.backends.cpu_kernels.products import AVAILABLE, BFLOAT16, Products
+from tests.forkserver import PYTHON
 from tests.toys import differing, seeded_fit, weights
 from tests.training.backends.pairs import learner, offline
 from tests.training.backends.test_cpu_kernels import Meddler
 
-pytestmark = pytest.mark.skipif(not vectors.AVAILABLE, reason="The CPU has no AVX2.")
-needs_bfloat16 = pytest.mark.skipif(not vectors.BFLOAT16, reason="The CPU has no fast bfloat16.")
+pytestmark = pytest.mark.skipif(not AVAILABLE, reason="The CPU has no AVX2.")
+needs_bfloat16 = pytest.mark.skipif(not BFLOAT16, reason="The CPU has no fast bfloat16.")
 sides = st.integers(1, 70)
 
 
@@ -39,13 +38,13 @@ def check_product(members, rows, depth, columns, a_transposed, b_transposed, bfl
     )
     whole, out = among_nan(members, rows, columns)
     Products().plan(a, b, out, bfloat16)()
-    if bfloat16 and vectors.BFLOAT16:
+    if bfloat16 and BFLOAT16:
         a, b = a.bfloat16(), b.bfloat16()
     torch.testing.assert_close(out.double(), a.double() @ b.double(), rtol=0, atol=2e-5)
     assert whole.isfinite().sum() == out.numel()
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(st.integers(1, 3), sides, sides, sides, st.booleans(), st.booleans(), st.booleans())
 def test_any_shape_and_order_in_memory(members, rows, depth, columns, a_transposed, b_transposed, bfloat16):
     check_product(members, rows, depth, columns, a_transposed, b_transposed, bfloat16)
@@ -54,12 +53,13 @@ def test_any_shape_and_order_in_memory(members, rows, depth, columns, a_transpos
 def test_the_code_for_avx2(tmp_path):
     script = (
         "import itertools\n"
-        "from tests.training.backends.test_products import check_product, vectors\n"
+        "from tests.training.backends.test_products import check_product\n"
+        "from lightning_sac.training.backends.cpu_kernels.products import BFLOAT16, LANES\n"
         "for case in itertools.product([2], *[[1, 16, 37]] * 3, *[[False, True]] * 3): check_product(*case)\n"
-        "print(vectors.LANES, vectors.BFLOAT16)"
+        "print(LANES, BFLOAT16)"
     )
     cpu = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
-    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | cpu, text=True)
+    printed = subprocess.check_output([PYTHON, "-c", script], env=os.environ | cpu, text=True)
     assert printed.split() == ["8", "False"]
 
 

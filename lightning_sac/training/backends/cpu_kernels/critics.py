@@ -109,6 +109,3 @@ def followed_value(prediction: ndarray, atoms: ndarray, minimum: bool, q: ndarra
                 slope = float32(1) if bins == 1 else prediction[critic, k, b] * (atoms[k] - q[critic, b])
                 prediction[critic, k, b] = weight[b] * slope
     return value
-
-
-target = soft_target

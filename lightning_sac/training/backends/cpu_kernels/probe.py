@@ -10,8 +10,8 @@ from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import CLONING_WEIGHT, Batch, Progress, RewardSummary
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.networks.parts import ActionMap
-from lightning_sac.training.backends.cpu_kernels.update import CpuKernels
-from lightning_sac.training.backends.eager import Eager
+from lightning_sac.training.backends import Eager
+from lightning_sac.training.backends.cpu_kernels.update import Kernels
 from lightning_sac.training.optimization import NonFiniteGuard, OptimizerStep, flat_copy
 from lightning_sac.training.optimizers import default_optimizers
 from lightning_sac.training.protocols import Learner
@@ -23,10 +23,10 @@ SEEDS = range(3)
 
 def agrees_with_eager(model: Learner) -> bool:
     """Whether one update on a copy, with made-up weights and data, comes out the same on both backends."""
-    return any(_close(_outcome(model, Eager, seed), _outcome(model, CpuKernels, seed)) for seed in SEEDS)
+    return any(_close(_outcome(model, Eager, seed), _outcome(model, Kernels, seed)) for seed in SEEDS)
 
 
-def _outcome(model: Learner, backend: type[Eager], seed: int) -> dict[str, Tensor]:
+def _outcome(model: Learner, backend: type[Eager | Kernels], seed: int) -> dict[str, Tensor]:
     """The metrics, the actions that it explores with, and how far each network moved."""
     originals = model.agent, model.loss_terms
     left_out = {id(part): ActionMap() for part in model.agent.untrained_parts}  # No backend runs them.

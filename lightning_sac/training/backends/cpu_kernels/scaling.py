@@ -67,7 +67,7 @@ def _standardize(
 
 
 @kernel
-def place(features: ndarray, action: ndarray, start: int, inputs: ndarray) -> None:
+def copy_inputs(features: ndarray, action: ndarray, start: int, inputs: ndarray) -> None:
     """Copy `[F, B]` and `[A, B]` into each critic's `[F + A, ...]`, from the column `start` on."""
     width, size = features.shape
     for critic in range(len(inputs)):

@@ -13,37 +13,33 @@ from lightning_sac.algorithm.regularizers import BehaviorCloning
 from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import CLONING_WEIGHT, LEARNED_ACTION, Batch
 from lightning_sac.core.observations import Arrays
-from lightning_sac.training.backends.cpu_kernels import critics
-from lightning_sac.training.backends.cpu_kernels.cloning import fit_behavior
 from lightning_sac.training.backends.cpu_kernels.compiling import Table, view
+from lightning_sac.training.backends.cpu_kernels.critics import critic_loss, followed_value, soft_target
 from lightning_sac.training.backends.cpu_kernels.network import WIDE, MLPPass
 from lightning_sac.training.backends.cpu_kernels.optimizer import FlatOptimizerStep, polyak
-from lightning_sac.training.backends.cpu_kernels.policy import GaussianPass
+from lightning_sac.training.backends.cpu_kernels.policy import GaussianPass, fit_behavior
 from lightning_sac.training.backends.cpu_kernels.products import has_fast_bfloat16
-from lightning_sac.training.backends.cpu_kernels.scaling import Scaling, place, rows
-from lightning_sac.training.backends.eager import Eager, Metrics
+from lightning_sac.training.backends.cpu_kernels.scaling import Scaling, copy_inputs, rows
 from lightning_sac.training.optimization import PHASES, OptimizerStep
+from lightning_sac.training.protocols import Metrics
 
 
-class CpuKernels(Eager):
+class Kernels:
     """It keeps no state between updates, only buffers and views, so a run resumes exactly."""
-
-    name = "cpu_kernels"
 
     def __init__(self, step: OptimizerStep, bfloat16: bool = False) -> None:
         """`bfloat16` allows rounding the factors of wide products, where the CPU is faster for it."""
-        super().__init__(step)
-        self.agent, self.settings = self.model.agent, self.model.settings
+        self.step, self.agent, self.settings = step, step.model.agent, step.model.settings
         widest = max((*self.settings.actor.hidden, *self.settings.critic.hidden), default=0)
         self.bfloat16 = bfloat16 and widest >= WIDE and has_fast_bfloat16()
-        self._cloning_term = next((t for t in self.model.loss_terms if isinstance(t, BehaviorCloning)), None)
+        self._cloning_term = next((t for t in step.model.loss_terms if isinstance(t, BehaviorCloning)), None)
         self._tensors = [*self.agent.parameters(), *self.agent.buffers()]
         self._all_critics = np.arange(self.settings.critic.num_critics)
         self._bind()
 
     @np.errstate(all="ignore")  # The guard reports what is not finite.
     def update(self, batch: Batch, draws: Draws) -> Metrics:
-        if self.addresses(self._tensors) != self._bound:
+        if self._addresses() != self._bound:
             self._bind()
         next_noise, actor_noise = draws.noise.numpy()
         if len(actor_noise) != self._size:
@@ -81,19 +77,19 @@ class CpuKernels(Eager):
         bootstrap = (1 - rows(batch.terminated).reshape(size)) * float32(settings.discount) ** steps
         temperature = float32(math.exp(self._log_temperature[0]) * bool(settings.critic.entropy_backup))
 
-        # The two passes share their input. A joint batch has room for both halves; else they take turns.
+        # The two passes share their input. A joint batch holds both halves; else they take turns.
         inputs = self._critic.input
         joint = inputs.shape[2] > size
-        place(next_actor.features, next_actor.action, size * joint, inputs)
+        copy_inputs(next_actor.features, next_actor.action, size * joint, inputs)
         if joint:
-            place(self._features, self._action, 0, inputs)
+            copy_inputs(self._features, self._action, 0, inputs)
         backup = reward, bootstrap, next_actor.log_prob, temperature
-        critics.target(
+        soft_target(
             self._target.forward(), subset, self._atoms, *backup, self._q, self._work, self._td_target
         )
         if not joint:
-            place(self._features, self._action, 0, inputs)
-        loss = critics.critic_loss(self._critic.forward(), self._td_target, self._atoms, self._q, self._work)
+            copy_inputs(self._features, self._action, 0, inputs)
+        loss = critic_loss(self._critic.forward(), self._td_target, self._atoms, self._q, self._work)
         self._critic.backward()
         return loss
 
@@ -102,9 +98,9 @@ class CpuKernels(Eager):
         actor, critic, temperature = self._actor, self._fixed_critic, math.exp(self._log_temperature[0])
         actor.features[:] = self._features
         actor.sample(noise)
-        place(self._features, actor.action, 0, critic.input)
+        copy_inputs(self._features, actor.action, 0, critic.input)
         minimum = self.settings.actor.q_reduction == "min"
-        value = critics.followed_value(critic.forward(), self._atoms, minimum, self._q, self._work)
+        value = followed_value(critic.forward(), self._atoms, minimum, self._q, self._work)
         gradient, term = critic.backward(), self._cloning_term
         metrics, mean_gradient = ({}, None) if term is None else self._cloning(term, row_weights)
         actor.backward(gradient, temperature / self._size, mean_gradient)
@@ -130,6 +126,11 @@ class CpuKernels(Eager):
         metrics |= {"cloning_loss": float(np.vdot(pull, distance)), "cloning_weight": weight}
         return metrics, 2 * pull * slope
 
+    def _addresses(self) -> list[int]:
+        """They change if a callback gives a weight new memory, or loads or clears an optimizer's state."""
+        states = [state for optimizer in self.step.optimizers for state in optimizer.state.values()]
+        return [*map(Tensor.data_ptr, self._tensors), *[v.data_ptr() for s in states for v in s.values()]]
+
     def _bind(self) -> None:
         """Make the views of the model's and the optimizers' memory."""
         agent = self.agent
@@ -142,7 +143,7 @@ class CpuKernels(Eager):
         pairs = ([*critic.parameters(), *critic.buffers()] for critic in (agent.target_critic, agent.critic))
         self._polyak = Table((view(target), view(source)) for target, source in zip(*pairs, strict=True))
         self._acting: dict[int, GaussianPass] = {}
-        self._size, self._bound = 0, self.addresses(self._tensors)
+        self._size, self._bound = 0, self._addresses()
 
     def _plan(self, size: int) -> None:
         """Make the passes and the buffers for a batch size."""
@@ -152,19 +153,19 @@ class CpuKernels(Eager):
         if settings.critic.norm != "batch":
             rows, first, last = size, slice(None), slice(None)
         new_pass = partial(MLPPass, bfloat16=self.bfloat16)
-        ours: dict[Any, Tensor] = {}
-        self._target = new_pass(target, rows, ours, training=True, kept=last)
-        self._critic = new_pass(critic, rows, ours, training=True, kept=first, slots=self._critic_step.slots)
-        self._fixed_critic = new_pass(critic, size, ours, training=False)
+        shared: dict[Any, Tensor] = {}
+        self._target = new_pass(target, rows, shared, training=True, kept=last)
+        self._critic = new_pass(
+            critic, rows, shared, training=True, kept=first, slots=self._critic_step.slots
+        )
+        self._fixed_critic = new_pass(critic, size, shared, training=False)
         actors: dict[Any, Tensor] = {}
         self._next_actor = GaussianPass(new_pass(actor, size, actors, training=False), settings.actor)
-        trained = new_pass(actor, size, actors, training=True, slots=self._actor_step.slots)
-        self._actor = GaussianPass(trained, settings.actor)
+        slots = self._actor_step.slots
+        self._actor = GaussianPass(new_pass(actor, size, actors, training=True, slots=slots), settings.actor)
         self._behavior: MLPPass | None = None
         if agent.behavior is not None:
-            self._behavior = new_pass(
-                agent.behavior.mlp, size, {}, training=True, slots=self._actor_step.slots
-            )
+            self._behavior = new_pass(agent.behavior.mlp, size, {}, training=True, slots=slots)
         heights = agent.width, agent.spec.action_size, critic.members, 3, len(self._atoms)
         buffers = (np.zeros((height, size), float32) for height in heights)
         self._features, self._action, self._q, self._work, self._td_target = buffers
