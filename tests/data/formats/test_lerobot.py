@@ -169,9 +169,9 @@ def test_state_alone_needs_no_decoder_lerobot_or_torch(tmp_path):
     script = """
 import sys
 sys.modules.update(av=None, lerobot=None, torch=None, lightning=None, minari=None)
-from lightning_sac.cli import inspect
-inspect.main([sys.argv[1], "--keys", "observation.state"])
-inspect.main([sys.argv[1]])
+from lightning_sac.cli import main
+main(["inspect", sys.argv[1], "--keys", "observation.state"])
+main(["inspect", sys.argv[1]])
 """
     root = lerobot(tmp_path, camera="video")
     result = subprocess.run([sys.executable, "-c", script, root], capture_output=True, text=True)
