@@ -180,7 +180,7 @@ def _written(
         if (over & real).sum(1).max() > 1 and not over.all():  # The flag stays set, or marks padding.
             real &= ~over if name == "masks" else ~np.insert(over[:, :-1], 0, False, axis=1)
     if padded and (name := role_name(VALID, columns)) in columns and not columns[name].shape:
-        real = read_flag(columns, name, str(path))[grid]
+        real = read_flag(columns, name, path)[grid]
     elif (lengths := taken(LENGTHS if padded else SIZES, len(grid))) is not None:
         require(
             padded or lengths == pointer or lengths >= real.sum(),

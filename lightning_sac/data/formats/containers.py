@@ -88,7 +88,7 @@ def open_hdf5(path: Path, stack: ExitStack) -> h5py.File:
 def hdf5_columns(
     group: h5py.Group, where: str | Path, decoder: Decoder | None = None, scalars: bool = True
 ) -> Columns:
-    """All below `group`. `decoder` has first pick of the arrays that may hold encoded files.
+    """All below `group`, single numbers only with `scalars`. `decoder` has first pick of arrays of bytes.
 
     This uses h5py's low-level calls, which take a third of the time on thousands of short episodes.
     """

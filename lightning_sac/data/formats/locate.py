@@ -1,4 +1,4 @@
-"""From what the user typed to a local data set and its format."""
+"""From what the user typed to a local data set and its format. It is downloaded if need be."""
 
 import glob
 import os
@@ -9,12 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lightning_sac.data.formats import minari_download
-from lightning_sac.data.formats.minari_download import minari_root
 from lightning_sac.data.formats.parsing import listing, numeric_order, reading
-from lightning_sac.errors import UsageError, require
-from lightning_sac.utils.files import PARTIAL_SUFFIX
-from lightning_sac.utils.hub import HUB_ID, download, may_be_remote
+from lightning_sac.errors import UsageError, import_extra, require
+from lightning_sac.utils.files import PARTIAL_SUFFIX, remove
+from lightning_sac.utils.hub import HUB_ID, download, may_be_remote, not_found
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 PARQUET_SUFFIXES, WORKBOOK_SUFFIXES = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -29,6 +27,7 @@ EPISODE_FILE = re.compile(
 )
 EPISODE_FOLDER = re.compile(r"(episode|eps?)[-_]?\d+", re.IGNORECASE)
 MINARI_FILES = ("main_data.hdf5", "0/part-0.arrow", "0/part-0.parquet")
+MINARI_ROOT_VARIABLE = "MINARI_DATASETS_PATH"
 # Minari's loader takes the inner data folder, so people pass that as well as the one around it.
 FOLDER_MARKERS = {"replay.json": "replay", "meta/info.json": "lerobot"} | {
     folder + file: "minari" for folder in ("data/", "") for file in MINARI_FILES
@@ -179,7 +178,7 @@ def _below(folder: Path) -> list[Path]:
 def _fetch(source: str | Path) -> Path:
     name = source.as_posix() if isinstance(source, Path) else source
     hub, minari = HUB_ID.fullmatch(name), MINARI_ID.fullmatch(name)
-    if minari and (local := minari_download.find_local(name)):
+    if minari and (local := _local_minari(name)):
         return local
     hub_home = Path(os.environ.get("HF_HOME") or Path.home() / ".cache" / "huggingface")
     lerobot_root = Path(os.environ.get("HF_LEROBOT_HOME") or hub_home / "lerobot").expanduser()
@@ -190,8 +189,60 @@ def _fetch(source: str | Path) -> Path:
         if hub:
             return download(hub, "data set", repo_type="dataset")
         if minari and "/" in name:
-            return minari_download.download(name)
+            return _download_minari(name)
     raise UsageError(
         f"There is no data set at {source}. Give a path, a Minari id (looked for in {minari_root()}) or a "
         "Hugging Face data set id such as hf://owner/name."
     )
+
+
+def minari_root() -> Path:
+    return Path(os.environ.get(MINARI_ROOT_VARIABLE) or Path.home() / ".minari" / "datasets")
+
+
+def _local_minari(dataset_id: str) -> Path | None:
+    """None if no episode of it is here. Its reader says so if only some are."""
+    folder = minari_root() / dataset_id
+    episodes = (path for name in MINARI_FILES for path in (folder / "data").glob(name.replace("0/", "*/")))
+    return folder if any(episodes) else None
+
+
+def _download_minari(dataset_id: str) -> Path:
+    """It appears whole or not at all. Minari writes file by file, so it gets a hidden folder for that."""
+    from unittest.mock import patch
+
+    from filelock import FileLock
+
+    minari = import_extra("minari", "minari")
+    root, name = minari_root(), dataset_id.replace("/", ".")
+    staging, target = root / f".{name}{PARTIAL_SUFFIX}", root / dataset_id
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / f".{name}.lock"):  # Of the ranks of a run, one downloads and the others wait.
+        if _local_minari(dataset_id):
+            return target
+        remove(staging)  # A killed process left it.
+        try:
+            with patch.dict(os.environ, {MINARI_ROOT_VARIABLE: str(staging)}):
+                try:
+                    minari.download_dataset(dataset_id)
+                except Exception as error:
+                    raise not_found("data set", dataset_id, "Minari's server", error) from error
+                require(
+                    _local_minari(dataset_id), f"The download of {dataset_id} brought no episode. Try again."
+                )
+            _move(dataset_id, staging, root)
+        finally:
+            remove(staging)
+    return target
+
+
+def _move(dataset_id: str, staging: Path, root: Path) -> None:
+    """The notes on the data set and its namespaces come first, and then all episodes in one step."""
+    folder = Path(dataset_id)
+    (root / folder).mkdir(parents=True, exist_ok=True)
+    for level in (folder, *folder.parents):
+        for path in (staging / level).iterdir():
+            if path.is_file() and not (root / level / path.name).exists():
+                path.rename(root / level / path.name)
+    remove(root / folder / "data")  # It holds no episode.
+    (staging / folder / "data").rename(root / folder / "data")

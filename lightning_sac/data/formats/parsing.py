@@ -21,7 +21,7 @@ _KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number",
 
 @contextmanager
 def reading(where: str | Path) -> Iterator[None]:
-    """Blame `where` for whatever a decoder raises. Each library has its own errors for a damaged file."""
+    """Blame `where` for whatever a decoder raises. Each library has other errors for a damaged file."""
     try:
         yield
     except (UsageError, Warning, ImportError, MemoryError):

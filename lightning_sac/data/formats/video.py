@@ -1,4 +1,4 @@
-"""Decoding and encoding video with PyAV, whose wheels bring their own FFmpeg."""
+"""Decoding and encoding video with PyAV, whose wheels include FFmpeg."""
 
 import errno
 import os
