@@ -103,7 +103,7 @@ class _Watch(lightning.Callback):
             states, actions = _probe()
             answers = pl_module.q_values(states, actions).flatten(), pl_module(states).flatten()
             self.answer = np.concatenate([(x / x.abs().max()).cpu().numpy() for x in answers])
-            self.backend, self._start = pl_module._run.backends.current.name, time.perf_counter()
+            self.backend, self._start = pl_module._run.backend.name, time.perf_counter()
         elif trainer.global_step > COMPARED_UPDATES and trainer.global_step % 20 == 0:
             pl_module.agent.halted.item()  # This waits for the device.
             elapsed = time.perf_counter() - self._start
@@ -112,7 +112,7 @@ class _Watch(lightning.Callback):
 
     def on_train_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         if self.folder is not None:
-            graphs = getattr(pl_module._run.backends.current, "_update", None)
+            graphs = getattr(pl_module._run.backend, "_update", None)
             replayed = bool(graphs and graphs.recordings)
             np.savez(
                 self.folder / f"{trainer.global_rank}.npz",

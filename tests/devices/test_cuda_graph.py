@@ -10,7 +10,7 @@ import yaml
 
 from lightning_sac import SAC, ReplayDataModule, TrainingError
 from lightning_sac.core.configs import PRESETS
-from lightning_sac.training import backends
+from lightning_sac.training.backends import choice
 from tests.toys import Spot, differing, fit, online, weights
 from tests.training.backends.pairs import assert_alike, learner, offline, traces
 from tests.training.backends.test_cpu_kernels import Meddler, new_memory
@@ -109,7 +109,7 @@ class Scheduled(SAC):
 
 
 def test_a_subclass_is_replayed_and_its_python_still_counts(on, monkeypatch, graphs_made):
-    monkeypatch.setattr(backends, "WORTH_TRACING", 2)
+    monkeypatch.setattr(choice, "WORTH_TRACING", 2)
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])  # Or it writes out every graph.
     models = []
 
