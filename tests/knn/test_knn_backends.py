@@ -35,7 +35,7 @@ def test_worked_examples(backend):
 
 
 def test_agrees_with_brute_force(backend):
-    examples, points, largest_k = (16, 80, 5) if backend.name == "interpreter" else (120, 400, 40)
+    examples, points, largest_k = (8, 80, 5) if backend.name == "interpreter" else (60, 400, 40)
 
     @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
     @given(

@@ -32,9 +32,9 @@ def make_clouds(kind, clouds, points, seed=0):
 def test_agrees_with_brute_force(kind, points, k, loop, max_radius, seed):
     x, mask = make_clouds(kind, 3, points, seed)
     index, sq_distance = knn_padded(x, k, mask, loop, max_radius=max_radius)
-    cloud, place = mask.nonzero().T
+    cloud, slot = mask.nonzero().T
     expected, expected_distance = brute_force(x[mask], k, cloud, loop, max_radius)
-    assert torch.equal(index[mask], torch.where(expected < 0, -1, place[expected]))
+    assert torch.equal(index[mask], torch.where(expected < 0, -1, slot[expected]))
     assert torch.equal(sq_distance[mask], expected_distance.float())
     assert (index[~mask] == -1).all()
     assert (sq_distance[~mask] == -1).all()

@@ -165,7 +165,7 @@ def test_the_reward_scale_grows_while_values_press_and_rewards_allow_more():
     scale, seen = RewardScale(support=5, discount=0.9), RewardSummary(0.5, 5.0, 0.0, 2.0)
     scale.update(seen, rewards := T([0.0, 2.0]), T([0.0]), DistributedContext())
     assert scale.value == 1
-    # No reward is negative, so this is not for want of room.
+    # No reward is negative, so this is not because the support is too narrow.
     scale.update(seen, rewards, T([-5.0]), DistributedContext())
     assert scale.value == 1
     for _ in range(300):
@@ -208,14 +208,14 @@ def test_residual_blocks_add_to_their_input_and_end_in_an_rms_norm():
     for parameter in mlp.parameters():
         parameter.data.normal_()
     for member in range(2):
-        own = {name: value[member] for name, value in mlp.state_dict().items()}
+        state = {name: value[member] for name, value in mlp.state_dict().items()}
 
-        def linear(name, h, own=own):
-            return h @ own[f"{name}.weight"].T + own[f"{name}.bias"]
+        def linear(name, h, state=state):
+            return h @ state[f"{name}.weight"].T + state[f"{name}.bias"]
 
         h = linear("layers.0.linear", x).relu()
         for block in ("layers.1", "layers.2"):
             h = h + linear(f"{block}.contract.linear", linear(f"{block}.expand.linear", h).relu()).relu()
-        h = h / (h.square().mean(1, keepdim=True) + 1e-6).sqrt() * own["layers.3.weight"]
+        h = h / (h.square().mean(1, keepdim=True) + 1e-6).sqrt() * state["layers.3.weight"]
         torch.testing.assert_close(mlp(x)[member], linear("output", h))
     assert [tuple(weight.shape[1:]) for weight in mlp.unit_norm_weights()] == [(3, 4), *[(6, 3), (3, 6)] * 2]

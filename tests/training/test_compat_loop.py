@@ -92,10 +92,10 @@ def test_both_loops_call_count_log_and_learn_the_same(cls, options, tmp_path, mo
     def run_and_resume(root):
         torch.manual_seed(0)
         trace, logger, path = Trace(), Rows(), None
-        own = options | {"callbacks": [*options.get("callbacks", []), trace], "log_every_n_steps": 2}
+        arguments = options | {"callbacks": [*options.get("callbacks", []), trace], "log_every_n_steps": 2}
         for steps in (8, 14):
             model, data = cls(**tiny_settings(backend="eager")), online(updates_per_epoch=5)
-            path = last(fit(model, data, root, steps, path, logger=logger, **own))
+            path = last(fit(model, data, root, steps, path, logger=logger, **arguments))
         return trace.calls, logger.rows, weights(model)
 
     calls, rows, learned = run_and_resume(tmp_path / "short")

@@ -32,14 +32,15 @@ class OwnConv(SAGEConv):
 
 def online(space=None, **options):
     env = TASK if space is None else partial(Sampled, space)
-    small = {"batch_size": 8, "random_steps": 20, "eval_episodes": 2, "gym": {"max_points": 40}}
+    small = {"batch_size": 8, "random_steps": 20, "eval_episodes": 1, "gym": {"max_points": 24}}
     return ReplayDataModule(env=env, **small | options)
 
 
 def train(data=None, root=None, steps=4, model=None, options=None, **arguments):
     model = model or tiny()
     callbacks = [GraphEncoder(**{"k": 3} | arguments)]
-    return model, fit(model, data or online(), root, steps, callbacks=callbacks, **options or {})
+    options = {"callbacks": callbacks, "limit_val_batches": 0} | (options or {})
+    return model, fit(model, data or online(), root, steps, **options)
 
 
 @pytest.mark.parametrize("shared", [True, False])

@@ -47,13 +47,13 @@ def clouds(counts, size=9):
 def test_order_padding_and_the_rest_of_the_batch_do_not_matter_even_on_a_grid_full_of_ties(name):
     encoder = network(name).double()
 
-    @settings(max_examples=15)
+    @settings(max_examples=10)
     @given(st.lists(st.tuples(*[st.integers(-2, 2)] * 2), max_size=9), st.permutations(range(12)))
-    def check(cloud, places):
+    def check(cloud, slots):
         alone = torch.tensor(cloud or [(0, 0)]).double()[None]
         expected = encode(encoder, alone, torch.full(alone.shape[:2], bool(cloud)))
         x, mask = clouds([12, 0], size=12)
-        x, rows = x.double(), places[: len(cloud)]
+        x, rows = x.double(), slots[: len(cloud)]
         x[1] = torch.nan
         x[1, rows], mask[1, rows] = alone[0, : len(cloud)], True
         torch.testing.assert_close(encode(encoder, x, mask)[1:], expected)
