@@ -66,16 +66,13 @@ def _experiments(runs: list[Run]) -> dict[str, list[Run]]:
     firsts = [members[0] for members in groups.values()]
     names = sorted({name for run in firsts for name in run.settings})
     differing = [name for name in names if len({repr(run.settings.get(name)) for run in firsts}) > 1]
-    labels = [_common_folder([run.root for run in members]) for members in groups.values()]
+    roots = [[run.root.resolve() for run in members] for members in groups.values()]
+    labels = [Path(os.path.commonpath(paths)).name for paths in roots]
     if len(set(labels)) < len(labels):
         labels = [", ".join(_setting(name, run.settings.get(name)) for name in differing) for run in firsts]
         if len(differing) > MOST_SETTINGS_IN_A_LABEL:
             labels = [str(run.folder) for run in firsts]
     return dict(zip(labels, groups.values(), strict=True))
-
-
-def _common_folder(roots: list[Path]) -> str:
-    return Path(os.path.commonpath([root.resolve() for root in roots])).name
 
 
 def _setting(name: str, value: Any) -> str:

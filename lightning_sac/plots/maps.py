@@ -55,10 +55,10 @@ def value_map(
     chosen = action.reshape(across.size, -1)[:, action_dim]
 
     figure, row = panels(2, 9, 3.6)
-    limits = {"vmin": spec.action_low[action_dim], "vmax": spec.action_high[action_dim]}
+    low, high = spec.action_low[action_dim], spec.action_high[action_dim]
     title = "action" if size == 1 else f"action[{action_dim}]"
-    maps = [("value", value, {"cmap": "viridis"}), (title, chosen, {"cmap": "coolwarm"} | limits)]
-    for axes, (name, values, style) in zip(row, maps, strict=True):
+    styles: list[Any] = [{"cmap": "viridis"}, {"cmap": "coolwarm", "vmin": low, "vmax": high}]
+    for axes, name, values, style in zip(row, ("value", title), (value, chosen), styles, strict=True):
         figure.colorbar(axes.pcolormesh(across, up, values.cpu().numpy().reshape(up.shape), **style))
         axes.set(title=name, **dict(zip(("xlabel", "ylabel"), labels or (), strict=False)))
     return figure

@@ -1,7 +1,7 @@
 """Which rows each client holds, and which rank trains on them."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -39,7 +39,7 @@ class Splits:
 
     @property
     def clients(self) -> list[Client]:
-        return list(dict.fromkeys(client for split in self.rows.values() for client in split))
+        return clients_in(self.rows)
 
     def joined(self, *splits: str) -> np.ndarray:
         return np.concatenate([NO_ROWS, *(rows for split in splits for rows in self.rows[split].values())])
@@ -49,8 +49,8 @@ class Splits:
         return {name: {client: len(rows) for client, rows in group.items()} for name, group in groups.items()}
 
 
-def clients_in(counts: Counts) -> list[Client]:
-    return list(dict.fromkeys(client for split in indices.SPLITS for client in counts[split]))
+def clients_in(splits: Mapping[str, Iterable[Client]]) -> list[Client]:
+    return list(dict.fromkeys(client for split in indices.SPLITS for client in splits[split]))
 
 
 def describe_counts(counts: Counts, skipped: int) -> str:
@@ -65,8 +65,9 @@ def by_data_set(recording: EpisodeTable) -> Splits:
     """All rows are for training. Each data set of a fleet is a client, and any other is one."""
     usable, clients = recording.usable, recording.client_rows()
     train = {client: rows[usable[rows]] for client, rows in clients.items() if usable[rows].any()}
-    rows = {"train": train if clients else {EVERYONE: np.flatnonzero(usable)}, "val": {}, "test": {}}
-    return Splits(rows, NO_ROWS, int((~usable).sum()))
+    if not clients:
+        train[EVERYONE] = np.flatnonzero(usable)
+    return Splits({"train": train, "val": {}, "test": {}}, NO_ROWS, int((~usable).sum()))
 
 
 def load_splits(
