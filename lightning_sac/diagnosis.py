@@ -17,7 +17,7 @@ from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.knn import knn
 from lightning_sac.module import SAC
 from lightning_sac.policy import Policy
-from lightning_sac.utils.timing import Timer
+from lightning_sac.utils.profiling import Timer
 
 COMPARED_UPDATES, TIMED_SECONDS = 12, 1.0
 STATES, ACTIONS, CLOUDS = 17, 6, (4, 2500, 5)
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 def update(device: str, backend: str, options: dict[str, Any] | None = None) -> Finding:
     """The values and actions after some updates. `options` are the Trainer's, for a device of your own."""
     watch = _Watch(TIMED_SECONDS)
-    _fit(backend, watch, options or {"accelerator": torch.device(device).type, "devices": _index(device)})
+    _fit(backend, watch, options or _trainer_options(device))
     if watch.backend != backend:
         raise RuntimeError(f"{backend} gave way to {watch.backend}")
     return Finding(watch.answer, f"{watch.rate:,.0f} updates a second")
@@ -43,15 +43,15 @@ def update(device: str, backend: str, options: dict[str, Any] | None = None) -> 
 def neighbours(device: str) -> Finding:
     """The distances to the 10 nearest, beside brute force."""
     points = torch.rand(CLOUDS, generator=torch.Generator().manual_seed(0))
-    expected = torch.stack([torch.cdist(own, own).topk(10, largest=False).values for own in points.double()])
-    x, times = points.flatten(0, 1).to(device), []
+    expected = torch.stack([torch.cdist(p, p).topk(10, largest=False).values for p in points.double()])
+    flat = points.flatten(0, 1)
+    x, times = flat.to(device), []
     batch = torch.arange(CLOUDS[0]).repeat_interleave(CLOUDS[1]).to(device)
     for _ in range(4):
         start = time.perf_counter()
         index, _ = knn(x, 10, batch, loop=True)
         index[-1, -1].item()  # This waits for the device.
         times.append(time.perf_counter() - start)
-    flat = points.flatten(0, 1)
     found = (flat[index.cpu()] - flat[:, None]).norm(dim=2)
     speed = f"{1000 * min(times):.3g} ms for {' x '.join(map(str, CLOUDS))}"
     return Finding(found.numpy(), speed, expected.flatten(0, 1).numpy())
@@ -59,8 +59,7 @@ def neighbours(device: str) -> Finding:
 
 def save_and_load(device: str, options: dict[str, Any] | None = None) -> Finding:
     """The actions of a checkpoint on the device, beside those of the trained model on the CPU."""
-    options = options or {"accelerator": torch.device(device).type, "devices": _index(device)}
-    model, states = _fit("eager", _Watch(0), options), _probe()[0]
+    model, states = _fit("eager", _Watch(0), options or _trainer_options(device)), _probe()[0]
     with tempfile.TemporaryDirectory() as folder, Timer("cpu") as timer:
         model.trainer.save_checkpoint(path := Path(folder, "model.ckpt"), weights_only=False)
         policy = Policy.load(path, device=device)
@@ -113,13 +112,8 @@ class _Watch(lightning.Callback):
     def on_train_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         if self.folder is not None:
             graphs = getattr(pl_module._run.backend, "_update", None)
-            replayed = bool(graphs and graphs.recordings)
-            np.savez(
-                self.folder / f"{trainer.global_rank}.npz",
-                answer=self.answer,
-                rate=self.rate,
-                replayed=replayed,
-            )
+            path, replayed = self.folder / f"{trainer.global_rank}.npz", bool(graphs and graphs.recordings)
+            np.savez(path, answer=self.answer, rate=self.rate, replayed=replayed)
 
 
 def _fit(backend: Any, watch: _Watch, options: dict[str, Any]) -> SAC:
@@ -144,5 +138,6 @@ def _probe() -> tuple[np.ndarray, np.ndarray]:
     return rng.normal(size=(16, STATES)), rng.uniform(-1, 1, (16, ACTIONS))
 
 
-def _index(device: str) -> Any:
-    return [torch.device(device).index] if device.startswith("cuda:") else 1
+def _trainer_options(name: str) -> dict[str, Any]:
+    device = torch.device(name)
+    return {"accelerator": device.type, "devices": [device.index] if name.startswith("cuda:") else 1}

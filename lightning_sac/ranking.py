@@ -111,12 +111,10 @@ def _read(module: ReplayDataModule, networks: list[PolicyNetwork]) -> tuple[Logs
     parts += [columns(read()) for read in offline.held_out("val", ROWS_AT_ONCE, window)]
     *transitions, ends, actions, next_actions = map(torch.cat, zip(*parts, strict=True))
     row, episode = torch.arange(len(ends)), ends.cumsum(0) - ends.long()
-    if episode[-1] < 2 * HELD_OUT:  # Too few to resample, so stretches of rows stand for episodes.
+    if episode[-1] < 2 * HELD_OUT:  # Too few to resample, so equal segments count as episodes.
         episode = row * 10 * HELD_OUT // len(ends)
     held_out = row >= len(rows) if len(ends) > len(rows) else episode % HELD_OUT == HELD_OUT - 1
-    require(
-        held_out.any() and len(ends) >= 10 * HELD_OUT, f"rank needs 50 rows or more, and has {len(ends)}."
-    )
+    require(held_out.any() and len(row) >= 10 * HELD_OUT, f"rank needs 50 rows or more, and has {len(row)}.")
     return Logs(*transitions, episode), actions.movedim(0, 1), next_actions.movedim(0, 1), held_out  # type: ignore[call-arg]
 
 

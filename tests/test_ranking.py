@@ -26,7 +26,7 @@ def endless(low, high):
 
 def test_it_finds_the_values_of_constant_policies():
     policies = [constant(action) for action in (0.0, 0.6, -0.5)]
-    found = rank(policies, endless(-1, 1), discount=0.5, updates=500)
+    found = rank(policies, endless(-1, 1), discount=0.5, updates=200)
     assert [policies.index(estimate.model) for estimate in found] == [1, 0, 2]
     assert [estimate.value for estimate in found] == pytest.approx([1.2, 0, -1], abs=0.1)
     assert all(e.low < e.value < e.high and e.covered == 1 for e in found)
@@ -34,18 +34,18 @@ def test_it_finds_the_values_of_constant_policies():
 
 def test_a_policy_that_leaves_the_logs_is_not_believed():
     inside, outside = constant(0.0), constant(0.9)
-    found = rank([outside, inside], endless(-0.05, 0.05), updates=500)
+    found = rank([outside, inside], endless(-0.05, 0.05), updates=150)
     assert [(estimate.model, estimate.covered) for estimate in found][1:] == [(outside, 0)]
 
 
 def test_the_command_prints_a_table_or_json(tmp_path, capsys):
     (dataset := pushes(lambda _, rng: rng.uniform(-1, 1))).save("logs.h5")
     paths = [last(learned(dataset, steps, tmp_path / str(steps)).trainer) for steps in (1, 200)]
-    command = ["rank", *paths, "--dataset=logs.h5", "--updates=200"]
+    command = ["rank", *paths, "--dataset=logs.h5"]
     capsys.readouterr()
-    cli.main([*command, "--json"])
+    cli.main([*command, "--updates=100", "--json"])
     assert [row["model"] for row in json.loads(capsys.readouterr().out)] == paths[::-1]
-    cli.main(command)
+    cli.main([*command, "--updates=1"])
     assert "90% interval" in capsys.readouterr().out
 
 

@@ -65,18 +65,19 @@ class FittedQ:
         """`next_actions` are `[P, N, A]`. With the probability `risk` `[P, N]`, the worst follows a step."""
         logs, target = self.logs, copy.deepcopy(self.network).requires_grad_(False)
         ends = [0.0] if logs.terminated.any() else []
-        low, high = (
-            pick([pick(logs.reward.tolist()) * self.horizon, *ends]) / self.unit for pick in (min, max)
-        )
+        low = min([logs.reward.min().item() * self.horizon, *ends]) / self.unit
+        high = max([logs.reward.max().item() * self.horizon, *ends]) / self.unit
         optimizer = torch.optim.Adam(self.network.parameters(), fused=True)
         for step in range(updates):
             rows = torch.randint(len(logs.action), (BATCH_SIZE,))
             with torch.no_grad():
-                later = self._values(target, logs.next_features[rows], next_actions[:, rows]).clamp(low, high)
-                later += (low - later) * risk[:, rows].repeat_interleave(self.shape[1], 0)
-                target_value = logs.reward[rows] / self.unit + self.discount * ~logs.terminated[rows] * later
+                next_q = self._values(target, logs.next_features[rows], next_actions[:, rows]).clamp(
+                    low, high
+                )
+                next_q += (low - next_q) * risk[:, rows].repeat_interleave(self.shape[1], 0)
+                q_target = logs.reward[rows] / self.unit + self.discount * ~logs.terminated[rows] * next_q
             q = self.network(torch.cat([logs.features[rows], logs.action[rows]], dim=1))[..., 0]
-            loss = (self._weights[:, logs.episode[rows]] * (q - target_value).square()).mean(1).sum()
+            loss = (self._weights[:, logs.episode[rows]] * (q - q_target).square()).mean(1).sum()
             _descend(optimizer, loss, min(1, 3 * (1 - step / updates)))
             polyak_update(self.network, target, TAU)
 

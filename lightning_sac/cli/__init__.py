@@ -7,31 +7,11 @@ import sys
 import warnings
 
 from lightning_sac import __version__
-from lightning_sac.cli.overview import TOPICS, overview
+from lightning_sac.cli.help import OTHER_COMMANDS, TOPICS, TRAINER_COMMANDS, print_overview, usage
 from lightning_sac.core.lazy import import_quickly
 from lightning_sac.core.options import suggestion
 from lightning_sac.errors import TrainingError, UsageError
 
-TRAINER_COMMANDS = {
-    "fit": "Train on a data set, in an environment or both. With no options it learns Pendulum-v1.",
-    "validate": "Score a checkpoint on rollouts and on the val indices.",
-    "test": "Score a checkpoint on rollouts and on the test indices.",
-    "predict": "Write the action and Q-values of each data set row to a Parquet file.",
-}
-OTHER_COMMANDS = {
-    "collect": "Roll out a checkpoint, or random actions, into a data set.",
-    "act": "Step a robot at a fixed rate for a learner on another machine.",
-    "partition": "Split a data set among clients and write the index pickles.",
-    "inspect": "Describe a data set.",
-    "convert": "Write a data set in another format.",
-    "federate": "Train on several sites' logs with Flower, without moving the logs.",
-    "classifier": "Train a classifier of success on a data set's frames, as a robot's reward.",
-    "rank": "Order checkpoints by logs alone, without a simulator.",
-    "export": "Write a policy as ONNX, as a torch.export program or as a safetensors folder.",
-    "profile": "Measure a policy's size, latency and throughput.",
-    "plot": "Draw the learning curves of runs.",
-    "doctor": "Check this machine's devices and backends against the CPU's answers, and time them.",
-}
 MODULES = dict.fromkeys(["inspect", "convert", "classifier"], "datasets")
 MODULES |= dict.fromkeys(["export", "profile", "rank"], "models")
 """Each of the other commands is a function of its name. Its module has that name too, or is given here."""
@@ -51,11 +31,11 @@ def main(argv: list[str] | None = None) -> None:
         sys.path.append(os.getcwd())
     try:
         if command in ("-h", "--help"):
-            print(_usage())
+            print(usage())
         elif command == "--version":
             print(f"lightning-sac {__version__}")
         elif command in TRAINER_COMMANDS and {"-h", "--help"} & {*arguments} and arguments[-1] not in TOPICS:
-            print(overview(command, TRAINER_COMMANDS[command]))
+            print_overview(command)
         elif command in TRAINER_COMMANDS:
             import_quickly("lightning_sac.cli.trainer").main(command, arguments[1:])
         elif command in OTHER_COMMANDS:
@@ -63,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
             getattr(module, command)(arguments[1:])
         else:
             known = TRAINER_COMMANDS | OTHER_COMMANDS
-            raise UsageError(f"There is no command {command}.{suggestion(command, known)}\n\n{_usage()}")
+            raise UsageError(f"There is no command {command}.{suggestion(command, known)}\n\n{usage()}")
     except Exception as error:
         message = _message(error)
         if message is None or os.environ.get("LIGHTNING_SAC_TRACEBACK"):
@@ -84,11 +64,6 @@ def _message(error: BaseException) -> str | None:
         _, ours, rest = str(error).rpartition(f"\n{UsageError.__module__}.")
         return rest.partition(": ")[2].strip() if ours else None
     return _message(error.__cause__) if isinstance(error, ValueError) and error.__cause__ else None
-
-
-def _usage() -> str:
-    commands = "\n".join(f"  {name:<11} {text}" for name, text in (TRAINER_COMMANDS | OTHER_COMMANDS).items())
-    return f"usage: lightning-sac COMMAND [options]\n\n{commands}\n\nCOMMAND --help lists its options."
 
 
 class _Print(logging.Handler):

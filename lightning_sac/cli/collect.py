@@ -39,7 +39,7 @@ def collect(argv: list[str]) -> None:
     parser.add("output", "the data set to write")
     parser.add("--env", 'a Gymnasium id, "module:Class" or "module:function"; by default the checkpoint\'s')
     parser.add("--ckpt_path", "the policy: a file, last or best; without it, actions are random")
-    parser.add("--client", "of a personal model: whose policy to take")
+    parser.add("--client", "whose policy to take, if the model has one for each client")
     amount = parser.add_mutually_exclusive_group()
     amount.add_argument("--steps", type=int, help=f"transitions to collect (default: {DEFAULT_STEPS})")
     amount.add_argument("--episodes", type=int, help="whole episodes to collect")
@@ -52,7 +52,7 @@ def collect(argv: list[str]) -> None:
     options = parser.parse_args(argv)
 
     require(all(n is None or n > 0 for n in (options.steps, options.episodes)), "Collect at least one step.")
-    require(options.ckpt_path or options.client is None, "--client needs a personal model's --ckpt_path.")
+    require(options.ckpt_path or options.client is None, "--client needs the --ckpt_path of a model.")
     formats.check_target(options.output, options.format, options.video, options.overwrite)
     checkpoint = read_checkpoint(find_checkpoint(options.ckpt_path)) if options.ckpt_path else {}
     stored = stored_data(checkpoint)

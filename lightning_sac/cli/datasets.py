@@ -130,7 +130,7 @@ def _read_option(name: str, value: Any) -> Any:
         return one_or_several(words)  # The name of a split, or a mistake that `ReadOptions` reports.
     if name in (*NAME_LISTS, *NAME_OR_LIST) and text.startswith(("[", "{")):
         try:
-            return yaml.load(text, yaml.BaseLoader)
+            return yaml.load(text, yaml.BaseLoader)  # Every name stays text.
         except yaml.YAMLError:
             raise UsageError(f"--{name} {text} is no list. Put each name in it in double quotes.") from None
     if name in NAME_LISTS:

@@ -49,7 +49,7 @@ class RunOptions:
         self._classes = {
             group: self._class_of(group, written.get(f"{group}_class")) for group in DEFAULT_CLASSES
         }
-        self.parser = _make_parser(command, self._classes)
+        self.parser = _make_parser(command, **self._classes)
 
     def parse(self) -> Namespace:
         """All options. With `--print_config` it prints them, and exits."""
@@ -86,9 +86,8 @@ class RunOptions:
 
     def instantiate(self, config: Namespace) -> Namespace:
         """The model, the data module and the Trainer's arguments."""
-        if (
-            self.stored
-        ):  # The parser builds nothing in untyped options then, so the user's objects are built here.
+        # With a stored run the parser builds nothing in untyped options, so the user's are built here.
+        if self.stored:
             config, given = config.clone(), untyped(self._given["data"])
             if _describes_object(given.get("dataset")):
                 config.data.dataset = build_part(given["dataset"], object)
@@ -114,13 +113,12 @@ class RunOptions:
         if run.resumes and self._given["ckpt_path"] == "last":
             run.refuse_other_run(self._given["data"])
         stored = merge(run.options(self._given, bool(self._print_flags)), of_subclasses)
-        defaults = self.parser.get_defaults()
         for group in DEFAULT_CLASSES:
             for name, value in list(stored[group].items()):
                 if name not in self._given[group]:  # A subclass has fixed it, so it is no option.
                     del stored[group][name]
                 elif value == NOT_STORED:
-                    if self._given[group][name] == defaults[group].get(name):
+                    if self._given[group][name] == self.parser.get_default(f"{group}.{name}"):
                         require_given(value, f"--{group}.{name}")
                     del stored[group][name]
         # Or the parser would build whatever a stored text or dict names.
@@ -134,14 +132,12 @@ class RunOptions:
         return config
 
 
-def _make_parser(command: str, classes: dict[str, type]) -> Parser:
+def _make_parser(command: str, **classes: type) -> Parser:
     header = [f"lightning.pytorch=={lightning.__version__}"]
     parser = Parser(usage=f"lightning-sac {command} [options]", description=None, dump_header=header)
     add = parser.add_argument
     add("-c", "--config", action="config", help="A YAML file or a preset.")
-    add(
-        "--seed_everything", type=bool | int, default=0, help="The seed. true draws one, and false sets none."
-    )
+    add("--seed_everything", type=bool | int, default=0, help="The seed. true draws one, false sets none.")
     for group, cls in {"trainer": lightning.Trainer, **classes}.items():
         parser.add_lightning_class_args(cls, group)
     add("--trust", type=bool, default=False, help="Import the classes that the checkpoint names.")
@@ -169,10 +165,8 @@ def _checkpoint_folder(trainer_arguments: list[str]) -> str | None:
             return str(options["dirpath"])
     # Other loggers name their folders by what a server tells them.
     for options in _init_args(as_list(trainer["logger"])[:1], CSVLogger, TensorBoardLogger):
-        folder, version = (
-            str(options.get("save_dir") or trainer["default_root_dir"] or "."),
-            options.get("version"),
-        )
+        folder = str(options.get("save_dir") or trainer["default_root_dir"] or ".")
+        version = options.get("version")
         for part in (options.get("name"), f"version_{version}" if isinstance(version, int) else version):
             folder = remote.join(folder, part) if part else folder
         return folder

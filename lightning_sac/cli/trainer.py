@@ -39,7 +39,8 @@ def main(command: str, argv: list[str]) -> None:
     if (seed := config.seed_everything) is not False:
         config.seed_everything = seed_everything(None if seed is True else seed, workers=True)
     objects = options.instantiate(config)
-    trainer = _make_trainer({**objects.trainer}, SaveConfig(options.parser.dump(config, skip_unset=False)))
+    save_config = SaveConfig(options.parser.dump(config, skip_unset=False, skip_validation=True))
+    trainer = _make_trainer({**objects.trainer}, save_config)
     if options.stored:
         _load_weights(objects.model, options.stored, strict=config.ckpt_path is not None)
     run = {"model": objects.model, "datamodule": objects.data, "ckpt_path": config.ckpt_path}

@@ -1,7 +1,8 @@
+import itertools
 import json
 import re
+import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -12,16 +13,20 @@ import yaml
 from lightning_sac import SAC, LossTerm, Policy, ReplayBuffer, ReplayDataModule
 from lightning_sac.cli import main
 from lightning_sac.core.configs import PRESETS
+from lightning_sac.core.options import merge, nested
+from tests.forkserver import PYTHON
 from tests.toys import Counter, differing, fit, last, logs, tiny, weights
 
 # Python hides these from users, and Lightning's use of jsonargparse causes some. pygame warns of setuptools.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:pkg_resources")
-QUICK = [
+SHORT = [
     "--trainer.accelerator=cpu",
     "--data.random_steps=20",
     "--data.batch_size=8",
     "--data.eval_episodes=2",
 ]
+QUICK = [*SHORT, "--model.backend=eager", "--model.actor.hidden=[8]", "--model.critic.hidden=[8]"]
+NO_VALIDATION = "--trainer.limit_val_batches=0"
 
 
 @pytest.fixture
@@ -54,6 +59,7 @@ def test_collect_partition_fit_test_predict_and_collect_again(command, tmp_path,
     command("collect", "my lögs", "--env=Pendulum-v1", "--episodes=12", "--gym={max_episode_steps: 10}")
     command("partition", "my lögs", "splits", "--clients=2")
     options = ["--data.dataset=my lögs", "--data.index_dir=splits", "--data.eval_env=Pendulum-v1", *QUICK]
+    options.append("--data.gym.max_episode_steps=10")
     path = checkpoint_in(command("fit", *options, "--trainer.max_steps=3", "--trainer.default_root_dir=runs"))
     assert path.is_relative_to(tmp_path / "runs")
     (tmp_path / "elsewhere").mkdir()
@@ -84,7 +90,7 @@ def test_collect_partition_fit_test_predict_and_collect_again(command, tmp_path,
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_every_preset_runs_through_the_command_and_changes_the_weights(command, preset):
     def process(*arguments):
-        call = [sys.executable, "-m", "lightning_sac", *map(str, arguments)]
+        call = [PYTHON, "-m", "lightning_sac", *map(str, arguments)]
         result = subprocess.run(call, capture_output=True, text=True, timeout=300)
         assert result.returncode == 0, result.stderr
         assert "warn" not in result.stderr.lower() + result.stdout.lower()
@@ -100,7 +106,7 @@ def test_every_preset_runs_through_the_command_and_changes_the_weights(command, 
         "class_path": "ModelCheckpoint",
         "init_args": {"dirpath": "epochs", "filename": "{step}", "save_top_k": -1},
     }
-    options = [*QUICK, "--data.updates_per_epoch=1", "--trainer.limit_val_batches=0", "--trainer.max_steps=7"]
+    options = [*SHORT, "--data.updates_per_epoch=1", NO_VALIDATION, "--trainer.max_steps=7"]
     options += ["--trainer.log_every_n_steps=1", "--model.actor.delay=2"]
     if preset == "gym_hil":  # That package pins MuJoCo, so the tests do not have it.
         options.append("--data.env=tests.toys:TwoCameras")
@@ -114,14 +120,14 @@ def test_every_preset_runs_through_the_command_and_changes_the_weights(command, 
 
 def test_on_resume_flags_win_over_the_checkpoint_and_the_rest_is_restored(command, refused):
     first = [
-        "--model.critic.hidden=[8]",
+        NO_VALIDATION,
         "--model.actor.lr=0.01",
         "--model.discount=0.9",
         "--trainer.max_steps=3",
     ]
     assert "new run" in command("fit", *QUICK, *first, "--ckpt_path=last")
     path = checkpoint_in(
-        command("fit", "--ckpt_path=last", "--trainer.max_steps=5", "--model.actor.lr=0.002")
+        command("fit", "--ckpt_path=last", "--trainer.max_steps=5", "--model.actor.lr=0.002", NO_VALIDATION)
     )
     checkpoint = torch.load(path)
     assert checkpoint["global_step"] == 5
@@ -132,26 +138,28 @@ def test_on_resume_flags_win_over_the_checkpoint_and_the_rest_is_restored(comman
 
 
 def test_a_run_can_be_limited_by_environment_steps(command):
-    assert torch.load(checkpoint_in(command("fit", *QUICK, "--data.max_env_steps=26")))["global_step"] == 6
-    longer = checkpoint_in(command("fit", "--ckpt_path=last", "--trainer.max_steps=9"))
+    first = checkpoint_in(command("fit", *QUICK, NO_VALIDATION, "--data.max_env_steps=26"))
+    assert torch.load(first)["global_step"] == 6
+    longer = checkpoint_in(command("fit", "--ckpt_path=last", NO_VALIDATION, "--trainer.max_steps=9"))
     assert torch.load(longer)["global_step"] == 9
 
 
 def test_a_resumed_run_keeps_its_limits_of_epochs_and_time(command):
-    limits = ["--trainer.max_epochs=2", "--trainer.max_time=00:01:00:00", "--data.updates_per_epoch=50"]
-    path = checkpoint_in(command("fit", *QUICK, *limits, "--trainer.limit_val_batches=0"))
+    limits = ["--trainer.max_epochs=2", "--trainer.max_time=00:01:00:00", "--data.updates_per_epoch=5"]
+    flags = [NO_VALIDATION, "--trainer.log_every_n_steps=1"]
+    path = checkpoint_in(command("fit", *QUICK, *limits, *flags))
     checkpoint = torch.load(path)
     checkpoint["run"]["limits"]["max_epochs"] = 3  # As if it had been stopped early.
     torch.save(checkpoint, path)
-    resumed = torch.load(checkpoint_in(command("fit", "--ckpt_path=last")))
-    assert resumed["global_step"] == 150
+    resumed = torch.load(checkpoint_in(command("fit", "--ckpt_path=last", *flags)))
+    assert resumed["global_step"] == 15
     assert resumed["run"]["limits"] == {"max_steps": -1, "max_epochs": 3, "max_time": {"seconds": 3600}}
 
 
 def test_last_and_best_never_mean_another_run(command, refused):
     validated = ["--data.updates_per_epoch=1", "--trainer.log_every_n_steps=1"]
     command("fit", *QUICK, "--trainer.max_steps=1", *validated)
-    command("fit", "--trainer.limit_val_batches=0", *QUICK, "--trainer.max_steps=1")
+    command("fit", NO_VALIDATION, *QUICK, "--trainer.max_steps=1")
     assert "no best.ckpt" in refused("test", "--ckpt_path=best")
     assert "has the env Pendulum-v1, not Other-v0" in refused(
         "fit", "--ckpt_path=last", "--data.env=Other-v0"
@@ -162,7 +170,7 @@ def test_last_and_best_never_mean_another_run(command, refused):
 
 
 def test_what_a_checkpoint_cannot_hold_or_vouch_for_is_asked_for(command, refused, tmp_path):
-    model = tiny(encoder={"class_path": "tests.toys.OwnEncoder"})
+    model = tiny(backend="eager", encoder={"class_path": "tests.toys.OwnEncoder"})
     path = last(fit(model, ReplayDataModule(env=Counter, random_steps=5), tmp_path, steps=1))
     assert "--trust true" in refused("test", "--ckpt_path", path)
     assert "Give --data.env again" in refused("test", "--ckpt_path", path, "--trust=true")
@@ -171,22 +179,18 @@ def test_what_a_checkpoint_cannot_hold_or_vouch_for_is_asked_for(command, refuse
     )
 
 
-@pytest.mark.parametrize("place", [("read", "reward"), ("gym", "kwargs"), ("dataset",), ("env",)])
-def test_stored_data_settings_import_nothing(tmp_path, capsys, place):
+def test_stored_data_settings_import_nothing(tmp_path):
     logs().save("logs")
     (tmp_path / "planted.py").write_text("open('ran', 'w').close()\nclass Thing: ...")
-    checkpoint = torch.load(last(fit(tiny(), ReplayDataModule("logs"), tmp_path, steps=1)))
-    group = checkpoint["datamodule_hyper_parameters"]
-    for value in (
-        "planted.Thing",
-        *["planted:Thing"] * (place[-1] == "reward"),
-        {"class_path": "planted.Thing"},
-    ):
-        (group[place[0]] if place[1:] else group)[place[-1]] = value
-        torch.save(checkpoint, "edited.ckpt")
+    path = last(fit(tiny(backend="eager"), ReplayDataModule("logs"), tmp_path, steps=1))
+    names = ("read.reward", "gym.kwargs", "dataset", "env")
+    edits = itertools.product(names, ["planted.Thing", {"class_path": "planted.Thing"}])
+    for name, value in [*edits, ("read.reward", "planted:Thing")]:
+        edit = nested(f"datamodule_hyper_parameters.{name}", value)
+        torch.save(merge(torch.load(path), edit), "edited.ckpt")
         with pytest.raises(SystemExit):
             main(["fit", "--ckpt_path=edited.ckpt", "--trainer.max_steps=2"])
-        assert not Path("ran").exists()
+        assert not Path("ran").exists(), edit
 
 
 def test_a_reward_function_is_named_on_the_command_line_and_needs_trust_later(command, refused, tmp_path):
@@ -230,13 +234,24 @@ def test_a_mistake_is_one_message(refused, arguments, message):
     assert message in refused(*arguments.split())
 
 
+@pytest.fixture(scope="module")
+def stored_forms(tmp_path_factory):
+    """A folder with a run, and its model and its policy as folders."""
+    folder = tmp_path_factory.mktemp("stored")
+    data = ReplayDataModule(env="Pendulum-v1", gym={"max_episode_steps": 5}, random_steps=20, batch_size=8)
+    model = SAC(backend="eager", actor={"hidden": [8]}, critic={"hidden": [8]})
+    fit(model, data, folder, steps=5)
+    model.save_pretrained(folder / "model")
+    model.to_policy().export(folder / "policy")
+    return folder
+
+
 @pytest.mark.parametrize("source", ["last", "model", "policy"])
-def test_init_from_starts_a_new_run_from_old_weights(command, refused, source):
-    small = ["--model.critic.hidden=[8]", "--data.gym.max_episode_steps=5"]
-    path = checkpoint_in(command("fit", *QUICK, *small, "--trainer.max_steps=5"))
-    SAC.load_from_checkpoint(path).save_pretrained("model")
-    command("export", "last", "policy")
-    output = command("fit", *QUICK, "--init_from", source, "--model.actor.lr=0", "--trainer.max_steps=2")
+def test_init_from_starts_a_new_run_from_old_weights(command, refused, stored_forms, source):
+    shutil.copytree(stored_forms, ".", dirs_exist_ok=True)
+    path = "checkpoints/last.ckpt"
+    flags = [*SHORT, NO_VALIDATION, "--model.actor.lr=0", "--trainer.max_steps=2"]
+    output = command("fit", "--init_from", source, *flags)
     started = torch.load(checkpoint_in(output))
     assert (started["global_step"], started["ReplayDataModule"]["ranks"][0]["online"]["size"]) == (2, 22)
     assert started["optimizer_states"][0]["state"][0]["step"] == 2
@@ -266,13 +281,18 @@ def test_a_subclass_of_the_data_module_trains_and_resumes_with_its_replay(comman
 
 def test_a_sampler_is_named_by_flags_and_its_arguments_may_change_on_resume(command):
     options = [
+        NO_VALIDATION,
         "--data.sampler",
         "lightning_sac.data.PrioritizedSampler",
         "--data.sampler.init_args.alpha=0.3",
     ]
     command("fit", *QUICK, *options, "--trainer.max_steps=2")
     saved = torch.load(
-        checkpoint_in(command("fit", "--ckpt_path=last", "--data.sampler.beta=1", "--trainer.max_steps=5"))
+        checkpoint_in(
+            command(
+                "fit", "--ckpt_path=last", "--data.sampler.beta=1", NO_VALIDATION, "--trainer.max_steps=5"
+            )
+        )
     )
     assert saved["datamodule_hyper_parameters"]["sampler"]["init_args"] == {"alpha": 0.3, "beta": 1}
     assert saved["ReplayDataModule"]["ranks"][0]["sampler"][1]["online"]["updates"] == 5
@@ -282,7 +302,7 @@ def test_a_config_names_an_own_encoder_by_class_path_and_init_args_alone(command
     Path("own.yaml").write_text(
         "model:\n  encoder:\n    class_path: tests.toys.OwnEncoder\n    init_args: {width: 6}"
     )
-    path = checkpoint_in(command("fit", *QUICK, "--config=own.yaml", "--trainer.max_steps=1"))
+    path = checkpoint_in(command("fit", *QUICK, "--config=own.yaml", NO_VALIDATION, "--trainer.max_steps=1"))
     assert SAC.load_from_checkpoint(path, trust=True).encode([0, 0, 0]).shape == (6,)
 
 
@@ -302,10 +322,13 @@ def test_a_term_takes_arguments_by_flags_and_may_be_named_again_on_a_resume(comm
         (2, [], {"weight": 0.001}),
         (3, ["--model.losses.init_args.power=4"], {"weight": 0.001, "power": 4}),
     ]:
-        output = command("fit", *QUICK, "--ckpt_path=last", term, *flags, f"--trainer.max_steps={steps}")
+        flags += [NO_VALIDATION, f"--trainer.max_steps={steps}"]
+        output = command("fit", *QUICK, "--ckpt_path=last", term, *flags)
         (loaded,) = SAC.load_from_checkpoint(checkpoint_in(output), trust=True).settings.losses
         assert loaded["init_args"] == expected
 
 
 def test_a_run_shorter_than_an_epoch_is_validated_at_its_end(command):
-    assert "Best checkpoint" in command("fit", *QUICK, "--trainer.max_steps=2")
+    assert "Best checkpoint" in command(
+        "fit", *QUICK, "--trainer.max_steps=2", "--data.gym.max_episode_steps=5"
+    )

@@ -116,6 +116,7 @@ def test_values_reach_objects_and_the_checkpoint_as_plain_python_and_resume_unch
           logger: {class_path: CSVLogger, init_args: {save_dir: 1e3, name: no, version: 010}}
           callbacks:
             - {class_path: ModelCheckpoint, init_args: {every_n_train_steps: 1e0, filename: "{step}"}}
+        model: {backend: eager}
         data: {random_steps: 1e1, batch_size: 08, gym: {max_episode_steps: 5, kwargs: {serial: "010"}}}
         """
     )

@@ -13,6 +13,7 @@ from lightning_sac.diagnosis import Finding
 GRAPH, RIGHT = Check("update", "cuda:0", "cuda_graph"), Finding(np.array([1.0, -2.0]), "")
 
 
+@pytest.mark.usefixtures("forked_python")
 def test_it_reports_on_this_machine(capsys):
     cli.main(["doctor", "--only", "update", "--backends", "cpu_kernels", "--seconds", "600"])
     report = capsys.readouterr().out

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +10,24 @@ import pytest
 from PIL import Image
 
 from lightning_sac import Policy, ReplayDataModule
-from lightning_sac.cli import MODULES, OTHER_COMMANDS, main
-from tests.toys import fit, last, tiny
+from lightning_sac.cli import MODULES, main
+from lightning_sac.cli.help import OTHER_COMMANDS
+from tests.toys import fit, tiny
+
+
+@pytest.fixture(scope="module")
+def run_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    options = {"random_steps": 9, "eval_episodes": 1, "updates_per_epoch": 1, "gym": {"max_episode_steps": 5}}
+    data = ReplayDataModule(env="Pendulum-v1", **options)
+    fit(tiny(backend="eager"), data, folder, steps=2, logger=True, log_every_n_steps=1)
+    return folder
 
 
 @pytest.fixture
-def checkpoint(tmp_path):
-    data = ReplayDataModule(env="Pendulum-v1", random_steps=9, eval_episodes=1, updates_per_epoch=1)
-    return last(fit(tiny(), data, tmp_path, steps=2, logger=True, log_every_n_steps=1))
+def checkpoint(run_folder):
+    shutil.copytree(run_folder, ".", dirs_exist_ok=True)
+    return "lightning_logs/version_0/checkpoints/last.ckpt"
 
 
 def test_export_profile_and_plot(checkpoint, capsys):
@@ -68,19 +79,14 @@ def test_help_fits_a_screen_and_names_real_options(command, capsys):
     assert "--data.env" not in model
 
 
-def imported_by(script):
-    report = "\nimport sys; print(*sys.modules)"
-    return set(subprocess.check_output([sys.executable, "-c", script + report], text=True).split())
-
-
-def test_commands_that_do_not_train_import_no_lightning():
-    names = sorted({MODULES.get(name, name) for name in OTHER_COMMANDS} - {"federate"})
-    modules = imported_by("\n".join(f"import lightning_sac.cli.{name}" for name in names))
-    assert "lightning_sac.policy" in modules
-    assert not modules & {"lightning", "torch_geometric", "numba", "av", "onnx"}
-
-
-def test_the_learner_imports_no_kernel_or_decoder_before_it_needs_one():
-    modules = imported_by("from lightning_sac import *; import lightning_sac.cli.trainer; SAC()")
-    assert "lightning" in modules
-    assert not modules & {"torch_geometric", "numba", "av"}
+def test_nothing_heavy_is_imported_before_it_is_needed():
+    light = sorted({MODULES.get(name, name) for name in OTHER_COMMANDS} - {"federate"})
+    script = [f"import lightning_sac.cli.{name}" for name in light]
+    script += ["import sys; print(*sys.modules)"]
+    script += ["from lightning_sac import *; import lightning_sac.cli.trainer; SAC(); print(*sys.modules)"]
+    output = subprocess.check_output([sys.executable, "-c", "\n".join(script)], text=True)
+    without_training, with_learner = (set(line.split()) for line in output.splitlines())
+    assert "lightning_sac.policy" in without_training
+    assert not without_training & {"lightning", "torch_geometric", "numba", "av", "onnx"}
+    assert "lightning" in with_learner
+    assert not with_learner & {"torch_geometric", "numba", "av"}

@@ -100,7 +100,7 @@ def folders(tmp_path, monkeypatch):
 def test_an_online_run_with_secrets_in_every_place(folders, tmp_path, monkeypatch, capsys):
     (scene := tmp_path / "inputs/scene.xml").touch()
     url = f"opc.tcp://operator:{SECRET}@plant.invalid:4840"
-    fit(first := tiny(), online(), steps=1)
+    fit(first := tiny(backend="eager"), online(), steps=1)
     first.to_policy().export(tmp_path / "inputs/base")
     gym = {"kwargs": {"api_key": SECRET, "url": url}}
     gym["wrappers"] = [{"class_path": f"{HERE}.Signed", "init_args": {"headers": {"X-Plant": SECRET}}}]
@@ -182,7 +182,7 @@ def test_a_classifier_and_a_ranking(folders, tmp_path, capsys):
     run("collect", frames, f"--env={Delayed.__module__}:Delayed", "--episodes=10")
     run("classifier", frames, "success.safetensors", "--updates=1")
     logs().save(tmp_path / "inputs/logs")
-    fit(tiny(), ReplayDataModule(tmp_path / "inputs/logs"), ".", steps=1)
+    fit(tiny(backend="eager"), ReplayDataModule(tmp_path / "inputs/logs"), ".", steps=1)
     capsys.readouterr()
     run("rank", "last", f"--dataset={tmp_path}/inputs/logs", "--updates=2", "--json")
     Path("ranking.json").write_text(capsys.readouterr().out)
@@ -198,7 +198,7 @@ def test_the_app_that_sites_get(folders, tmp_path):
 
 def test_a_run_under_a_url_with_a_password_resumes_with_its_replay(tmp_path):
     root = f"memory://operator:{SECRET}@bucket/{tmp_path.name}"
-    path = last(fit(tiny(), first := online(), root, steps=2))
+    path = last(fit(tiny(backend="eager"), first := online(), root, steps=2))
     fit(SAC(), resumed := online(), root, steps=3, ckpt_path=path)
     assert len(resumed.replay) == len(first.replay) + 1
     remote.filesystem(root).get(root, "copy", recursive=True)
@@ -206,7 +206,7 @@ def test_a_run_under_a_url_with_a_password_resumes_with_its_replay(tmp_path):
 
 
 def test_a_users_own_command_takes_a_secret_again(monkeypatch):
-    path = last(fit(Reporting(SECRET, actor={"hidden": [8]}), online(), ".", steps=1))
+    path = last(fit(Reporting(SECRET, actor={"hidden": [8]}, backend="eager"), online(), ".", steps=1))
     data = f"--data.env={Counter.__module__}:Counter", "--data.random_steps=11"
     options = [f"--ckpt_path={path}", f"--model.password={SECRET}", *data, *QUICK, "--trainer.max_steps=2"]
     monkeypatch.setattr("sys.argv", ["own"])
