@@ -21,7 +21,7 @@ from lightning_sac.data.datasets import anchored
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.errors import import_extra, require
 from lightning_sac.integrations.flower.local import LocalFederation, write_app
-from lightning_sac.integrations.flower.settings import RunSettings
+from lightning_sac.integrations.flower.shared import RunSettings
 from lightning_sac.settings import Settings
 from lightning_sac.training.stored_data import as_stored
 from lightning_sac.utils.private import without_private
@@ -84,9 +84,7 @@ def _configs(names: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     for name in names:
         given = untyped(read_config(name))
         others = ", ".join(key for key in given if key not in config and given[key] != preset.get(key))
-        require(
-            not others, f"federate takes the model and the data of a config, and {name} has {others} too."
-        )
+        require(not others, f"federate takes a config's model and data, and {name} has {others} too.")
         config = merge(config, {key: given[key] for key in given if key in config})
     as_group(Settings, config["model"], "model")  # A mistake is reported before any process starts.
     return config["model"], config["data"]

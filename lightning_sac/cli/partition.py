@@ -50,17 +50,15 @@ def _print_shares(shares: Partition, table: EpisodeTable) -> None:
         mean = "-" if returns is None else f"{returns[np.concatenate(splits)].mean():,.1f}"
         return [name, *cells, *["-"] * (len(SPLITS) - len(cells)), mean]
 
-    shown = list(shares.named().items())[:MAX_CLIENTS_SHOWN]
-    rows = [
-        ["client", *SPLITS, "mean return"],
-        *(row(str(name), [*splits.values()]) for name, splits in shown),
-    ]
-    if len(shares.clients) > len(shown):
+    rows = [["client", *SPLITS, "mean return"]]
+    for name, splits in list(shares.named().items())[:MAX_CLIENTS_SHOWN]:
+        rows.append(row(str(name), list(splits.values())))
+    if len(shares.clients) > MAX_CLIENTS_SHOWN:
         rows.append(["...", *[""] * (len(SPLITS) + 1)])
     rows.append(row("all", [np.concatenate([client[s] for client in shares.clients]) for s in SPLITS]))
     if len(shares.public):
         rows.append(row("public", [shares.public]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(
-        "Episodes (rows):", *("  ".join(map(str.rjust, cells, widths)).rstrip() for cells in rows), sep="\n"
-    )
+    print("Episodes (rows):")
+    for cells in rows:
+        print("  ".join(map(str.rjust, cells, widths)).rstrip())

@@ -46,9 +46,7 @@ class RunOptions:
         if {written.get("ckpt_path"), written.get("init_from")} & {"last", "best"}:
             self._look_up["place"] = _checkpoint_folder(line.trainer_arguments)
         self.stored = StoredRun.find(command, self._look_up)
-        self._classes = {
-            group: self._class_of(group, written.get(f"{group}_class")) for group in DEFAULT_CLASSES
-        }
+        self._classes = {group: self._class_of(group, written) for group in DEFAULT_CLASSES}
         self.parser = _make_parser(command, **self._classes)
 
     def parse(self) -> Namespace:
@@ -96,8 +94,8 @@ class RunOptions:
                     config.data.gym.kwargs[key] = build_part(value, object)
         return self.parser.instantiate(config)
 
-    def _class_of(self, group: str, named: str | None) -> type:
-        if named is not None:
+    def _class_of(self, group: str, written: dict[str, str]) -> type:
+        if named := written.get(f"{group}_class"):
             return resolve_class(named, DEFAULT_CLASSES[group])
         return self.stored.class_of(group) if self.stored else DEFAULT_CLASSES[group]
 

@@ -64,11 +64,9 @@ class SaveConfig(Callback):
         path = remote.join(str(trainer.log_dir), "config.yaml")  # All ranks must ask for it.
         if trainer.is_global_zero:
             config = read_yaml(self.text)
-            config = without_private(
-                config | {group: as_stored(config[group]) for group in ("model", "data")}
-            )
+            config |= {group: as_stored(config[group]) for group in ("model", "data")}
             with atomic_write(path, overwrite=True) as partial:
-                partial.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+                partial.write_text(yaml.safe_dump(without_private(config), sort_keys=False), encoding="utf-8")
 
 
 def _make_trainer(options: dict[str, Any], save_config: SaveConfig) -> Trainer:

@@ -137,6 +137,11 @@ def test_on_resume_flags_win_over_the_checkpoint_and_the_rest_is_restored(comman
     assert "critic.hidden from [8] to [9]" in refused("fit", "--ckpt_path", path, "--model.critic.hidden=[9]")
 
 
+def test_an_abbreviated_flag_counts_in_the_search_for_the_last_run(command, stored_forms):
+    flags = [f"--trainer.default_root={shutil.copytree(stored_forms, 'runs')}", "--trainer.max_steps=6"]
+    assert "new run" not in command("fit", "--ckpt_path=last", NO_VALIDATION, *flags)
+
+
 def test_a_run_can_be_limited_by_environment_steps(command):
     first = checkpoint_in(command("fit", *QUICK, NO_VALIDATION, "--data.max_env_steps=26"))
     assert torch.load(first)["global_step"] == 6
