@@ -1,9 +1,7 @@
 """`ReplayDataModule`: batches from a data set, from environments or from both."""
 
 import math
-import os
 import warnings
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,48 +12,49 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_sac.core.batch import Batch, Episodes, Progress, RewardSummary
+from lightning_sac.core.batch import Batch, Episodes, Progress, RewardSummary, no_episodes
 from lightning_sac.core.devices import can_capture
 from lightning_sac.core.distributed import DistributedContext
-from lightning_sac.core.options import as_group, merge, require_given, to_plain
+from lightning_sac.core.observations import ObservationAdapter
+from lightning_sac.core.options import as_group, dotted, merge, nested, require_given, to_plain
 from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.action_spec import GivenActions, announce_bounds
+from lightning_sac.data.build import sample_window
 from lightning_sac.data.clients.fleet import with_paths
 from lightning_sac.data.clients.owners import on_all_ranks
-from lightning_sac.data.clients.splits import NO_ROWS
 from lightning_sac.data.datasets import GrowthWatch, anchored, may_be_several, stored_form
 from lightning_sac.data.describe import make_spec
-from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.episodes import NO_ROWS, EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.offline import OfflineData, every_row
 from lightning_sac.data.replay import segments
 from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.data.replay.samplers import ClientSampler, Sampler
-from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.replay.transforms import BatchTransform
-from lightning_sac.data.settings import RECENCY, BufferSettings, GoalSettings, SamplingSettings
-from lightning_sac.defaults import Task
-from lightning_sac.envs.collector import Collector
-from lightning_sac.envs.rollout import ObservationAdapter
+from lightning_sac.data.settings import BufferSettings, GoalSettings, RealtimeSettings, SamplingSettings
+from lightning_sac.defaults import BATCH_SIZE, UPDATES_PER_EPOCH, Task, resolve_data
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import read_checkpoint
-from lightning_sac.extensions.goals.data import Hindsight
-from lightning_sac.extensions.goals.envs import goal_task
-from lightning_sac.extensions.realtime.envs.settings import RealtimeSettings
-from lightning_sac.extensions.simulators.envs.pace import SHORTEST_EPOCH, Pace
-from lightning_sac.training import environments
-from lightning_sac.training.loaders import Loader, TrainingStream, mixed_share, no_episodes
-from lightning_sac.training.logs import Logs
-from lightning_sac.training.online import OnlineData
-from lightning_sac.training.protocols import DataSource, Learner
+from lightning_sac.training import build
+from lightning_sac.training.environments import Opener
+from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, mixed_share
+from lightning_sac.training.logs import DatasetSource
+from lightning_sac.training.online import OnlineRun, OnlineSource
+from lightning_sac.training.protocols import DataSource, Learner, overrides
 from lightning_sac.training.provenance import LoadedData, Provenance
 from lightning_sac.training.scoring import scoring_checksum
 from lightning_sac.training.stored_data import TYPES, as_stored, stored_data, without_code
 from lightning_sac.training.trainers import ranks_of, suited_to
 from lightning_sac.utils import remote
 from lightning_sac.utils.remembered import note_folders_above, remember
+
+SIZES = {"batch_size": BATCH_SIZE, "updates_per_epoch": UPDATES_PER_EPOCH}
+"""What these two attributes hold until a task is known."""
+LEAST = {"batch_size": 2, "random_steps": 0, "handover": 0} | dict.fromkeys(
+    ["num_envs", "eval_episodes", "updates_per_epoch", "frame_stack", "history"], 1
+)
 
 
 class ReplayDataModule(LightningDataModule, DataSource):
@@ -68,7 +67,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         eval_env: The environment of `validate` and `test`. By default, `env`.
         index_dir: The folder of per-client index pickles. Without it, all rows are trained on.
         clients: The clients to use. By default, all that have a file.
-        personal: Learn a policy for each client, with shared weights and a small part of its own. A list
+        personal: Learn a policy for each client, with shared weights and a small separate part. A list
             names all clients of the model, if the data set has only some.
         batch_size: Transitions in one update, on each rank. None is 128, or more for a large simulator.
         num_envs: Training environments on each rank.
@@ -84,7 +83,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         image_size: Resize every camera to this side, or to [height, width]. The policy will do so too.
         action_low: Lower action bounds, one or one a dimension. They override the environment's.
         action_high: Upper action bounds.
-        discrete_actions: The places in the flat action that hold a choice among whole numbers. By default,
+        discrete_actions: The indices in the flat action that hold a choice among whole numbers. By default,
             those that the action space or the data set declares.
         history: How many of the latest states make an observation, with the actions between them.
         goals: Hindsight relabelling.
@@ -134,84 +133,58 @@ class ReplayDataModule(LightningDataModule, DataSource):
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        for name in ("num_envs", "eval_episodes", "updates_per_epoch", "frame_stack", "history"):
+        for name, least in LEAST.items():
             given = arguments[name]
-            require(given is None or given >= 1, f"{name} must be at least 1, not {given}.")
-        require(batch_size is None or batch_size >= 2, f"batch_size must be at least 2, not {batch_size}.")
-        require((random_steps or 0) >= 0, f"random_steps cannot be negative: {random_steps}.")
-        require(handover >= 0, f"handover cannot be negative: {handover}.")
-        require(
-            dataset is not None or index_dir is None, "index_dir names rows of a data set: give dataset too."
-        )
-        require(
-            index_dir is not None or clients is None or may_be_several(dataset),
-            "clients are read from an index folder: give index_dir too.",
-        )
-        self.realtime = as_group(RealtimeSettings, realtime, "realtime")
-        online = env is not None or self.realtime.wanted
-        require(online or max_env_steps is None, "max_env_steps needs env. Offline, use max_steps.")
-        require(
-            not personal or (not online and eval_env is None),
-            "A personal model learns from logs, and no one environment fits its clients. Leave out env and "
-            "eval_env. To try a client's policy, use collect --client, or Policy.for_client.",
-        )
-        self.personal = personal
-        self.dataset, self.env, self.eval_env = dataset, env, env if eval_env is None else eval_env
+            require(given is None or given >= least, f"{name} must be at least {least}, not {given}.")
+        self.dataset = None if dataset is None else with_paths(dataset, anchored)
+        self.env, self.eval_env, self.num_envs = env, env if eval_env is None else eval_env, num_envs
         self.index_dir = None if index_dir is None else Path(index_dir).expanduser().resolve()
-        self.clients, self.action_bounds = clients, (action_low, action_high)
-        self.batch_size = batch_size or Pace().batch_size
-        self.num_envs = num_envs
-        self.frame_stack = frame_stack
-        self.image_size, self.history, self.discrete_actions = image_size, history, discrete_actions
-        self.goals = as_group(GoalSettings, goals, "goals")
+        self.clients, self.personal = clients, personal
+        self.action_bounds, self.discrete_actions = (action_low, action_high), discrete_actions
+        self.frame_stack, self.image_size, self.history = frame_stack, image_size, history
         self.random_steps, self.handover, self.max_env_steps = random_steps, handover, max_env_steps
-        self.eval_episodes, self.updates_per_epoch = eval_episodes, updates_per_epoch or SHORTEST_EPOCH
+        self.batch_size, self.eval_episodes = batch_size or BATCH_SIZE, eval_episodes
+        self.updates_per_epoch = updates_per_epoch or UPDATES_PER_EPOCH
+        self.goals = as_group(GoalSettings, goals, "goals")
         self.read = as_group(ReadOptions, read, "read")
         self.sampling = as_group(SamplingSettings, sampling, "sampling")
-        require(online or not self.sampling.recency, "sampling.recency is for online rows: give env.")
         self.buffer = as_group(BufferSettings, buffer, "buffer")
         self.gym = as_group(GymSettings, gym, "gym")
-        self.dataset = None if dataset is None else with_paths(dataset, anchored)
-        arguments["dataset"] = stored_form(self.dataset)
-        unused = {} if online or self.eval_env is not None else {"gym": None}
-        require_given(arguments | unused | {"dataset": dataset if may_be_several(dataset) else None}, "data")
-        groups = ("index_dir", "goals", "read", "sampling", "buffer", "gym", "realtime")
-        resolved = {name: getattr(self, name) for name in groups}
+        self.realtime = as_group(RealtimeSettings, realtime, "realtime")
         self.extras = [extras] if isinstance(extras, str) else list(extras or self.read.extras or ())
-        require(env is not None or collector is None, "A collector steps environments: give env too.")
+        unused = {} if self.collects_steps or self.eval_env is not None else {"gym": None}
+        require_given(arguments | unused | {"dataset": dataset if may_be_several(dataset) else None}, "data")
         self.sampler: Sampler = build_part(sampler or ClientSampler, Sampler)
-        require(
-            type(self.sampler) is ClientSampler or self.goals.moving_share in (0, GoalSettings.moving_share),
-            "goals.moving_share applies to the default sampler alone. Leave out one of the two.",
-        )
         self.transforms = [build_part(transform, BatchTransform) for transform in transforms or ()]
-        self.collector = collector or Collector
-        resolved |= {
+        self.collector = collector
+        self._refuse_contradictions()
+
+        converted = ("index_dir", "goals", "read", "sampling", "buffer", "gym", "realtime", "extras", *SIZES)
+        stored = {name: getattr(self, name) for name in converted} | {"dataset": stored_form(self.dataset)}
+        stored |= {
             name: describe_part(arguments[name]) for name in ("sampler", "collector") if arguments[name]
         }
-        resolved |= {"transforms": [describe_part(part) for part in transforms or ()], "extras": self.extras}
-        sizes = {name: getattr(self, name) for name in ("batch_size", "updates_per_epoch")}
-        self._default_sizes = {name: size for name, size in sizes.items() if arguments[name] is None}
-        self.hparams.update(as_stored(arguments | resolved | sizes))
+        stored["transforms"] = [describe_part(part) for part in transforms or ()]
+        self.hparams.update(as_stored(arguments | stored))
         remember("environment", self.env, self.eval_env)
         remember("folder", self.buffer.directory, self.read.cache_dir, self.realtime.folder)
-        if self.realtime.wanted:
-            environments.realtime().check_arguments(self)
 
         self.ranks = DistributedContext()
-        self._stream: TrainingStream | None = None
         self.agreed_rewards: RewardSummary | None = None
+        self._resolved: dict[str, Any] = {
+            name: size for name, size in SIZES.items() if arguments[name] is None
+        }
+        self._saved: list[dict[str, Any]] = []
         self._model: DataSpec | None = None
         self._question: str | None = None
-        self._offline: OfflineData | None = None
-        self._online: OnlineData | None = None
-        self._all_rows: EpisodeTable | None = None
         self._loaded: LoadedData | None = None
-        self._growth = GrowthWatch(None)
-        self._envs = environments.StageEnvironments()
-        self._rng: np.random.Generator | None = None
-        self._saved: list[dict[str, Any]] = []
-        self._filled_by: Callable[[], Any] = lambda: None
+        self._growth, self._opener = GrowthWatch(None), Opener()
+        self._offline: OfflineData | None = None
+        self._all_rows: EpisodeTable | None = None
+        self._training: OnlineSource | None = None
+        self._evaluation: OnlineSource | None = None
+        self._stream: TrainingStream | None = None
+        self._online: OnlineSource | None = None  # That of the latest fit, even once it is closed.
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -233,8 +206,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
     @property
     def replay(self) -> ReplayBuffer:
         """This rank's online transitions."""
-        require(self._online is not None and self._rng, "There is no online buffer before `fit` with an env.")
-        return ReplayBuffer._around(cast(OnlineData, self._online).ring)
+        require(self._online is not None, "There is no online buffer before `fit` with an env.")
+        return ReplayBuffer._around(cast(OnlineSource, self._online).replay.writer.ring)
 
     @property
     def collects_steps(self) -> bool:
@@ -254,9 +227,18 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     @property
     def task(self) -> Task:
-        envs = self._envs.training
-        limit, count = (envs.time_limit, getattr(envs, "count", 1)) if envs else (None, 1)
-        return Task(self.spec, limit, count, self._envs.batched, self.ranks.count, self.max_env_steps)
+        task, source = Task(self.spec, ranks=self.ranks.count, budget=self.max_env_steps), self._training
+        if source is None:
+            return task
+        task = task._replace(time_limit=source.envs.time_limit, num_envs=source.envs.count)
+        return task._replace(
+            batched=source.batched, scores_training=source.batched and source is self._evaluation
+        )
+
+    @property
+    def resolved(self) -> dict[str, Any]:
+        """The arguments that the task has decided, under dotted names."""
+        return self._resolved
 
     def progress(self) -> Progress:
         progress = Progress() if self._stream is None else self._stream.progress
@@ -270,42 +252,52 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def trainer(self, trainer: Trainer | None) -> None:
         """No hook comes before Lightning sets its default of 1,000 epochs."""
         self._trainer = trainer
-        if not isinstance(trainer, Trainer):
-            return
-        if trainer.state.fn == "fit" and trainer.max_epochs is None and self.max_env_steps:
+        fits = isinstance(trainer, Trainer) and trainer.state.fn == "fit"
+        if trainer is not None and fits and trainer.max_epochs is None and self.max_env_steps:
             trainer.fit_loop.max_epochs = -1
 
     def setup(self, stage: str = "fit") -> None:
         # Lightning 2.6 uses a name that torch 2.13 has deprecated. Users can do nothing about it.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning, "lightning")
-        self.ranks = ranks_of(self.trainer)
+        self.ranks, stage = ranks_of(self.trainer), getattr(stage, "value", stage)
         needs = {"fit": ("dataset", "env"), "predict": ("dataset",)}.get(stage, ("dataset", "eval_env"))
-        stage = getattr(stage, "value", stage)
         has_actors = self.realtime.wanted and stage != "predict"
         given = has_actors or any(getattr(self, name) is not None for name in needs)
         require(given, f"{stage} needs {' or '.join(needs)}.")
+        require(
+            stage != "fit" or self.collects_steps or not self.sampling.recency,
+            "sampling.recency is for online rows: give env, or set it to 0.",
+        )
         self.teardown()
-        spaces = None if stage == "predict" else self._envs.open(self, stage)
-        self._suggest("batch_size", self._envs.pace.batch_size)
+        if stage != "predict":
+            self._open_environments(stage)
+        source = self._training or self._evaluation
+        spaces = None if source is None else source.envs.spaces
+        actions = GivenActions(*self.action_bounds, self.discrete_actions)
         self._offline = self._loaded = logs = None
         if self.dataset is not None and (stage in ("fit", "predict") or self.index_dir or spaces is None):
-            logs, self._growth = Logs(self, stage, self._model), GrowthWatch(self.dataset)
+            logs = self._open_dataset(stage, None if spaces else actions)
         self._model, self._question = None, logs.question if logs else None
+
         recording, rows = (logs.recording, logs.rows) if logs else (None, NO_ROWS)
-        actions = GivenActions(*self.action_bounds, self.discrete_actions)
         spec = make_spec(spaces, recording, rows, actions, self.frame_stack, self.image_size, self.history)
         mode: Any = "offline" if not self.collects_steps else "online" if self.dataset is None else "mixed"
         goals = spec.goals and self.goals.relabel != 0
-        spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat, goals=goals)
-        self.spec = logs.described(spec) if logs else spec
-        if self._envs.evaluation is not None:  # This raises now if the two environments differ.
-            ObservationAdapter(self._envs.evaluation, self.spec)
+        self.spec = replace(spec, mode=mode, action_repeat=self.gym.action_repeat, goals=goals)
+        if logs is not None:
+            traits = stage == "fit" and mode == "offline" and build.needs_traits(self._learner)
+            self.spec = logs.described(self.spec, traits)
+        if self._evaluation is not None:  # This raises now if the two environments differ.
+            ObservationAdapter(self._evaluation.envs.features, self.spec)
+        if stage == "fit":
+            self._resolve(self.task)
         if logs is not None and stage == "predict":
             self._all_rows = logs.conformed(self.spec)
         elif logs is not None:
             if spaces is None and self.ranks.rank == 0:
                 announce_bounds(self.spec, logs.recording, actions)
-            self._keep(logs)
+            self._offline = logs.to_sample(self.spec, self.sampling, self.buffer.on_device)
+            self._loaded, self.ranks = logs.loaded, replace(self.ranks, share=self._share(self._offline))
 
     def match_model(self, model: DataSpec) -> None:
         if self._question or (model.names and self.spec.names and model.names != self.spec.names):
@@ -313,8 +305,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
             self.setup(self._attached()[0].state.fn or "fit")
 
     def teardown(self, stage: str | None = None) -> None:
-        self._all_rows = None
-        self._envs.close()
+        sources = dict.fromkeys([self._training, self._evaluation])
+        self._training = self._evaluation = self._all_rows = None
+        for source in filter(None, sources):
+            source.close()
         if stage == "fit":
             self._growth.check(finished=True)
 
@@ -326,39 +320,42 @@ class ReplayDataModule(LightningDataModule, DataSource):
         require(not self._question, self._question or "")
         if self._loaded is not None:
             on_all_ranks(self.ranks, partial(self._loaded.begin_training, learner, bool(self._saved)))
-        settings = learner.settings
-        extractors = learner.agent.extractors(self.spec)
-        window = self._window(learner)._replace(
-            n_step=settings.n_step or 1,
-            discount=settings.discount,
-            extractors=extractors,
-            captured=settings.allows_graphs and can_capture(trainer.strategy.root_device),
-        )
-        if self._filled_by() is not learner or self._saved:
-            self._online = None  # The same model may go on with its buffer, but another starts afresh.
-            self.sampler.reset()
+        if self._saved or self._stream is None or self._stream.learner is not learner:
+            self._stream = self._online = None  # Only the same model may go on with its buffer.
             self.replay_folder = None
-        self._filled_by = weakref.ref(learner)
-        if self._rng is None or self._online is None:
-            self._rng = np.random.default_rng(self.ranks.new_seed())
-        if len(self._saved) == self.ranks.count:
-            self._rng.bit_generator.state = self._saved[self.ranks.rank]["rng"]
-            kind, state = self._saved[self.ranks.rank].get("sampler", (None, {}))
-            if kind == type(self.sampler).__name__:
-                self.sampler.load_state_dict(state)
-            else:
-                chosen = not state or self.hparams["sampler"]
-                require(chosen, f"The run sampled with {kind}. Give that sampler again, or name another.")
-        elif self._saved:
-            if self._saved[0].get("sampler", (None, {}))[1]:
-                warnings.warn("On another number of ranks, the sampler starts afresh.", stacklevel=2)
-            self._rng = np.random.default_rng([self.ranks.new_seed(), trainer.global_step])
-        hindsight = self._hindsight(settings.discount, self._rng)
-        if self._envs.training is not None:
-            self._start_online(self._rng)
-        self._saved = []
-        offline = self._offline if self.spec.rewarded or self._envs.training is None else None
-        self._stream = TrainingStream(self, offline, self._online, window, self._rng, hindsight)
+            self.sampler.reset()
+        rng = self._online.run.rng if self._online else self._new_rng(trainer.global_step)
+        settings, spec = learner.settings, self.spec
+        goal_task = self._goal_task()
+        values = self._resolve(self.task._replace(relabels=goal_task is not None), settings.updates_per_step)
+        goals = replace(self.goals, relabel=values["goals.relabel"])
+        relabeller = goal_task and build.relabeller(goal_task, goals, settings.discount, rng)
+        offline = self._offline if spec.rewarded or self._training is None else None
+        if self._training is not None:
+            run = OnlineRun(
+                learner,
+                spec,
+                self.ranks,
+                rng,
+                self.buffer,
+                self.collector,
+                values["random_steps"],
+                self.max_env_steps,
+                self.updates_per_epoch,
+                values["sampling.recency"],
+                self.handover,
+                offline and offline.pool(sample_window(spec)),
+            )
+            self._training.start(run, self._saved_online, self._online)
+        self._online, self._saved = self._training, []
+        window = sample_window(spec, learner.agent.output_map.logged_steps, learner.agent.extractors(spec))
+        captured = settings.allows_graphs and can_capture(trainer.strategy.root_device)
+        window = window._replace(n_step=settings.n_step or 1, discount=settings.discount, captured=captured)
+        for transform in self.transforms:
+            transform.setup(spec)
+        sources = learner, self.ranks, rng, offline, self._online, window
+        sampling = self.batch_size, self.sampling.dataset_share, self.sampler, self.transforms, relabeller
+        self._stream = TrainingStream(*sources, *sampling)
         return Loader([self._stream.next_batch] * self.updates_per_epoch, on_start=self._growth.check)
 
     def val_dataloader(self) -> Loader:
@@ -372,7 +369,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         size = self.batch_size
         starts = range(self.ranks.rank * size, self._all_rows.num_rows, self.ranks.count * size)
         self.allow_zero_length_dataloader_with_multiple_devices = True
-        return Loader(every_row(self._all_rows, starts, size, SampleWindow.of(self.spec)))
+        return Loader(every_row(self._all_rows, starts, size, sample_window(self.spec)))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         if isinstance(batch, Batch):
@@ -381,15 +378,18 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's random stream and replay. All ranks must call it: it writes their side files."""
-        if self._rng is None:
+        if self._stream is None:
             return {}
-        own: dict[str, Any] = {"rng": self._rng.bit_generator.state}
-        own["sampler"] = type(self.sampler).__name__, self.sampler.state_dict()
-        own["relabels"] = self._stream is not None and self._stream.relabels
+        (trainer, learner), stream = self._attached(), self._stream
+        state: dict[str, Any] = {
+            "rng": stream.rng.bit_generator.state,
+            "relabels": stream.relabeller is not None,
+        }
+        state["sampler"] = type(self.sampler).__name__, self.sampler.state_dict()
         if self._online is not None:
-            root = remote.absolute(self._attached()[0].default_root_dir)
-            own["online"] = self._online.state(self.replay_folder or remote.join(root, segments.FOLDER))
-        return {"ranks": self.ranks.gather(own)} | Provenance.state_of(self._attached()[1])
+            default_folder = remote.join(remote.absolute(trainer.default_root_dir), segments.FOLDER)
+            state["online"] = self._online.state(self.replay_folder or default_folder)
+        return {"ranks": self.ranks.gather(state)} | Provenance.state_of(learner)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is not None and self.trainer.state.fn == "fit":
@@ -408,9 +408,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self._stream.report(td_errors.cpu().numpy())
 
     def updates_left(self) -> int | None:
-        if self._online is None:
-            return None
-        return self._online.updates_left(self._attached()[1].settings.updates_per_step or 1)
+        return None if self._online is None else self._online.updates_left()
 
     def prune_replay(self) -> None:
         if self._online is not None:
@@ -426,96 +424,172 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def take_progress(self) -> tuple[int, list[tuple[float, int]]] | None:
         if self._online is None:
             return None
-        finished = self._online.collector.finished
-        return self._online.collected, [finished.popleft() for _ in range(len(finished))]
+        finished = self._online.replay.writer.finished
+        return self._online.replay.collected, [finished.popleft() for _ in range(len(finished))]
 
     def __getstate__(self) -> dict[str, Any]:
         """What a spawned process gets: the settings, without environments or buffers."""
-        live = ("_offline", "_online", "_all_rows", "_rng", "_stream")
-        return (
-            vars(self)
-            | dict.fromkeys(live)
-            | {"_filled_by": type(None), "_envs": environments.StageEnvironments()}
-        )
+        live = ("_offline", "_all_rows", "_training", "_evaluation", "_stream", "_online")
+        return vars(self) | dict.fromkeys(live) | {"_opener": Opener()}
+
+    @property
+    def _learner(self) -> Learner | None:
+        return None if self.trainer is None else cast(Learner, self.trainer.lightning_module)
+
+    @property
+    def _saved_online(self) -> list[dict[str, Any]]:
+        return [state["online"] for state in self._saved if "online" in state]
 
     def _attached(self) -> tuple[Trainer, Learner]:
+        require(self.trainer, "The loaders need a policy and its settings: use them through a Trainer.")
+        return cast(Trainer, self.trainer), cast(Learner, self._learner)
+
+    def _refuse_contradictions(self) -> None:
+        online, gym = self.collects_steps, self.gym
         require(
-            self.trainer is not None,
-            "The loaders need a policy and its settings: use them through a Trainer.",
+            self.dataset is not None or not self.index_dir,
+            "index_dir names rows of a data set: give dataset too.",
         )
-        trainer = cast(Trainer, self.trainer)
-        return trainer, cast(Learner, trainer.lightning_module)
-
-    def _window(self, learner: Learner) -> SampleWindow:
-        actions = learner.agent.output_map
-        return SampleWindow.of(self.spec)._replace(chunk=actions.logged_steps, rated=actions.rates_episodes)
-
-    def _keep(self, logs: Logs) -> None:
-        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-        self._offline, self._loaded = logs.to_sample(self.spec, device), logs.loaded
-        share = self._offline.share
-        if self._envs.training is not None and not self.spec.rewarded:
-            share = self.ranks.share
-        elif self._envs.training is not None and self.ranks.count > 1:
-            share = mixed_share(share, self.ranks.count, self.batch_size, self.sampling.dataset_share)
-        self.ranks = replace(self.ranks, share=share)
-
-    def _start_online(self, rng: np.random.Generator) -> None:
-        trainer, learner = self._attached()
-        if self._online is None:
-            self._online = self._envs.online_data(self)
-            self._online.recency = self._recency()
-        if (length := self._envs.begin_training(self, learner, self._online)) is not None:
-            self._suggest("updates_per_epoch", length)
-        self._online.limit, warm_up = self.max_env_steps, self._online.warm_up_steps
-        limits = [(self.max_env_steps or math.inf) / self.ranks.count]
-        for updates in (trainer.max_steps, (trainer.max_epochs or -1) * self.updates_per_epoch):
-            if updates >= 0:
-                limits.append(warm_up + (updates + 1) / (learner.settings.updates_per_step or 1))
-        self._online.start(
-            self._envs.training,
-            rng,
-            learner.settings.discount,
-            horizon=min(limits),
-            device=trainer.strategy.root_device,
-            double=trainer.precision == "64-true",
-            saved=[state["online"] for state in self._saved if "online" in state],
-            near=remote.join(os.path.dirname(remote.absolute(trainer.ckpt_path or ".")), segments.FOLDER),
+        require(
+            self.index_dir or self.clients is None or may_be_several(self.dataset),
+            "clients are read from an index folder: give index_dir too.",
+        )
+        require(online or self.max_env_steps is None, "max_env_steps needs env. Offline, use max_steps.")
+        require(
+            not self.personal or (not online and self.eval_env is None),
+            "A personal model learns from logs, and no one environment fits its clients. Leave out env and "
+            "eval_env. To try a client's policy, use collect --client, or Policy.for_client.",
+        )
+        require(self.env is not None or not self.collector, "A collector steps environments: give env too.")
+        require(
+            type(self.sampler) is ClientSampler or self.goals.moving_share in (0, GoalSettings.moving_share),
+            "goals.moving_share applies to the default sampler alone. Leave out one of the two.",
+        )
+        if not self.realtime.wanted:
+            return
+        require(
+            (self.env is None) == (self.realtime.rate is None),
+            "realtime.rate runs env on this machine, so give both. For actors elsewhere alone, give neither.",
+        )
+        require(
+            self.num_envs == 1 and not gym.asynchronous, "An actor steps one environment. Start more actors."
+        )
+        require(not self.collector, "With realtime the actors collect, so leave out collector.")
+        require(
+            self.eval_env is not None or gym == GymSettings(action_repeat=gym.action_repeat, masks=gym.masks),
+            "An actor elsewhere makes its own environment. Give the gym settings to lightning-sac act --gym.",
         )
 
-    def _suggest(self, name: str, size: int) -> None:
-        """It replaces only a default."""
-        if self._default_sizes.get(name) == getattr(self, name):
-            setattr(self, name, size)
-            self.hparams[name] = size
+    def _open_environments(self, stage: str) -> None:
+        arrays = overrides(self._learner, "explore")
+        open_env = partial(self._opener.open, settings=self.gym, extras=self.extras, arrays=arrays)
+        actors_evaluate = self.realtime.wanted and self.eval_env == self.env
+        if actors_evaluate or (self.realtime.wanted and stage == "fit"):
+            actors = build.actor_source(
+                self.realtime, self.env, self.gym, self.extras, self.ranks, self.trainer
+            )
+            self._training = actors if stage == "fit" else None
+            self._evaluation = actors if actors_evaluate else None
+        elif self.env is not None and stage == "fit":
+            self._training = open_env(self.env, self.num_envs, training=True)
+        unused = self._training and self.trainer and self.trainer.limit_val_batches == 0
+        if actors_evaluate or self.eval_env is None or unused:
+            return
+        copies = min(self.gym.eval_copies, math.ceil(self.eval_episodes / self.ranks.count))
+        self._evaluation = open_env(self.eval_env, copies, training=False)
+        if self._training not in (None, self._evaluation) and not self.realtime.wanted:
+            require(
+                self._training.envs.original.unwrapped is not self._evaluation.envs.original.unwrapped,
+                "Evaluation would reset the training environment, which is the same object. Make a new one "
+                "on each call, or turn validation off with limit_val_batches=0.",
+            )
 
-    def _recency(self) -> float:
-        if self.sampling.recency is not None:
-            return self.sampling.recency
-        if self.dataset is not None or type(self.sampler) is not ClientSampler:
-            return 0.0
-        stored = self._saved[0].get("online") if self._saved else None
-        return stored.get("recency", 0.0) if stored else RECENCY  # Earlier releases sampled uniformly.
+    def _open_dataset(self, stage: str, actions: GivenActions | None) -> DatasetSource:
+        frames = max(self.frame_stack, self.history)
+        logs = DatasetSource(
+            stage, self.trainer, self.ranks, self.index_dir, self.clients, self.personal, frames
+        )
+        logs.read(self.dataset, self.read, self.extras, self.image_size)
+        logs.prepare(actions, self._model)
+        self._growth = GrowthWatch(self.dataset)
+        return logs
 
-    def _hindsight(self, discount: float, rng: np.random.Generator) -> Hindsight | None:
-        if self.goals == GoalSettings() and self._saved and not self._saved[0].get("relabels"):
+    def _share(self, offline: OfflineData) -> float:
+        """The weight of this rank's gradient."""
+        if self._training is not None and not self.spec.rewarded:
+            return self.ranks.share
+        if self._training is not None and self.ranks.count > 1:
+            return mixed_share(offline.share, self.ranks.count, self.batch_size, self.sampling.dataset_share)
+        return offline.share
+
+    def _resolve(self, task: Task, updates_per_step: float | None = None) -> dict[str, Any]:
+        """Decide and store the defaults that depend on the task. Returns them with the chosen values."""
+        groups = {name: to_plain(getattr(self, name)) for name in ("sampling", "goals")}
+        # A size is still open unless someone, such as Lightning's Tuner, has changed it.
+        sizes = {
+            name: getattr(self, name) for name in SIZES if getattr(self, name) != self._resolved.get(name)
+        }
+        chosen = dotted(groups) | sizes | {"random_steps": self.random_steps}
+        self._resolved = resolved = resolve_data(chosen, task, updates_per_step)
+        if "sampling.recency" in resolved and type(self.sampler) is not ClientSampler:
+            resolved["sampling.recency"] = 0.0
+        elif "sampling.recency" in resolved and (
+            self._saved_online or self._online
+        ):  # A run goes on as it was.
+            earlier = self._saved_online[0]["recency"] if self._saved_online else self._online.run.recency
+            resolved["sampling.recency"] = earlier
+        for name, value in resolved.items():
+            groups = merge(groups, nested(name, value))
+        self.hparams.update(groups)
+        values = chosen | resolved
+        self.batch_size, self.updates_per_epoch = values["batch_size"], values["updates_per_epoch"]
+        return values
+
+    def _new_rng(self, step: int) -> np.random.Generator:
+        """This rank's random stream. On a resume, that and the sampler go on from where they were."""
+        rng = np.random.default_rng(self.ranks.new_seed())
+        if len(self._saved) == self.ranks.count:
+            rng.bit_generator.state = self._saved[self.ranks.rank]["rng"]
+            kind, state = self._saved[self.ranks.rank]["sampler"]
+            if kind == type(self.sampler).__name__:
+                self.sampler.load_state_dict(state)
+            else:
+                chosen = not state or self.hparams["sampler"]
+                require(chosen, f"The run sampled with {kind}. Give that sampler again, or name another.")
+        elif self._saved:
+            if self._saved[0]["sampler"][1]:
+                warnings.warn("On another number of ranks, the sampler starts afresh.", stacklevel=2)
+            rng = np.random.default_rng([self.ranks.new_seed(), step])
+        return rng
+
+    def _goal_task(self) -> Any:
+        if self.goals == GoalSettings() and self._saved and not self._saved[0]["relabels"]:
             return None  # A run resumes as it was.
-        task = goal_task(self._envs.with_task, self.spec, self.goals)
-        return None if task is None else Hindsight(task, self.goals, discount, rng)
+        opened = [source.envs for source in (self._training, self._evaluation) if source is not None]
+        in_this_process = [envs for envs in opened if envs.original is not None]
+        return build.goal_task(next(iter(in_this_process + opened), None), self.spec, self.goals)
 
     def _evaluation_loader(self, split: str) -> Loader:
-        trainer, learner = self._attached()
-        envs, offline = self._envs.evaluation, self._offline
+        (trainer, learner), source, offline = self._attached(), self._evaluation, self._offline
         require(
-            envs or (offline and offline.counts[split]) or trainer.state.fn == "fit",
+            source or (offline and offline.counts[split]) or trainer.state.fn == "fit",
             f"There is nothing to evaluate: no eval_env and no {split} indices.",
         )
         if self._loaded is not None and trainer.state.fn != "fit":
             on_all_ranks(self.ranks, partial(self._loaded.check, learner, split))
-        waves = self._envs.waves(self, split)
 
-        def episodes(seeds: range) -> Episodes:
-            return self._envs.play(learner, self.spec, range(0) if trainer.sanity_checking else seeds)
+        def episodes(source: OnlineSource, seeds: range) -> Episodes:
+            if self._training is not None and self.gym.eval_copies == 1:
+                self._training.hand_over(same_task=self.eval_env == self.env)
+            return source.evaluate(learner, self.spec, range(0) if trainer.sanity_checking else seeds)
 
-        rows = offline.held_out(split, self.batch_size, self._window(learner)) if offline else []
-        return Loader([partial(episodes, seeds) for seeds in waves] + rows or [no_episodes])
+        makers: list[Callable[[], Any]] = []
+        if source is not None:
+            waves = episode_waves(split, self.eval_episodes, source.episodes_at_once, self.ranks)
+            makers += [partial(episodes, source, seeds) for seeds in waves]
+        if offline is not None:
+            window = sample_window(self.spec, learner.agent.output_map.logged_steps)
+            makers += offline.held_out(split, self.batch_size, window)
+        return Loader(
+            makers or [no_episodes]
+        )  # DDP's first forward pass is a collective, so each rank needs one.

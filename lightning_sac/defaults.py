@@ -17,6 +17,13 @@ UPDATES_PER_CHUNK = 1.6
 UPDATES_PER_EPISODE, FEWEST_UPDATES, MOST_UPDATES = 1600, 2, 8
 """A simulator's episodes begin together. Many updates within one would perfect its early mistakes."""
 
+BATCH_SIZE, LARGEST_BATCH, UPDATES_PER_EPOCH, RECENCY, RELABEL = 128, 2048, 1000, 1.0, 0.8
+RANDOM_STEPS_PER_DIMENSION, MOST_RANDOM_STEPS = 1000, 5000
+"""After only 1,000 steps, a body with six joints often settles on a poor gait."""
+RANDOM_STEPS_WITH_GOALS = 10_000
+"""Hindsight needs some episodes in which the object moved, and a random arm seldom touches it."""
+RANDOM_STEPS_PER_ENV, MOST_BATCHED_RANDOM_STEPS = 50, 250_000
+
 
 class Task(NamedTuple):
     """All that a default may depend on.
@@ -27,6 +34,8 @@ class Task(NamedTuple):
         batched: Whether they are those of a simulator, which steps them in one call.
         ranks: The processes of the run.
         budget: The most environment steps of all ranks, if there is such a limit.
+        scores_training: Whether validation reports the training episodes, and plays none itself.
+        relabels: Whether the rewards of other goals can be computed.
     """
 
     spec: DataSpec
@@ -35,6 +44,8 @@ class Task(NamedTuple):
     batched: bool = False
     ranks: int = 1
     budget: int | None = None
+    scores_training: bool = False
+    relabels: bool = False
 
 
 def resolve(chosen: Mapping[str, Any], task: Task) -> Settings:
@@ -63,12 +74,38 @@ def resolve(chosen: Mapping[str, Any], task: Task) -> Settings:
     )
 
 
+def resolve_data(chosen: Mapping[str, Any], task: Task, updates_per_step: float | None) -> dict[str, Any]:
+    """Values for the arguments of `ReplayDataModule` that apply and are not `chosen`, under dotted names."""
+    many = task.num_envs if task.batched else 0
+    defaults: dict[str, Any] = {"batch_size": min(max(many // 8, BATCH_SIZE), LARGEST_BATCH)}
+    # An epoch is a little longer than a training episode, if validation scores those.
+    episode = ((task.time_limit or 1000) + 2) * ((updates_per_step or update_ratio(task)) * many)
+    defaults["updates_per_epoch"] = max(UPDATES_PER_EPOCH, round(episode) if task.scores_training else 0)
+    if task.spec.mode != "offline":
+        defaults["random_steps"] = _random_steps(task)
+        defaults["sampling.recency"] = RECENCY if task.spec.mode == "online" else 0.0
+    if task.relabels:
+        defaults["goals.relabel"] = RELABEL
+    return {name: value for name, value in defaults.items() if chosen.get(name) is None}
+
+
 def update_ratio(task: Task) -> float:
     """The most updates for each transition that suit the environments."""
     if not task.batched:
         return 1.0
     updates = min(max(round(UPDATES_PER_EPISODE / (task.time_limit or 1)), FEWEST_UPDATES), MOST_UPDATES)
     return min(updates / task.num_envs, 1.0)
+
+
+def _random_steps(task: Task) -> int:
+    """Goals and many environments get more, as far as half of the budget allows."""
+    steps = min(RANDOM_STEPS_PER_DIMENSION * len(task.spec.action_low), MOST_RANDOM_STEPS)
+    wanted = RANDOM_STEPS_WITH_GOALS if task.spec.goals else 0
+    if task.batched:
+        wanted = max(
+            wanted, task.ranks * min(RANDOM_STEPS_PER_ENV * task.num_envs, MOST_BATCHED_RANDOM_STEPS)
+        )
+    return max(steps, wanted if task.budget is None else min(wanted, task.budget // 2))
 
 
 def _filled(group: Group, **values: Any) -> Group:

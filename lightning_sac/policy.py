@@ -1,7 +1,6 @@
 """A trained actor, for use outside training. Nothing here imports Lightning."""
 
 import copy
-import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,13 +20,13 @@ from lightning_sac.core.observations import (
     with_mask,
 )
 from lightning_sac.core.options import NOT_STORED, as_group, merge
+from lightning_sac.core.player import NaNAction
 from lightning_sac.core.spec import CLIENT_KEY, DataSpec, describe
+from lightning_sac.envs.build import new_player
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export import graphs
 from lightning_sac.export.folder import SavedModel, read_model
 from lightning_sac.export.hub import HubMixin
-from lightning_sac.extensions.chunks.envs import ChunkPlayer
-from lightning_sac.extensions.history.envs import ObservationStack
 from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.networks.build import attach_controller
 from lightning_sac.networks.numpy_policy import NumpyPolicy
@@ -59,8 +58,6 @@ class Policy(HubMixin):
         if "client" in self.metadata:
             self._network.act_for(self.metadata["client"])
         self._numpy_policy = NumpyPolicy(self._network) if NumpyPolicy.covers(self._network) else None
-        bounds: Any = {name: np.array(getattr(self.spec, name)) for name in ("action_low", "action_high")}
-        self._bounded = replace(self.spec, **bounds)  # Its `clip` need not convert lists on every step.
         self._features = self.spec.unstacked()
         self._shapes = {key: feature.shape for key, feature in self._features.items()}
         self.reset()
@@ -86,13 +83,13 @@ class Policy(HubMixin):
         return self._network.spec
 
     def for_client(self, client: int | str) -> Self:
-        """The policy of one of `spec.clients`, from a personal model."""
+        """The policy of one of `spec.clients`, from a model that has one for each."""
         stored = SavedModel(self._header, _weights(self._network), self.metadata | {"client": str(client)})
         return type(self)(stored, self._device, network=self._network)
 
     def reset(self) -> None:
-        """Call this as an episode begins. It empties the frame stack, the history and the chunk in play."""
-        self._stack, self._player = ObservationStack(self.spec), ChunkPlayer(self.spec.action_shape)
+        """Call this as an episode begins. It forgets the earlier steps, and any actions yet to play."""
+        self._player = new_player(self.spec, self._network.played)
 
     def select_action(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one observation, or actions for a batch of them. Calling the policy does this.
@@ -107,16 +104,14 @@ class Policy(HubMixin):
         spec, arrays = self.spec, flatten(observation, self._features)
         leading = leading_shape(arrays, self._shapes)
         refuse_bad_readings(arrays, self._features)
-        batch = self._stack.push(
-            {key: array.reshape(-1, *self._shapes[key]) for key, array in arrays.items()}
-        )
-        actions = self._player(
-            (self._numpy_policy or self._network.act) if deterministic else self._sample, batch
-        )
-        if math.isnan(np.vdot(actions, actions)):
+        batch = {key: array.reshape(-1, *self._shapes[key]) for key, array in arrays.items()}
+        policy = (self._numpy_policy or self._network.act) if deterministic else self._sample
+        try:
+            actions = self._player.act(policy, batch)
+        except NaNAction:
             self.reset()  # The reading that is to blame may be an earlier one in the history.
-            raise UsageError("The networks gave NaN: a reading is far too large, or the weights are damaged.")
-        self._stack.record(actions := self._bounded.clip(actions))
+            cause = "a reading is far too large, or the weights are damaged"
+            raise UsageError(f"The networks gave NaN: {cause}.") from None
         return spec.as_in_space(actions.reshape((*leading, *spec.action_shape)))
 
     def __call__(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
@@ -166,14 +161,14 @@ class Policy(HubMixin):
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
         batch = example_batch(self._features, batch_size)
         one = {key: array[0] for key, array in batch.items()}
-        episode = self._stack, self._player
+        player = self._player
         try:
             self.reset()
             single = measure_latency(lambda: self(one), self._device, seconds)
             self.reset()
             batched = measure_latency(lambda: self(batch), self._device, seconds)
         finally:
-            self._stack, self._player = episode
+            self._player = player
         return {
             "parameters": count_parameters(self._network),
             "size_mb": size_in_mb(self._network),
@@ -192,16 +187,15 @@ class Policy(HubMixin):
             "Observations": "\n".join(f"{key}: {f.kind} {f.shape}" for key, f in self._features.items()),
             "Stacked frames": spec.frame_stack if spec.stacked_keys else None,
             "History": f"{spec.history} steps" if spec.history > 1 else None,
-            "Chunk": f"{self._network.played} steps" if self._network.played > 1 else None,
+            "Played at once": f"{self._network.played} steps" if self._network.played > 1 else None,
             "Choices": spec.choices or None,
             "Action held for": f"{spec.action_repeat} steps" if spec.action_repeat > 1 else None,
             "Action": f"{spec.action_shape}, within {min(spec.action_low):g} to {max(spec.action_high):g}",
             "Parameters": f"{count_parameters(self._network):,} on {self._device}",
             "Environment": self.metadata.get("env"),
         }
-        return html_table(
-            "Policy", rows | {n: f"{v:.5g}" for n, v in self.metadata.get("scores", {}).items()}
-        )
+        scores = {name: f"{value:.5g}" for name, value in self.metadata.get("scores", {}).items()}
+        return html_table("Policy", rows | scores)
 
     def _to_saved(self) -> SavedModel:
         shipped = self._to_ship()
@@ -217,9 +211,7 @@ class Policy(HubMixin):
         with torch.random.fork_rng(devices=[]):
             narrow = PolicyNetwork(header.spec, as_group(Settings, header.settings, "checkpoint"))
         if not metadata.get("own_policy") and count_parameters(narrow) < count_parameters(self._network):
-            weights = {
-                f"agent.{n}": value for n, value in client.narrow_weights(self._network, narrow).items()
-            }
+            weights = {f"agent.{n}": v for n, v in client.narrow_weights(self._network, narrow).items()}
             alone = type(self)(SavedModel(header, weights, metadata), trust=True)
             example, networks = example_batch(self.spec.observations, 16), (alone._network, self._network)
             now, before = (net.action_scaler.to_unit(net(net.tensor(example))).cpu() for net in networks)
@@ -242,7 +234,7 @@ def _weights(network: PolicyNetwork) -> dict[str, torch.Tensor]:
 def load_network(
     stored: SavedModel, trust: bool, live: PolicyNetwork | None = None, base: Callable[..., Any] | None = None
 ) -> PolicyNetwork:
-    """The part of a model that acts, with its own copy of the weights. `live` is the model's, if at hand."""
+    """The part of a model that acts, with a copy of the weights. `live` is the model's, if at hand."""
     spec, settings = stored.header.spec, stored.header.settings
     require(
         live is not None or not stored.metadata.get("own_policy"),
@@ -255,9 +247,7 @@ def load_network(
         has_controller = settings["base"]["policy"] is not None and not settings["base"]["saved"]
         require(has_controller, "base is for a model that corrects a controller, and this one does not.")
         settings = merge(settings, {"base": {"policy": NOT_STORED}})
-    if (
-        not trust and live is None
-    ):  # Acting needs no critic, optimizer or loss term, so those are not imported.
+    if not trust and live is None:  # Acting needs no critic, optimizer or loss term, so none is imported.
         refuse_untrusted([settings["encoder"], settings["actor"] | {"optimizer": None}, settings["base"]])
     try:
         with torch.random.fork_rng(devices=[]):  # Loading should not shift the caller's random numbers.

@@ -14,7 +14,7 @@ Path = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class ActionPart:
-    """One array of an action. Its `path` has a key for each Dict on the way, and a place for each Tuple."""
+    """One array of an action. Its `path` has a key for each Dict on the way, and an index for each Tuple."""
 
     path: Path
     shape: tuple[int, ...]
@@ -36,8 +36,8 @@ def members(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         for key in sorted(value):
             yield from members(value[key], (*path, key))
     elif isinstance(value, tuple):
-        for place, member in enumerate(value):
-            yield from members(member, (*path, place))
+        for index, member in enumerate(value):
+            yield from members(member, (*path, index))
     else:
         yield path, value
 
@@ -48,10 +48,10 @@ def slices(parts: Sequence[ActionPart]) -> list[slice]:
     return [slice(stop - part.size, stop) for part, stop in zip(parts, stops, strict=True)]
 
 
-def whole_places(parts: Sequence[ActionPart]) -> list[int]:
-    """The places in the flat action that hold whole numbers."""
+def integer_indices(parts: Sequence[ActionPart]) -> list[int]:
+    """The indices in the flat action that hold whole numbers."""
     kinds = [np.dtype(part.dtype).kind for part in parts for _ in range(part.size)]
-    return [place for place, kind in enumerate(kinds) if kind != "f"]
+    return [index for index, kind in enumerate(kinds) if kind != "f"]
 
 
 def flat_dtype(parts: Sequence[ActionPart]) -> np.dtype:
@@ -92,3 +92,6 @@ def _nested(leaves: dict[Path, Any]) -> Any:
     keys = dict.fromkeys(path[0] for path in leaves)
     inner = {key: _nested({p[1:]: leaf for p, leaf in leaves.items() if p[0] == key}) for key in keys}
     return inner if isinstance(next(iter(keys)), str) else tuple(inner.values())
+
+
+whole_places = integer_indices  # TEMPORARY

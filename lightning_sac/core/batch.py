@@ -94,6 +94,10 @@ class Episodes(NamedTuple):
     success_once: Tensor | None = None
 
 
+def no_episodes() -> Episodes:
+    return Episodes(*torch.zeros(4, 0))
+
+
 class Rows(NamedTuple):
     """Rows of a data set for prediction. `row` is each one's number in the data set."""
 
@@ -109,13 +113,19 @@ def concatenate(parts: list[Any]) -> Any:
     if len(parts) == 1 or first is None:
         return first
     if isinstance(first, Batch):
-        if any(ABOVE_AVERAGE in part.extras for part in parts):  # Online rows have no such column.
-            zeros = [{ABOVE_AVERAGE: torch.zeros_like(p.terminated, dtype=torch.float32)} for p in parts]
-            parts = [p.with_extras(zero | p.extras) for p, zero in zip(parts, zeros, strict=True)]
+        parts = [_completed(part, parts) for part in parts]
         return Batch(*(concatenate(list(column)) for column in zip(*parts, strict=True)))
     if isinstance(first, dict):
         return {key: torch.cat([part[key] for part in parts]) for key in first}
     return torch.cat(parts)
+
+
+def _completed(batch: Batch, others: list[Batch]) -> Batch:
+    """With what only some of the `others` have: weights of 1, and `[B]` extras of 0."""
+    if batch.weight is None and any(other.weight is not None for other in others):
+        batch = batch._replace(weight=torch.ones_like(batch.reward))
+    missing = {name: x for other in others for name, x in other.extras.items() if name not in batch.extras}
+    return batch.with_extras({name: x.new_zeros(len(batch.reward)) for name, x in missing.items()})
 
 
 def _move(column: Any, device: torch.device | str) -> Any:

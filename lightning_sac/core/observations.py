@@ -8,13 +8,38 @@ import numpy as np
 import torch
 
 from lightning_sac.core.actions import members
-from lightning_sac.core.spec import ACTION_MASK, BARE_KEY, Feature, describe, height_axis, mask_key, short_key
+from lightning_sac.core.spec import (
+    ACTION_MASK,
+    BARE_KEY,
+    DataSpec,
+    Feature,
+    describe,
+    height_axis,
+    mask_key,
+    short_key,
+)
 from lightning_sac.errors import UsageError, require
 
 Arrays = dict[str, np.ndarray]
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 FEW_VALUES = 256
+
+
+class ObservationAdapter:
+    """Gives an environment's flat observations the keys and the image sizes of a spec.
+
+    Attributes:
+        features: The spec's, one step at a time.
+        names: The environment's name for each.
+    """
+
+    def __init__(self, given: Collection[str], spec: DataSpec) -> None:
+        self.features = spec.unstacked()
+        self.names = match_keys(given, self.features)
+
+    def __call__(self, observation: Arrays) -> Arrays:
+        return {key: resize_images(observation[name], self.features[key]) for key, name in self.names.items()}
 
 
 def flatten(observation: Any, features: Mapping[str, Feature]) -> Arrays:
@@ -60,16 +85,16 @@ def out_of_range(array: np.ndarray, dtype: np.dtype) -> tuple[int, str] | None:
         return None
     if np.abs(array).max(initial=0) <= limit:
         return None
-    place = tuple(np.argwhere(~(np.abs(array) <= limit))[0])
-    if not np.isfinite(array[place]):
-        return place[0], "NaN or infinity"
-    return place[0], f"{array[place]:g}, which is beyond the range of float{min(8 * dtype.itemsize, 32)},"
+    index = tuple(np.argwhere(~(np.abs(array) <= limit))[0])
+    if not np.isfinite(array[index]):
+        return index[0], "NaN or infinity"
+    return index[0], f"{array[index]:g}, which is beyond the range of float{min(8 * dtype.itemsize, 32)},"
 
 
 def with_mask(observation: Any, mask: Any) -> dict[str, Any]:
     """The observation with the key `action_mask`. The masks of several elements are joined into one."""
     if isinstance(mask, Mapping | tuple):
-        mask = np.concatenate([np.atleast_1d(own) for _, own in members(mask) if own is not None], axis=-1)
+        mask = np.concatenate([np.atleast_1d(part) for _, part in members(mask) if part is not None], axis=-1)
     keys = observation if isinstance(observation, Mapping) else {BARE_KEY: observation}
     return {**keys, ACTION_MASK: mask}
 
@@ -80,20 +105,17 @@ def resize_images(images: Any, feature: Feature) -> Any:
         return images
     axis = height_axis(feature.shape)
     size, given = feature.shape[axis:][:2], images.shape[axis:][:2]
-    # A side of up to 4 is a channel axis out of place, which the caller will report.
+    # A side of up to 4 is a misplaced channel axis, which the caller will report.
     if images.ndim < -axis or given == size or min(given) <= 4:
         return images
     pictures = images.reshape(-1, *given, images.shape[-1] if axis == -3 else 1)
     shape = (*images.shape[:axis], *size, *images.shape[axis:][2:])
     if isinstance(pictures, torch.Tensor):  # A GPU resizes only floats.
-        scaled = _resized(
-            pictures if pictures.is_cpu and pictures.dtype == torch.uint8 else pictures.float(), size
-        )
+        as_bytes = pictures.is_cpu and pictures.dtype == torch.uint8
+        scaled = _resized(pictures if as_bytes else pictures.float(), size)
         return (scaled if images.is_floating_point() else scaled.round()).reshape(shape).to(images.dtype)
-    tensor = torch.from_numpy(
-        np.require(pictures, np.uint8 if images.dtype == np.uint8 else np.float32, ["C", "W"])
-    )
-    return _resized(tensor, size).numpy().reshape(shape).astype(images.dtype)
+    pictures = np.require(pictures, np.uint8 if images.dtype == np.uint8 else np.float32, ["C", "W"])
+    return _resized(torch.from_numpy(pictures), size).numpy().reshape(shape).astype(images.dtype)
 
 
 def _resized(pictures: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
@@ -143,11 +165,11 @@ def leading_shape(arrays: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...
     """The batch dimensions that all arrays have in front of their own shapes."""
     found = set()
     for key, array in arrays.items():
-        shape, own = tuple(array.shape), shapes[key]
-        cut = len(shape) - len(own)
-        if cut < 0 or shape[cut:] != own:
+        shape, expected = tuple(array.shape), shapes[key]
+        cut = len(shape) - len(expected)
+        if cut < 0 or shape[cut:] != expected:
             raise UsageError(
-                f"The observation {key} has the shape {shape}; expected {own}, or a batch of it."
+                f"The observation {key} has the shape {shape}; expected {expected}, or a batch of it."
             )
         found.add(shape[:cut])
     if len(found) > 1:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lightning_sac.data.replay.samplers import RowPool as RowPool
     from lightning_sac.data.replay.samplers import Sampler as Sampler
     from lightning_sac.data.replay.transforms import BatchTransform as BatchTransform
-    from lightning_sac.data.replay.transforms import RandomShift as RandomShift
+    from lightning_sac.extensions.cameras.data.shift import RandomShift as RandomShift
     from lightning_sac.extensions.prioritized.data import PrioritizedSampler as PrioritizedSampler
 
 __getattr__, __dir__, __all__ = lazy_exports(__name__)

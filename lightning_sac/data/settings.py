@@ -1,38 +1,44 @@
 """Groups of `ReplayDataModule` settings. Wherever one is expected, a dict of some of its fields will do."""
 
+import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
-from lightning_sac.errors import require
+from lightning_sac.core.options import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Range,
+    SettingsGroup,
+    at_least,
+    between,
+    setting,
+)
+from lightning_sac.errors import UsageError, require
 
-RECENCY, RELABEL = 1.0, 0.8
+PATIENCE = 300.0
 
 
 @dataclass(frozen=True)
-class SamplingSettings:
+class SamplingSettings(SettingsGroup):
     """Where the rows of a batch come from.
 
     Args:
         clients: `size` makes every row equally likely, and `equal` every client.
         public_share: The part of the data set's rows that comes from the public pool, if there is one.
         dataset_share: With an environment, the part that comes from the data set and from interventions.
-        recency: An online row's probability grows with its place in the buffer, to this power. 0 is uniform.
-            None is 1 with an environment alone and the default sampler, and else 0.
+        recency: An online row's probability grows with its position in the buffer, to this power. 0 is
+            uniform. None is 1 with an environment alone and the default sampler, and else 0.
     """
 
     clients: Literal["size", "equal"] = "size"
-    public_share: float = 0.1
-    dataset_share: float = 0.5
-    recency: float | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("public_share", "dataset_share"):
-            require(0 <= getattr(self, name) <= 1, f"{name} must be in [0, 1], not {getattr(self, name)}.")
-        require(0 <= (self.recency or 0) <= 100, f"recency must be from 0 to 100, not {self.recency}.")
+    public_share: float = setting(0.1, between(0, 1))
+    dataset_share: float = setting(0.5, between(0, 1))
+    recency: float | None = setting(None, between(0, 100))
 
 
 @dataclass(frozen=True)
-class BufferSettings:
+class BufferSettings(SettingsGroup):
     """Where transitions are kept.
 
     Args:
@@ -41,19 +47,17 @@ class BufferSettings:
         on_device: Keep transitions on the training device. None does so on CUDA when they fit easily.
     """
 
-    capacity: int | None = None
+    capacity: int | None = setting(None, POSITIVE)
     directory: str | None = None
     on_device: bool | None = None
 
     def __post_init__(self) -> None:
-        require(
-            self.capacity is None or self.capacity > 0, f"capacity must be positive, not {self.capacity}."
-        )
+        super().__post_init__()
         require(not (self.directory and self.on_device), "choose either directory or on_device.")
 
 
 @dataclass(frozen=True)
-class GoalSettings:
+class GoalSettings(SettingsGroup):
     """Hindsight relabelling, for an environment with `achieved_goal`, `desired_goal` and `compute_reward`.
 
     Args:
@@ -65,14 +69,49 @@ class GoalSettings:
         noise: Scales the noise on a new goal. At 1 it is about as wide as the reward's tolerance.
     """
 
-    relabel: float | None = None
-    horizon: int = 100
-    moving_share: float = 0.5
-    noise: float = 1.0
+    relabel: float | None = setting(None, between(0, 1))
+    horizon: int = setting(100, at_least(1))
+    moving_share: float = setting(0.5, between(0, 1))
+    noise: float = setting(1.0, NOT_NEGATIVE)
+
+
+@dataclass(frozen=True)
+class RealtimeSettings(SettingsGroup):
+    """Acting in another process, which never waits for the learner.
+
+    Args:
+        rate: Steps a second of an actor that runs `env` on this machine.
+        listen: HOST:PORT, or a port on the loopback address, for actors from `lightning-sac act`.
+        certificate: The PEM file of the learner's certificate. With `key`, it turns TLS on, which any
+            address but the loopback needs.
+        key: The PEM file of that certificate's private key.
+        folder: Where the actor on this machine keeps its steps. By default, `realtime` in the Trainer's
+            `default_root_dir`.
+        patience: The seconds after which that actor closes the robot if the learner has been killed.
+    """
+
+    rate: float | None = setting(None, Range(lambda rate: 0 < rate < math.inf, "must be positive"))
+    listen: str | int | None = None
+    certificate: str | None = None
+    key: str | None = None
+    folder: str | None = None
+    patience: float = setting(PATIENCE, NOT_NEGATIVE)
 
     def __post_init__(self) -> None:
-        for name in ("relabel", "moving_share"):
-            value = getattr(self, name)
-            require(0 <= (value or 0) <= 1, f"{name} must be in [0, 1], not {value}.")
-        require(self.horizon >= 1, f"horizon must be at least 1, not {self.horizon}.")
-        require(self.noise >= 0, f"noise cannot be negative: {self.noise}.")
+        super().__post_init__()
+        require(bool(self.certificate) == bool(self.key), "TLS needs both certificate and key.")
+        require(self.listen is not None or not self.key, "certificate and key need listen.")
+        require(self.rate or not self.folder, "folder is for the actor that rate starts.")
+        if self.listen is not None:
+            split_address(self.listen)
+
+    @property
+    def wanted(self) -> bool:
+        return self.rate is not None or self.listen is not None
+
+
+def split_address(address: str | int) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:([\w.-]*|\[[\da-fA-F:]+\]):)?(\d{1,5})", str(address))
+    if found is None or int(found[2]) > 65_535:
+        raise UsageError(f"An address is HOST:PORT or a port, such as 192.168.1.5:7400, and not {address!r}.")
+    return found[1] or "127.0.0.1", int(found[2])

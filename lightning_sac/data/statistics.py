@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sac.core.outliers import GAP, few_of, wild_values
+from lightning_sac.core.outliers import GAP, few_of, find_outliers
 from lightning_sac.core.spec import Feature, is_image, mask_key
 from lightning_sac.data.episodes import EpisodeTable
-from lightning_sac.data.returns import RewardTracker, combine, summarize_rewards
-
-__all__ = ["RewardTracker", "combine", "describe_rows", "summarize_rewards"]
+from lightning_sac.data.rewards import RewardTracker, combine, summarize_rewards  # noqa: F401 TEMPORARY
 
 LEAST_REACH, MARGIN = 5.0, 1.5
 """A state is clipped at so many deviations, or at so many times the furthest in the data if that is more."""
@@ -32,9 +30,8 @@ def describe_rows(recording: EpisodeTable, rows: np.ndarray) -> dict[str, Featur
         some = rows[:: math.ceil(len(rows) * math.prod(shape) / budget) or 1]
         values = np.asarray(arrays[key][some])
         if key in clouds:
-            features[key] = Feature(
-                shape, "points", *_moments(values[arrays[mask_key(key)][some].astype(bool)])
-            )
+            real = arrays[mask_key(key)][some].astype(bool)
+            features[key] = Feature(shape, "points", *_moments(values[real]))
         elif image:
             low, high, mean, std = _moments(values.reshape(-1, 1))
             low, high = ([0.0], [255.0]) if values.dtype == np.uint8 else (low, high)
@@ -45,19 +42,19 @@ def describe_rows(recording: EpisodeTable, rows: np.ndarray) -> dict[str, Featur
 
 
 def _describe_state(key: str, shape: tuple[int, ...], values: np.ndarray) -> Feature:
-    """From `[N, size]` values, leaving out those that are wild."""
+    """From `[N, size]` values, leaving out the outliers."""
     if not len(values):
         return Feature(shape)
     low, high, mean, std = moments = np.array(_moments(values))
-    # Wild values are few and make up most of the variance, so they lie many deviations out.
+    # Outliers are few and make up most of the variance, so they lie many deviations out.
     most = min(max(few_of(len(values)), len(values) // 100), len(values) // 4)
     suspect = np.maximum(high - mean, mean - low) > min(GAP, math.sqrt(len(values) / (most or 1)) / 2) * std
     found = []
     for element in np.flatnonzero(suspect):
         column = values[:, element]
-        if 0 < (wild := wild_values(column)).sum() <= most:
-            moments[:, element] = np.ravel(_moments(column[~wild, None]))
-            found.append((element, max(column[wild].tolist(), key=abs)))
+        if 0 < (outliers := find_outliers(column)).sum() <= most:
+            moments[:, element] = np.ravel(_moments(column[~outliers, None]))
+            found.append((element, max(column[outliers].tolist(), key=abs)))
     if found:
         element, value = found[0]
         warnings.warn(

@@ -1,17 +1,44 @@
-"""From settings to the parts that extensions add to environments."""
+"""From settings to the extensions' wrappers and players. Each is imported only if the task needs it.
+
+`Policy` imports this file, so it does without Gymnasium.
+"""
 
 from typing import Any
 
+from lightning_sac.core.player import Player
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.envs.settings import GymSettings
-from lightning_sac.extensions.masks.envs import masked
-from lightning_sac.extensions.simulators.envs.adapters import as_vector
+
+
+def new_player(spec: DataSpec, played: int = 1) -> Player:
+    """One that has seen nothing yet, for a policy that gives `played` steps at once."""
+    player = Player(spec)
+    if played > 1:
+        from lightning_sac.extensions.chunks.envs import ChunkPlayer
+
+        player = ChunkPlayer(spec, player)
+    if spec.stacked_keys or spec.history > 1:
+        from lightning_sac.extensions.history.envs import HistoryPlayer
+
+        player = HistoryPlayer(spec, player)
+    return player
 
 
 def adapt_env(env: Any) -> Any:
     """What a user's id or callable made, with Gymnasium's interface if an extension knows its own."""
+    inner = getattr(env, "unwrapped", env)
+    if not hasattr(inner, "num_envs") and "envpool" not in str(type(inner).__mro__):
+        return env
+    from lightning_sac.extensions.simulators.envs.adapters import as_vector
+
     return as_vector(env)
 
 
 def wrap_env(env: Any, settings: GymSettings) -> Any:
     """The environment in the extensions' wrappers, which come after all others."""
-    return masked(env, settings.max_points) if settings.masks else env
+    dtype = getattr(getattr(env, "action_space", None), "dtype", None)
+    if not settings.masks or (dtype is not None and dtype.kind == "f"):  # Only choices can be masked.
+        return env
+    from lightning_sac.extensions.masks.envs import masked
+
+    return masked(env, settings.max_points)

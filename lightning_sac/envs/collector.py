@@ -1,74 +1,128 @@
 """Stepping environments into a ring."""
 
-import copy
-import math
 from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from lightning_sac.core.devices import beside
-from lightning_sac.core.observations import Arrays, as_array
-from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
+from lightning_sac.core.observations import Arrays, ObservationAdapter
+from lightning_sac.core.player import Act
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.episodes import Metadata
 from lightning_sac.data.replay.ring import Layout, RingBuffer
-from lightning_sac.data.returns import RewardTracker
+from lightning_sac.data.rewards import RewardTracker
+from lightning_sac.envs.build import new_player
 from lightning_sac.envs.guide import Guide
 from lightning_sac.envs.interventions import Interventions
-from lightning_sac.envs.rollout import Act, ActionClip, ObservationAdapter
+from lightning_sac.envs.noise import RandomActions
 from lightning_sac.envs.vector import Environments, EnvStep
-from lightning_sac.errors import TrainingError, require
-from lightning_sac.extensions.chunks.envs import ChunkPlayer
-from lightning_sac.networks.build import action_mask
+from lightning_sac.errors import require
 
 
-def layout_of(envs: Environments, spec: DataSpec, double: bool, stacked: bool = False) -> Layout:
+def layout_of(envs: Environments, spec: DataSpec, double: bool) -> Layout:
     """How a ring stores these environments' steps. Without `double`, float64 is narrowed to float32."""
 
-    def stored(dtype: np.dtype) -> np.dtype:
-        return np.dtype(np.float32) if dtype == np.float64 and not double else dtype
+    def stored(dtype: Any) -> np.dtype:
+        return np.dtype(np.float32 if np.dtype(dtype) == np.float64 and not double else dtype)
 
-    names, features = ObservationAdapter(envs, spec).names, spec.observations if stacked else spec.unstacked()
-    columns = {key: (features[key].shape, stored(envs.dtypes[name])) for key, name in names.items()}
-    action_dtype = stored(np.dtype(spec.action_dtype))
-    if stacked and spec.history > 1:
-        columns[PREVIOUS_ACTIONS] = features[PREVIOUS_ACTIONS].shape, action_dtype
-    return Layout(columns, (spec.action_shape, action_dtype), stored(np.dtype(np.float64)))
+    adapter = ObservationAdapter(envs.features, spec)
+    columns = {k: (adapter.features[k].shape, stored(envs.dtypes[name])) for k, name in adapter.names.items()}
+    return Layout(columns, (spec.action_shape, stored(spec.action_dtype)), stored(np.float64))
 
 
 def metadata_of(spec: DataSpec, fps: float | None, env_id: str | None) -> Metadata:
-    return Metadata(
-        action_low=spec.action_low,
-        action_high=spec.action_high,
-        fps=float(fps) if fps else None,
-        env_id=env_id,
-        discrete_actions=spec.discrete_actions,
-        action_parts=spec.action_parts,
-    )
+    names = ("action_low", "action_high", "discrete_actions", "action_parts")
+    return Metadata(fps=float(fps) if fps else None, env_id=env_id, **{n: getattr(spec, n) for n in names})
 
 
-class RandomActions:
-    """Uniform ones, among the choices that an observation's mask allows."""
+class Transitions(NamedTuple):
+    """One step each of some episodes, as `RingBuffer.append` takes them."""
 
-    def __init__(self, spec: DataSpec, rng: np.random.Generator) -> None:
-        self.spec, self.rng, self._mask = spec, rng, action_mask(spec)
+    observation: Arrays
+    action: Any
+    reward: np.ndarray
+    next_observation: Arrays
+    terminated: np.ndarray
+    truncated: np.ndarray
+    extras: Arrays
 
-    def __call__(self, observation: Arrays, count: int) -> np.ndarray:
-        spec = self.spec
-        actions = self.rng.uniform(spec.action_low, spec.action_high, (count, len(spec.action_low)))
-        if spec.discrete_actions:
-            scores = 1 + self.rng.random((count, sum(spec.choices)))
-            if self._mask:
-                scores *= self._mask(
-                    {key: torch.tensor(as_array(observation[key])) for key in spec.mask_keys}
-                ).numpy()
-            for place, own in zip(
-                spec.discrete_actions, np.split(scores, np.cumsum(spec.choices)[:-1], 1), strict=True
-            ):
-                actions[:, place] = spec.action_low[place] + own.argmax(1)
-        return actions
+    def only(self, rows: np.ndarray | list[int]) -> "Transitions":
+        def select(column: Any) -> Any:
+            if isinstance(column, dict):
+                return {key: select(array) for key, array in column.items()}
+            return column[beside(column, rows)]
+
+        return Transitions(*map(select, self))
+
+
+@dataclass
+class OpenEpisode:
+    number: int
+    total: float = 0.0
+    length: int = 0
+
+
+class EpisodeWriter:
+    """The way into an online ring, for some `streams` of steps: environments or actors, numbered from 0.
+
+    Attributes:
+        next_episode: The number that the next episode gets.
+        finished: The return and length of the latest episodes, until someone takes them.
+        interventions: If it is set, overridden steps go there too.
+    """
+
+    def __init__(self, ring: RingBuffer, streams: int, discount: float = 1.0, next_episode: int = 0) -> None:
+        self.ring, self.discount, self.next_episode = ring, discount, next_episode
+        self.rewards = RewardTracker([0.0] * streams)
+        self.finished: deque[tuple[float, int]] = deque(maxlen=10_000)
+        self.interventions: Interventions | None = None
+        self._open: dict[int, OpenEpisode] = {}
+
+    @property
+    def longest_open(self) -> int:
+        """The steps of the longest unfinished episode."""
+        return max((episode.length for episode in self._open.values()), default=0)
+
+    def add_step(self, transitions: Transitions, step: EnvStep) -> int:
+        """Store what a step of all environments gave. Returns how many of them made a transition."""
+        streams = [env for env, valid in enumerate(step.valid.tolist()) if valid]
+        if streams:
+            every_one = len(streams) == len(step.valid)
+            self.add(streams, transitions if every_one else transitions.only(streams), step.overrides)
+        return len(streams)
+
+    def add(self, streams: list[int], transitions: Transitions, overridden: Collection[int] = ()) -> None:
+        """Store one transition of each of these streams."""
+        for stream in streams:
+            if stream not in self._open:
+                self._open[stream] = OpenEpisode(self.next_episode)
+                self.next_episode += 1
+        self.ring.append(np.array([self._open[stream].number for stream in streams]), *transitions)
+        for row, stream in enumerate(streams):
+            reward, terminated = transitions.reward.item(row), transitions.terminated.item(row)
+            self.rewards.add(stream, reward, terminated, self.discount)
+            episode = self._open[stream]
+            episode.total, episode.length = episode.total + reward, episode.length + 1
+            if terminated or transitions.truncated.item(row):
+                self.finished.append((episode.total, episode.length))
+                del self._open[stream]
+        if overridden:
+            self._keep_overridden(streams, overridden)
+
+    def end(self, streams: Iterable[int]) -> None:
+        """The open episodes of these streams will not go on, so mark them truncated."""
+        if numbers := [self._open.pop(stream).number for stream in streams if stream in self._open]:
+            self.ring.end_episodes(numbers)
+
+    def _keep_overridden(self, streams: Sequence[int], overridden: Collection[int]) -> None:
+        """`streams` are those of the ring's newest rows."""
+        for number, stream in enumerate(streams, self.ring.count - len(streams)):
+            if stream in overridden and self.interventions is not None:
+                self.interventions.add(self.ring, number)
 
 
 class Collector:
@@ -77,12 +131,11 @@ class Collector:
     Name a subclass in `ReplayDataModule(collector=...)`. Its `init_args` follow these arguments.
 
     Attributes:
-        next_episode: The number that the next episode gets.
-        finished: The return and length of the latest episodes, until someone takes them.
-        interventions: If it is set, overridden steps go there too.
+        player: Before the first step, replace it for a policy that gives several steps at once.
         guide: If it is set, it acts in the warm-up.
     """
 
+    writer_class = EpisodeWriter
     guide: Guide | None = None
 
     def __init__(
@@ -94,34 +147,14 @@ class Collector:
         discount: float = 1.0,
         first_episode: int = 0,
     ) -> None:
-        require(
-            ring.capacity >= envs.count, f"The buffer's capacity must be at least num_envs ({envs.count})."
-        )
-        self.envs, self.spec, self.ring, self.rng, self.discount = envs, spec, ring, rng, discount
-        self.interventions: Interventions | None = None
-        self.rewards = RewardTracker([0.0] * envs.count)
-        self.finished: deque[tuple[float, int]] = deque(maxlen=10_000)
-        self.next_episode = first_episode
-        self._start()
-
-    def _start(self) -> None:
-        """Reset the environments, and say in the ring what its steps are."""
-        envs, spec, ring = self.envs, self.spec, self.ring
-        self._clip, self._random = ActionClip(spec), RandomActions(spec, self.rng)
-        self.view, self._player = ObservationAdapter(envs, spec), ChunkPlayer(spec.action_shape)
-        envs.watch_resolution(list(self.view.names.values()), np.result_type(ring.layout.reward, np.float32))
-        self._episode = self.next_episode + np.arange(envs.count)
-        self.next_episode += envs.count
-        self._totals, self._interrupted = [(0.0, 0)] * envs.count, False
-        self._observation = self.view.renamed(envs.reset(int(self.rng.integers(2**31))))
-        self._stacked = self.view.stack.push(self._observation)
-        fps = envs.env.metadata.get("render_fps")
-        ring.metadata = metadata_of(spec, fps, getattr(envs.original.spec, "id", None))
-
-    @property
-    def longest_open(self) -> int:
-        """The steps of the longest unfinished episode."""
-        return max(length for _, length in self._totals)
+        count = envs.count
+        require(ring.capacity >= count, f"The buffer's capacity must be at least num_envs ({count}).")
+        self.envs, self.spec, self.rng = envs, spec, rng
+        self.player, self.writer = new_player(spec), self.writer_class(ring, count, discount, first_episode)
+        self._random, self._adapt = RandomActions(spec, rng), ObservationAdapter(envs.features, spec)
+        fps, env_id = envs.env.metadata.get("render_fps"), getattr(envs.original.spec, "id", None)
+        ring.metadata = metadata_of(spec, fps, env_id)
+        self._reset()
 
     def choose_actions(self, observation: Arrays, act: Act | None) -> np.ndarray:
         """`[environments, ...]` as they are stored. `act` is the exploring policy, or None in the warm-up."""
@@ -130,76 +163,36 @@ class Collector:
     def step(self, act: Act | None) -> int:
         """Step every environment once. Returns the number of transitions stored."""
         if self._interrupted:
-            self._start()
-        chosen = self.choose_actions(self._stacked, act and partial(self._player, act))
-        actions = self._clip(self.envs.as_native(without_nan(chosen)))
+            self._reset()
+        player, before = self.player, self._observation
+        stacked = player.observe(before, self._first)
+        actions = player.clip(self.choose_actions(stacked, act and partial(player.choose, act)))
         step = self.envs.step(actions)
-        self._player.drop(step.first)
         for env, taken in step.overrides.items():
-            actions[env] = self._clip(self.envs.as_native(taken[None]))[0]
-            self._player.drop([env])
-        self.view.stack.record(actions)
-        outcome = self.view.renamed(step.next_observation)
-        stored = self._store_step(step, actions, outcome)
-        if self.interventions is not None:
-            self._keep_overridden(self.interventions, step, actions, outcome)
-        same = step.observation is step.next_observation
-        self._observation = outcome if same else self.view.renamed(step.observation)
-        self._stacked = self.view.stack.push(self._observation, step.first)
-        return stored
+            actions[env] = beside(actions, player.clip(taken[None]))[0]
+        player.record(actions, list(step.overrides))
+        after = self._adapt(step.next_observation)
+        self._observation = (
+            after if step.observation is step.next_observation else self._adapt(step.observation)
+        )
+        self._first, ends = step.first, (step.terminated, step.truncated)
+        return self.writer.add_step(
+            Transitions(before, actions, step.reward, after, *ends, step.extras), step
+        )
 
     def interrupt(self) -> None:
         """Something else is about to move the plant. Open episodes end here, and the next step resets."""
-        self.ring.end_episodes()
-        self.rewards.restart(self.envs.count)
-        if self.interventions is not None:
-            self.interventions.end_runs([])
-        self._totals, self._interrupted = [(0.0, 0)] * self.envs.count, True
+        self.writer.end(range(self.envs.count))
+        self.writer.rewards.restart(self.envs.count)
+        self._interrupted = True
 
-    def _store_step(self, step: EnvStep, actions: Any, outcome: Arrays) -> int:
-        valid = [env for env, stepped in enumerate(step.valid.tolist()) if stepped]
-        ends = step.terminated, step.truncated
-        columns: Any = self._episode, self._observation, actions, step.reward, outcome, *ends, step.extras
-        if len(valid) == self.envs.count:
-            self.ring.append(*columns)
-        elif valid:
-            self.ring.append(*(rows_of(column, valid) for column in columns))
-        for env in valid:
-            self._count(env, step.reward.item(env), step.terminated.item(env), step.truncated.item(env))
-        return len(valid)
+    def _reset(self) -> None:
+        precision = np.result_type(self.writer.ring.layout.reward, np.float32)
+        self.envs.watch_resolution(list(self._adapt.names.values()), precision)
+        self._observation = self._adapt(self.envs.reset(int(self.rng.integers(2**31))))
+        self._first, self._interrupted = np.ones(self.envs.count, bool), False
 
-    def _keep_overridden(
-        self, kept: Interventions, step: EnvStep, actions: np.ndarray, outcome: Arrays
-    ) -> None:
-        overridden = [env for env in step.overrides if step.valid[env]]
-        stacked = copy.deepcopy(self.view.stack).push(outcome) if overridden else {}
-        for env in overridden:
-            before, after = (rows_of(observation, [env]) for observation in (self._stacked, stacked))
-            extras = {name: array[[env]] for name, array in step.extras.items()}
-            ends = step.terminated[[env]], step.truncated[[env]]
-            kept.add(env, before, actions[[env]], step.reward[[env]], after, *ends, extras)
-        kept.end_runs([env for env in overridden if not (step.terminated[env] or step.truncated[env])])
-
-    def _count(self, env: int, reward: float, terminated: bool, truncated: bool) -> None:
-        self.rewards.add(env, reward, terminated, self.discount)
-        total, length = self._totals[env]
-        self._totals[env] = (total + reward, length + 1)
-        if terminated or truncated:
-            self.finished.append(self._totals[env])
-            self._totals[env] = (0.0, 0)
-            self._episode[env] = self.next_episode
-            self.next_episode += 1
-
-
-def without_nan(actions: Any) -> Any:
-    """Call it before clipping, which casts NaN to a whole number. A tensor is for a simulator, and passes."""
-    if isinstance(actions, np.ndarray) and math.isnan(actions.sum()):
-        raise TrainingError("The policy gave NaN, which was not played. Check its weights and its base.")
-    return actions
-
-
-def rows_of(column: Any, rows: np.ndarray | list[int]) -> Any:
-    """Of an array, a tensor or a dict of them."""
-    if isinstance(column, dict):
-        return {key: rows_of(array, rows) for key, array in column.items()}
-    return column[beside(column, rows)]
+    # TEMPORARY
+    ring = property(lambda self: self.writer.ring, lambda self, ring: setattr(self.writer, "ring", ring))
+    finished = property(lambda self: self.writer.finished)
+    longest_open = property(lambda self: self.writer.longest_open)

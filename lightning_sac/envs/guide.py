@@ -42,9 +42,8 @@ class Guide:
         guided = self(observation, count) if exploring else self.network.act(observation)
         shares = np.full((count, len(spec.action_low)), self.share, np.float32)
         shares[:, spec.discrete_actions] = (self.rng.random((count, 1)) if exploring else 0.5) < self.share
-        return guided + (actions.reshape(guided.shape) - guided) * beside(guided, shares).reshape(
-            guided.shape
-        )
+        weights = beside(guided, shares).reshape(guided.shape)
+        return guided + (actions.reshape(guided.shape) - guided) * weights
 
 
 def clone(
@@ -57,8 +56,8 @@ def clone(
     assert demonstrations.locate is not None
     storage, rows, _ = demonstrations.locate(np.array(demonstrations.rows))
     low, high = storage.actions.cpu()[rows].reshape(len(rows), -1).double().aminmax(dim=0)
-    for place in agent.spec.discrete_actions:
-        low[place], high[place] = agent.spec.action_low[place], agent.spec.action_high[place]
+    for index in agent.spec.discrete_actions:
+        low[index], high[index] = agent.spec.action_low[index], agent.spec.action_high[index]
     spec = replace(agent.spec, action_low=low.tolist(), action_high=high.tolist())
     seeing = {name: getattr(settings, name) for name in ("encoder", "normalization", "privileged")}
     settings, like = Settings(ACTOR, **seeing), agent.action_scaler.low

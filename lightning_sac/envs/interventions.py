@@ -1,10 +1,12 @@
 """Steps in which a person overrode the action."""
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from lightning_sac.core.observations import Arrays
+from lightning_sac.core.observations import as_array
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.build import sample_window
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 
 
@@ -14,15 +16,27 @@ class Interventions:
     Each unbroken run of them is an episode here. Frames are stored stacked, as the steps before are absent.
     """
 
-    def __init__(self, layout: Layout, capacity: int = 1) -> None:
-        self.ring = RingBuffer(capacity, layout)
-        self._runs: dict[int, int] = {}
+    def __init__(self, spec: DataSpec, layout: Layout, capacity: int = 1) -> None:
+        """`layout` is that of the online buffer. A key that it lacks holds earlier actions."""
+        columns = layout.observations | dict.fromkeys(
+            spec.observations.keys() - layout.observations, layout.action
+        )
+        stacked = {key: (spec.observations[key].shape, dtype) for key, (_, dtype) in columns.items()}
+        self.ring = RingBuffer(capacity, replace(layout, observations=stacked))
+        self._window = sample_window(spec)
+        self._runs: dict[int, int] = {}  # The run that ends at each of these online transitions.
 
-    def add(self, env: int, observation: Arrays, *step: Any) -> None:
-        """One transition as `RingBuffer.append` takes it, with a batch axis of 1."""
+    def add(self, online: RingBuffer, number: int) -> None:
+        """Copy that transition of the online buffer."""
         if self.ring.size == self.ring.capacity:
             self.ring = self.ring.copy(2 * self.ring.capacity)
-        self.ring.append(np.array([self._runs.setdefault(env, self.ring.count)]), observation, *step)
-
-    def end_runs(self, going_on: list[int]) -> None:
-        self._runs = {env: run for env, run in self._runs.items() if env in going_on}
+        row = number % online.capacity
+        previous = number - (row - int(online.storage.previous[row])) % online.capacity
+        run = self._runs[number] = self._runs.pop(previous, self.ring.count)
+        batch = online.storage.gather(np.array([row]), self._window)
+        before, after, extras = (
+            {key: as_array(column) for key, column in group.items()}
+            for group in (batch.observation, batch.next_observation, batch.extras)
+        )
+        action, reward, *ends = map(as_array, (batch.action, batch.reward, batch.terminated, batch.truncated))
+        self.ring.append(np.array([run]), before, action, reward, after, ends[0], ends[1], extras)

@@ -1,17 +1,24 @@
 """From settings to the extensions' parts of a run. Each is imported only if the run needs it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from lightning_sac.algorithm import LossTerm
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.options import fields_of
-from lightning_sac.core.spec import DataSpec
-from lightning_sac.data.replay.transforms import BatchTransform, RandomShift
+from lightning_sac.core.spec import GOAL_KEYS, DataSpec, short_key
+from lightning_sac.data.replay.transforms import BatchTransform
+from lightning_sac.data.settings import GoalSettings
 from lightning_sac.networks import Agent
 from lightning_sac.settings import Settings
 from lightning_sac.training.optimization import OptimizerStep
-from lightning_sac.training.protocols import UpdateHook
+from lightning_sac.training.protocols import Learner, UpdateHook
+
+if TYPE_CHECKING:  # They import Gymnasium, which the learner does without.
+    from lightning_sac.training.loaders import Relabeller
+    from lightning_sac.training.online import OnlineSource
 
 
 def loss_terms(settings: Settings) -> list[LossTerm]:
@@ -24,7 +31,11 @@ def loss_terms(settings: Settings) -> list[LossTerm]:
 
 def augmentations(settings: Settings) -> list[BatchTransform]:
     """They run after the normalisers have seen a batch."""
-    return [RandomShift(settings.camera.shift)] if settings.camera.shift else []
+    if not settings.camera.shift:
+        return []
+    from lightning_sac.extensions.cameras.data.shift import RandomShift
+
+    return [RandomShift(settings.camera.shift)]
 
 
 def update_hooks(step: OptimizerStep, augment: Callable[[Batch], Batch]) -> dict[str, UpdateHook]:
@@ -39,6 +50,47 @@ def update_hooks(step: OptimizerStep, augment: Callable[[Batch], Batch]) -> dict
 
         hooks["federation"] = Federation(step, settings.federation.every)
     return hooks
+
+
+def batched_source(
+    env: Any, vector: Any, gym: Any, extras: Sequence[str], arrays: bool
+) -> "OnlineSource | None":
+    """That of the `vector` environment that `env` has made, unless it only holds ordinary ones."""
+    from lightning_sac.extensions.simulators.envs.adapters import is_simulator
+    from lightning_sac.extensions.simulators.envs.simulator import Simulator
+    from lightning_sac.extensions.simulators.training import SimulatorSource
+
+    return SimulatorSource(Simulator(env, vector, gym, extras, arrays)) if is_simulator(vector) else None
+
+
+def actor_source(*arguments: Any) -> "OnlineSource":
+    """See `ActorSource`."""
+    from lightning_sac.extensions.realtime.training.source import ActorSource
+
+    return ActorSource(*arguments)
+
+
+def goal_task(envs: Any, spec: DataSpec, settings: GoalSettings) -> Any:
+    """The environments' functions that relabelling needs, if it is wanted and possible."""
+    has_goals = {short_key(key).partition(".")[0] for key in spec.observations} >= {*GOAL_KEYS}
+    if settings.relabel == 0 or (not has_goals and settings == GoalSettings()):
+        return None
+    from lightning_sac.extensions.goals import envs as goals
+
+    return goals.goal_task(envs, spec, settings, has_goals)
+
+
+def relabeller(task: Any, settings: GoalSettings, discount: float, rng: np.random.Generator) -> "Relabeller":
+    """For what `goal_task` has found."""
+    from lightning_sac.extensions.goals.data import Hindsight
+
+    return Hindsight(task, settings, discount, rng)
+
+
+def needs_traits(model: Learner | None) -> bool:
+    """Whether it matters what kind of policy made the logs. Only a fitted base depends on that."""
+    chosen = getattr(getattr(model, "_builder", None), "chosen", {})
+    return model is None or chosen.get("base", {}).get("kind") != "none" or model.settings.base.kind != "none"
 
 
 class GivenParts:

@@ -1,198 +1,162 @@
-"""One rank's online data: its ring, the pace at which it is filled, and its part of a checkpoint."""
+"""`OnlineSource`: environments as a source of training steps and of evaluation episodes."""
 
 import math
-from pathlib import Path
-from typing import Any
+import os
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
+from lightning_sac.core.batch import Episodes
+from lightning_sac.core.devices import beside
 from lightning_sac.core.distributed import DistributedContext
+from lightning_sac.core.observations import Arrays
 from lightning_sac.core.parts import build_part
+from lightning_sac.core.player import Act
 from lightning_sac.core.spec import DataSpec
-from lightning_sac.data.formats.cache import available_memory
-from lightning_sac.data.replay.memory import CPU, choose_device
+from lightning_sac.data.replay import segments
 from lightning_sac.data.replay.ring import Layout, RingBuffer
-from lightning_sac.data.replay.segments import SegmentLog, reshard
-from lightning_sac.data.returns import RewardTracker
+from lightning_sac.data.replay.samplers import RowPool
 from lightning_sac.data.settings import BufferSettings
-from lightning_sac.envs.collector import Collector, layout_of
-from lightning_sac.envs.guide import Guide
-from lightning_sac.envs.interventions import Interventions
-from lightning_sac.envs.rollout import Act
-from lightning_sac.envs.vector import Environments
+from lightning_sac.envs.build import new_player
+from lightning_sac.envs.collector import Collector, EpisodeWriter, layout_of
+from lightning_sac.envs.guide import Guide, clone
+from lightning_sac.envs.noise import held_noise
+from lightning_sac.envs.rollout import play, refuse_endless
 from lightning_sac.errors import EnvironmentFailure, require
-from lightning_sac.extensions.simulators.envs.simulator import Simulator
-
-DEFAULT_CAPACITY = 1_000_000
-RANDOM_STEPS_PER_DIMENSION, MOST_RANDOM_STEPS = 1000, 5000
-"""The default warm-up. After only 1,000 steps, a body with six joints often settles on a poor gait."""
-RANDOM_STEPS_WITH_GOALS = 10_000
-"""Hindsight needs some episodes in which the object moved, and a random arm seldom touches it."""
+from lightning_sac.training.evaluation import scoring_policy
+from lightning_sac.training.protocols import Learner
+from lightning_sac.training.replay import OnlineReplay
+from lightning_sac.utils import remote
 
 
-def default_random_steps(spec: DataSpec, limit: int | None, wanted: int = 0) -> int:
-    """It gives the `wanted` steps, and those that goals need, as far as half of the `limit` allows."""
-    steps = min(RANDOM_STEPS_PER_DIMENSION * len(spec.action_low), MOST_RANDOM_STEPS)
-    wanted = max(wanted, RANDOM_STEPS_WITH_GOALS if spec.goals else 0)
-    return max(steps, wanted if limit is None else min(wanted, limit // 2))
-
-
-class OnlineData:
-    """Collects as many transitions as the updates so far are owed, however many environments there are.
+class OnlineRun(NamedTuple):
+    """What a `fit` asks of its source. The settings are those of `ReplayDataModule`, all resolved.
 
     Attributes:
-        scheduled: The transitions that each rank should have by now. It is the same on all ranks, so they
-            agree on when a limit is reached without asking each other.
-        collected: Those that this rank has. A vector environment overshoots by less than one step.
-        recency: How much sampling favours the newest transitions.
+        demonstrations: The rows that a guide is cloned from, if there are any.
     """
 
-    collector: Collector
-    interventions: Interventions
-    failure: EnvironmentFailure | None
-    guide: Guide | None = None
-    recency = 0.0
+    learner: Learner
+    spec: DataSpec
+    ranks: DistributedContext
+    rng: np.random.Generator
+    buffer: BufferSettings
+    collector: Any
+    random_steps: int
+    max_env_steps: int | None
+    updates_per_epoch: int
+    recency: float
+    handover: int
+    demonstrations: RowPool | None
 
-    def __init__(
-        self,
-        spec: DataSpec,
-        settings: BufferSettings,
-        ranks: DistributedContext,
-        random_steps: int,
-        limit: int | None,
-        collector: Any = Collector,
-    ) -> None:
+
+class OnlineSource:
+    """Ordinary environments. Subclasses in `extensions/` get their steps in other ways.
+
+    Once it has started, it collects as many transitions as the updates so far are owed, however many
+    environments there are.
+
+    Attributes:
+        batched: Whether one call steps all of its environments, so that it serves every stage.
+        collecting: Whether it has started, and has not been closed since.
+        failure: That of the environments, while this rank goes on until all can save.
+    """
+
+    batched = collecting = False
+    default_collector = Collector
+    replay: OnlineReplay
+    guide: Guide | None
+    failure: EnvironmentFailure | None = None
+
+    def __init__(self, envs: Any) -> None:
+        """`envs` are `Environments`, or describe their spaces as those do."""
+        self.envs, self.episodes_at_once = envs, envs.count
+
+    def evaluate(self, learner: Learner, spec: DataSpec, seeds: range) -> Episodes:
+        """One episode of the deterministic policy for each seed."""
+        agent = learner.agent
+        return play(self.envs, spec, scoring_policy(agent, self.envs.count), seeds, agent.played)
+
+    def close(self) -> None:
+        self.collecting = False
+        self.envs.close()
+
+    def start(self, run: OnlineRun, saved: list[dict[str, Any]], earlier: "OnlineSource | None") -> None:
+        """Begin episodes. It goes on from an `earlier` source, or from each former rank's `saved` state."""
+        trainer, limit = run.learner.trainer, run.max_env_steps
         require(
-            limit is None or limit > random_steps,
-            f"max_env_steps is {limit}, so the run would end within its {random_steps} steps of random "
+            earlier or limit is None or limit > run.random_steps,
+            f"max_env_steps is {limit}, so the run would end within its {run.random_steps} steps of random "
             "actions. Raise it, or lower random_steps.",
         )
-        self.spec, self.settings, self.ranks = spec, settings, ranks
-        self.warm_up_steps, self.limit = math.ceil(random_steps / ranks.count), limit
-        self.scheduled, self.collected, self._collector_class = 0.0, 0, collector
-        self.log, self._intervention_log = SegmentLog(ranks.rank), SegmentLog(ranks.rank)
-
-    @property
-    def ring(self) -> RingBuffer:
-        return self.collector.ring
-
-    @property
-    def finished(self) -> bool:
-        return self.limit is not None and self.scheduled * self.ranks.count > self.limit - 1e-6
-
-    def updates_left(self, updates_per_step: float) -> int | None:
-        if self.limit is None:
-            return None
-        steps = self.limit / self.ranks.count - (self.scheduled or self.warm_up_steps)
-        return max(math.ceil(steps * updates_per_step - 1e-6), 0)
-
-    def start(
-        self,
-        envs: Environments,
-        rng: np.random.Generator,
-        discount: float,
-        horizon: float | None,
-        device: torch.device,
-        double: bool,
-        saved: list[dict[str, Any]],
-        near: str,
-    ) -> None:
-        """Make the ring and begin episodes.
-
-        Args:
-            horizon: The most transitions that this rank can still collect in this run. None if no update
-                waits for them, so that only the memory limits them.
-            saved: Each former rank's `state`, to resume from.
-            near: Where the side files are if the checkpoint was moved.
-        """
-        self.failure = None
-        earlier: Collector | None = getattr(self, "collector", None)
-        segments, oldest = [state["segments"] for state in saved], [state["oldest"] for state in saved]
-        held = earlier.ring.size if earlier else 0
-        if len(saved) == self.ranks.count:
-            held = saved[self.ranks.rank]["size"]
-        elif saved:
-            held = sum(part.num_rows for part in reshard(segments, oldest, near, self.ranks) if part)
-        capacity = math.ceil((self.settings.capacity or DEFAULT_CAPACITY) / self.ranks.count)
-        layout = layout_of(envs, self.spec, double)
-        if horizon is None:
-            horizon = (
-                math.inf if self.settings.directory else available_memory() * 500 / layout.bytes_for(1000)
-            )
-        if self.settings.capacity is None:
-            capacity = int(min(capacity, held + horizon + envs.count * (1 + isinstance(envs, Simulator))))
-        if len(saved) != self.ranks.count:
-            capacity = max(capacity, held)  # Episodes do not share out evenly, and none may be lost.
-
-        directory = Path(self.settings.directory).expanduser() if self.settings.directory else None
-        needed = layout.bytes_for(capacity, device)
-        device = CPU if directory else choose_device(needed, device, self.settings.on_device)
-        ring = RingBuffer(capacity, layout, device, directory)
-        first_episode, rewards = 0, None
-        if saved:
-            self.log.restore(ring, segments, oldest, near, self.ranks)
-            first_episode, rewards = self._restore_counters(saved)
-        elif earlier:
-            ring.take_over(earlier.ring)
-            ring.end_episodes()
-            first_episode, rewards = earlier.next_episode, earlier.rewards
+        near = remote.join(os.path.dirname(remote.absolute(trainer.ckpt_path or ".")), segments.FOLDER)
+        self.run, self.failure, self.guide = run, None, earlier.guide if earlier else None
+        self.replay = replay = earlier.replay if earlier else OnlineReplay(run.ranks, saved, near)
+        self._warm_up_steps = math.ceil(run.random_steps / run.ranks.count)
+        self._limit = (limit or math.inf) / run.ranks.count
+        layout = layout_of(self.envs, run.spec, double=trainer.precision == "64-true")
+        ring = replay.new_ring(layout, run.buffer, self._most_steps(layout), trainer.strategy.root_device)
+        if len(saved) == run.ranks.count == 1 and replay.collected < replay.scheduled - 1e-6:
+            replay.scheduled = max(self._warm_up_steps, replay.collected)  # It stopped in its warm-up.
         require(
-            not ring.size or ring.storage.extras.keys() == {*envs.extras},
+            not ring.size or ring.storage.extras.keys() == {*self.envs.extras},
             f"The replay so far has the extras {list(ring.storage.extras)}. Keep those, or "
             "start a new run with --init_from.",
         )
-        arguments = envs, self.spec, ring, rng, discount, first_episode
-        self.collector = build_part(self._collector_class, Collector, *arguments)
-        if not earlier:
-            self._start_interventions(layout_of(envs, self.spec, double, stacked=True), saved, near)
-        self.interventions.end_runs([])
-        self.collector.interventions = self.interventions
-        if rewards is not None:
-            rewards.restart(envs.count)
-            self.collector.rewards = rewards
+        replay.go_on_with(self._begin(ring), run.spec)
+        self.collecting = True
 
-    def advance(self, steps: float, act: Act | None) -> None:
-        """Collect for one update. One of several ranks goes on after a failure, until all can save."""
-        if self.finished and self.ring.size:  # The Trainer's min_steps keeps the run going.
+    @property
+    def finished(self) -> bool:
+        return self.replay.scheduled > self._limit - 1e-6
+
+    def updates_left(self) -> int | None:
+        if self._limit == math.inf:
+            return None
+        steps = self._limit - (self.replay.scheduled or self._warm_up_steps)
+        return max(math.ceil(steps * (self.run.learner.settings.updates_per_step or 1) - 1e-6), 0)
+
+    def advance(self) -> None:
+        """Collect for one update."""
+        learner, replay = self.run.learner, self.replay
+        self.guide = self._next_guide()
+        if self.finished and replay.writer.ring.size:  # The Trainer's min_steps keeps the run going.
             return
+        steps = 1 / (learner.settings.updates_per_step or 1)
+        knows_how = learner.trained or learner.agent.output_map.is_prior
         try:
             if self.failure is None:
-                self._collect(steps, act)
+                self._collect(steps, self._explore if knows_how else None)
         except EnvironmentFailure as failure:
-            if self.ranks.count == 1 or not self.ring.size:
+            if self.run.ranks.count == 1 or not replay.writer.ring.size:
                 raise
             self.failure = failure
-        self.scheduled += steps
+        replay.scheduled += steps
 
-    def _collect(self, steps: float, act: Act | None) -> None:
-        """It warms up first if the ring is empty."""
-        if self.scheduled == 0:
-            self.scheduled = self.warm_up_steps
-        elif self.ring.size == 0:
-            # Only this rank may have lost its replay, so the common schedule stays as it is.
-            while self.ring.size < min(max(self.warm_up_steps, 1), self.ring.capacity):
-                self.collector.step(act)
-        while self.collected < self.scheduled + steps - 1e-6:
-            self.collected += self.collector.step(act)
+    def hand_over(self, same_task: bool) -> None:
+        """Evaluation may move the training plant. So a single episode that is known to end plays on first."""
+        if not self.collecting:
+            return
+        envs, run, replay = self.envs, self.run, self.replay
+
+        def explore(observation: Arrays) -> np.ndarray:
+            return run.learner.explore(
+                observation, run.rng.standard_normal((1, run.spec.action_size), np.float32)
+            )
+
+        ends = envs.count == 1 and (same_task or envs.time_limit is not None)
+        while ends and replay.writer.longest_open and replay.collected < self._limit:
+            replay.collected += self.collector.step(explore)
+            refuse_endless(envs, replay.writer.longest_open, "--data.gym.max_episode_steps")
+        self.collector.interrupt()
 
     def state(self, folder: str) -> dict[str, Any]:
-        """Write the new transitions to `folder`, and return what a checkpoint needs to find them all."""
-        return {
-            "segments": self.log.save(self.ring, folder),
-            "interventions": self._intervention_log.save(self.interventions.ring, folder),
-            "oldest": self.ring.count - self.ring.size,
-            "size": self.ring.size,
-            "scheduled": self.scheduled,
-            "collected": self.collected,
-            "next_episode": self.collector.next_episode,
-            "recency": self.recency,
-            "rewards": self.collector.rewards.state(),
-        }
+        """This rank's part of a checkpoint, whose side files go to `folder`."""
+        return self.replay.state(folder) | {"recency": self.run.recency}
 
     def prune(self) -> None:
         """The latest `state` is on disk."""
-        self.log.prune()
+        self.replay.prune()
 
     def finish(self) -> None:
         """Training has ended, and the last checkpoint is yet to be written."""
@@ -200,21 +164,55 @@ class OnlineData:
     def metrics(self) -> dict[str, float]:
         return {}
 
-    def _start_interventions(self, layout: Layout, saved: list[dict[str, Any]], near: str) -> None:
-        segments = [state.get("interventions", []) for state in saved]
-        self.interventions = Interventions(layout, 1 + sum(own[-1]["stop"] for own in segments if own))
-        self._intervention_log.restore(self.interventions.ring, segments, [0] * len(saved), near, self.ranks)
+    def _most_steps(self, layout: Layout) -> float:
+        """The transitions that this rank can still collect in this run."""
+        run, trainer, limits = self.run, self.run.learner.trainer, [self._limit]
+        for updates in (trainer.max_steps, (trainer.max_epochs or -1) * run.updates_per_epoch):
+            if updates >= 0:
+                limits.append(
+                    self._warm_up_steps + (updates + 1) / (run.learner.settings.updates_per_step or 1)
+                )
+        return min(limits) + self.envs.count * (2 if self.batched else 1)
 
-    def _restore_counters(self, saved: list[dict[str, Any]]) -> tuple[int, RewardTracker]:
-        own = saved[self.ranks.rank % len(saved)]
-        self.scheduled = own["scheduled"]
-        self.collected = own["collected"]
-        first_episode = own["next_episode"]
-        if len(saved) == 1 and self.collected < self.scheduled - 1e-6:  # It stopped in its warm-up.
-            self.scheduled = max(self.warm_up_steps, self.collected)
-        if len(saved) != self.ranks.count:
-            total = sum(state["collected"] for state in saved)
-            self.scheduled = total / self.ranks.count
-            self.collected = (total + self.ranks.rank) // self.ranks.count
-            first_episode = len(saved) * max(state["next_episode"] for state in saved)
-        return first_episode, RewardTracker.from_state(own["rewards"])
+    def _begin(self, ring: RingBuffer) -> EpisodeWriter:
+        """Get ready to step into this ring."""
+        run, envs, settings = self.run, self.envs, self.run.learner.settings
+        arguments = envs, run.spec, ring, run.rng, settings.discount, self.replay.next_episode
+        self.collector: Collector = build_part(run.collector or self.default_collector, Collector, *arguments)
+        self.collector.player = new_player(run.spec, run.learner.agent.played)
+        self._noise = held_noise(envs.count, run.spec.action_size, settings.actor.noise_hold or 1, run.rng)
+        return self.collector.writer
+
+    def _step(self, act: Act | None) -> int:
+        """Store some more transitions, and return how many."""
+        self.collector.guide = self.guide
+        return self.collector.step(act)
+
+    def _collect(self, steps: float, act: Act | None) -> None:
+        """It warms up first if the ring is empty."""
+        replay, ring = self.replay, self.replay.writer.ring
+        if replay.scheduled == 0:
+            replay.scheduled = self._warm_up_steps
+        elif ring.size == 0:
+            # Only this rank may have lost its replay, so the common schedule stays as it is.
+            while ring.size < min(max(self._warm_up_steps, 1), ring.capacity):
+                self._step(act)
+        while replay.collected < replay.scheduled + steps - 1e-6:
+            replay.collected += self._step(act)
+
+    def _explore(self, observation: Arrays) -> np.ndarray:
+        noise = beside(next(iter(observation.values())), self._noise())
+        actions = self.run.learner.explore(observation, noise)
+        return self.guide.mixed_with(actions, observation) if self.guide else actions
+
+    def _next_guide(self) -> Guide | None:
+        """That of the next update. The model counts the guided ones, so a resumed run goes on from there."""
+        run, learner = self.run, self.run.learner
+        if run.demonstrations is None or learner.agent.output_map.is_prior:
+            return None
+        updates = learner.metadata.pop("guided_updates", None) if learner.trained else 0
+        if updates is None or updates >= run.handover:
+            return None
+        guide = self.guide or clone(learner.agent, learner.settings, run.demonstrations, run.rng)
+        guide.share, learner.metadata["guided_updates"] = (updates / run.handover) ** 2, updates + 1
+        return guide

@@ -70,7 +70,7 @@ def test_a_data_sets_column_is_carried_and_a_missing_one_is_named(dataset):
     source = dataset()
     for batch in batches(ReplayDataModule(source, extras=["cost"])):
         torch.testing.assert_close(batch.extras["cost"], 2 * batch.reward)
-    assert batches(ReplayDataModule(source))[0].extras == {}
+    assert batches(ReplayDataModule(source), tiny(base={"kind": "none"}))[0].extras == {}
     with pytest.raises(UsageError, match="price"):
         ReplayDataModule(source, extras=["price"]).setup("fit")
 

@@ -41,7 +41,7 @@ def test_the_action_taken_is_stored_and_becomes_a_demonstration(mode, key):
     data = ReplayDataModule(env=env, random_steps=9, batch_size=4)
     fit(tiny(), data, steps=1, limit_val_batches=0)
     assert helped_steps(data) == [2, 3, 5] * 2
-    kept = data._online.interventions.ring.recording()
+    kept = data._online.replay.interventions.ring.recording()
     assert kept.rewards.tolist() == [2, 3, 5] * 2
     assert (kept.actions == TAKEN).all()
     assert kept.observations["observation"][kept.successor, 1].tolist() == [2, 3, 5] * 2
@@ -73,7 +73,7 @@ def test_they_outlive_the_buffer_and_a_resume(tmp_path):
     path = last(fit(tiny(), data(), tmp_path, steps=1, limit_val_batches=0))
     path = last(fit(SAC(), data(), tmp_path, steps=6, ckpt_path=path, limit_val_batches=0))
     fit(SAC(), resumed := data(), tmp_path, steps=11, ckpt_path=path, limit_val_batches=0)
-    assert resumed._online.interventions.ring.recording().rewards.tolist() == [2, 3, 5] * 6
+    assert resumed._online.replay.interventions.ring.recording().rewards.tolist() == [2, 3, 5] * 6
 
 
 def test_a_demonstration_has_the_frames_from_before_the_person_took_over():

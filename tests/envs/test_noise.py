@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from lightning_sac import ReplayDataModule
-from lightning_sac.envs.noise import HeldNoise
+from lightning_sac.envs.noise import held_noise
 from tests.toys import Counter, fit, tiny
 
 
 @pytest.mark.parametrize("longest", [1, 4])
 def test_noise_is_standard_normal_and_held_for_lengths_that_fall_with_their_square(longest):
-    noise = HeldNoise(3, 2, longest, np.random.default_rng(0))
-    draws = np.stack([noise.draw() for _ in range(6000)])
+    noise = held_noise(3, 2, longest, np.random.default_rng(0))
+    draws = np.stack([noise() for _ in range(6000)])
     assert (draws.mean(), draws.std()) == pytest.approx((0, 1), abs=0.03)
     changes = np.diff(draws[..., 0], axis=0) != 0
     lengths = np.concatenate([np.diff(np.flatnonzero(env)) for env in changes.T])

@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TransformReward, vector
+from lightning_sac.envs.opening import Opener
 
 from lightning_sac import TrainingError, UsageError
 from lightning_sac.envs.make import make_one
-from lightning_sac.envs.opening import Opener
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from tests.toys import Counter, fit, online, tiny, unit_box

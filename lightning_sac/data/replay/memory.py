@@ -1,4 +1,4 @@
-"""Finding room for transitions: in RAM, in memory-mapped files or on a GPU."""
+"""Finding memory for transitions: in RAM, in memory-mapped files or on a GPU."""
 
 import shutil
 import tempfile
@@ -21,19 +21,19 @@ def choose_device(nbytes: int, training_device: torch.device, on_device: bool | 
     return training_device if on_device else CPU
 
 
-def require_room(nbytes: int, device: torch.device, directory: Path | None) -> None:
+def require_memory(nbytes: int, device: torch.device, directory: Path | None) -> None:
     """Memory is taken as it is written, so without this check a run would die hours in."""
     if directory is not None:
         directory.mkdir(parents=True, exist_ok=True)
         free, where = float(shutil.disk_usage(directory).free), f"on the disk of {directory}"
-    elif (own := free_memory(device)) is not None:
-        free, where = own, f"on {device}"
+    elif (on_device := free_memory(device)) is not None:
+        free, where = on_device, f"on {device}"
     else:
         free, where = available_memory(), "in memory"
     if nbytes > free:
         raise UsageError(
             f"The replay buffer needs {nbytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free {where}. "
-            "Lower its capacity (--data.buffer.capacity), or keep it on a disk with room "
+            "Lower its capacity (--data.buffer.capacity), or keep it on a larger disk "
             "(--data.buffer.directory)."
         )
 

@@ -15,16 +15,16 @@ from lightning_sac.core.batch import Batch
 from lightning_sac.core.devices import dtype_on, on_device, torch_dtype
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.episodes import EpisodeTable, Metadata
-from lightning_sac.data.replay.host import HostColumns
-from lightning_sac.data.replay.memory import CPU, allocate, require_room
+from lightning_sac.data.replay.memory import CPU, allocate, require_memory
 from lightning_sac.data.replay.samplers import RowPool
-from lightning_sac.data.replay.storage import SampleWindow, Storage, selectable
+from lightning_sac.data.replay.storage import HostColumns, SampleWindow, Storage, selectable
 from lightning_sac.errors import require
 
 ColumnType = tuple[tuple[int, ...], np.dtype]
 """The shape and dtype of one row's value."""
 
-PIECE_BYTES = 2**28
+SEGMENT_BYTES = 2**28
+"""The most that is copied at once."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class RingBuffer:
 
     A row's next observation waits in a spare slot behind the rows. It leaves when the episode's next
     row arrives with the same observation, and stays if the episode ends. So every stored row is a whole
-    transition at all times, and only final observations take extra room.
+    transition at all times, and only final observations take extra memory.
 
     Attributes:
         count: The number of the next transition.
@@ -61,7 +61,7 @@ class RingBuffer:
     def __init__(
         self, capacity: int, layout: Layout, device: torch.device = CPU, directory: Path | None = None
     ) -> None:
-        require_room(layout.bytes_for(capacity, device), device, directory)
+        require_memory(layout.bytes_for(capacity, device), device, directory)
         self.capacity, self.layout, self.device, self.directory = capacity, layout, device, directory
         self.count = self.size = 0
         self.metadata = Metadata()
@@ -144,7 +144,7 @@ class RingBuffer:
         assert recording.rewards is not None
         usable = np.flatnonzero(recording.usable)
         order = usable[np.argsort(recording.index[usable], kind="stable")]
-        step = min(self.capacity, self._piece_rows())
+        step = min(self.capacity, self._segment_rows())
         for start in range(0, len(order), step):
             self._extend(recording, np.sort(order[start : start + step]))
 
@@ -157,8 +157,8 @@ class RingBuffer:
     def take_over(self, earlier: "RingBuffer") -> None:
         """Fill this empty ring from another."""
         self.count, self.metadata = earlier.count - earlier.size, earlier.metadata
-        for piece in earlier.pieces():
-            self.extend(piece)
+        for segment in earlier.segments():
+            self.extend(segment)
 
     def end_episodes(self, numbers: list[int] | None = None) -> None:
         """Mark these or all unfinished episodes truncated: their environments are gone."""
@@ -190,9 +190,9 @@ class RingBuffer:
             extras={name: _read(column, rows) for name, column in storage.extras.items()},
         )
 
-    def pieces(self, start: int = 0) -> Iterator[EpisodeTable]:
+    def segments(self, start: int = 0) -> Iterator[EpisodeTable]:
         """`recording(start)` in parts that fit in memory."""
-        step = self._piece_rows()
+        step = self._segment_rows()
         for first in range(max(start, self.count - self.size), self.count, step):
             yield self.recording(first, min(first + step, self.count))
 
@@ -247,9 +247,8 @@ class RingBuffer:
         firsts, lasts = bounds[:-1], bounds[1:] - 1
         self._join(rows[firsts], part.episode[firsts])
         self._link(rows[linked], rows[np.flatnonzero(linked) + 1])
-        self._park(
-            rows[~linked], {key: array[part.successor[~linked]] for key, array in part.observations.items()}
-        )
+        finals = part.successor[~linked]
+        self._park(rows[~linked], {key: array[finals] for key, array in part.observations.items()})
         self._leave_open(rows[lasts], part.episode[lasts], (part.terminated | part.truncated)[lasts])
 
     def _claim(
@@ -258,24 +257,22 @@ class RingBuffer:
         """Write new rows over the oldest ones, each as an episode of its own so far."""
         start = self.count % self.capacity
         rows = np.arange(start, start + len(episode))
-        place: Any = slice(start, start + len(rows))  # Several times as fast as an index.
-        if place.stop > self.capacity:
-            place = rows = rows % self.capacity
+        index: Any = slice(start, start + len(rows))  # Several times as fast as an array.
+        if index.stop > self.capacity:
+            index = rows = rows % self.capacity
         if extras or self.storage.extras:
             self._write_extras(rows, extras)
         if self.size + len(rows) > self.capacity:
             self._evict(rows[self.capacity - self.size :])
         self.count, self.size = self.count + len(rows), min(self.size + len(rows), self.capacity)
-        self._episode[place] = episode
+        self._episode[index] = episode
         storage = self.storage
         for key, array in storage.observations.items():
-            _write(array, place, observation[key])
+            _write(array, index, observation[key])
         storage.forget(rows)
-        targets = (storage.actions, storage.rewards, storage.terminated, storage.truncated)
-        for target, values in zip(
-            (*targets, storage.continuation, storage.previous), (*columns, rows, rows), strict=True
-        ):
-            _write(target, place, values)
+        names = ("actions", "rewards", "terminated", "truncated", "continuation", "previous")
+        for name, values in zip(names, (*columns, rows, rows), strict=True):
+            _write(getattr(storage, name), index, values)
         return rows
 
     def _write_extras(self, rows: np.ndarray, extras: Arrays) -> None:
@@ -283,9 +280,8 @@ class RingBuffer:
         shapes = {name: array.shape[1:] for name, array in extras.items()}
         if not self.size:
             kind = np.result_type(self.layout.reward, np.float32)
-            self.storage.extras = {
-                n: allocate((self.capacity, *s), kind, self.device) for n, s in shapes.items()
-            }
+            sizes = {name: (self.capacity, *shape) for name, shape in shapes.items()}
+            self.storage.extras = {name: allocate(size, kind, self.device) for name, size in sizes.items()}
         held = {name: tuple(column.shape[1:]) for name, column in self.storage.extras.items()}
         require(shapes == held, f"The buffer holds the extras {held}, and this step has {shapes}.")
         for name, column in self.storage.extras.items():
@@ -344,7 +340,7 @@ class RingBuffer:
         old, used = self.storage.observations, self._slots
         self._slots += used - self.capacity
         self._free[:0] = reversed(range(used, self._slots))
-        self.storage.observations = self._allocate_frames()
+        self.storage.observations, self.storage.caches = self._allocate_frames(), {}
         for key, array in self.storage.observations.items():
             array[:used] = old[key]
 
@@ -354,8 +350,8 @@ class RingBuffer:
             for key, (shape, dtype) in self.layout.observations.items()
         }
 
-    def _piece_rows(self) -> int:
-        return max(1, PIECE_BYTES * 1000 // self.layout.bytes_for(1000))
+    def _segment_rows(self) -> int:
+        return max(1, SEGMENT_BYTES * 1000 // self.layout.bytes_for(1000))
 
 
 def _spare_slots(capacity: int) -> int:

@@ -22,7 +22,7 @@ class RowPool(NamedTuple):
         client_masses: Each client's probability under `sampling.clients`, or None if it follows the size.
         public_share: The part of a batch that `sampling` gives to the public rows.
         recency: `sampling.recency`, for online rows.
-        locate: Gives the `Storage` of some rows, their places in it, and how many steps each may span.
+        locate: Gives the `Storage` of some rows, their indices in it, and how many steps each may span.
     """
 
     name: Literal["dataset", "online"]
@@ -44,6 +44,10 @@ class RowPool(NamedTuple):
         sizes = np.append(sizes, len(self.rows) - sizes.sum())
         masses = np.append(masses * (1 - self.public_share), self.public_share)
         return np.repeat(masses / np.maximum(sizes, 1), sizes)
+
+
+Draw = Callable[[RowPool, int], tuple[np.ndarray, np.ndarray | None]]
+"""Gives so many rows of a pool, and their weights if they have any."""
 
 
 class Sampler(Part, ABC):
@@ -74,8 +78,8 @@ class ClientSampler(Sampler):
 
     def sample(self, pool: RowPool, count: int, rng: np.random.Generator) -> np.ndarray:
         if pool.recency:
-            places = rng.random(count) ** (1 / (1 + pool.recency))  # The root may round up to 1.
-            return np.minimum(pool.rows.start + (places * len(pool.rows)).astype(np.int64), pool.rows[-1])
+            fractions = rng.random(count) ** (1 / (1 + pool.recency))  # The root may round up to 1.
+            return np.minimum(pool.rows.start + (fractions * len(pool.rows)).astype(np.int64), pool.rows[-1])
         if (sizes := pool.client_sizes) is None:
             return rng.integers(pool.rows.start, pool.rows.stop, count)
         private = sizes.sum()

@@ -52,7 +52,7 @@ class SegmentLog:
         self.segments = [
             _brought_into(folder, segment) for segment in self.segments if segment["stop"] > oldest
         ]
-        for recording in ring.pieces(self.segments[-1]["stop"] if self.segments else 0):
+        for recording in ring.segments(self.segments[-1]["stop"] if self.segments else 0):
             start = int(recording.index.min())
             path = remote.join(folder, name := f"rank{self.rank}-{start:012d}-{uuid.uuid4().hex[:8]}")
             with atomic_write(path) as partial:

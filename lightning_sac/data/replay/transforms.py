@@ -5,10 +5,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from lightning_sac.core.batch import Batch, Observation
+from lightning_sac.core.batch import Batch
 from lightning_sac.core.parts import Part
 from lightning_sac.core.spec import DataSpec, height_axis
-from lightning_sac.errors import require
 
 
 class BatchTransform(Part, ABC):
@@ -20,33 +19,6 @@ class BatchTransform(Part, ABC):
     @abstractmethod
     def __call__(self, batch: Batch, generator: torch.Generator) -> Batch:
         """Return a changed batch, in raw units. Draw with `generator`, and a resumed run repeats exactly."""
-
-
-class RandomShift(BatchTransform):
-    """Shifts each image by up to `pixels`, repeating its edges (DrQ, Kostrikov et al., 2021)."""
-
-    def __init__(self, pixels: int = 4) -> None:
-        require(pixels >= 0, f"pixels cannot be negative: {pixels}.")
-        self.pixels = pixels
-
-    def setup(self, spec: DataSpec) -> None:
-        require(spec.image_keys, "camera.shift and RandomShift move images, and the observation has none.")
-        self._shapes = {key: spec.observations[key].shape for key in spec.image_keys}
-
-    def __call__(self, batch: Batch, generator: torch.Generator) -> Batch:
-        def moved(observation: Observation) -> Observation:
-            raw = all(observation[key].shape[1:] == shape for key, shape in self._shapes.items())
-            require(raw, "A frozen backbone sees each frame once, so frames cannot be shifted.")
-            size = len(self._shapes), 2, len(batch.action)
-            offsets = torch.randint(
-                2 * self.pixels + 1, size, generator=generator, device=batch.action.device
-            )
-            pairs = zip(self._shapes, offsets, strict=True)
-            return observation | {key: shifted(observation[key], own, self.pixels) for key, own in pairs}
-
-        return batch._replace(
-            observation=moved(batch.observation), next_observation=moved(batch.next_observation)
-        )
 
 
 def shifted(images: Tensor, offsets: Tensor, reach: int) -> Tensor:

@@ -1,8 +1,12 @@
-"""What kind of policy made the logs. That decides which model can imitate it, and never an export's shape."""
+"""What the logs tell a base: which kind of policy made them, and which of their episodes are better."""
 
 import numpy as np
 
+from lightning_sac.core.batch import ABOVE_AVERAGE, Batch
+from lightning_sac.core.devices import beside
 from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.offline import OfflineData
+from lightning_sac.data.replay.samplers import RowPool
 
 FEWEST_ROWS, MOST_ROWS, MOST_COLUMNS, RANDOM_FEATURES = 500, 4000, 256, 256
 RATIO = 0.5
@@ -19,6 +23,23 @@ LEAST_GAP = 0.6
 """Deviations of empty space between them. An action that swings to and fro leaves none."""
 
 
+def with_ratings(pool: RowPool, offline: OfflineData) -> RowPool:
+    """The data set's pool, with the extra `ABOVE_AVERAGE`. The average is that of all rows' returns."""
+    episode = offline.episodes
+    returns = np.bincount(episode, offline.rewards)[episode]
+    better = returns * len(returns) > returns.sum()
+    ratings = better[offline.pool_indices].astype(np.float32)
+    if better.any() and not better.all():
+        longer, shorter = (rows.sum() / len(np.unique(episode[rows])) for rows in (better, ~better))
+        ratings *= np.float32(max(longer / shorter, 1))
+
+    def read(rows: np.ndarray) -> Batch:
+        batch = pool.read(rows)
+        return batch.with_extras({ABOVE_AVERAGE: beside(batch.action, ratings[rows])})
+
+    return pool._replace(read=read)
+
+
 def is_smooth(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:
     """Whether the last action predicts the next far better than the state `keys` do in other episodes."""
     rows = rows[recording.followed[rows] & np.isin(rows + 1, rows)]
@@ -26,13 +47,12 @@ def is_smooth(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> boo
         return False
     rng = np.random.default_rng(0)
     rows = np.sort(rng.choice(rows, min(len(rows), MOST_ROWS), replace=False))
-    last, action = (recording.actions[own].reshape(len(rows), -1).astype(float) for own in (rows, rows + 1))
+    last, action = (recording.actions[rows + k].reshape(len(rows), -1).astype(float) for k in (0, 1))
     states = [recording.observations[key][rows + 1].reshape(len(rows), -1) for key in keys]
     x = _standardized(np.concatenate([np.zeros((len(rows), 1)), *states], axis=1)[:, :MOST_COLUMNS])
     weights = rng.normal(size=(x.shape[1], RANDOM_FEATURES)) / np.sqrt(x.shape[1])
-    x = np.concatenate(
-        [np.ones((len(x), 1)), x, np.maximum(x @ weights + rng.normal(size=RANDOM_FEATURES), 0)], 1
-    )
+    hidden = np.maximum(x @ weights + rng.normal(size=RANDOM_FEATURES), 0)
+    x = np.concatenate([np.ones((len(x), 1)), x, hidden], axis=1)
     # Blocks of neighbouring rows are held out, since a row's neighbour would give its action away.
     held_out = np.arange(len(rows)) * 20 // len(rows) % 4 == 3
     known = x[~held_out]
@@ -42,9 +62,8 @@ def is_smooth(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> boo
         return False
     by_state = np.minimum(np.square(x[held_out] @ fit - action[held_out]).mean(0), variance)
     by_last = np.square(action - last).mean(0)
-    return bool(
-        (by_last[varies] / variance[varies]).sum() < RATIO * (by_state[varies] / variance[varies]).sum()
-    )
+    left_by_last, left_by_state = ((error[varies] / variance[varies]).sum() for error in (by_last, by_state))
+    return bool(left_by_last < RATIO * left_by_state)
 
 
 def has_memory(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:
@@ -61,13 +80,11 @@ def has_memory(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bo
     x = np.concatenate([*earlier, *(state.reshape(len(rows), -1) for state in states)], axis=1, dtype=float)
     x = np.concatenate([np.ones((len(x), 1)), _standardized(x[:, : min(MOST_COLUMNS, len(x) // 8)])], axis=1)
     change = action.astype(float) - earlier[0]
-    by_actions, by_both = (
-        _median_errors(known, change) for known in (x[:, : 1 + WINDOW * change.shape[1]], x)
-    )
+    by_actions = _median_errors(x[:, : 1 + WINDOW * change.shape[1]], change)
+    by_both = _median_errors(x, change)
     is_uncertain = by_actions > 0.01 * np.median(np.abs(change), axis=0)
-    return bool(
-        (is_uncertain & (np.mean(change != 0, axis=0) > 1 / 2) & (by_both < RATIO * by_actions)).any()
-    )
+    mostly_moves = np.mean(change != 0, axis=0) > 1 / 2
+    return bool((is_uncertain & mostly_moves & (by_both < RATIO * by_actions)).any())
 
 
 def has_forks(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:
@@ -80,9 +97,7 @@ def has_forks(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> boo
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
     if len(rows) < FEWEST_ROWS or not keys:
         return False
-    states = np.concatenate(
-        [recording.observations[key][rows].reshape(len(rows), -1) for key in keys], axis=1
-    )
+    states = np.hstack([recording.observations[key][rows].reshape(len(rows), -1) for key in keys])
     x = _standardized(states[:, :MOST_COLUMNS].astype(float))
     queries, lengths = slice(None, None, len(x) // QUERIES), np.square(x).sum(1)
     distances = (lengths[queries, None] + lengths - 2 * x[queries] @ x.T) / x.shape[1]

@@ -12,9 +12,9 @@ from numpy import ndarray
 from lightning_sac.core.batch import Batch, RewardSummary
 from lightning_sac.core.devices import to_device
 from lightning_sac.core.spec import LARGEST_BOUND
-from lightning_sac.data.replay.samplers import ClientSampler, RowPool
+from lightning_sac.data.replay.samplers import Draw, RowPool
 from lightning_sac.data.replay.storage import SampleWindow
-from lightning_sac.data.settings import RELABEL, GoalSettings
+from lightning_sac.data.settings import GoalSettings
 from lightning_sac.errors import UsageError
 
 CANDIDATES = 6
@@ -42,7 +42,7 @@ class GoalTask(NamedTuple):
 
 
 class Hindsight:
-    """Relabels rows as they are read. It follows the stored links, so it needs no index of its own.
+    """Relabels rows as they are read. It follows the stored links, so it needs no index.
 
     Attributes:
         best: The reward at a goal.
@@ -75,7 +75,22 @@ class Hindsight:
         self._watch_endings(pool)
         return pool._replace(read=partial(self._read, pool, window))
 
-    def moves(self, pool: RowPool, rows: ndarray) -> ndarray:
+    def sample(self, draw: Draw, pool: RowPool, count: int) -> tuple[ndarray, ndarray | None]:
+        """Takes up to `goals.moving_share` of a batch from rows after which the achieved goal moves.
+
+        An arm that has yet to learn seldom touches the object. In all other rows the new goal is met already.
+        """
+        if not (wanted := round(self.settings.moving_share * count)):
+            return draw(pool, count)
+        candidates, weights = draw(pool, CANDIDATES * count)
+        order = self.rng.permutation(len(candidates))
+        moving = order[self._moves(pool, candidates[order])][:wanted]
+        rows, other_weights = draw(pool, count - len(moving))
+        if weights is not None and other_weights is not None:
+            weights = np.append(np.take(weights, moving), other_weights)
+        return np.append(candidates[moving], rows), weights
+
+    def _moves(self, pool: RowPool, rows: ndarray) -> ndarray:
         """`[B]` bool: whether a row's achieved goal later moves by more than a sensor's noise would."""
         columns, ahead, lengths = self._ahead(pool, rows)
         frames = columns.observations[self.task.achieved]
@@ -85,8 +100,7 @@ class Hindsight:
 
     def _read(self, pool: RowPool, window: SampleWindow, rows: ndarray) -> Batch:
         task, (columns, ahead, lengths) = self.task, self._ahead(pool, rows)
-        share = RELABEL if self.settings.relabel is None else self.settings.relabel
-        chosen = np.flatnonzero((self.rng.random(len(rows)) < share) & (lengths > 0))
+        chosen = np.flatnonzero((self.rng.random(len(rows)) < (self.settings.relabel or 0)) & (lengths > 0))
         if not len(chosen):
             return pool.read(rows)
         ahead, lengths = ahead[:, chosen], lengths[chosen]
@@ -113,28 +127,27 @@ class Hindsight:
         inside = (offsets < lengths) & (ends.cumsum(0) == ends)
         rewards = rewards.reshape(shape) * inside * window.discount**offsets
 
-        storage, places, reach = _located(pool, rows)
+        storage, indices, reach = _located(pool, rows)
         reach = np.full(len(rows), window.n_step) if reach is None else reach.copy()
         reach[chosen] = inside.sum(0)
-        batch = storage.gather(places, window, reach)
+        batch = storage.gather(indices, window, reach)
+        index = torch.from_numpy(chosen)
         changes = [(batch.reward, rewards.sum(0)), (batch.terminated, (ends & inside).any(0))]
         changes += [(batch.observation[task.desired], goals), (batch.next_observation[task.desired], goals)]
         for column, values in changes:
-            column[torch.from_numpy(chosen)] = to_device(
-                torch.from_numpy(values), column.device, column.dtype
-            )
+            column[index] = to_device(torch.from_numpy(values), column.device, column.dtype)
         return batch
 
     def _watch_endings(self, pool: RowPool) -> None:
         """Learn from a pool's new rows how high a reward can be without ending the episode."""
-        key = pool.name, pool.capacity  # Interventions have a ring of their own.
+        key = pool.name, pool.capacity  # Interventions are in another ring.
         start, self._rows_seen[key] = max(self._rows_seen.get(key, 0), pool.rows.start), pool.rows.stop
         if self._declared or start >= pool.rows.stop:
             return
-        storage, places, _ = _located(pool, np.arange(start, pool.rows.stop))
+        storage, indices, _ = _located(pool, np.arange(start, pool.rows.stop))
         columns = storage.host or storage
-        rewards, ended = _take(columns.rewards, places), _take(columns.terminated, places)
-        went_on = ~ended & ~_take(columns.truncated, places)
+        rewards, ended = _take(columns.rewards, indices), _take(columns.terminated, indices)
+        went_on = ~ended & ~_take(columns.truncated, indices)
         self._highest_ending = rewards[ended].max(initial=self._highest_ending)
         self._highest_going_on = rewards[went_on].max(initial=self._highest_going_on)
 
@@ -150,8 +163,8 @@ class Hindsight:
 
     def _ahead(self, pool: RowPool, rows: ndarray) -> tuple[Any, ndarray, ndarray]:
         """The stored columns, `[steps, B]` rows that repeat where an episode ends, and the known outcomes."""
-        storage, places, reach = _located(pool, rows)
-        columns, ahead = storage.host or storage, [places]
+        storage, indices, reach = _located(pool, rows)
+        columns, ahead = storage.host or storage, [indices]
         for step in range(1, self.settings.horizon):
             following = _take(columns.continuation, ahead[-1])
             if reach is not None:
@@ -177,24 +190,6 @@ class Hindsight:
             f"it gives {computed[differing[0]]:g}. A wrapper or action_repeat that changes rewards must "
             "change compute_reward too."
         )
-
-
-class GoalSampler(ClientSampler):
-    """Takes up to `goals.moving_share` of a batch from rows after which the achieved goal moves.
-
-    An arm that has yet to learn seldom touches the object. In all other rows the new goal is met already.
-    """
-
-    def __init__(self, hindsight: Hindsight) -> None:
-        self.hindsight = hindsight
-
-    def sample(self, pool: RowPool, count: int, rng: np.random.Generator) -> ndarray:
-        wanted = round(self.hindsight.settings.moving_share * count)
-        if not wanted:
-            return super().sample(pool, count, rng)
-        candidates = rng.permutation(super().sample(pool, CANDIDATES * count, rng))
-        moving = candidates[self.hindsight.moves(pool, candidates)][:wanted]
-        return np.append(moving, super().sample(pool, count - len(moving), rng))
 
 
 def refuse_relabelling(cause: str) -> NoReturn:

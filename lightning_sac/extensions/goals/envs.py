@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from lightning_sac.core.observations import example_batch
-from lightning_sac.core.spec import GOAL_KEYS, DataSpec, short_key
+from lightning_sac.core.observations import example_batch, match_keys
+from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.settings import GoalSettings
-from lightning_sac.envs.rollout import ObservationAdapter
-from lightning_sac.envs.vector import Environments
 from lightning_sac.envs.wrappers import attribute
 from lightning_sac.errors import require
 from lightning_sac.extensions.goals.data import GoalTask, refuse_relabelling
@@ -20,11 +18,8 @@ from lightning_sac.extensions.goals.data import GoalTask, refuse_relabelling
 Function = Callable[[ndarray, ndarray], ndarray]
 
 
-def goal_task(envs: Environments | None, spec: DataSpec, settings: GoalSettings) -> GoalTask | None:
+def goal_task(envs: Any, spec: DataSpec, settings: GoalSettings, has_goals: bool) -> GoalTask | None:
     """None if the task has no goals, or nothing to compute their rewards with."""
-    if settings.relabel == 0:
-        return None
-    has_goals = {short_key(key).partition(".")[0] for key in spec.observations} >= {*GOAL_KEYS}
     env = None if envs is None else envs.original
     if has_goals and envs is not None and env is None:
         refuse_relabelling("The environment is in an actor's process. Give an eval_env with compute_reward.")
@@ -40,10 +35,9 @@ def goal_task(envs: Environments | None, spec: DataSpec, settings: GoalSettings)
             "achieved_goal and desired_goal must be two state arrays of one shape. Flatten them in a wrapper "
             "whose compute_reward takes them so."
         )
-    assert envs is not None
     achieved, desired = spec.goal_keys
     goals = example_batch({achieved: spec.observations[achieved]}, 7)[achieved]
-    if (dtype := envs.dtypes[ObservationAdapter(envs, spec).names[achieved]]).kind != "f":
+    if (dtype := envs.dtypes[match_keys(envs.features, spec.unstacked())[achieved]]).kind != "f":
         goals = goals.round().astype(dtype)
     name, terminated = "compute_reward", None
     try:
@@ -68,7 +62,7 @@ def _batched(method: Callable[..., Any], goals: ndarray, dtype: type) -> Functio
 
 
 def _one_by_one(method: Callable[..., Any], dtype: type, achieved: ndarray, desired: ndarray) -> ndarray:
-    values = [method(own, goal, {}) for own, goal in zip(achieved, desired, strict=True)]
+    values = [method(reached, goal, {}) for reached, goal in zip(achieved, desired, strict=True)]
     return np.array(values, dtype).reshape(len(achieved))
 
 

@@ -32,9 +32,8 @@ class PrioritizedSampler(Sampler):
         anneal_updates: int | None = 100_000,
         epsilon: float = 1e-3,
     ) -> None:
-        require(
-            0 <= alpha <= 1 and 0 <= beta <= 1, f"alpha and beta must be in [0, 1], not {alpha} and {beta}."
-        )
+        for name, value in (("alpha", alpha), ("beta", beta)):
+            require(0 <= value <= 1, f"{name} must be in [0, 1], not {value}.")
         require(epsilon > 0, f"epsilon must be positive, not {epsilon}.")
         require(anneal_updates is None or anneal_updates > 0, "anneal_updates must be positive, or null.")
         self.alpha, self.beta, self.anneal_updates, self.epsilon = alpha, beta, anneal_updates, epsilon
@@ -76,9 +75,9 @@ class _PriorityTable:
 
     def __init__(self, pool: RowPool, earlier: dict[str, Any] | None) -> None:
         self.capacity, self.rows, blocks = pool.capacity, range(0), -(-pool.capacity // BLOCK)
-        self.priorities, self._base = np.zeros(blocks * BLOCK, np.float32), np.ones(blocks * BLOCK)
+        self.priorities, self._prior = np.zeros(blocks * BLOCK, np.float32), np.ones(blocks * BLOCK)
         if pool.client_sizes is not None:
-            self._base[: self.capacity] = pool.probabilities()
+            self._prior[: self.capacity] = pool.probabilities()
         self._sums = np.zeros(blocks)
         self.highest: float = earlier["highest"] if earlier else 1.0
         self.updates: int = earlier["updates"] if earlier else 0
@@ -107,15 +106,13 @@ class _PriorityTable:
         return self.rows.start + (slots - self.rows.start) % self.capacity
 
     def state(self) -> dict[str, Any]:
-        priorities = torch.from_numpy(
-            self.priorities[np.arange(self.rows.start, self.rows.stop) % self.capacity]
-        )
+        held = torch.from_numpy(self.priorities[np.arange(self.rows.start, self.rows.stop) % self.capacity])
         return {
             "start": self.rows.start,
-            "priorities": priorities,
+            "priorities": held,
             "highest": self.highest,
             "updates": self.updates,
         }
 
     def _masses(self, blocks: np.ndarray) -> np.ndarray:
-        return self.priorities.reshape(-1, BLOCK)[blocks] * self._base.reshape(-1, BLOCK)[blocks]
+        return self.priorities.reshape(-1, BLOCK)[blocks] * self._prior.reshape(-1, BLOCK)[blocks]

@@ -51,7 +51,7 @@ def test_an_own_sampler_hears_only_what_was_asked_for(given, heard):
 
 def test_where_it_could_have_no_effect_it_is_refused():
     with pytest.raises(UsageError, match="give env"):
-        ReplayDataModule("logs.h5", sampling={"recency": 1})
+        ReplayDataModule("logs.h5", sampling={"recency": 1}).setup("fit")
     with pytest.raises(UsageError, match=r"Leave out sampling\.recency"):
         fit(tiny(), online(sampler=PrioritizedSampler, sampling={"recency": 1}), steps=1)
 
@@ -59,7 +59,7 @@ def test_where_it_could_have_no_effect_it_is_refused():
 def test_a_resumed_run_keeps_its_own(tmp_path):
     path = last(fit(tiny(), online(sampling={"recency": 4}), tmp_path, steps=2))
     fit(SAC(), data := online(), steps=3, ckpt_path=path)
-    assert data._online.recency == 4
+    assert data._online.run.recency == 4
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
@@ -67,7 +67,7 @@ def test_a_run_of_an_earlier_release_goes_on_uniformly(version, tmp_path):
     folder = shutil.copytree(Path(__file__).parents[2] / "released" / f"version_{version}", tmp_path / "run")
     data = online("Pendulum-v1", sampler=ClientSampler)
     fit(SAC(), data, steps=5, ckpt_path=folder / "last.ckpt", limit_val_batches=0)
-    assert data._online.recency == 0
+    assert data._online.run.recency == 0
 
 
 @pytest.mark.parametrize("preset", ["sac", "redq", "droq", "crossq", "lerobot", "flashsac", "xqc"])

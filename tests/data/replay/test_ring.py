@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from lightning_sac import UsageError
 from lightning_sac.data import ClientSampler
-from lightning_sac.data.replay.host import HostColumns
 from lightning_sac.data.replay.ring import Layout, RingBuffer
-from lightning_sac.data.replay.storage import SampleWindow, Storage
+from lightning_sac.data.replay.storage import HostColumns, SampleWindow, Storage
+from lightning_sac.extensions.history.data import Stacks
 
 FLOAT = np.dtype(np.float32)
 LAYOUT = Layout({"x": ((2,), FLOAT)}, ((1,), FLOAT), FLOAT)
@@ -42,13 +42,13 @@ def fill(ring, script):
 
 
 def check(storage, rows, history, first):
-    batch = storage.gather(rows, SampleWindow(3, 0.5, 3, ["x"]))
+    batch = storage.gather(rows, SampleWindow(3, 0.5, stack=Stacks({"x": 3})))
     numbers = batch.action[:, 0].int().tolist()
     for i, number in enumerate(numbers):
         episode, t, _ = history[number]
-        own = [n for n in range(first, len(history)) if history[n][0] == episode]
-        window = [n for n in own if n >= number][:3]
-        oldest = history[own[0]][1]
+        same = [n for n in range(first, len(history)) if history[n][0] == episode]
+        window = [n for n in same if n >= number][:3]
+        oldest = history[same[0]][1]
         assert batch.steps[i] == len(window)
         assert batch.reward[i] == sum(n * 0.5**k for k, n in enumerate(window))
         for frames, newest in ((batch.observation, t), (batch.next_observation, t + len(window))):
@@ -60,7 +60,7 @@ def check(storage, rows, history, first):
 
 @settings(max_examples=60)
 @given(SCRIPTS, st.integers(3, 30), st.integers(1, 9))
-def test_every_window_stays_in_its_episode_and_survives_a_round_trip(script, capacity, piece):
+def test_every_window_stays_in_its_episode_and_survives_a_round_trip(script, capacity, segment):
     ring = RingBuffer(capacity, LAYOUT)
     history = fill(ring, script)
     first = max(0, len(history) - capacity)
@@ -70,8 +70,8 @@ def test_every_window_stays_in_its_episode_and_survives_a_round_trip(script, cap
     assert check(Storage.of(ring.recording()), np.arange(ring.size), history, first) == held
 
     smaller = RingBuffer(max(3, capacity // 2), LAYOUT)
-    for start in range(first, len(history), piece):
-        smaller.extend(ring.recording(start, min(start + piece, len(history))))
+    for start in range(first, len(history), segment):
+        smaller.extend(ring.recording(start, min(start + segment, len(history))))
     first = len(history) - smaller.size
     assert check(smaller.storage, np.arange(smaller.size), history, first) == set(range(first, len(history)))
 

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
-from lightning_sac.extensions.chunks.envs import ChunkPlayer
+from lightning_sac.core.batch import CHUNK
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.envs.build import new_player
 from tests.extensions.bases.support import BOUNDS, STATES, learned, waves, without_rewards
 from tests.tasks.support import onnx_outputs
 from tests.toys import Batches, Counter, fit, last, logs, tiny, write_indices
@@ -54,14 +56,16 @@ def test_online_each_episode_begins_with_a_new_chunk(stairs):
     assert np.ravel(env.actions[:15]) == pytest.approx(3 * STAIRS, abs=0.12)
 
 
-def test_each_environment_has_its_own_place_in_its_chunk():
-    player = ChunkPlayer((1,))
+def test_each_environment_has_a_position_in_its_chunk():
+    player = new_player(DataSpec({}, (1,), [-99.0], [99.0]), played=3)
 
     def play(*starts):
-        return player(lambda seen: (seen["x"] + np.arange(3))[..., None], {"x": np.c_[list(starts)]})[:, 0]
+        return player.act(lambda seen: (seen["x"] + np.arange(3))[..., None], {"x": np.c_[list(starts)]})[
+            :, 0
+        ]
 
     assert play(0, 10).tolist() == [0, 10]
-    player.drop([1])
+    player.record(np.zeros((2, 1)), overridden=[1])
     assert [play(x, x + 10).tolist() for x in (20, 40, 60)] == [[1, 30], [2, 31], [60, 32]]
 
 
@@ -72,7 +76,7 @@ def test_a_chunk_stops_at_the_end_of_an_episode_and_of_a_clients_rows(tmp_path):
     fit(model, ReplayDataModule(dataset, index_dir=splits, batch_size=64), steps=3, callbacks=[seen])
     rows = seen.column(lambda batch: batch.observation["observation"][:, :1]).long().numpy()
     expected = np.minimum(rows + np.arange(4), np.where(rows < 10, 9, 14))
-    assert np.array_equal(seen.column(lambda batch: batch.chunk), dataset.recording().actions[expected])
+    assert np.array_equal(seen.column(lambda batch: batch.extras[CHUNK]), dataset.recording().actions[expected])
 
 
 @pytest.mark.filterwarnings("ignore:.*has no rewards")

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from lightning_sac import SAC, DataSpec, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.data.replay.samplers import RowPool
 from lightning_sac.data.settings import GoalSettings
+from lightning_sac.defaults import Task, resolve_data
 from lightning_sac.extensions.goals.data import GoalTask, Hindsight
-from lightning_sac.training.online import default_random_steps
 from tests.tasks.support import Line, onnx_outputs
 from tests.toys import Batches, Sampled, fit, last, online, tiny, unit_box, write_indices
 
@@ -295,13 +295,12 @@ def test_a_task_with_goals_has_defaults_of_its_own_which_yield_to_the_users():
 
     assert (chosen(goals), chosen(plain)) == ((8, False), (1, True))
     assert chosen(goals, actor={"noise_hold": 1}, critic={"entropy_backup": True}) == (1, True)
-    assert [default_random_steps(goals, limit) for limit in (None, 50_000, 6000, 2500)] == [
-        10_000,
-        10_000,
-        3000,
-        2000,
-    ]
-    assert default_random_steps(plain, None) == 2000
+
+    def warm_up(spec, budget):
+        return resolve_data({}, Task(spec, budget=budget), None)["random_steps"]
+
+    assert [warm_up(goals, budget) for budget in (None, 50_000, 6000, 2500)] == [10_000, 10_000, 3000, 2000]
+    assert warm_up(plain, None) == 2000
 
 
 def test_without_relabelling_goals_are_keys_like_any_other():

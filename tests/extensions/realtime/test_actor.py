@@ -15,11 +15,12 @@ import torch
 
 from lightning_sac import ReplayDataModule, TrainingError, UsageError
 from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.settings import RealtimeSettings
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import EnvironmentFailure
 from lightning_sac.extensions.realtime.envs import closing
 from lightning_sac.extensions.realtime.envs.link import Address
-from lightning_sac.extensions.realtime.envs.settings import RealtimeSettings, token_for
+from lightning_sac.extensions.realtime.envs.settings import token_for
 from lightning_sac.extensions.realtime.policy.actor import act
 from lightning_sac.extensions.realtime.training.robots import Robots
 from lightning_sac.utils.files import cache_folder

@@ -74,7 +74,7 @@ def test_one_robot_trains_and_is_evaluated_and_every_step_is_stored(tmp_path):
     assert 9 < logged(model, "actor_local/beat_p50_ms") < 100
     assert logged(model, "actor_local/weights_age") > 0
 
-    table, kept = data.replay.recording(), data._online.interventions.ring.recording()
+    table, kept = data.replay.recording(), data._online.replay.interventions.ring.recording()
     overridden = table.observations["observation"][: table.num_rows, 2] == 2
     assert ((table.actions[:, 0] == 0.25) == overridden).all()
     np.testing.assert_array_equal(table.extras["cost"], table.rewards)

@@ -5,8 +5,8 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,29 +15,30 @@ import numpy as np
 import torch
 from filelock import Timeout
 
-from lightning_sac.core.observations import Arrays
+from lightning_sac.core.observations import Arrays, ObservationAdapter
+from lightning_sac.core.player import Player
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.replay.ring import Layout
-from lightning_sac.envs.collector import RandomActions, layout_of, without_nan
+from lightning_sac.data.settings import PATIENCE
+from lightning_sac.envs.build import new_player
+from lightning_sac.envs.collector import layout_of
 from lightning_sac.envs.guide import Guide
 from lightning_sac.envs.make import EnvSource
-from lightning_sac.envs.noise import HeldNoise
-from lightning_sac.envs.rollout import ActionClip, ObservationAdapter, refuse_endless
+from lightning_sac.envs.noise import RandomActions, held_noise
+from lightning_sac.envs.rollout import refuse_endless
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import TrainingError, UsageError, require
-from lightning_sac.extensions.chunks.envs import ChunkPlayer
 from lightning_sac.extensions.realtime.envs.closing import Closer
 from lightning_sac.extensions.realtime.envs.link import Address, Link, Weights
 from lightning_sac.extensions.realtime.envs.messages import Evaluation, Hello, Scores
 from lightning_sac.extensions.realtime.envs.packets import EXTRA, OBSERVATION, make_packet, to_arrow
-from lightning_sac.extensions.realtime.envs.settings import PATIENCE
 from lightning_sac.extensions.realtime.envs.spool import Spool, lock_of
 from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.policy import load_network
 
-PIECE_SECONDS, LARGEST_PIECE = 0.2, 2**23
-"""A step reaches the disk within about so many seconds. A piece also ends at so many bytes."""
+PACKET_SECONDS, LARGEST_PACKET = 0.2, 2**23
+"""A step reaches the disk within about so many seconds. A packet also ends at so many bytes."""
 FAREWELL_SECONDS, IDLE_SECONDS = 5.0, 0.02
 
 
@@ -72,7 +73,7 @@ def act(
         except Timeout:
             raise FolderInUse(f"Another actor is using {folder}. Give each its own name or folder.") from None
         closer = stack.enter_context(Closer())
-        with ExitStack() as robot:  # It closes before the last pieces are sent.
+        with ExitStack() as robot:  # It closes before the last packets are sent.
             robot.callback(closer.close_robot, envs := Environments(env, 1, gym, training=False))
             require(envs.is_single, "An actor steps one environment, and this is a vector environment.")
             hello = Hello.of(name, rate, envs, gym.action_repeat)
@@ -81,63 +82,53 @@ def act(
             link = Link(find, hello, spool, lambda model: load_network(model, trust, **loading).eval())
             link.start()
             stack.callback(link.close, FAREWELL_SECONDS)
-            recorder = stack.enter_context(recording(spool, link))
+            recorder = stack.enter_context(closing(Recorder(spool, link)))
             actor = Actor(envs, link, recorder, rate, patience, np.random.default_rng(seed))
             threading.Thread(target=closer.watch, args=(envs, actor.must_end), daemon=True).start()
             actor.run()
 
 
 class Recorder:
-    """Gathers steps into pieces. A thread writes them, so a slow disk does not hold up the beat."""
+    """Gathers steps into packets. A thread writes them, so a slow disk does not delay the next step."""
 
-    def __init__(self) -> None:
-        self.pieces: queue.Queue[tuple[list[dict[str, Any]], Arrays, Layout] | None] = queue.Queue()
-        self._open: tuple[list[dict[str, Any]], Arrays, Layout] | None = None
-        self._began = 0.0
+    def __init__(self, spool: Spool, link: Link) -> None:
+        self.packets: queue.Queue[tuple[list[dict[str, Any]], Arrays, Layout] | None] = queue.Queue()
+        self._spool, self._link, self._steps = spool, link, list[dict[str, Any]]()
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
 
     def add(self, step: dict[str, Any], following: Arrays, layout: Layout) -> None:
-        if self._open is None:
-            self._began = time.monotonic()
-        self._open = (steps := [*(self._open[0] if self._open else ()), step]), following, layout
-        full = len(steps) * sum(array.nbytes for array in following.values()) >= LARGEST_PIECE
-        if step["terminated"] or step["truncated"] or full or time.monotonic() - self._began >= PIECE_SECONDS:
-            self._cut()
+        if not self._steps:
+            self._due = time.monotonic() + PACKET_SECONDS
+        self._steps, self._rest = [*self._steps, step], (following, layout)
+        full = len(self._steps) * sum(array.nbytes for array in following.values()) >= LARGEST_PACKET
+        if step["terminated"] or step["truncated"] or full or time.monotonic() >= self._due:
+            self.flush()
 
     def flush(self) -> None:
         """The learner marks an episode truncated if no step ends it."""
-        if self._open is not None:
-            self._cut()
+        steps, self._steps = self._steps, []
+        if steps:
+            self.packets.put((steps, *self._rest))
 
-    def _cut(self) -> None:
-        piece, self._open = self._open, None
-        self.pieces.put(piece)
+    def close(self) -> None:
+        self.flush()
+        self.packets.put(None)
+        self._writer.join()
+        self._link.resting = True
 
-
-@contextmanager
-def recording(spool: Spool, link: Link) -> Iterator[Recorder]:
-    recorder = Recorder()
-
-    def write() -> None:
+    def _write(self) -> None:
         try:
-            while (piece := recorder.pieces.get()) is not None:
-                spool.add(to_arrow(make_packet(*piece)))
-                recorder.pieces.task_done()
-                link.wake()
+            while (packet := self.packets.get()) is not None:
+                self._spool.add(to_arrow(make_packet(*packet)))
+                self.packets.task_done()
+                self._link.wake()
         except Exception as error:
-            link.failure = TrainingError(f"The actor stops, as it cannot write to {spool.folder}: {error}")
-
-    writer = threading.Thread(target=write, daemon=True)
-    writer.start()
-    try:
-        yield recorder
-    finally:
-        recorder.flush()
-        recorder.pieces.put(None)
-        writer.join()
-        link.resting = True
+            cause = f"The actor stops, as it cannot write to {self._spool.folder}: {error}"
+            self._link.failure = TrainingError(cause)
 
 
-class Beat:
+class RateLimiter:
     """After a late step, the next one has its full time. No burst makes up for it."""
 
     def __init__(self, rate: float) -> None:
@@ -165,7 +156,7 @@ class Actor:
         rng: np.random.Generator,
     ) -> None:
         self.envs, self.link, self.recorder, self.patience, self.rng = envs, link, recorder, patience, rng
-        self.beat, self._evaluated = Beat(rate), ("", 0)
+        self.limiter, self._evaluated = RateLimiter(rate), ("", 0)
         self._weights: Weights | None = None
         self._seed: int | None = int(rng.integers(2**31))
         envs.resets_itself = False  # The last step of an episode must not wait for someone to tidy the scene.
@@ -182,7 +173,7 @@ class Actor:
                 seed, self._seed = self._seed, None
                 self._play(seed, evaluating=False)
             else:
-                self.link.resting = not self.recorder.pieces.unfinished_tasks
+                self.link.resting = not self.recorder.packets.unfinished_tasks
                 time.sleep(IDLE_SECONDS)
 
     def _set_up(self) -> None:
@@ -190,9 +181,9 @@ class Actor:
         assert setup is not None
         self.spec = spec = DataSpec.from_plain(setup.spec)
         self.envs.ask_for(setup.extras)
-        self.layout, self.clip = layout_of(self.envs, spec, double=False), ActionClip(spec)
-        self._random = RandomActions(spec, self.rng)
-        self._noise = HeldNoise(1, spec.action_size, setup.noise_hold, self.rng)
+        self.layout, self._random = layout_of(self.envs, spec, double=False), RandomActions(spec, self.rng)
+        self._adapt = ObservationAdapter(self.envs.features, spec)
+        self._noise = held_noise(1, spec.action_size, setup.noise_hold, self.rng)
         gc.collect()
         gc.freeze()  # A full collection among torch's objects takes longer than a step.
 
@@ -226,19 +217,18 @@ class Actor:
     def _play(self, seed: int | None, evaluating: bool) -> tuple[float, float, float, float]:
         """One episode. Returns its return, its length, its success, and its success at any step."""
         self.link.resting = False
-        view, player = ObservationAdapter(self.envs, self.spec), ChunkPlayer(self.spec.action_shape)
-        observation = view.renamed(self.envs.reset(seed))
+        player = new_player(self.spec, self._newest_weights().network.played)
+        observation = self._adapt(self.envs.reset(seed))
         total, length, success, once, done = 0.0, 0, math.nan, math.nan, False
         while not done and self._goes_on() and (evaluating or self._may_explore()):
-            stacked, weights = view.stack.push(observation), self._newest_weights()
-            action = self.clip(without_nan(self._choose(stacked, weights.network, player, evaluating)))
-            interval = self.beat.wait()
+            stacked, weights = player.observe(observation), self._newest_weights()
+            action = player.clip(self._choose(stacked, weights.network, player, evaluating))
+            interval = self.limiter.wait()
             step = self.envs.step(action)
             if step.overrides:
-                action = self.clip(step.overrides[0][None])
-                player.drop([0])
-            view.stack.record(action)
-            before, observation = observation, view.renamed(step.next_observation)
+                action = player.clip(step.overrides[0][None])
+            player.record(action, list(step.overrides))
+            before, observation = observation, self._adapt(step.next_observation)
             if self.link.orders.collecting:
                 row = {OBSERVATION + key: array[0] for key, array in before.items()}
                 row |= {EXTRA + name: array[0] for name, array in step.extras.items()}
@@ -254,7 +244,7 @@ class Actor:
         self.recorder.flush()
         return total, length, success, once
 
-    def _choose(self, seen: Arrays, policy: PolicyNetwork, player: ChunkPlayer, evaluating: bool) -> Any:
+    def _choose(self, seen: Arrays, policy: PolicyNetwork, player: Player, evaluating: bool) -> Any:
         """Without a learner, there is no noise."""
         orders, guide = self.link.orders, None
         if orders.share is not None and self.link.guide is not None and not evaluating:
@@ -262,8 +252,8 @@ class Actor:
         if orders.mode == "random" and not evaluating:
             return (guide or self._random)(seen, 1)
         exploring = not (evaluating or self.link.alone)
-        noise = torch.from_numpy(self._noise.draw()) if exploring else None
-        action = player(partial(policy.act, noise=noise), seen)
+        noise = torch.from_numpy(self._noise()) if exploring else None
+        action = player.choose(partial(policy.act, noise=noise), seen)
         return guide.mixed_with(action, seen, exploring) if guide else action
 
     def _may_explore(self) -> bool:

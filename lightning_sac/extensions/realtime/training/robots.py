@@ -15,6 +15,7 @@ from safetensors.torch import save
 from lightning_sac.core.batch import Episodes
 from lightning_sac.core.options import to_plain
 from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.settings import RealtimeSettings, split_address
 from lightning_sac.envs.guide import Guide
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
@@ -22,7 +23,7 @@ from lightning_sac.export.checkpoint import Header
 from lightning_sac.export.folder import SavedModel
 from lightning_sac.extensions.realtime.envs.link import Address
 from lightning_sac.extensions.realtime.envs.messages import Evaluation, Setup, encode
-from lightning_sac.extensions.realtime.envs.settings import RealtimeSettings, split_address, token_for
+from lightning_sac.extensions.realtime.envs.settings import token_for
 from lightning_sac.extensions.realtime.policy import local
 from lightning_sac.extensions.realtime.training.server import SILENCE, Server
 
@@ -61,12 +62,8 @@ class Robots:
             if env is not None:
                 here = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
                 address = Address(here, self.server.port, token, b"" if tls else None)
-                options |= {
-                    "env": env,
-                    "gym": gym,
-                    "rate": settings.rate,
-                    "patience": max(settings.patience, SILENCE),
-                }
+                options |= {"env": env, "gym": gym, "rate": settings.rate}
+                options["patience"] = max(settings.patience, SILENCE)
                 self._start_local = partial(local.LocalActor, folder, address, **options)
                 self._local = self._start_local()
             self.wait_until(lambda: self.server.first)
@@ -75,10 +72,8 @@ class Robots:
             raise
         first = self.server.first
         assert first is not None
-        self.spaces = first.spaces
-        self.features = first.features
-        self.time_limit = first.time_limit
-        self.rate = first.rate
+        self.spaces, self.features = first.spaces, first.features
+        self.time_limit, self.rate = first.time_limit, first.rate
         self.dtypes = {key: np.dtype(name) for key, name in first.dtypes.items()}
 
     def serve(self, learner: Any, spec: DataSpec) -> None:
@@ -102,26 +97,22 @@ class Robots:
         """A killed run's actor may have older code, so only a resumed run keeps it."""
         self.server.run = name
         if not resumed and self._local is not None and self._local.was_taken_over:
-            self.server.dismissed = {
-                key for key, own in self.server.present().items() if own.name == local.NAME
-            }
+            present = self.server.present().items()
+            self.server.dismissed = {process for process, actor in present if actor.name == local.NAME}
             self._local.wait_for_end(told=True)
             self._local = self._start_local()
 
     def follow(self, guide: Guide | None) -> None:
         if guide is not None and self.server.share is None:
-            weights = {
-                f"agent.{name}": value.cpu().clone() for name, value in guide.network.state_dict().items()
-            }
-            self.server.blobs["guide"] = partial(
-                save, SavedModel(Header(*guide.built_from), weights).state_dict()
-            )
+            weights = {f"agent.{name}": x.cpu().clone() for name, x in guide.network.state_dict().items()}
+            model = SavedModel(Header(*guide.built_from), weights)
+            self.server.blobs["guide"] = partial(save, model.state_dict())
         self.server.share = None if guide is None else guide.share
 
     def end_warm_up(self) -> None:
         server = self.server
         server.mode = "policy"
-        server.wait(lambda: all(own.told != "random" for own in server.present().values()), SILENCE)
+        server.wait(lambda: all(actor.told != "random" for actor in server.present().values()), SILENCE)
 
     def publish(self, now: bool = False) -> None:
         """The learner's weights, if they have changed and the last ones are not too recent."""
@@ -136,7 +127,7 @@ class Robots:
             server.version, server.published, self._step = server.version + 1, time.monotonic(), step
 
     def evaluate(self, seeds: range) -> Episodes:
-        """One actor plays an episode for each seed, once its own has ended."""
+        """One actor plays an episode for each seed, once its current one has ended."""
         server = self.server
         if len(seeds):
             self.publish(now=True)
@@ -166,12 +157,12 @@ class Robots:
                 log.info("Waiting for an actor.")
 
     def rest(self) -> None:
-        """Stop the actors' steps, and wait a little for their last pieces."""
+        """Stop the actors' steps, and wait a little for their last packets."""
         self.server.mode = "pause"
         since = time.monotonic()
 
         def all_rest() -> bool:
-            return all(own.resting and own.seen > since for own in self.server.present().values())
+            return all(actor.resting and actor.seen > since for actor in self.server.present().values())
 
         self.server.wait(all_rest, SILENCE)
 
@@ -180,16 +171,19 @@ class Robots:
         server = self.server
         server.mode = "stop"
 
-        def untold() -> list[str]:
+        def all_told() -> bool:
             """One that has been silent for a short while may only be in a long call."""
-            recent = (own for own in server.actors.values() if time.monotonic() - own.seen < FAREWELL_SECONDS)
+            since = time.monotonic() - FAREWELL_SECONDS
+            untold = [
+                actor for actor in server.actors.values() if actor.seen > since and actor.told != "stop"
+            ]
             running = self._local is not None and self._local.failure() is None
-            return [own.name for own in recent if own.told != "stop" and (running or own.name != local.NAME)]
+            return not any(running or actor.name != local.NAME for actor in untold)
 
         deadline = time.monotonic() + FAREWELL_SECONDS
-        while not server.wait(lambda: not untold(), WAIT_SECONDS) and time.monotonic() < deadline:
+        while not server.wait(all_told, WAIT_SECONDS) and time.monotonic() < deadline:
             pass
         if self._local is not None:
-            self._local.wait_for_end(told=any(own.name == local.NAME for own in server.present().values()))
+            self._local.wait_for_end(told=local.NAME in [actor.name for actor in server.present().values()])
             self._local = None
         server.shutdown()

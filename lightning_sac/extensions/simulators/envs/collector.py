@@ -1,55 +1,53 @@
-"""Storing the steps of a batched simulator."""
+"""Storing the steps of a batched simulator, without a loop over its environments."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
 from lightning_sac.core.batch import Episodes
-from lightning_sac.envs.collector import Collector, rows_of
+from lightning_sac.data.replay.ring import RingBuffer
+from lightning_sac.envs.collector import Collector, EpisodeWriter, Transitions
 from lightning_sac.envs.vector import EnvStep
 from lightning_sac.errors import require
-from lightning_sac.extensions.simulators.envs.simulator import Simulator
 
 NO_ROW = -1
 
 
-class BatchedCollector(Collector):
-    """The `Collector` of a batched simulator, whose observations and actions may be tensors on its device."""
+class BatchedWriter(EpisodeWriter):
+    """It keeps its episodes in arrays, and takes tensors on any device."""
 
-    envs: Simulator
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        count = self.envs.count
-        require(
-            self.ring.capacity >= 2 * count,
-            f"The buffer's capacity must be at least twice the simulator's {count} environments.",
-        )
-        self._last_rows, self._succeeded = np.full(count, NO_ROW), np.full(count, np.nan)
-        self._latest = np.zeros((len(Episodes._fields), count), np.float32)
-        self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
-
-    @property
-    def longest_open(self) -> int:
-        return int(self._lengths.max())
+    def __init__(self, ring: RingBuffer, streams: int, discount: float = 1.0, next_episode: int = 0) -> None:
+        too_small = f"The buffer's capacity must be at least twice the simulator's {streams} environments."
+        require(ring.capacity >= 2 * streams, too_small)
+        super().__init__(ring, streams, discount, next_episode)
+        self._numbers, self._last_rows, self._lengths = np.zeros((3, streams), np.int64)
+        self._returns, self._succeeded = np.zeros((2, streams))
+        self._latest = np.zeros((len(Episodes._fields), streams), np.float32)
+        self._begin_episodes(np.arange(streams))
 
     def latest_episodes(self) -> Episodes:
         """The one that each environment has finished last, if any."""
         return Episodes(*torch.from_numpy(self._latest[:, self._latest[1] > 0]))
 
-    def _store_step(self, step: EnvStep, actions: Any, outcome: Any) -> int:
-        ends = step.terminated, step.truncated
-        columns: Any = self._last_rows, self._episode, self._observation, actions, step.reward, outcome, *ends
-        columns, kept = (*columns, step.extras), np.flatnonzero(step.valid)
-        if len(kept) < self.envs.count:
-            self._truncate(~step.valid)
-            columns = [rows_of(column, kept) for column in columns]
-        self._last_rows[kept] = self.ring.append_after(*columns)
-        self._count_all(step)
-        return len(kept)
+    def add_step(self, transitions: Transitions, step: EnvStep) -> int:
+        valid = np.flatnonzero(step.valid)
+        if len(valid) < len(step.valid):
+            self._truncate(np.flatnonzero(~step.valid))
+            transitions = transitions.only(valid)
+        self._last_rows[valid] = self.ring.append_after(
+            self._last_rows[valid], self._numbers[valid], *transitions
+        )
+        if step.overrides:
+            self._keep_overridden(valid.tolist(), step.overrides)
+        self._count(step)
+        return len(valid)
 
-    def _count_all(self, step: EnvStep) -> None:
+    def end(self, streams: Iterable[int]) -> None:
+        self._truncate(envs := np.fromiter(streams, np.int64))
+        self._begin_episodes(envs)
+
+    def _count(self, step: EnvStep) -> None:
         """A time limit's last step counts towards its episode's return, even if it was not stored."""
         done = step.terminated | step.truncated
         stepped = step.valid | (done & step.first & (self._lengths > 0))
@@ -57,20 +55,25 @@ class BatchedCollector(Collector):
         self._returns += step.reward * stepped
         self._lengths += stepped
         np.fmax(self._succeeded, step.success, out=self._succeeded, where=stepped)
-        if (ended := done & stepped).any():
-            results = self._returns, self._lengths, step.success, self._succeeded
-            self._latest[:, ended], self._succeeded[ended] = [result[ended] for result in results], np.nan
-            self.finished.extend(
-                zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True)
-            )
+        if len(ended := np.flatnonzero(done & stepped)):
+            returns, lengths = self._returns[ended], self._lengths[ended]
+            self._latest[:, ended] = returns, lengths, step.success[ended], self._succeeded[ended]
+            self.finished.extend(zip(returns.tolist(), lengths.tolist(), strict=True))
             self._begin_episodes(ended)
 
     def _truncate(self, envs: np.ndarray) -> None:
         """End the episodes of these environments at the rows that are stored."""
-        self.ring.truncate(self._last_rows[envs & (self._last_rows != NO_ROW)])
-        self._last_rows[envs] = NO_ROW
+        rows, self._last_rows[envs] = self._last_rows[envs], NO_ROW
+        self.ring.truncate(rows[rows != NO_ROW])
 
     def _begin_episodes(self, envs: np.ndarray) -> None:
-        first, self.next_episode = self.next_episode, self.next_episode + int(envs.sum())
-        self._episode[envs] = np.arange(first, self.next_episode)
+        self._numbers[envs] = self.next_episode + np.arange(len(envs))
+        self.next_episode += len(envs)
         self._last_rows[envs], self._returns[envs], self._lengths[envs] = NO_ROW, 0, 0
+        self._succeeded[envs] = np.nan
+
+
+class BatchedCollector(Collector):
+    """The `Collector` of a batched simulator, whose observations and actions may be tensors on its device."""
+
+    writer_class = BatchedWriter
