@@ -126,10 +126,8 @@ class StoredRun:
             data |= {"env": None, "eval_env": None, "max_env_steps": None, "realtime": {}}
         elif data.get("eval_env"):
             data |= {"env": None, "max_env_steps": None, "realtime": {}}
-        dataset, envs = (
-            data.get("dataset"),
-            [run.get(n) for run in (data, given) for n in ("env", "eval_env")],
-        )
+        dataset = data.get("dataset")
+        envs = [values.get(name) for values in (data, given) for name in ("env", "eval_env")]
         if _is_gone(dataset) and given.get("dataset") is None and self.command != "predict" and any(envs):
             say(f"The data set of the training run ({dataset}) is not here, so there are only rollouts.")
             data |= {"dataset": None, "index_dir": None, "clients": None, "read": {}}

@@ -127,7 +127,7 @@ def find_checkpoint(name: str, root: remote.AnyPath | None = None, chosen: str |
 
 
 def read_checkpoint(source: remote.AnyPath | IO[bytes], map_location: Any = "cpu") -> dict[str, Any]:
-    """Load a checkpoint from a path, a URL or an open file, without running any code from it."""
+    """From a path, a URL or an open file, as of the current version. It runs no code from the file."""
     file = source
     if isinstance(source, str | os.PathLike):
         file = remote.absolute(source)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
+from lightning.pytorch.cli import LightningCLI
 
 from lightning_sac import SAC, GraphEncoder, Policy, ReplayDataModule
 from lightning_sac.algorithm import ConservativeQ
@@ -140,7 +142,10 @@ def test_in_a_long_run_of_version_3_the_rates_show_what_auto_meant(factor, updat
 
 def test_a_run_of_version_3_resumes_with_its_config(tmp_path):
     path = copied("version_3/command", tmp_path)
-    main(["fit", f"--config={path.parent}/config.yaml", f"--ckpt_path={path}", "--trainer.max_steps=3"])
+    config = yaml.safe_load((path.parent / "config.yaml").read_text())
+    config["data"]["sampler"] = {"class_path": "lightning_sac.data.replay.prioritized.PrioritizedSampler"}
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    main(["fit", "--config=config.yaml", f"--ckpt_path={path}", "--trainer.max_steps=3"])
     resumed = read_checkpoint("cli/lightning_logs/version_0/checkpoints/last.ckpt")
     settings = Header.of(resumed["state_dict"]).settings
     assert (resumed["global_step"], settings["backend"], settings["schedule"]["updates"]) == (
@@ -148,3 +153,13 @@ def test_a_run_of_version_3_resumes_with_its_config(tmp_path):
         "eager",
         None,
     )
+
+
+def test_a_lightning_cli_of_the_users_resumes_an_upgraded_file(tmp_path, monkeypatch):
+    path = copied("version_3/command", tmp_path)
+    torch.save(read_checkpoint(path), path)
+    options = ["--data.env=Pendulum-v1", "--trainer.max_steps=3", "--trainer.logger=false"]
+    monkeypatch.setattr("sys.argv", ["train.py", "fit", f"--ckpt_path={path}", *options])
+    command = LightningCLI(SAC, ReplayDataModule, save_config_callback=None)
+    settings = command.model.settings
+    assert (command.trainer.global_step, settings.backend, settings.schedule.updates) == (3, "eager", None)
