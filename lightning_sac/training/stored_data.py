@@ -12,10 +12,9 @@ from lightning_sac.core.options import NOT_STORED, PRIVATE, as_group, dotted, to
 from lightning_sac.core.spec import DataSpec, height_axis
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.options import names_function
-from lightning_sac.data.settings import BufferSettings, GoalSettings, SamplingSettings
+from lightning_sac.data.settings import BufferSettings, GoalSettings, RealtimeSettings, SamplingSettings
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import UsageError, require
-from lightning_sac.extensions.realtime.envs.settings import RealtimeSettings
 from lightning_sac.settings import Settings
 from lightning_sac.utils.private import with_private, without_private_arguments
 from lightning_sac.utils.remembered import remembered
