@@ -32,8 +32,6 @@ DEADLINE = 30.0
 """Seconds without an update or a save, after SIGTERM, until the process ends wherever it is."""
 VOTE_INTERVAL, LONGEST_INTERVAL = 16, 200
 """Updates between two votes of several ranks on CPUs. On accelerators they vote as they log."""
-WAITING = {"lightning_sac.envs.vector", "lightning_sac.extensions.realtime.training.server"}
-"""While these modules wait for an environment, neither a weight nor the buffer is half written."""
 
 
 class Signals(Callback):
@@ -176,8 +174,9 @@ def _save_by_time(trainer: Trainer) -> None:
 def _is_between_updates(trainer: Trainer, frame: FrameType | None) -> bool:
     if any(callback.saving for callback in _checkpoints(trainer)):
         return False
-    callers = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
-    return trainer.validating or trainer.sanity_checking or not WAITING.isdisjoint(callers)
+    # A module that waits for an environment marks itself so.
+    is_waiting = any(caller.f_globals.get("INTERRUPTIBLE") for caller, _ in traceback.walk_stack(frame))
+    return is_waiting or trainer.validating or trainer.sanity_checking
 
 
 def _checkpoints(trainer: Trainer) -> list[Checkpoints]:

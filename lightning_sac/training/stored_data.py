@@ -40,6 +40,8 @@ TYPES: dict[str, Any] = {
     "transforms": list[dict[str, Any]] | None,
 }
 PLAIN_TYPES = (Any, ..., NoneType, bool, int, float, str, list, tuple, dict)
+TASK = ("batch_size", "frame_stack", "history", "image_size", "eval_env", "eval_episodes", "gym", "personal")
+"""The arguments that say nothing about whose rows the data are, so a federated site may share them."""
 OUTPUT_FOLDERS = (("buffer", "directory"), ("read", "cache_dir"), ("realtime", "folder"))
 
 

@@ -11,14 +11,12 @@ from lightning_sac.core.spec import DataSpec
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import HEADER_KEY, METADATA_KEY, RUN_KEY, Header
 from lightning_sac.extensions.personal.data import with_clients
-from lightning_sac.training.stored_data import DATA_KEY, action_arguments
+from lightning_sac.training.stored_data import DATA_KEY, TASK, action_arguments
 
 CHECKPOINT, ROUNDS, FINISHED = "last.ckpt", "rounds.jsonl", "finished"
 """What the server writes into its output folder."""
 WEIGHTS = ("state_dict", "optimizer_states", "lr_schedulers", "hyper_parameters", METADATA_KEY)
 COUNTERS = ("global_step", "epoch", "loops", "pytorch-lightning_version")
-TASK = ("batch_size", "frame_stack", "history", "image_size", "eval_env", "eval_episodes", "gym", "personal")
-"""The data module's arguments that say nothing about a site."""
 
 
 @dataclass(frozen=True)

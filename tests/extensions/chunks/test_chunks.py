@@ -76,7 +76,9 @@ def test_a_chunk_stops_at_the_end_of_an_episode_and_of_a_clients_rows(tmp_path):
     fit(model, ReplayDataModule(dataset, index_dir=splits, batch_size=64), steps=3, callbacks=[seen])
     rows = seen.column(lambda batch: batch.observation["observation"][:, :1]).long().numpy()
     expected = np.minimum(rows + np.arange(4), np.where(rows < 10, 9, 14))
-    assert np.array_equal(seen.column(lambda batch: batch.extras[CHUNK]), dataset.recording().actions[expected])
+    assert np.array_equal(
+        seen.column(lambda batch: batch.extras[CHUNK]), dataset.recording().actions[expected]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*has no rewards")

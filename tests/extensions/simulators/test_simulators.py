@@ -10,9 +10,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning_sac.data.returns import RewardTracker
 
 from lightning_sac import SAC, ReplayDataModule, UsageError
+from lightning_sac.data.returns import RewardTracker
 from lightning_sac.envs import BatchedPendulum, Collector
 from lightning_sac.errors import EnvironmentFailure
 from tests.extensions.simulators import stand_ins as simulators

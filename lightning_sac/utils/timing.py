@@ -1,1 +1,0 @@
-from lightning_sac.utils.profiling import Timer as Timer
