@@ -26,9 +26,6 @@ def read_assigned(
     return recording, DistributedContext(sharing.index(ranks.rank), len(sharing))
 
 
-read_own = read_assigned
-
-
 def assign(sizes: list[dict[Client, int]]) -> list[list[Client]]:
     """Each rank's clients, given the bytes that it sees of each. A spare rank shares another's."""
     require(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_sac.core.actions import ActionPart, flat_dtype, members, pack, whole_places
+from lightning_sac.core.actions import ActionPart, flat_dtype, integer_indices, members, pack
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays, as_array, leaves
 from lightning_sac.core.options import as_group
@@ -104,7 +104,7 @@ class ReplayBuffer:
         if self._ring is None:
             self._ring = RingBuffer(self._capacity, layout, self._device, self._directory)
             if parts:
-                self._ring.metadata = Metadata(discrete_actions=whole_places(parts), action_parts=parts)
+                self._ring.metadata = Metadata(discrete_actions=integer_indices(parts), action_parts=parts)
         expected = self._expected
         if expected is not None and not all(np.array_equal(before[key], expected[key]) for key in before):
             self._episode += 1  # The environment was reset without a flag.
@@ -219,7 +219,7 @@ def _parts_of(action: Any) -> list[ActionPart]:
 
 
 def _packed(action: Any, parts: list[ActionPart]) -> np.ndarray:
-    flat, whole = pack(action, parts, (1,)), whole_places(parts)
+    flat, whole = pack(action, parts, (1,)), integer_indices(parts)
     require(
         (flat[0, whole] == flat[0, whole].round()).all(),
         "Cannot store the action: a part that the first step gave as integers is no whole number here.",

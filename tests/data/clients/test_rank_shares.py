@@ -12,6 +12,7 @@ from lightning_sac.data.clients.splits import NO_ROWS, Splits, load_splits
 from lightning_sac.data.offline import OfflineData
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.data.settings import SamplingSettings
+from lightning_sac.extensions.history.data import Stacks
 from tests.toys import logs, write_indices
 
 RECORDING = logs().recording()
@@ -62,7 +63,7 @@ def test_what_a_row_yields_depends_neither_on_other_clients_nor_on_ranks(seed, t
     train[2] = [row for row in range(10) if owner[row] not in (2, 3)]
     public, held_out = np.flatnonzero(owner == 4).tolist(), {*val[0], *val[1]}
     folder = write_indices(tmp_path, public, train=train, val=val)
-    window = SampleWindow(n_step=3, frames=3, stacked=["observation"])
+    window = SampleWindow(n_step=3, stack=Stacks({"observation": 3}))
 
     def stack(row, barred=()):
         rows = [row]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lightning_sac import ReplayBuffer, UsageError, create_dataloader_from_indices
 from lightning_sac.data.map_style import read_map_style
-from lightning_sac.data.statistics import RewardTracker, summarize_rewards
+from lightning_sac.data.rewards import RewardTracker, summarize_rewards
 from tests.toys import logs
 
 
