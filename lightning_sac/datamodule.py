@@ -332,20 +332,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
         relabeller = goal_task and build.relabeller(goal_task, goals, settings.discount, rng)
         offline = self._offline if spec.rewarded or self._training is None else None
         if self._training is not None:
-            run = OnlineRun(
-                learner,
-                spec,
-                self.ranks,
-                rng,
-                self.buffer,
-                self.collector,
-                values["random_steps"],
-                self.max_env_steps,
-                self.updates_per_epoch,
-                values["sampling.recency"],
-                self.handover,
-                offline and offline.pool(sample_window(spec)),
-            )
+            steps = values["random_steps"], self.max_env_steps, self.updates_per_epoch
+            guiding = self.handover, offline and offline.pool(sample_window(spec))
+            storing = self.buffer, self.collector, values["sampling.recency"]
+            run = OnlineRun(learner, spec, self.ranks, rng, *storing, *steps, *guiding)
             self._training.start(run, self._saved_online, self._online)
         self._online, self._saved = self._training, []
         window = sample_window(spec, learner.agent.output_map.logged_steps, learner.agent.extractors(spec))
@@ -462,8 +452,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         )
         require(self.env is not None or not self.collector, "A collector steps environments: give env too.")
         require(
-            type(self.sampler) is ClientSampler or self.goals.moving_share in (0, GoalSettings.moving_share),
-            "goals.moving_share applies to the default sampler alone. Leave out one of the two.",
+            isinstance(self.sampler, ClientSampler)
+            or self.goals.moving_share in (0, GoalSettings.moving_share),
+            "goals.moving_share applies to ClientSampler and its subclasses alone. Leave out one of the two.",
         )
         if not self.realtime.wanted:
             return
@@ -524,20 +515,15 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     def _resolve(self, task: Task, updates_per_step: float | None = None) -> dict[str, Any]:
         """Decide and store the defaults that depend on the task. Returns them with the chosen values."""
-        groups = {name: to_plain(getattr(self, name)) for name in ("sampling", "goals")}
-        # A size is still open unless someone, such as Lightning's Tuner, has changed it.
-        sizes = {
-            name: getattr(self, name) for name in SIZES if getattr(self, name) != self._resolved.get(name)
-        }
-        chosen = dotted(groups) | sizes | {"random_steps": self.random_steps}
+        groups = {"sampling": to_plain(self.sampling), "goals": to_plain(self.goals)}
+        chosen = dotted(groups) | {"random_steps": self.random_steps}
+        for name in SIZES:  # A size is still open unless someone, such as Lightning's Tuner, has changed it.
+            chosen[name] = None if getattr(self, name) == self._resolved.get(name) else getattr(self, name)
         self._resolved = resolved = resolve_data(chosen, task, updates_per_step)
-        if "sampling.recency" in resolved and type(self.sampler) is not ClientSampler:
-            resolved["sampling.recency"] = 0.0
-        elif "sampling.recency" in resolved and (
-            self._saved_online or self._online
-        ):  # A run goes on as it was.
-            earlier = self._saved_online[0]["recency"] if self._saved_online else self._online.run.recency
-            resolved["sampling.recency"] = earlier
+        if "sampling.recency" in resolved and self._saved_online:  # A run goes on as it was.
+            resolved["sampling.recency"] = self._saved_online[0]["recency"]
+        elif "sampling.recency" in resolved and self._online:
+            resolved["sampling.recency"] = self._online.run.recency
         for name, value in resolved.items():
             groups = merge(groups, nested(name, value))
         self.hparams.update(groups)

@@ -28,7 +28,7 @@ class SamplingSettings(SettingsGroup):
         public_share: The part of the data set's rows that comes from the public pool, if there is one.
         dataset_share: With an environment, the part that comes from the data set and from interventions.
         recency: An online row's probability grows with its position in the buffer, to this power. 0 is
-            uniform. None is 1 with an environment alone and the default sampler, and else 0.
+            uniform. None is 1 with an environment alone, and else 0.
     """
 
     clients: Literal["size", "equal"] = "size"
@@ -64,7 +64,7 @@ class GoalSettings(SettingsGroup):
         relabel: The part of a batch whose goal becomes one that was achieved later in the episode. None is
             0.8 where that is possible, and 0 turns it off.
         horizon: The new goal is one of the next so many steps.
-        moving_share: The default sampler takes this part of a batch from rows after which the achieved goal
+        moving_share: A `ClientSampler` takes this part of a batch from rows after which the achieved goal
             moves.
         noise: Scales the noise on a new goal. At 1 it is about as wide as the reward's tolerance.
     """

@@ -147,7 +147,7 @@ class TrainingStream:
         return Progress(rewards, steps)
 
     def _read(self, pool: RowPool, count: int) -> Batch:
-        if self.relabeller is not None and type(self.sampler) is ClientSampler:
+        if self.relabeller is not None and isinstance(self.sampler, ClientSampler):
             rows, weights = self.relabeller.sample(self._draw, pool, count)
         else:
             rows, weights = self._draw(pool, count)

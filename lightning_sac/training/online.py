@@ -42,10 +42,10 @@ class OnlineRun(NamedTuple):
     rng: np.random.Generator
     buffer: BufferSettings
     collector: Any
+    recency: float
     random_steps: int
     max_env_steps: int | None
     updates_per_epoch: int
-    recency: float
     handover: int
     demonstrations: RowPool | None
 

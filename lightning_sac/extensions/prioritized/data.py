@@ -15,6 +15,7 @@ BLOCK = 128
 class PrioritizedSampler(Sampler):
     """Makes a row `(|TD error| + epsilon) ** alpha` times as likely. A new row gets the highest priority.
 
+    That multiplies what `sampling` makes of the row: its client's weight, or its recency.
     A row's weight is its priority to the power `-beta`. The weights are scaled to a mean of 1, and not to a
     maximum of 1 as in the paper, so the loss has the same size on every rank.
 
@@ -40,10 +41,10 @@ class PrioritizedSampler(Sampler):
         self.reset()
 
     def sample(self, pool: RowPool, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        require(not pool.recency, "PrioritizedSampler favours new rows itself. Leave out sampling.recency.")
         table = self._table(pool)
         table.add_rows(pool.rows)
-        rows, progress = table.draw(count, rng), min(table.updates / (self.anneal_updates or np.inf), 1)
+        rows = _recent(table, pool, count, rng) if pool.recency else table.draw(count, rng)
+        progress = min(table.updates / (self.anneal_updates or np.inf), 1)
         weights = table.priorities[rows % table.capacity] ** -(self.beta + (1 - self.beta) * progress)
         return rows, weights / weights.mean()
 
@@ -68,6 +69,16 @@ class PrioritizedSampler(Sampler):
             earlier = self._saved.pop(pool.name, None) if table is None else table.state()
             table = self._tables[pool.name] = _PriorityTable(pool, earlier)
         return table
+
+
+def _recent(table: "_PriorityTable", pool: RowPool, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Every row ages on each step, so recency is not in the table. It decides which draws are kept."""
+    rows = np.zeros(0, np.int64)
+    while len(rows) < count:
+        drawn = table.draw(round(count * (1 + pool.recency)), rng)
+        positions = (drawn - pool.rows.start + rng.random(len(drawn))) / len(pool.rows)
+        rows = np.append(rows, drawn[rng.random(len(drawn)) < positions**pool.recency])
+    return rows[:count]
 
 
 class _PriorityTable:

@@ -43,8 +43,8 @@ def test_a_runs_batches_have_it(recency, mean):
     assert float(times.mean()) / 500 == pytest.approx(mean, abs=0.02)
 
 
-@pytest.mark.parametrize(("given", "heard"), [(None, 0), (2, 2)])
-def test_an_own_sampler_hears_only_what_was_asked_for(given, heard):
+@pytest.mark.parametrize(("given", "heard"), [(None, 1), (0, 0), (2, 2)])
+def test_any_sampler_hears_the_same(given, heard):
     fit(tiny(), online(sampler=(sampler := Listener()), sampling={"recency": given}), steps=1)
     assert sampler.recency == heard
 
@@ -52,14 +52,27 @@ def test_an_own_sampler_hears_only_what_was_asked_for(given, heard):
 def test_where_it_could_have_no_effect_it_is_refused():
     with pytest.raises(UsageError, match="give env"):
         ReplayDataModule("logs.h5", sampling={"recency": 1}).setup("fit")
-    with pytest.raises(UsageError, match=r"Leave out sampling\.recency"):
-        fit(tiny(), online(sampler=PrioritizedSampler, sampling={"recency": 1}), steps=1)
 
 
-def test_a_resumed_run_keeps_its_own(tmp_path):
-    path = last(fit(tiny(), online(sampling={"recency": 4}), tmp_path, steps=2))
-    fit(SAC(), data := online(), steps=3, ckpt_path=path)
-    assert data._online.run.recency == 4
+@pytest.mark.parametrize("recency", [0.5, 1, 6])
+def test_it_multiplies_the_priorities(recency):
+    sampler, pool, rng = (
+        PrioritizedSampler(1, epsilon=1),
+        pool_of(range(7, 11), recency),
+        np.random.default_rng(0),
+    )
+    sampler.sample(pool, 1, rng)
+    sampler.update(pool, np.arange(7, 11), np.array([7.0, 0, 3, 1]))
+    expected = pool.probabilities() * [8, 1, 4, 2]
+    found = np.bincount(sampler.sample(pool, 4000, rng)[0] - 7) / 4000
+    assert found == pytest.approx(expected / expected.sum(), abs=0.02)
+
+
+@pytest.mark.parametrize(("recency", "sampler"), [(4, None), (0, PrioritizedSampler)])
+def test_a_resumed_run_keeps_and_stores_what_it_had(tmp_path, recency, sampler):
+    path = last(fit(tiny(), online(sampler=sampler, sampling={"recency": recency}), tmp_path, steps=2))
+    fit(SAC(), data := online(sampler=sampler), steps=3, ckpt_path=path)
+    assert data._online.run.recency == data.hparams.sampling["recency"] == recency
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from lightning_sac import SAC, DataSpec, ReplayBuffer, ReplayDataModule, UsageError
-from lightning_sac.data.replay.samplers import RowPool
+from lightning_sac.data.replay.samplers import ClientSampler, RowPool
 from lightning_sac.data.settings import GoalSettings
 from lightning_sac.defaults import Task, resolve_data
 from lightning_sac.extensions.goals.data import GoalTask, Hindsight
@@ -185,10 +185,17 @@ def test_the_reward_scale_allows_for_a_goal_that_the_run_has_never_reached():
     assert model.agent.reward_scale.value * 5 == pytest.approx(1000)
 
 
-@pytest.mark.parametrize(("share", "moving"), [(0, 0.2), (0.5, 0.6)])
-def test_rows_in_which_the_goal_moves_are_favoured(share, moving):
+class Weighted(ClientSampler):
+    def sample(self, pool, count, rng):
+        return super().sample(pool, count, rng), np.ones(count)
+
+
+@pytest.mark.parametrize(
+    ("share", "moving", "sampler"), [(0, 0.2, None), (0.5, 0.6, None), (0.5, 0.6, Weighted)]
+)
+def test_rows_in_which_the_goal_moves_are_favoured(share, moving, sampler):
     options = {"goals": {"moving_share": share}, "sampling": {"recency": 0}, "random_steps": 300}
-    rows = drawn(lines(partial(Line, moves_every=5), **options))
+    rows = drawn(lines(partial(Line, moves_every=5), sampler=sampler, **options))
     assert (rows["next_x"] != rows["x"]).mean() == pytest.approx(moving, abs=0.07)
 
 
@@ -342,5 +349,5 @@ def test_one_success_with_another_reward_shows_a_wrapper_unless_rounding_explain
 
 
 def test_moving_share_is_refused_beside_another_sampler():
-    with pytest.raises(UsageError, match="default sampler alone"):
+    with pytest.raises(UsageError, match="ClientSampler and its subclasses alone"):
         lines(goals={"moving_share": 0.3}, sampler="lightning_sac.data.PrioritizedSampler")
