@@ -108,10 +108,7 @@ class TrainingStream:
             parts.append(self._read(self._dataset, count))
         batch = concatenate([part.to(self._device) for part in parts])
         self.progress = self._progress()
-        for transform in self.transforms:
-            batch = transform(batch, torch.Generator(self._device).manual_seed(int(self.rng.integers(2**62))))
-            require(isinstance(batch, Batch), f"{type(transform).__name__} must return a Batch.")
-        return batch
+        return self._transformed(batch) if self.transforms else batch
 
     def report(self, td_errors: np.ndarray) -> None:
         """Tell the sampler the errors of the latest batch."""
@@ -136,6 +133,16 @@ class TrainingStream:
             self._drawn.append((None, rows := self.rng.integers(pool.rows.start, pool.rows.stop, overridden)))
             parts.append(pool.read(rows))
         return parts
+
+    def _transformed(self, batch: Batch) -> Batch:
+        """The seed follows from the state of `rng`, and draws nothing from it: the rows stay the same."""
+        entropy = [self.rng.bit_generator.state["state"]["state"], self._trainer.global_step]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
+        generator = torch.Generator(self._device).manual_seed(seed)
+        for transform in self.transforms:
+            batch = transform(batch, generator)
+            require(isinstance(batch, Batch), f"{type(transform).__name__} must return a Batch.")
+        return batch
 
     def _progress(self) -> Progress:
         rewards, steps = self._logged_rewards, None
