@@ -10,9 +10,15 @@ import torch
 from gymnasium import spaces
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
+from lightning_sac import SAC, DataSpec, Policy, ReplayBuffer, ReplayDataModule, UsageError
+from lightning_sac.core.options import to_plain
 from lightning_sac.data.replay.storage import SampleWindow
+from lightning_sac.data.settings import SamplingSettings
+from lightning_sac.defaults import Task, resolve_data
 from tests.toys import Batches, Counter, Sampled, fit, last, logs, tiny, trainer, unit_box, write_indices
+
+PLAIN = {"backend": "eager", "base": {"kind": "none"}}
+"""For tests of the batches alone: no base is fitted, and no kernel is checked."""
 
 
 @pytest.fixture
@@ -27,7 +33,7 @@ def folder(tmp_path):
 
 def sampled(data, model=None):
     seen = Batches()
-    fit(model or tiny(), data, steps=4, callbacks=[seen])
+    fit(model or tiny(**PLAIN), data, steps=4, callbacks=[seen])
     return seen, seen.column(lambda batch: batch.observation["observation"][:, 0]).numpy()
 
 
@@ -60,7 +66,7 @@ def test_n_step_windows_stop_at_the_edge_of_a_split_and_the_successor_travels_al
     assert seen.column(lambda batch: batch.reward)[rows == 2][0] == pytest.approx(0.02 + 0.5 * 0.03)
 
 
-def test_held_out_figures_match_the_models_own_answers_for_each_client(folder):
+def test_held_out_figures_match_the_models_answers_for_each_client(folder):
     model, data = (
         tiny(critic={"entropy_backup": False}, discount=0.9),
         ReplayDataModule(logs(), index_dir=folder, batch_size=4),
@@ -144,12 +150,14 @@ def test_bounds_from_the_data_are_announced(caplog):
 
 
 @pytest.mark.parametrize(("share", "stored"), [(0.25, 4), (0, 0), (1, 16)])
+@pytest.mark.usefixtures("brief_guide")
 def test_mixed_batches_hold_a_set_share_of_the_data_set(share, stored):
     env = partial(Sampled, spaces.Box(-9, -5, (3,)))
     data = ReplayDataModule(logs(), env, random_steps=3, batch_size=16, sampling={"dataset_share": share})
     assert (sampled(data)[1].reshape(4, 16) >= 0).sum(1).tolist() == [stored] * 4
 
 
+@pytest.mark.usefixtures("brief_guide")
 def test_a_data_sets_keys_are_matched_to_the_environments(tmp_path):
     space = spaces.Dict(
         agent_pos=unit_box(3), front=spaces.Box(0, 255, (8, 8, 3), np.uint8), unused=unit_box(5)
@@ -256,6 +264,31 @@ def test_rows_added_during_fit_stop_it_and_the_next_fit_samples_them(kind, updat
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*data set")
         assert {-1, 1} <= set(sampled(data, model)[1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, (128, 1000, 2000)),
+        ({"num_envs": 4096}, (128, 1000, 2000)),
+        ({"num_envs": 4096, "batched": True}, (512, 1000, 204_800)),
+        ({"num_envs": 25_000, "batched": True, "ranks": 2}, (2048, 1000, 500_000)),
+        ({"num_envs": 4096, "batched": True, "budget": 10_000}, (512, 1000, 5000)),
+        ({"num_envs": 64, "batched": True, "time_limit": 1000, "scores_training": True}, (128, 2004, 3200)),
+    ],
+)
+def test_the_defaults_follow_from_the_task_and_yield_to_what_is_chosen(changes, expected):
+    task = Task(DataSpec.from_spaces(unit_box(3), unit_box(2)), **changes)
+    names = ("batch_size", "updates_per_epoch", "random_steps")
+    assert resolve_data({}, task, None) == dict(zip(names, expected, strict=True)) | {"sampling.recency": 1}
+    assert resolve_data(dict.fromkeys(names, 7) | {"sampling.recency": 0}, task, None) == {}
+
+
+def test_a_run_stores_the_defaults_that_it_has_resolved():
+    fit(tiny(**PLAIN), data := ReplayDataModule(env=Counter, batch_size=4), steps=1)
+    assert data.resolved == {"updates_per_epoch": 1000, "random_steps": 1000, "sampling.recency": 1}
+    assert (data.hparams.batch_size, data.hparams.random_steps) == (4, 1000)
+    assert data.hparams.sampling == to_plain(SamplingSettings(recency=1))
 
 
 def test_a_list_of_transitions_stays_out_of_the_settings():

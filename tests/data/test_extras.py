@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from lightning_sac import SAC, BatchTransform, ReplayBuffer, ReplayDataModule, TrainingError, UsageError
 from lightning_sac.data import RandomShift
-from lightning_sac.envs import Collector
+from lightning_sac.envs import BatchedCollector, BatchedPendulum, Collector
 from tests.toys import Batches, Counter, differing, fit, last, logs, seeded_fit, tiny, weights
 
 
@@ -26,7 +26,12 @@ class Costly(Counter):
 
 
 def batches(data, model=None, **options):
-    fit(model or tiny(), data, callbacks=[seen := Batches()], **{"steps": 4} | options)
+    fit(
+        model or tiny(backend="eager", base={"kind": "none"}),
+        data,
+        callbacks=[seen := Batches()],
+        **{"steps": 4} | options,
+    )
     return seen.seen
 
 
@@ -70,7 +75,7 @@ def test_a_data_sets_column_is_carried_and_a_missing_one_is_named(dataset):
     source = dataset()
     for batch in batches(ReplayDataModule(source, extras=["cost"])):
         torch.testing.assert_close(batch.extras["cost"], 2 * batch.reward)
-    assert batches(ReplayDataModule(source), tiny(base={"kind": "none"}))[0].extras == {}
+    assert batches(ReplayDataModule(source))[0].extras == {}
     with pytest.raises(UsageError, match="price"):
         ReplayDataModule(source, extras=["price"]).setup("fit")
 
@@ -111,6 +116,24 @@ def test_transforms_run_in_order_and_resume_exactly(tmp_path):
     assert not differing(weights(whole), weights(resumed))
     with pytest.raises(UsageError, match="move images, and the observation has none"):
         batches(ReplayDataModule(logs(), transforms=[RandomShift]))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"collector": type("Same", (Collector,), {})}, {"collector": type("Same", (BatchedCollector,), {})}],
+)
+def test_an_empty_collector_changes_nothing_in_a_simulator(changes):
+    def trained(**options):
+        data = ReplayDataModule(env=partial(BatchedPendulum, 4), random_steps=8, history=2, **options)
+        return weights(seeded_fit(partial(tiny, backend="eager"), data, steps=9))
+
+    assert not differing(trained(**changes), trained())
+
+
+@pytest.mark.parametrize("task", [{"env": Costly, "random_steps": 9}, {"dataset": with_costs()}])
+def test_carrying_extras_changes_no_weight(task):
+    runs = [seeded_fit(tiny, ReplayDataModule(**task, extras=extras), steps=3) for extras in ([], ["cost"])]
+    assert not differing(*map(weights, runs))
 
 
 def test_an_own_collector_chooses_the_actions():

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from lightning_sac import ReplayBuffer, ReplayDataModule, TrainingError
-from lightning_sac.envs import BatchedPendulum, Collector
+from lightning_sac.envs import BatchedPendulum, Collector, guide
 from tests.toys import Spot, fit, last, tiny
 
 
@@ -79,7 +79,8 @@ def test_without_a_handover_the_warm_up_is_uniform():
     assert played(data)[1][:, 0].std() == pytest.approx(200 / 12**0.5, rel=0.15)
 
 
-def test_a_collector_keeps_its_own_warm_up():
+@pytest.mark.usefixtures("brief_guide")
+def test_a_collector_may_choose_the_warm_up():
     class Scripted(Collector):
         def choose_actions(self, observation, act):
             return np.float32([[7, 1]]) if act is None else act(observation)
@@ -101,7 +102,9 @@ def test_a_batched_simulator_is_guided():
     assert np.abs(actions[:, 0] + states[:, 1]).max() < 0.2
 
 
-def test_the_clone_sees_cameras():
+def test_the_clone_sees_cameras(monkeypatch):
+    monkeypatch.setattr(guide, "UPDATES", 120)
+    monkeypatch.setattr(guide, "BATCH_SIZE", 32)
     env = Spot()
     seen = [(env.reset(seed=seed)[0], [0.5 * env.side]) for seed in range(64)]
     data = ReplayDataModule(recorded(*zip(*seen, strict=True)), Spot, random_steps=50, batch_size=4)

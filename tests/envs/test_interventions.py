@@ -55,6 +55,7 @@ def test_they_fill_the_demonstrations_share_and_no_window_leaves_a_run():
     assert (seen.column(lambda batch: batch.action[:8]) != TAKEN).any()
 
 
+@pytest.mark.usefixtures("brief_guide")
 def test_beside_a_data_set_they_count_as_its_rows():
     dataset, zeros = ReplayBuffer(), np.zeros(2, np.float32)
     for _ in range(300):

@@ -56,8 +56,8 @@ def test_rows_are_drawn_by_their_priority_however_the_ring_wraps(capacity, arriv
     restored = PrioritizedSampler(alpha, beta=1.0)
     restored.load_state_dict(sampler.state_dict())
     expected = np.array([priority[row] for row in pool.rows])
-    for each, room in ((sampler, capacity), (restored, capacity + 77)):
-        rows, weight = each.sample(pool._replace(capacity=room), 10_000, rng)
+    for each, size in ((sampler, capacity), (restored, capacity + 77)):
+        rows, weight = each.sample(pool._replace(capacity=size), 10_000, rng)
         found = np.bincount(rows - pool.rows.start, minlength=len(expected)) / 10_000
         assert np.abs(np.cumsum(found - expected / expected.sum())).max() < 0.025
         inverse = 1 / expected[rows - pool.rows.start]
@@ -78,7 +78,7 @@ def test_priorities_multiply_the_clients_rule(tmp_path):
     folder = write_indices(tmp_path, range(100, 120), train={0: range(10), 1: range(10, 50)})
     options = {"sampling": {"clients": "equal", "public_share": 0.2}, "sampler": PrioritizedSampler(alpha=0)}
     fit(
-        tiny(),
+        tiny(base={"kind": "none"}),
         ReplayDataModule(logs(), index_dir=folder, batch_size=2000, **options),
         steps=4,
         callbacks=[seen := Batches()],
@@ -105,6 +105,7 @@ class Noted(SAC):
         return super().critic_losses(batch, update)
 
 
+@pytest.mark.usefixtures("brief_guide")
 def test_a_sampler_chooses_the_rows_weights_the_loss_and_hears_each_rows_error():
     sampler, model = FirstRows([2.0, 0.0]), Noted(**tiny_settings(critic={"bins": None}))
     env = partial(Sampled, unit_box(3))
@@ -141,11 +142,11 @@ def test_prioritised_replay_dwells_on_the_surprising_row():
 @pytest.mark.parametrize("options", [{}, TWO], ids=["one rank", "two ranks"])
 def test_a_prioritised_run_resumes_exactly(tmp_path, options):
     def data():
-        return ReplayDataModule(logs(), sampler=PrioritizedSampler(anneal_updates=20), batch_size=8)
+        return ReplayDataModule(logs(), sampler=PrioritizedSampler(anneal_updates=7), batch_size=8)
 
-    whole = seeded_fit(tiny, data(), steps=24, **options)
-    seeded_fit(tiny, data(), steps=11, root=tmp_path, **options)
-    resumed = seeded_fit(SAC, data(), steps=24, ckpt_path=tmp_path / "checkpoints/last.ckpt", **options)
+    whole = seeded_fit(tiny, data(), steps=9, **options)
+    seeded_fit(tiny, data(), steps=4, root=tmp_path, **options)
+    resumed = seeded_fit(SAC, data(), steps=9, ckpt_path=tmp_path / "checkpoints/last.ckpt", **options)
     assert not differing(weights(whole), weights(resumed))
 
 

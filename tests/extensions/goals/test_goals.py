@@ -199,6 +199,7 @@ def test_rows_in_which_the_goal_moves_are_favoured(share, moving, sampler):
     assert (rows["next_x"] != rows["x"]).mean() == pytest.approx(moving, abs=0.07)
 
 
+@pytest.mark.usefixtures("brief_guide")
 def test_demonstrations_are_relabelled_within_their_clients_rows(tmp_path):
     train = [row for row in range(36) if row % 6 < 4]
     splits = write_indices(tmp_path / "splits", train={0: train[:12], 1: train[12:]})

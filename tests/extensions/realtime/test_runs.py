@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +17,10 @@ from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import EnvironmentFailure
 from tests.extensions.realtime.robots import Robot, free_port, read_diary, steps_in, wait_for
+from tests.forkserver import PYTHON
 from tests.toys import At, fit, last, logged, tiny
 
+pytestmark = pytest.mark.usefixtures("forked_python")
 FAST = {"rate": 100}
 
 
@@ -81,7 +82,7 @@ def test_one_robot_trains_and_is_evaluated_and_every_step_is_stored(tmp_path):
     assert kept.observations["observation"][: kept.num_rows, :, 2].tolist() == [[1, 2]] * overridden.sum()
 
 
-def test_the_actor_keeps_its_beat_and_takes_new_weights_while_the_learner_is_busy():
+def test_the_actor_keeps_its_rate_and_takes_new_weights_while_the_learner_is_busy():
     def stall():
         before = len(steps_in())
         wait_for(lambda: len(steps_in()) > before + 50)
@@ -113,9 +114,7 @@ def test_a_robot_that_fails_is_closed_and_the_run_resumes_without_loss(tmp_path)
 
 
 def command(*arguments):
-    return subprocess.Popen(
-        [sys.executable, "-m", "lightning_sac", *map(str, arguments)], stdout=subprocess.DEVNULL
-    )
+    return subprocess.Popen([PYTHON, "-m", "lightning_sac", *map(str, arguments)], stdout=subprocess.DEVNULL)
 
 
 LEARNER = [
@@ -174,8 +173,9 @@ def test_actors_elsewhere_feed_one_learner_and_one_is_killed(tmp_path, monkeypat
         for actor in actors.values():
             actor.kill()
     rows = stored(data)
-    of_b = [row for row in rows if row[0] == actors["b"].pid]
-    assert [row for row in rows if row[0] == actors["a"].pid] == steps_in("a")
+    process_of_b = steps_in("b")[0][0]
+    of_b = [row for row in rows if row[0] == process_of_b]
+    assert [row for row in rows if row not in of_b] == steps_in("a")
     assert of_b == steps_in("b")[: len(of_b)]
     assert logged(model, "actor_b/env_steps") == len(of_b) > 20
 
