@@ -64,8 +64,8 @@ def test_it_multiplies_the_priorities(recency):
     sampler.sample(pool, 1, rng)
     sampler.update(pool, np.arange(7, 11), np.array([7.0, 0, 3, 1]))
     expected = pool.probabilities() * [8, 1, 4, 2]
-    found = np.bincount(sampler.sample(pool, 4000, rng)[0] - 7) / 4000
-    assert found == pytest.approx(expected / expected.sum(), abs=0.02)
+    found = np.bincount(sampler.sample(pool, 50_000, rng)[0] - 7) / 50_000
+    assert found == pytest.approx(expected / expected.sum(), abs=0.007)
 
 
 @pytest.mark.parametrize(("recency", "sampler"), [(4, None), (0, PrioritizedSampler)])
