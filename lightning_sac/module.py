@@ -180,7 +180,7 @@ class SAC(Learner, HubMixin):
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
         """Refresh the statistics, draw the noise, and have a backend run `update_networks`."""
-        assert self._run is not None, "An own setup must call super().setup(stage)."
+        assert self._run is not None, "An override of setup must call super().setup(stage)."
         self._run.train_on(batch)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:

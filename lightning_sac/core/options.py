@@ -148,10 +148,10 @@ def to_plain(value: Any, classes: bool = False) -> Any:
     return value if isinstance(value, str | int | float | None) else NOT_STORED
 
 
-def merge(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, group by group. A class does not get the arguments of another."""
-    merged = dict(base)
-    if base.get("class_path") not in (None, changes.get("class_path", base.get("class_path"))):
+def merge(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` with `changes` laid over it, group by group. A class does not get the arguments of another."""
+    merged = dict(values)
+    if values.get("class_path") not in (None, changes.get("class_path", values.get("class_path"))):
         merged["init_args"] = {}
     for key, value in changes.items():
         both_groups = isinstance(value, Mapping) and isinstance(merged.get(key), dict)

@@ -38,14 +38,14 @@ def describe_part(part: Any) -> dict[str, Any]:
     return {"class_path": values["class_path"], "init_args": {**(values.get("init_args") or {}), **beside}}
 
 
-def build_part(part: Any, base: type, *args: Any, **defaults: Any) -> Any:
+def build_part(part: Any, kind: type, *args: Any, **defaults: Any) -> Any:
     """`part` if it is an object already, and else `cls(*args, **defaults | init_args)`."""
-    if isinstance(part, base) and not isinstance(part, Mapping):
+    if isinstance(part, kind) and not isinstance(part, Mapping):
         return part
-    require(not isinstance(part, Part), f"{type(part).__name__} is not a {base.__name__}.")
+    require(not isinstance(part, Part), f"{type(part).__name__} is not a {kind.__name__}.")
     path, arguments = describe_part(part).values()
     require_given(arguments, path_of(path))
     try:
-        return resolve_class(path, base)(*args, **defaults | arguments)
+        return resolve_class(path, kind)(*args, **defaults | arguments)
     except TypeError as error:
         raise UsageError(f"Cannot build {path} with the init_args {arguments}: {error}") from error

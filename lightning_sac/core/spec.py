@@ -255,7 +255,7 @@ def state_keys(features: dict[str, Feature]) -> list[str]:
 
 
 def _is_below(name: str, *keys: str) -> bool:
-    return any(f"{own}.".startswith(f"{name}.") for key in keys for own in (key, short_key(key)))
+    return any(f"{form}.".startswith(f"{name}.") for key in keys for form in (key, short_key(key)))
 
 
 def mask_key(key: str) -> str:

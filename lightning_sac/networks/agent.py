@@ -111,8 +111,6 @@ class PolicyNetwork(nn.Module):
             observation = step(observation)
         return observation
 
-    own_keys = inputs
-
     def extractors(self, data: DataSpec) -> dict[str, Callable[[Tensor], Tensor]]:
         """Those of the input steps, under the data's keys."""
         found = {key: extract for step in self.input_steps for key, extract in step.extractors().items()}
@@ -269,8 +267,6 @@ class Agent(PolicyNetwork):
             return inputs
         names = {key: name_of(key, feature, observation) for key, feature in self._hidden.items()}
         return inputs | {key: observation[name] for key, name in names.items() if name is not None}
-
-    own_keys = inputs
 
     def prepare(self, observation: Observation) -> Observation:
         if self.privileged is None:

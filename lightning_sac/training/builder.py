@@ -62,7 +62,7 @@ def records_arguments(init: Init) -> Init:
         if outermost:
             self._builder.finish(self._init_calls[0])
             del self._init_calls
-        elif not overrides(self, "build_agent"):  # An own one may need what the subclass has yet to set.
+        elif not overrides(self, "build_agent"):  # An override may need what the subclass has yet to set.
             self._builder.build_given_spec()
 
     return cast(Init, wrapper)
@@ -116,7 +116,7 @@ class ModelBuilder:
         given = self.parts.arguments
         self.classes, self.chosen = note_classes(to_plain(given, classes=True)), to_plain(given)
         require(
-            NOT_STORED not in str(self.chosen | {"losses": None, "base": None}),
+            NOT_STORED not in str(self.chosen | dict.fromkeys(["losses", *self.parts.with_objects])),
             "Settings must be numbers, strings, lists and dicts of them, or a class as a class_path.",
         )
         self.arguments: dict[str, Any] = {}

@@ -259,7 +259,7 @@ class HookedOptimizerStep(OptimizerStep):
         for optimizer, _ in plan.holders:
             compat.call_hooks(trainer, "on_before_zero_grad", optimizer)
             model.optimizer_zero_grad(trainer.current_epoch, self._batch_index(), optimizer)
-        # An own `backward` may take no further argument. It then also fills gradients that no step reads.
+        # An override of `backward` may take no further argument. It then fills unused gradients too.
         is_overridden = getattr(model.backward, "__func__", None) is not LightningModule.backward
         model.manual_backward(loss, **{} if is_overridden else {"inputs": plan.parameters})
         return [parameter.grad for parameter in plan.parameters]
