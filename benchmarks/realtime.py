@@ -336,7 +336,7 @@ def pick_cube(
     lightning.Trainer(callbacks=(snapshots := Snapshots(every)), **QUIET).fit(
         SAC(**given["model"]), datamodule=data
     )
-    helped, rows = data._online.interventions.ring.size, []
+    helped, rows = data._online.replay.interventions.ring.size, []
     for figures, model in snapshots.models():
         alone = ReplayDataModule(eval_env=ENV, eval_episodes=episodes, **task)
         (scores,) = lightning.Trainer(**QUIET).test(model, datamodule=alone, verbose=False)

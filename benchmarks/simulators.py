@@ -58,7 +58,7 @@ def time_collection(count: int, device: str) -> dict[str, float]:
             times["alone"].append(timer.elapsed)
             with Timer(device) as timer:
                 for _ in range(400):
-                    data._online.collector.step(data._stream._explore)
+                    data._online.collector.step(data._online._explore)
             times["collected"].append(timer.elapsed)
 
     data = ReplayDataModule(env=partial(BatchedPendulum, count, device), buffer={"capacity": 10**6})

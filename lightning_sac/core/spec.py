@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lightning_sac.core.actions import ActionPart, unpack, whole_places
+from lightning_sac.core.actions import ActionPart, integer_indices, unpack
 from lightning_sac.core.options import as_group, suggestion, validated
 from lightning_sac.errors import require
 
@@ -190,7 +190,7 @@ class DataSpec:
         if np.dtype(self.action_dtype).kind in "iu":
             flat = flat.round()
         elif self.discrete_actions or self.action_parts:
-            whole = self.discrete_actions + whole_places(self.action_parts)
+            whole = self.discrete_actions + integer_indices(self.action_parts)
             flat[:, whole] = flat[:, whole].round()
         return flat.reshape(-1, *self.action_shape).astype(self.action_dtype)
 

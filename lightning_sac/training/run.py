@@ -18,7 +18,7 @@ from lightning_sac.core.class_paths import path_of
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import to_plain
 from lightning_sac.data.map_style import as_batch
-from lightning_sac.data.returns import RewardSizes, combine, estimate_rewards
+from lightning_sac.data.rewards import RewardSizes, combine, estimate_rewards
 from lightning_sac.export.checkpoint import METADATA_KEY, RUN_KEY, upgrade_checkpoint
 from lightning_sac.networks.ensemble import EnsembleBatchNorm
 from lightning_sac.training import build, checks, compat

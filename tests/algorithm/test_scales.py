@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_sac import SAC, DataSpec, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.data.replay.transforms import BatchTransform
-from lightning_sac.data.returns import RewardSizes, RewardTracker, summarize_rewards
+from lightning_sac.data.rewards import RewardSizes, RewardTracker, summarize_rewards
 from lightning_sac.data.statistics import describe_rows
 from lightning_sac.networks import CategoricalHead
 from lightning_sac.networks.normalizers import ObservationNormalizer, RunningNormalizer

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_sac.core.outliers import wild_values
+from lightning_sac.core.outliers import find_outliers
 from lightning_sac.networks.normalizers import _without_wild
 
 VALUES = st.integers(-8, 8) | st.sampled_from([0, 0, 0, 512, -4096, 2**20])
@@ -13,5 +13,5 @@ VALUES = st.integers(-8, 8) | st.sampled_from([0, 0, 0, 512, -4096, 2**20])
 def test_a_normaliser_leaves_out_the_values_that_a_data_set_would(rows, deviation):
     x = np.array(rows, np.float32)
     found = _without_wild(torch.tensor(x), torch.full((2,), 100.0), torch.full((2,), deviation))
-    expected = [np.where(wild_values(column, deviation), np.median(column), column) for column in x.T]
+    expected = [np.where(find_outliers(column, deviation), np.median(column), column) for column in x.T]
     np.testing.assert_array_equal(found.T, expected)

@@ -78,7 +78,7 @@ def test_a_stored_model_keeps_its_own(given, stored, tmp_path):
     for model, options in ((SAC(discount=None), {"ckpt_path": path}), (SAC.load_from_checkpoint(path), {})):
         data = pendulum(max_episode_steps=50)
         assert trained(model, data, steps=3, **options).settings.discount == stored
-        assert data._stream.window.discount == data._online.collector.discount == stored
+        assert data._stream.window.discount == data._online.replay.writer.discount == stored
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(600, 0.995)])

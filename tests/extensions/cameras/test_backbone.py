@@ -1,6 +1,7 @@
 """Pretrained backbones. Tiny ones are made here, and the public ones are used where they can be had."""
 
 import shutil
+from functools import partial
 
 import lightning
 import numpy as np
@@ -15,6 +16,7 @@ from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageErro
 from lightning_sac.cli import main
 from lightning_sac.data.replay.ring import Layout, RingBuffer
 from lightning_sac.data.replay.storage import SampleWindow
+from lightning_sac.extensions.cameras.data.features import select_features
 from lightning_sac.extensions.cameras.networks import pretrained
 from lightning_sac.extensions.cameras.networks.backbone import Backbone, load_pretrained
 from lightning_sac.networks.parts import pretrained_parts
@@ -88,7 +90,7 @@ def test_a_data_sets_frames_pass_a_frozen_backbone_once_and_give_what_raw_images
 def test_features_follow_their_frames_as_the_ring_wraps_and_grows(capacity, ends):
     one, rng = np.zeros((1, 1), np.float32), np.random.default_rng(0)
     ring, episode = RingBuffer(capacity, Layout.like({"image": one}, one, one.dtype)), 0
-    window = SampleWindow(extractors={"image": torch.neg})
+    window = SampleWindow(select=partial(select_features, {"image": torch.neg}))
     for step, end in enumerate(ends):
         now, flag = one + step + 100 * episode, np.array([end])
         ring.append(np.array([episode]), {"image": now}, now, now[0], {"image": now + 1}, flag, flag)
