@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_sac.algorithm.fitted_q import FittedQ, Logs, surprise
 from lightning_sac.core.batch import Batch, Observation
-from lightning_sac.data.replay.storage import SampleWindow
+from lightning_sac.data.build import sample_window
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import refuse_other_task
@@ -93,7 +93,7 @@ def rank(
 @torch.no_grad()
 def _read(module: ReplayDataModule, networks: list[PolicyNetwork]) -> tuple[Logs, Tensor, Tensor, Tensor]:
     """The logs, each policy's actions before and after each step, and which rows are held out."""
-    offline, window, first = module._offline, SampleWindow.of(module.spec), networks[0]
+    offline, window, first = module._offline, sample_window(module.spec), networks[0]
     assert offline is not None
     pool = offline.pool(window)
     rows = np.sort(np.random.default_rng(0).permutation(len(pool.rows))[:MOST_ROWS])

@@ -8,11 +8,12 @@ from lightning_sac.cli.parser import CommandParser
 from lightning_sac.core.class_paths import resolve_class
 from lightning_sac.core.config_text import read_options, untyped
 from lightning_sac.core.options import as_group
+from lightning_sac.data.settings import PATIENCE, split_address
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
 from lightning_sac.extensions.realtime.envs.link import Address
 from lightning_sac.extensions.realtime.envs.messages import NAME
-from lightning_sac.extensions.realtime.envs.settings import PATIENCE, split_address, token_for
+from lightning_sac.extensions.realtime.envs.settings import token_for
 from lightning_sac.extensions.realtime.policy import actor
 
 

@@ -1,8 +1,8 @@
 """Roll out a checkpoint, or random actions, into a data set."""
 
-import argparse
 import signal
 import sys
+from argparse import Namespace
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -21,13 +21,15 @@ from lightning_sac.data import formats
 from lightning_sac.data.action_spec import GivenActions
 from lightning_sac.data.describe import make_spec
 from lightning_sac.data.replay.ring import RingBuffer
+from lightning_sac.envs.build import new_player
 from lightning_sac.envs.collector import Collector, layout_of
-from lightning_sac.envs.rollout import Act, refuse_endless
+from lightning_sac.envs.rollout import refuse_endless
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import find_checkpoint, read_checkpoint, refuse_other_task
 from lightning_sac.export.folder import SavedModel
+from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.policy import load_network
 from lightning_sac.training.stored_data import stored_data, without_code
 
@@ -63,12 +65,12 @@ def collect(argv: list[str]) -> None:
         frames, history = stored.get("frame_stack", 1), stored.get("history", 1)
         spec = make_spec(envs.spaces, None, np.zeros(0), actions, frames, size, history)
         spec = replace(spec, action_repeat=gym.action_repeat)
-        _roll_out(envs, spec, _policy(checkpoint, spec, envs.count, options) if checkpoint else None, options)
+        _roll_out(envs, spec, _network(checkpoint, spec, options) if checkpoint else None, options)
     if (repeat := gym.action_repeat) > 1:
         print(f"Each spans {repeat} steps: train with --data.gym.action_repeat {repeat}")
 
 
-def _environment(options: argparse.Namespace, stored: dict[str, Any]) -> tuple[str, GymSettings]:
+def _environment(options: Namespace, stored: dict[str, Any]) -> tuple[str, GymSettings]:
     """The checkpoint's environment and its settings, unless the flags give others."""
     env = options.env or stored.get("env") or stored.get("eval_env")
     given = untyped(read_options(options.gym, "--gym"))
@@ -82,23 +84,29 @@ def _environment(options: argparse.Namespace, stored: dict[str, Any]) -> tuple[s
     return str(env), gym
 
 
-def _policy(checkpoint: dict[str, Any], spec: DataSpec, count: int, options: argparse.Namespace) -> Act:
+def _network(checkpoint: dict[str, Any], spec: DataSpec, options: Namespace) -> PolicyNetwork:
     network = load_network(SavedModel.of_checkpoint(checkpoint), options.trust)
     if options.client is not None:
         network.act_for(options.client)
     require(not network.spec.clients, "The model has a policy for each client. Choose one with --client.")
     refuse_other_task(network.spec, spec)
+    return network
+
+
+def _roll_out(envs: Environments, spec: DataSpec, network: PolicyNetwork | None, options: Namespace) -> None:
+    """What has been collected is written, however this ends. Without a network, actions are random."""
     generator, scale = torch.Generator().manual_seed(options.seed), 0 if options.deterministic else 1
-    shape = count, spec.action_size
-    return lambda observation: network.act(observation, scale * torch.randn(shape, generator=generator))
 
+    def act(observation: dict[str, np.ndarray]) -> np.ndarray:
+        assert network is not None
+        noise = torch.randn(envs.count, spec.action_size, generator=generator)
+        return network.act(observation, scale * noise)
 
-def _roll_out(envs: Environments, spec: DataSpec, act: Act | None, options: argparse.Namespace) -> None:
-    """What has been collected is written, however this ends."""
     wanted = options.episodes or options.steps or DEFAULT_STEPS
     unit = " episodes" if options.episodes else " steps"
     ring = RingBuffer(1024 if options.episodes else wanted + envs.count, layout_of(envs, spec, double=True))
     collector = Collector(envs, spec, ring, np.random.default_rng(options.seed))
+    writer, collector.player = collector.writer, new_player(spec, network.played if network else 1)
     returns: list[float] = []
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -106,18 +114,18 @@ def _roll_out(envs: Environments, spec: DataSpec, act: Act | None, options: argp
             while (done := len(returns) if options.episodes else ring.count) < wanted:
                 bar.update(done - bar.n)
                 if ring.count + envs.count > ring.capacity:
-                    collector.ring = ring = ring.copy(2 * ring.capacity)
-                collector.step(act)
+                    writer.ring = ring = ring.copy(2 * ring.capacity)
+                collector.step(act if network else None)
                 if options.episodes:
-                    refuse_endless(envs, collector.longest_open, "--gym '{max_episode_steps: 1000}'")
-                returns += [collector.finished.popleft()[0] for _ in range(len(collector.finished))]
+                    refuse_endless(envs, writer.longest_open, "--gym '{max_episode_steps: 1000}'")
+                returns += [writer.finished.popleft()[0] for _ in range(len(writer.finished))]
     finally:
         if ring.count:
             _write(ring, returns, options)
         signal.signal(signal.SIGTERM, earlier)
 
 
-def _write(ring: RingBuffer, returns: list[float], options: argparse.Namespace) -> None:
+def _write(ring: RingBuffer, returns: list[float], options: Namespace) -> None:
     ring.end_episodes()
     table = ring.recording()
     table = replace(table, index=np.arange(table.num_rows))

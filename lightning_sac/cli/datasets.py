@@ -106,7 +106,7 @@ def parse_with_read_flags(parser: CommandParser, argv: list[str]) -> argparse.Na
         if name in TRUTH_VALUES:
             flag |= {"action": "store", "nargs": "?", "const": "true", "choices": ("true", "false")}
         group.add_argument(f"--{name}", **flag)
-        group.add_argument(f"--data.read.{name}", dest=name, **flag | {"help": argparse.SUPPRESS})
+        group.add_argument(f"--data.read.{name}", dest=name, **flag).help = argparse.SUPPRESS
     options = parser.parse_args(argv)
     given = given_fields(options, ReadOptions)
     options.read = ReadOptions(**{name: _read_option(name, value) for name, value in given.items()})

@@ -1,5 +1,6 @@
 """Share the episodes of a data set out among clients, as index pickles."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +20,15 @@ def partition(argv: list[str]) -> None:
     parser = CommandParser("partition", __doc__)
     parser.add("dataset", "the data set to share out, or several", nargs="+")
     parser.add("out", "the index folder to write")
-    for name, flag in flags_of(PartitionSettings).items():
+    flags = flags_of(PartitionSettings)
+    flags["clients"]["help"] = "How many clients. By default, one for each data set."
+    for name, flag in flags.items():
         parser.add_argument(f"--{name}", **flag)
     parser.switch("--overwrite", "replace an existing index folder")
     options = parse_with_read_flags(parser, argv)
 
     # Reading can take minutes, so what can be checked without the data comes first.
-    settings = PartitionSettings(**{"clients": None} | given_fields(options, PartitionSettings))
+    settings = replace(PartitionSettings(options.clients), **given_fields(options, PartitionSettings))
     partitions.check_target(out := Path(options.out).expanduser(), options.overwrite)
     table = fleet.read(one_or_several(options.dataset), options.read)
     shares = partitions.partition_episodes(table, settings)

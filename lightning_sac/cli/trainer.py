@@ -11,7 +11,6 @@ import yaml
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import ProgressBar
 
-from lightning_sac.callbacks.final_validation import FinalValidation
 from lightning_sac.callbacks.folders import run_folder
 from lightning_sac.callbacks.progress import RunProgress
 from lightning_sac.cli.run_options import RunOptions, as_list
@@ -67,6 +66,13 @@ class SaveConfig(Callback):
             config |= {group: as_stored(config[group]) for group in ("model", "data")}
             with atomic_write(path, overwrite=True) as partial:
                 partial.write_text(yaml.safe_dump(without_private(config), sort_keys=False), encoding="utf-8")
+
+
+class FinalValidation(Callback):
+    """Sets `should_stop` at `max_steps`, which makes Lightning validate even in the middle of an epoch."""
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        trainer.should_stop |= trainer.global_step == trainer.max_steps
 
 
 def _make_trainer(options: dict[str, Any], save_config: SaveConfig) -> Trainer:
