@@ -72,7 +72,8 @@ class SuccessClassifier(nn.Module):
         if isinstance(dataset, ReplayBuffer):
             require(not read, f"{', '.join(read)} must be given as the buffer is loaded.")
         else:
-            dataset = ReplayBuffer.load(dataset, **read | ({"extras": [label]} if label else {}))
+            read |= {"extras": [label]} if label else {}
+            dataset = ReplayBuffer.load(dataset, **read)
         rows, succeeds = _labels(table := dataset.recording(), label)
         held_out = np.unique(table.episode[rows], return_inverse=True)[1] % HELD_OUT == HELD_OUT - 1
         classes = [rows[~held_out & ~succeeds], rows[~held_out & succeeds]]
