@@ -116,10 +116,6 @@ class Environments:
         except Exception as error:
             self._fail(error)
 
-    def as_native(self, actions: Any) -> Any:
-        """As the same kind of array as its observations."""
-        return actions
-
     def step(self, actions: np.ndarray) -> EnvStep:
         self._steps += 1
         try:

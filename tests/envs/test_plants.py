@@ -8,12 +8,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TransformReward, vector
-from lightning_sac.envs.opening import Opener
 
 from lightning_sac import TrainingError, UsageError
 from lightning_sac.envs.make import make_one
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
+from lightning_sac.training.environments import Opener
 from tests.toys import Counter, fit, online, tiny, unit_box
 
 
@@ -92,7 +92,7 @@ class Crashing(Counter):
 
 @pytest.mark.filterwarnings("ignore:.*Calling `close` while waiting")
 def test_a_crashed_process_is_named_and_the_others_are_closed():
-    workers = gym.vector.AsyncVectorEnv([partial(Crashing, own) for own in (True, False)], context="fork")
+    workers = gym.vector.AsyncVectorEnv([partial(Crashing, flag) for flag in (True, False)], context="fork")
     Path("closed").unlink()  # Gymnasium has made one to read its spaces.
     (envs := Environments(lambda: workers, 2, GymSettings(), training=True)).reset(0)
     with pytest.raises(TrainingError, match=r"failed at step 1.*process has ended"):

@@ -66,7 +66,7 @@ def test_an_environment_that_reuses_its_array_is_stored_right():
 def test_environments_in_processes_of_their_own():
     class Interrupt(lightning.Callback):
         def on_train_batch_start(self, trainer, *_):
-            for worker in trainer.datamodule._envs.training.env.processes:
+            for worker in trainer.datamodule._training.envs.env.processes:
                 os.kill(worker.pid, signal.SIGINT)  # As a terminal does on Ctrl-C. They must outlive it.
 
     options = {"asynchronous": True, "kwargs": {"length": 2}}

@@ -22,7 +22,7 @@ from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.clients.joining import require_same_order
 from lightning_sac.data.clients.pooling import pool_specs
 from lightning_sac.data.formats.parsing import numeric_order
-from lightning_sac.data.statistics import combine
+from lightning_sac.data.rewards import combine
 from lightning_sac.errors import TrainingError, UsageError, require
 from lightning_sac.export.checkpoint import HEADER_KEY, Header, read_checkpoint
 from lightning_sac.integrations.flower import messages, shared

@@ -8,9 +8,9 @@ from typing import Any
 
 from lightning_sac.core.options import NOT_NEGATIVE, SettingsGroup, at_least, setting
 from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.build import with_clients
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import HEADER_KEY, METADATA_KEY, RUN_KEY, Header
-from lightning_sac.extensions.personal.data import with_clients
 from lightning_sac.training.stored_data import DATA_KEY, TASK, action_arguments
 
 CHECKPOINT, ROUNDS, FINISHED = "last.ckpt", "rounds.jsonl", "finished"

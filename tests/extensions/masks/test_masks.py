@@ -15,15 +15,15 @@ from tests.toys import fit, online, tiny, unit_box
 
 
 class Machines(gym.Env):
-    """Two arms must each choose the one free machine. `place` says how that is told."""
+    """Two arms must each choose the one free machine. `source` says how that is told."""
 
     action_space = spaces.MultiDiscrete([3, 3])
 
-    def __init__(self, place="info"):
-        self.place, self.observation_space = place, unit_box(1)
-        if place == "method":
+    def __init__(self, source="info"):
+        self.source, self.observation_space = source, unit_box(1)
+        if source == "method":
             self.action_masks = lambda: [bool(free) for free in np.concatenate(self.free)]
-        if place == "key":
+        if source == "key":
             self.observation_space = spaces.Dict(x=unit_box(1), mask=spaces.MultiBinary(6))
 
     def reset(self, *, seed=None, options=None):
@@ -41,12 +41,12 @@ class Machines(gym.Env):
         self.free = tuple(np.eye(3, dtype=np.int8)[self.np_random.integers(3, size=2)])
         infos = {"info": {"action_mask": self.free}, "short": {"action_mask": self.free[0]}}
         infos["late"] = infos["info"] if self.t else {}
-        return self.observation_space.sample(), infos.get(self.place, {})
+        return self.observation_space.sample(), infos.get(self.source, {})
 
 
-@pytest.mark.parametrize("place", ["info", "method"])
-def test_training_evaluation_and_the_policy_keep_to_it(place):
-    data = online(lambda: gym.wrappers.TimeLimit(Machines(place), 3), num_envs=2, updates_per_epoch=3)
+@pytest.mark.parametrize("source", ["info", "method"])
+def test_training_evaluation_and_the_policy_keep_to_it(source):
+    data = online(lambda: gym.wrappers.TimeLimit(Machines(source), 3), num_envs=2, updates_per_epoch=3)
     model = tiny(backend="eager")
     assert fit(model, data, steps=3).callback_metrics["val/return"] == 3
     policy, state = model.to_policy(), np.float32([0])

@@ -158,7 +158,7 @@ def assert_is_the_tasks_record(table, with_final):
     last = np.isin(rows, table.episode_bounds()[1:] - 1)
     assert with_final or not (ends & ~terminates).any()
     assert not table.truncated[~last].any()
-    newest = np.array([episode[env == own].max() for own in env]) == episode
+    newest = np.array([episode[env == number].max() for number in env]) == episode
     assert (table.truncated | newest)[limit & ~terminates].all()
     # One stored episode for each real one, with every step once.
     assert (
@@ -167,4 +167,4 @@ def assert_is_the_tasks_record(table, with_final):
         == last.sum()
     )
     assert (np.diff(t)[~last[:-1]] == 1).all()
-    return {int(own): (t[last & (env == own) & ~newest] + 1).tolist() for own in np.unique(env)}
+    return {int(one): (t[last & (env == one) & ~newest] + 1).tolist() for one in np.unique(env)}

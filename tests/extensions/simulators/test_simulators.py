@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_sac import SAC, ReplayDataModule, UsageError
-from lightning_sac.data.returns import RewardTracker
+from lightning_sac.data.rewards import RewardTracker
 from lightning_sac.envs import BatchedPendulum, Collector
 from lightning_sac.errors import EnvironmentFailure
 from tests.extensions.simulators import stand_ins as simulators
@@ -47,7 +47,12 @@ def test_stored_transitions_follow_the_rules_of_the_task(kind, capacity):
     table = collect(kind, 100, buffer={"capacity": capacity})
     lengths = assert_is_the_tasks_record(table, kind in WITH_FINAL)
     lost = kind not in WITH_FINAL
-    assert {env: set(own) for env, own in lengths.items()} == {0: {2}, 1: {3 - lost}, 2: {4}, 3: {5 - lost}}
+    assert {env: set(found) for env, found in lengths.items()} == {
+        0: {2},
+        1: {3 - lost},
+        2: {4},
+        3: {5 - lost},
+    }
     assert table.num_rows == capacity or 100 <= table.num_rows < 104
 
 
@@ -100,7 +105,7 @@ def test_validation_scores_the_training_episodes_and_cuts_none():
     scores = fit(tiny(), data, steps=35).callback_metrics
     assert [scores[f"val/{name}"] for name in ("return", "episode_length", "success_rate")] == [5, 3.5, 0.5]
     lengths = assert_is_the_tasks_record(data.replay.recording(), with_final=True)
-    assert {env: set(own) for env, own in lengths.items()} == {0: {2}, 1: {3}, 2: {4}, 3: {5}}
+    assert {env: set(found) for env, found in lengths.items()} == {0: {2}, 1: {3}, 2: {4}, 3: {5}}
 
 
 def test_training_can_follow_an_evaluation_that_replaced_the_simulators_tensors():
@@ -178,7 +183,7 @@ def test_a_history_begins_anew_with_each_episode():
 
     fit(model := Watcher(), simulated(ManiSkill, history=3), steps=30, limit_val_batches=0)
     states, actions = (
-        torch.cat([own[key] for own in model.seen[-5:]]) for key in ("observation", "previous_actions")
+        torch.cat([seen[key] for seen in model.seen[-5:]]) for key in ("observation", "previous_actions")
     )
     assert states[:, :, 2].equal((states[:, -1:, 2] - torch.tensor([2, 1, 0])).clamp(min=0))
     assert (actions[:, :, 0] != 0).equal(states[:, 1:, 2] > 0)
@@ -280,15 +285,11 @@ def test_the_python_work_of_a_step_does_not_grow_with_the_environments():
 
 
 def test_a_collector_of_your_own_still_gets_arrays():
-    class Arrays(NextStep):
-        def step(self, actions):
-            return super().step(torch.from_numpy(actions))
-
     class Constant(Collector):
         def choose_actions(self, observation, act):
             return np.full_like(observation["observation"][:, :1], 0.5)
 
-    table = collect(Arrays, collector=Constant)
+    table = collect(NextStep, collector=Constant)
     assert_is_the_tasks_record(table, with_final=True)
     assert (table.actions == 0.5).all()
 

@@ -82,9 +82,6 @@ class Simulator(Environments):
         if not self.keeps_tensors:
             super().watch_resolution(keys, precision)
 
-    def as_native(self, actions: Any) -> Any:
-        return on_device(self.device, actions) if self.keeps_tensors and self.device else actions
-
     def _as_given(self, actions: Any) -> Any:
         actions = super()._as_given(actions)
         return actions if self.device is None else _as_tensors(actions, self.device)
@@ -97,7 +94,7 @@ class Simulator(Environments):
         if all(isinstance(x, Tensor) and x.shape == shapes[key] for key, x in given.items()):
             return given
         # The plain check names what is wrong, or mends what can mean only one thing.
-        return {key: self.as_native(array) for key, array in super()._checked(raw, name).items()}
+        return _as_tensors(super()._checked(raw, name), self.device)
 
     def _narrowed(self, observation: Any) -> Any:
         if not self.keeps_tensors:
@@ -147,17 +144,18 @@ class Simulator(Environments):
         if isinstance(final, list | tuple) or getattr(final, "dtype", None) == np.dtype(object):
             arrays = {key: as_array(array) for key, array in observation.items()}
             outcome = super()._with_final(arrays, {"final_obs": final}, done)
-            return {key: self.as_native(array) for key, array in outcome.items()}
+            return _as_tensors(outcome, self.device) if self.keeps_tensors else outcome
         finals = self._checked(final, "the final observation")
         return {key: where_rows(done, finals[key], array) for key, array in observation.items()}
 
 
-def _as_tensors(actions: Any, device: torch.device) -> Any:
-    if isinstance(actions, dict):
-        return {key: _as_tensors(value, device) for key, value in actions.items()}
-    if isinstance(actions, tuple):
-        return tuple(_as_tensors(value, device) for value in actions)
-    return on_device(device, actions)
+def _as_tensors(arrays: Any, device: Any) -> Any:
+    """An array, or nested dicts and tuples of them."""
+    if isinstance(arrays, dict):
+        return {key: _as_tensors(member, device) for key, member in arrays.items()}
+    if isinstance(arrays, tuple):
+        return tuple(_as_tensors(member, device) for member in arrays)
+    return on_device(device, arrays)
 
 
 class BatchedInfo(InfoReader):
