@@ -1,6 +1,7 @@
 """The examples of each page run in order, in one folder, with every run cut to a few updates."""
 
 import functools
+import os
 import re
 import shlex
 import shutil
@@ -36,34 +37,54 @@ def examples(page):
                 yield shlex.split(line, comments=True)[1:]
 
 
-@pytest.fixture
-def names(monkeypatch, tmp_path):
-    """What the pages take for granted: imports, a run, logs, and one step of an environment."""
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "slider", raising=False)
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """A folder with the files that the pages take for granted, and the cache that goes with it."""
+    root = tmp_path_factory.mktemp("docs")
+    (root / "files").mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root / "files")
+        patch.setenv("XDG_CACHE_HOME", str(root / "cache"))
+        patch.setattr(sys, "path", sys.path.copy())
+        dataset = write_run()
+        write_recording(dataset)
+        write_fleet(dataset)
+    return root
+
+
+def write_run():
     main(["collect", "logs.h5", "--env=Pendulum-v1", "--episodes=60", "--gym={max_episode_steps: 3}"])
     dataset = ReplayBuffer.load("logs.h5")
     data = ReplayDataModule(dataset, eval_env="Pendulum-v1", eval_episodes=1)
-    shutil.copy(last(fit(tiny(), data, tmp_path, 2, logger=True, log_every_n_steps=1)), "last.ckpt")
-    write_indices(tmp_path / "splits", range(170, 180), train={3: range(90)}, test={3: range(90, 170)})
+    shutil.copy(last(fit(tiny(), data, Path.cwd(), 2, logger=True, log_every_n_steps=1)), "last.ckpt")
+    write_indices(Path("splits"), range(170, 180), train={3: range(90)}, test={3: range(90, 170)})
+    return dataset
+
+
+@pytest.fixture
+def names(prepared, monkeypatch, tmp_path):
+    """The variables that the pages take for granted, in a copy of the prepared folder."""
+    shutil.copytree(prepared / "files", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(prepared / "cache", os.environ["XDG_CACHE_HOME"], dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(tmp_path)
     env = gymnasium.make("Pendulum-v1")
     observation, action = env.reset(seed=0)[0], np.zeros(1, np.float32)
     step = dict(
         zip(("next_observation", "reward", "terminated", "truncated"), env.step(action), strict=False)
     )
     public = {name: getattr(lightning_sac, name) for name in lightning_sac.__all__}
-    things = {"env": env, "observation": observation, "action": action, "dataset": dataset}
+    things = {"env": env, "observation": observation, "action": action}
+    things |= {"dataset": ReplayBuffer.load("logs.h5"), "frame": robot_table()}
     return public | step | things | {"lightning": lightning, "torch": torch}
 
 
-@pytest.fixture
-def recording(names):
+def write_recording(dataset):
     """A LeRobot folder as formats.md describes it."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     logs = ReplayBuffer()
-    for row in names["dataset"]:
+    for row in dataset:
         before, after = (
             {"observation.state": row[n]["observation"]} for n in ("observation", "next_observation")
         )
@@ -74,20 +95,22 @@ def recording(names):
         pq.write_table(table.append_column("next.success", pa.array(np.arange(len(table)) % 3 == 2)), path)
 
 
-@pytest.fixture
-def fleet(names):
-    """A table with names of its own, and folders and files of several robots."""
+def robot_table():
     import pandas as pd
 
     numbers = np.random.default_rng(0).uniform(-1, 1, (12, 6))
     frame = pd.DataFrame(numbers, columns=["joint_0", "joint_1", "x", "y", "cmd_0", "reward"])
-    names["frame"] = frame.assign(trial=np.arange(12) // 4)
-    names["frame"].to_csv("robot.csv", index=False)
+    return frame.assign(trial=np.arange(12) // 4)
+
+
+def write_fleet(dataset):
+    """A table with names of its own, and files of several robots."""
+    robot_table().to_csv("robot.csv", index=False)
     for robot in "ab":
-        names["dataset"].save(f"logs/{robot}.h5")
+        dataset.save(f"logs/{robot}.h5")
 
 
-@pytest.mark.usefixtures("recording", "fleet")
+@pytest.mark.usefixtures("brief_guide", "forked_python")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
 def test_the_examples_run(page, names, monkeypatch):
     real_fit, updates = lightning.Trainer.fit, []

@@ -9,6 +9,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 SHORT_BUDGET = "\nUPDATES, EPISODES = 20, 24"
 
 
+@pytest.mark.usefixtures("forked_python")
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_on_a_short_budget_and_draws(path, tmp_path):
     notebook = nbformat.read(path, 4)

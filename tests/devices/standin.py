@@ -11,6 +11,7 @@ Registering it cannot be undone and changes torch's defaults, so its tests have 
 """
 
 import functools
+import inspect
 import traceback
 import warnings
 import weakref
@@ -19,11 +20,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 NAME, CPU, aten = "standin", torch.device("cpu"), torch.ops.aten
 CPU_KERNEL, HostGenerator = torch._C.DispatchKey.CPU, torch.Generator
+SEQUENCES, CONTAINERS = (list, tuple), (list, tuple, dict)
 
 VIEWS = {
     "as_strided",
@@ -176,11 +177,11 @@ class Stream:
 
 def _run(operator, name, *arguments, **options):
     given = _tensors((arguments, options))
-    own = [tensor for tensor in given if tensor.device.type == NAME]
-    stays = torch.device(options.get("device") or NAME).type == NAME
-    _refuse(name, arguments, options, given, own)
+    resident = [tensor for tensor in given if not tensor.is_cpu]
+    stays = options.get("device") is None or options["device"].type == NAME
+    _refuse(name, arguments, options, given, resident)
     _count(name, arguments, options, given, stays)
-    views = {id(tensor): _on_host(tensor) for tensor in own}
+    views = {id(tensor): _on_host(tensor) for tensor in resident}
     arguments, options = _map((arguments, options), lambda tensor: views.get(id(tensor), tensor))
     if options.get("device") is not None:
         options["device"] = CPU
@@ -193,16 +194,21 @@ def _run(operator, name, *arguments, **options):
     result = kernel()
     if graph and not name.startswith(("empty", "resize_")):
         graph.kernels.append((kernel, _tensors(result)))
-    known = {id(tensor): tensor for tensor in given} | {id(views[id(t)]): t for t in own}
-    for tensor in own:
+    known = {id(tensor): tensor for tensor in given} | {id(views[id(t)]): t for t in resident}
+    for tensor in resident:
         if (view := views[id(tensor)]).shape != tensor.shape or view.data_ptr() != tensor.data_ptr():
             _point(tensor, view)
     return _map(result, lambda t: known[id(t)] if id(t) in known else _on_device(t) if stays else t)
 
 
+@functools.cache
+def _tensor_indices(operator):
+    schema = enumerate(operator._schema.arguments)
+    return [index for index, wanted in schema if str(wanted.type) == "Tensor" and not wanted.kwarg_only]
+
+
 def _kernel(operator, arguments, options):
-    pairs = zip(operator._schema.arguments, arguments, strict=False)
-    if any(isinstance(given, int | float) and str(wanted.type) == "Tensor" for wanted, given in pairs):
+    if any(isinstance(arguments[index], (int, float)) for index in _tensor_indices(operator)):
         return operator.overloadpacket(*arguments, **options)  # torch has unwrapped a number on its way here.
     with torch._C._AutoDispatchBelowADInplaceOrView():
         result = operator(*arguments, **options)
@@ -211,15 +217,17 @@ def _kernel(operator, arguments, options):
     return result
 
 
-def _refuse(name, arguments, options, given, own):
+def _refuse(name, arguments, options, given, resident):
     checked = _tensors((arguments[0], arguments[2:])) if name in INDEXING else given
-    if name not in ("copy_", "_to_copy") and own and any(t.is_cpu and t.ndim for t in checked):
+    if name not in ("copy_", "_to_copy") and resident and any(t.is_cpu and t.ndim for t in checked):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {NAME} and cpu.")
     if (generator := options.get("generator")) is not None and generator._cdata not in GENERATORS:
         raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'.")
     if generator is not None and state.capturing:
         raise RuntimeError("A generator that is not registered with the graph was used in its capture.")
-    if name not in FOR_UNSIGNED | {"_to_copy"} and (unsigned := UNSIGNED.intersection(t.dtype for t in own)):
+    if name not in FOR_UNSIGNED | {"_to_copy"} and (
+        unsigned := UNSIGNED.intersection(t.dtype for t in resident)
+    ):
         raise RuntimeError(f"{name} is not implemented for {unsigned.pop()}.")
     indexed_median = name in ("median", "nanmedian") and len(arguments) > 1
     if torch.are_deterministic_algorithms_enabled() and (name in NOT_REPEATABLE or indexed_median):
@@ -236,7 +244,7 @@ def _count(name, arguments, options, given, stays):
     indices = _tensors(arguments[1]) if name in INDEXING else []
     eager = options.get("non_blocking") or (name == "copy_" and arguments[2:] == (True,))
     state.copies += crosses + sum(index.is_cpu for index in indices)
-    # One value goes to a mask as it is. Else the host must know how many places the mask has.
+    # One value goes to a mask as it is. Else the host must know how many entries the mask selects.
     fills = name != "index" and indices and arguments[2].ndim == 0 and arguments[2].is_cpu
     sized = any(index.is_cpu or (index.dtype == torch.bool and not fills) for index in indices)
     if name in WAITING or sized or (crosses and not eager):
@@ -248,15 +256,19 @@ def _count(name, arguments, options, given, stays):
 def _wait():
     if state.capturing:
         raise RuntimeError("operation not permitted when stream is capturing")
-    frames = [f for f, _ in traceback.walk_stack(None) if f.f_globals["__name__"] != __name__]
-    frame = next((f for f in frames if f.f_globals["__name__"].startswith("lightning_sac")), frames[0])
+    frame = _caller(lambda name: name.startswith("lightning_sac")) or _caller(lambda name: name != __name__)
     state.waits.append(f"{frame.f_globals['__name__']}:{frame.f_lineno}")
 
 
+def _caller(is_wanted):
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((frame for frame in frames if is_wanted(frame.f_globals["__name__"])), None)
+
+
 def _on_host(tensor):
-    memory = getattr(tensor.untyped_storage(), "host", None)
-    view = torch.empty(0, dtype=tensor.dtype, device=CPU)
-    if memory is not None and tensor.untyped_storage().nbytes():
+    storage = tensor.untyped_storage()
+    memory, view = getattr(storage, "host", None), torch.empty(0, dtype=tensor.dtype, device=CPU)
+    if memory is not None and storage.nbytes():
         return view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
     return view.new_empty_strided(tensor.shape, tensor.stride())
 
@@ -281,13 +293,22 @@ def _device_memory(host):
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    """This and `_map` are faster than torch's pytrees, which shows on every operator."""
+    found = []
+    for member in (
+        tree.values() if isinstance(tree, dict) else tree if isinstance(tree, SEQUENCES) else [tree]
+    ):
+        if isinstance(member, Tensor):
+            found.append(member)
+        elif isinstance(member, CONTAINERS):
+            found += _tensors(member)
+    return found
 
 
 def _map(tree, function):
-    """Faster than torch's own, which shows on every operator."""
     if isinstance(tree, Tensor):
         return function(tree)
-    if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)(_map(member, function) for member in tree)
+    if isinstance(tree, SEQUENCES):
+        members = [_map(member, function) for member in tree]
+        return members if isinstance(tree, list) else tuple(members)
     return {key: _map(value, function) for key, value in tree.items()} if isinstance(tree, dict) else tree

@@ -66,8 +66,8 @@ def test_the_guard_works_inside_the_graph(on):
     with pytest.raises(TrainingError, match="The critic loss"):
         fit(model, offline(), steps=16, callbacks=[meddler], **on())
     on_host = (
-        {name: value.cpu() for name, value in own.items()}
-        for own in (meddler.before["weights"], weights(model))
+        {name: value.cpu() for name, value in state.items()}
+        for state in (meddler.before["weights"], weights(model))
     )
     assert not differing(*on_host)
 
@@ -118,7 +118,7 @@ def test_a_subclass_is_replayed_and_its_python_still_counts(on, monkeypatch, gra
         return models[-1]
 
     assert assert_replays_equal_eager(model, offline, on) == {False, True}
-    assert [own.calls for own in models] == [12, 12]
+    assert [made.calls for made in models] == [12, 12]
     assert graphs_made.count("The update") == 1
 
 

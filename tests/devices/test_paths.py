@@ -65,7 +65,7 @@ PATHS = {
 }
 
 
-@pytest.mark.usefixtures("like_mps")
+@pytest.mark.usefixtures("like_mps", "brief_guide")
 @pytest.mark.parametrize("path", PATHS)
 def test_it_trains_resumes_and_ships(path, on, device, tmp_path):
     """On the stand-in, with every refusal of MPS and of a deterministic CUDA at once."""
@@ -106,7 +106,7 @@ def test_a_resumed_run_equals_an_unbroken_one(on, tmp_path):
         return fit(tiny(), offline(), tmp_path / root, steps, start, deterministic=True, **on())
 
     whole, resumed = run(16, "whole"), run(16, "parts", last(run(9, "parts")))
-    ours, theirs = (weights(own.lightning_module) for own in (whole, resumed))
+    ours, theirs = (weights(finished.lightning_module) for finished in (whole, resumed))
     assert not differing(ours, theirs)
 
 
@@ -117,7 +117,7 @@ def test_held_out_rows_and_predictions_are_those_of_the_cpu(on):
     for options in (on, dict):
         (scores,) = trainer(**options()).test(model, offline(), verbose=False)
         results.append(
-            (scores, [own["action_q"].cpu() for own in trainer(**options()).predict(model, offline())])
+            (scores, [batch["action_q"].cpu() for batch in trainer(**options()).predict(model, offline())])
         )
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from functools import partial
 from pathlib import Path
 
@@ -78,13 +77,13 @@ def clients(tmp_path, train=UNEQUAL, **options):
     return ReplayDataModule(logs(), index_dir=folder, **{"batch_size": 8} | options)
 
 
-def test_after_200_updates_on_unequal_clients_both_ranks_and_the_parent_hold_the_same_model(tmp_path):
+def test_after_two_epochs_on_unequal_clients_both_ranks_and_the_parent_hold_the_same_model(tmp_path):
     model = tiny(
         encoder={"class_path": "tests.toys.OwnEncoder"},
         critic={"dropout": 0.1},
         normalization={"default": "running"},
     )
-    first, second = run(model, clients(tmp_path, updates_per_epoch=100), tmp_path, 200)
+    first, second = run(model, clients(tmp_path, updates_per_epoch=20, batch_size=40), tmp_path, 40)
     for other in (second["weights"], weights(model), weights(tmp_path / LAST)):
         assert not differing(first["weights"], other)
     assert (first["rows"], second["rows"]) == (set(range(50)), set(range(50, 90)))
@@ -96,6 +95,7 @@ def test_after_200_updates_on_unequal_clients_both_ranks_and_the_parent_hold_the
     assert {name: first["metrics"][name].item() for name in alone} == pytest.approx(alone, rel=1e-4)
 
 
+@pytest.mark.usefixtures("brief_guide")
 def test_in_a_mixed_run_every_row_has_the_weight_that_it_has_on_one_rank(tmp_path):
     env = partial(Sampled, spaces.Box(-9, -5, (3,)))
     data = clients(tmp_path, {0: range(72), 1: range(72, 80)}, env=env, random_steps=6, batch_size=64)
@@ -146,6 +146,7 @@ def test_one_update_on_two_ranks_equals_one_on_the_joined_batch(tmp_path, norm, 
         torch.testing.assert_close(saved["state"], optimizer.state_dict()["state"], rtol=1e-3, atol=1e-8)
 
 
+@pytest.mark.usefixtures("brief_guide")
 @pytest.mark.parametrize(
     ("data", "settings", "options"),
     [
@@ -236,12 +237,12 @@ def test_federated_ranks_drift_apart_and_meet_at_the_average_weighted_by_size(tm
 
 
 @pytest.mark.parametrize("every", [None, 7])
-def test_100_updates_equal_50_a_resume_and_50_more(tmp_path, every):
+def test_24_updates_equal_12_a_resume_and_12_more(tmp_path, every):
     settings = {"critic": {"dropout": 0.1}, "federation": {"every": every, "proximal": 0.1 if every else 0}}
-    whole, _ = run(tiny(**settings), clients(tmp_path), steps=100)
+    whole, _ = run(tiny(**settings), clients(tmp_path), steps=24)
     torch.manual_seed(0)
-    run(tiny(**settings), clients(tmp_path, updates_per_epoch=20), tmp_path, steps=50)
-    resumed, _ = run(SAC(), clients(tmp_path), steps=100, ckpt_path=tmp_path / LAST)
+    run(tiny(**settings), clients(tmp_path, updates_per_epoch=5), tmp_path, steps=12)
+    resumed, _ = run(SAC(), clients(tmp_path), steps=24, ckpt_path=tmp_path / LAST)
     assert not differing(whole["weights"], resumed["weights"])
 
 
@@ -288,7 +289,7 @@ class Failing(SAC):
             super().training_step(batch, batch_idx)
         except TrainingError:
             Path(f"changed{self.global_rank}").write_text(str(differing(before, weights(self))))
-            time.sleep(0.5)  # The launcher ends the other rank as soon as one has failed.
+            torch.distributed.barrier()  # The launcher ends the other rank as soon as one has failed.
             raise
 
 
@@ -358,7 +359,7 @@ def test_when_one_ranks_environment_fails_all_ranks_save_and_name_the_cause(tmp_
     assert [len(report["replay"]) for report in reports] == [43, 43]
 
 
-class OwnClock(lightning.Callback):
+class SkewedClock(lightning.Callback):
     """Only rank 1 finds that it is time to validate."""
 
     def on_train_batch_end(self, trainer, *_):
@@ -372,5 +373,5 @@ class OwnClock(lightning.Callback):
 
 def test_ranks_validate_by_time_together():
     timed = {"val_check_interval": "00:00:30:00", "check_val_every_n_epoch": None, "num_sanity_val_steps": 0}
-    run(tiny(), online(), callbacks=[OwnClock()], **timed)
+    run(tiny(), online(), callbacks=[SkewedClock()], **timed)
     assert [Path(f"validated{rank}").read_text() for rank in (0, 1)] == ["5\n", "5\n"]

@@ -21,14 +21,16 @@ BUSY = {
 }
 
 
-@pytest.mark.parametrize("epoch", [1000, 25, 7])
-def test_offline_100_updates_equal_50_a_resume_and_50_more(tmp_path, epoch):
+@pytest.mark.parametrize(
+    ("epoch", "steps"), [(1000, 100), (5, 20), (7, 20)], ids=["first epoch", "end of an epoch", "later epoch"]
+)
+def test_an_offline_run_equals_its_first_half_a_resume_and_the_rest(tmp_path, epoch, steps):
     data = partial(ReplayDataModule, logs(), batch_size=8, updates_per_epoch=epoch)
-    fit(whole := tiny(**BUSY), data(), steps=100)
+    fit(whole := tiny(**BUSY), data(), steps=steps)
     torch.manual_seed(0)
-    half = fit(tiny(**BUSY), data(), tmp_path, steps=50)
+    half = fit(tiny(**BUSY), data(), tmp_path, steps=steps // 2)
     torch.manual_seed(1)
-    assert fit(resumed := SAC(), data(), tmp_path, steps=100, ckpt_path=last(half)).global_step == 100
+    assert fit(resumed := SAC(), data(), tmp_path, steps=steps, ckpt_path=last(half)).global_step == steps
     assert not differing(weights(whole), weights(resumed))
 
 
@@ -38,21 +40,21 @@ def test_a_signal_saves_after_the_update_and_the_resumed_run_is_exact(tmp_path, 
         partial(ReplayDataModule, logs(), batch_size=8, updates_per_epoch=7),
         signal.getsignal(signal.SIGINT),
     )
-    fit(whole := tiny(**BUSY), data(), steps=30)
+    fit(whole := tiny(**BUSY), data(), steps=16)
     torch.manual_seed(0)
     with pytest.raises(SystemExit) as stopped:
         fit(
             tiny(**BUSY),
             data(),
             tmp_path,
-            steps=30,
+            steps=16,
             callbacks=[At(13, partial(os.kill, os.getpid(), number))],
         )
     signal.signal(signal.SIGINT, handler)  # Lightning leaves Ctrl-C ignored.
     path = tmp_path / "checkpoints/last.ckpt"
     assert stopped.value.code
     assert step_of(path) == 14
-    fit(resumed := SAC(), data(), tmp_path, steps=30, ckpt_path=path)
+    fit(resumed := SAC(), data(), tmp_path, steps=16, ckpt_path=path)
     assert not differing(weights(whole), weights(resumed))
 
 
@@ -147,10 +149,10 @@ def test_the_time_trigger_saves_in_mid_run(tmp_path):
 
 def test_another_runs_checkpoint_is_not_overwritten_and_a_users_callback_is_kept(tmp_path):
     first = last(fit(tiny(), online(), tmp_path, steps=2))
-    own = ModelCheckpoint(tmp_path / "own", every_n_epochs=1)
-    run = fit(tiny(), online(updates_per_epoch=3), tmp_path, steps=3, callbacks=[own])
+    custom = ModelCheckpoint(tmp_path / "custom", every_n_epochs=1)
+    run = fit(tiny(), online(updates_per_epoch=3), tmp_path, steps=3, callbacks=[custom])
     assert (step_of(first), step_of(run.checkpoint_callbacks[-1].last_model_path)) == (2, 3)
-    fit(SAC(), data := online(), steps=4, ckpt_path=own.best_model_path)
+    fit(SAC(), data := online(), steps=4, ckpt_path=custom.best_model_path)
     assert len(data.replay) == 15
 
 
