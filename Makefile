@@ -4,7 +4,7 @@ RUN ?= runs/demo
 # Empty, it is the lower bound. On Linux that is a CUDA build of several gigabytes.
 LOWEST_TORCH ?=
 
-.PHONY: install test test-gpu test-lowest lint run bench-install check-lerobot
+.PHONY: install test test-cpu test-standin test-gpu test-lowest lint run bench-install check-lerobot
 
 install: .venv/installed
 
@@ -16,9 +16,18 @@ install: .venv/installed
 bench-install: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,bench]"
 
+# The tests start many processes, and each would compile the package again without its bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
+
 test: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal
-	$(BIN)/python -m pytest -n 2 --dist worksteal tests/devices --device standin
+	$(MAKE) --jobs 2 --keep-going test-cpu test-standin
+
+test-cpu: install
+	$(PYTEST) -n 2 --dist worksteal
+
+# The stand-in accelerator needs a process of its own. Its report is held back, so that the two do not mix.
+test-standin: install
+	report=$$($(PYTEST) tests/devices --device standin 2>&1); status=$$?; echo "$$report"; exit $$status
 
 # All that needs an NVIDIA GPU. It uses the torch that $(GPU_PYTHON) has, and goes on after a failure.
 GPU_PYTHON ?= $(BIN)/python

@@ -34,6 +34,9 @@ os.register_at_fork(after_in_child=gc.freeze)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+LONGEST = {"test_generated_code.py", "test_flower.py", "test_notebooks.py"}
+"""They run first. Near the end, one of their tests would leave the other workers idle."""
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="run tests/devices on this accelerator: standin, cuda or mps")
@@ -53,6 +56,10 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     return (collection_path == Path(__file__).with_name("devices") and not config.option.device) or None
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
 
 
 def pytest_collection_finish(session):

@@ -1,4 +1,4 @@
-"""The examples of each page run in order, in one folder, with every run cut to a few updates."""
+"""The examples of each page run in order, in one folder, with runs and episodes cut to a few steps."""
 
 import functools
 import os
@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import lightning_sac
+import lightning_sac.envs.tasks  # It registers environments, which `short_episodes` must find.
 from lightning_sac import ReplayBuffer, ReplayDataModule
 from lightning_sac.cli import main
 from tests.toys import fit, last, tiny, write_indices
@@ -22,7 +23,7 @@ from tests.toys import fit, last, tiny, write_indices
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-SHORT = ["--trainer.accelerator=cpu", "--data.random_steps=20", "--data.eval_episodes=1"]
+SHORT = ["--trainer.accelerator=cpu", "--data.eval_episodes=1"]
 
 
 def examples(page):
@@ -110,7 +111,14 @@ def write_fleet(dataset):
         dataset.save(f"logs/{robot}.h5")
 
 
-@pytest.mark.usefixtures("brief_guide", "forked_python")
+@pytest.fixture
+def short_episodes(monkeypatch):
+    for spec in gymnasium.registry.values():
+        if spec.max_episode_steps:
+            monkeypatch.setattr(spec, "max_episode_steps", min(spec.max_episode_steps, 10))
+
+
+@pytest.mark.usefixtures("short_episodes", "brief_guide", "forked_python")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
 def test_the_examples_run(page, names, monkeypatch):
     real_fit, updates = lightning.Trainer.fit, []
@@ -119,6 +127,8 @@ def test_the_examples_run(page, names, monkeypatch):
     def short_fit(trainer, *arguments, **options):
         trainer.fit_loop.epoch_loop.max_steps = 2 * len(updates) + 2
         trainer.val_check_interval, trainer.check_val_every_n_epoch = 2, None
+        if isinstance(data := options.get("datamodule"), ReplayDataModule):
+            data.random_steps = 20
         real_fit(trainer, *arguments, **options)
         updates.append(trainer.global_step)
 
