@@ -109,10 +109,9 @@ class _Rates:
             for tensor, value in zip(self._tensors, values, strict=False):
                 tensor.fill_(value)
             self._values = values
-        states = [
-            v.data_ptr() for own in self._optimizers for held in own.state.values() for v in held.values()
-        ]
-        return [*states, *[(group["betas"], group["eps"], group["weight_decay"]) for group in groups]]
+        states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
+        addresses = [tensor.data_ptr() for state in states for tensor in state.values()]
+        return [*addresses, *[(group["betas"], group["eps"], group["weight_decay"]) for group in groups]]
 
     @contextmanager
     def on_device(self) -> Iterator[None]:

@@ -21,13 +21,13 @@ from tests.training.backends.pairs import PLAIN, assert_alike, learner, offline,
 from tests.training.backends.test_cpu_kernels import Meddler
 
 pytestmark = pytest.mark.filterwarnings("ignore:No gradient has reached")
-SMALL = PLAIN | {"hidden": [5]}
+SMALL = PLAIN | {"hidden": []}
 
 
 def small(cls=SAC, **settings):
     """Tracing takes time for each operator and each kind of update, so this has few of both."""
-    groups = {"actor": SMALL | {"delay": 1}, "critic": SMALL | {"bins": None}, "offline": {"cloning": 0.0}}
-    return learner(cls, **groups | settings)
+    groups = {"actor": SMALL | {"delay": 1}, "critic": SMALL | {"bins": None}}
+    return learner(cls, **groups | {"offline": {"cloning": 0.0}, "base": {"kind": "none"}} | settings)
 
 
 class Cooling(SAC):
@@ -209,7 +209,7 @@ class Restless(SAC):
 
 def test_code_that_needs_a_graph_for_each_update_soon_runs_eagerly(graphs):
     with pytest.warns(UserWarning, match="could not be compiled"):
-        assert forms_of_a_run_like_eager(partial(small, Restless), steps=12)[-1] == "eager"
+        assert forms_of_a_run_like_eager(partial(small, Restless), steps=9)[-1] == "eager"
     assert len(graphs) <= compiler.TRACING["recompile_limit"]
 
 
@@ -265,7 +265,7 @@ def test_a_loss_that_is_not_finite_changes_no_weight():
                 self.before = weights(model)
                 batch.reward[0] = math.nan
 
-    model, spoil = small(backend="compiled"), Spoil()
+    model, spoil = small(Cooling, backend="compiled"), Spoil()
     with pytest.raises(TrainingError, match="critic loss or its gradient was not finite by update 3"):
         fit(model, offline(), steps=4, callbacks=[spoil], limit_val_batches=0)
     assert not differing(spoil.before, weights(model))

@@ -57,10 +57,8 @@ def build(config: dict[str, Any]) -> nn.Module:
         described = transformers.AutoConfig.for_model(**plain)
         return transformers.AutoModel.from_config(described, trust_remote_code=False)
     except Exception as error:  # Its checks raise types of their own.
-        cause = " ".join(str(error).split())[:200]
-        raise UsageError(
-            f"The backbone's config.json is not valid: {type(error).__name__}: {cause}"
-        ) from None
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        raise UsageError(f"The backbone's config.json is not valid: {cause}") from None
 
 
 def weights_of(name: str, network: Any) -> dict[str, Tensor]:
@@ -68,11 +66,8 @@ def weights_of(name: str, network: Any) -> dict[str, Tensor]:
     folder = _folder(name)
     try:
         if "pretrained_cfg" not in _json(folder / "config.json"):
-            return (
-                type(network)
-                .from_pretrained(folder, config=network.config, use_safetensors=True)
-                .state_dict()
-            )
+            loaded = type(network).from_pretrained(folder, config=network.config, use_safetensors=True)
+            return loaded.state_dict()
         weights = safetensors.torch.load_file(folder / "model.safetensors")
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"The backbone {name} has no readable safetensors weights: {error}") from None
