@@ -21,7 +21,7 @@ from lightning_sac.data.formats.checks import announce_no_rewards, require_rewar
 from lightning_sac.data.formats.locate import HDF5_SUFFIXES, WORKBOOK_SUFFIXES, is_data_set, locate
 from lightning_sac.data.formats.names import match_all
 from lightning_sac.data.formats.options import TABLE_OPTIONS, ReadOptions, names_function, option
-from lightning_sac.errors import UsageError, require
+from lightning_sac.errors import UsageError
 from lightning_sac.utils.files import atomic_write, refuse_existing
 from lightning_sac.utils.remote import is_url
 
@@ -79,7 +79,7 @@ def options_that_fit(source: Any, options: ReadOptions) -> ReadOptions:
     unused: dict[str, Any] = dict.fromkeys(_unused_options(options, path, format))
     if format in TABLES:
         return replace(options, **unused)
-    options = replace(options, **unused | {"terminated": None, "truncated": None})
+    options = replace(replace(options, **unused), terminated=None, truncated=None)
     if not (options.keys or options.action or options.reward):
         return options
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
@@ -119,9 +119,8 @@ def check_target(
     path: str | Path, format: str | None = None, video: bool = False, overwrite: bool = False
 ) -> str:
     """Raise now if `write` would refuse these arguments later. Returns the format that it would write."""
-    require(
-        not is_url(path), f"{path} is a URL. Write the data set to a local path, and upload it afterwards."
-    )
+    if is_url(path):
+        raise UsageError(f"A data set is written to a local path, and {path} is a URL. Upload it afterwards.")
     path = Path(path).expanduser()
     format = format or ("hdf5" if path.suffix.lower() in HDF5_SUFFIXES else "replay")
     if format not in WRITERS:

@@ -201,8 +201,9 @@ def _to_the_end(flags: np.ndarray) -> np.ndarray:
 
 
 def _taken(columns: Columns, order: np.ndarray) -> Columns:
-    unchanged = all(column.length == len(order) for column in columns.values()) and (np.diff(order) > 0).all()
-    return dict(columns) if unchanged else {name: column.at(order) for name, column in columns.items()}
+    if (order[1:] > order[:-1]).all() and all(column.length == len(order) for column in columns.values()):
+        return dict(columns)
+    return {name: column.at(order) for name, column in columns.items()}
 
 
 def _located_ends(path: Path, others: Columns, order: np.ndarray) -> Columns:

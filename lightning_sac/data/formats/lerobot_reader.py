@@ -157,9 +157,7 @@ def _integers(columns: Columns, name: str, where: Path) -> np.ndarray | None:
 def _check_order(source: OpenDataset, frame: np.ndarray | None) -> None:
     root = source.metadata.source
     if source.index is not None and (source.index[0] < 0 or (np.diff(source.index) < 1).any()):
-        warnings.warn(
-            f"{root}: `index` does not always rise, so rows are numbered by position.", stacklevel=2
-        )
+        warnings.warn(f"{root}: `index` is out of order, so rows are numbered by position.", stacklevel=2)
         source.index = None
     if source.index is not None:
         source.metadata = replace(source.metadata, stored_rows=int(source.index[-1]) + 1)

@@ -4,9 +4,8 @@ The supplement of the other formats describes a recording with the same versione
 """
 
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 
@@ -62,7 +61,7 @@ def decode_metadata(record: dict[str, Any], where: str | Path) -> dict[str, Any]
             raise UsageError(f"{where}: `{name}` must be a list of numbers. Correct it there.")
     for name in ("discrete_actions", "action_parts", "names"):
         if name in record:
-            fields[name] = validated(Metadata.__annotations__[name], record[name], f"`{name}` in {where}")
+            fields[name] = validated(get_type_hints(Metadata)[name], record[name], f"`{name}` in {where}")
     return fields | {
         "fps": entry(record, "fps", float, where, None),
         "env_id": entry(record, "env_id", str, where, None),
@@ -127,9 +126,8 @@ def open_source(folder: Path, options: ReadOptions, stack: ExitStack) -> OpenDat
 
 
 def _successors(array: np.ndarray, successor: np.ndarray) -> Column:
-    return replace(
-        Column.of(array), length=len(successor), blocks=lambda rows: in_blocks(array, successor[rows])
-    )
+    shape = array.shape[1:]
+    return Column(len(successor), shape, array.dtype, lambda rows: in_blocks(array, successor[rows]))
 
 
 def _open(folder: Path) -> EpisodeTable:

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -40,7 +41,6 @@ class Runs:
     ) -> None:
         self.recording, self.rows = recording, np.arange(recording.num_rows) if rows is None else rows
         self.last = ~recording.followed[self.rows] | np.append(np.diff(self.rows) != 1, True)
-        self.spans = [slice(*bounds) for bounds in pairwise([0, *(np.flatnonzero(self.last) + 1).tolist()])]
         self.terminated = recording.terminated[self.rows]
         self.truncated = recording.truncated[self.rows] | (self.last & ~self.terminated)
         self.names: dict[str, str] = {}
@@ -49,6 +49,10 @@ class Runs:
             while name in self.names.values() or not name.strip("."):
                 name += "_"
             self.names[key] = name
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        return [slice(*bounds) for bounds in pairwise([0, *(np.flatnonzero(self.last) + 1).tolist()])]
 
 
 def write(file: OutputFile, group: str, runs: Runs, finals: bool) -> None:

@@ -60,21 +60,21 @@ def recording(episodes=EVERY_ENDING, features=None, action_shape=(2,), seed=0):
 
 def assert_same_transitions(found, expected):
     """Compares what a learner would see, wherever the successors are stored."""
-    own, theirs = np.flatnonzero(found.usable), np.flatnonzero(expected.usable)
+    ours, theirs = np.flatnonzero(found.usable), np.flatnonzero(expected.usable)
     assert list(found.observations) == list(expected.observations)
     for key, array in expected.observations.items():
-        np.testing.assert_array_equal(found.observations[key][own], array[theirs], strict=True)
+        np.testing.assert_array_equal(found.observations[key][ours], array[theirs], strict=True)
         np.testing.assert_array_equal(
-            found.observations[key][found.successor[own]], array[expected.successor[theirs]]
+            found.observations[key][found.successor[ours]], array[expected.successor[theirs]]
         )
     for name in ("actions", "rewards", "terminated", "truncated", "task"):
         if getattr(expected, name) is None:
             assert getattr(found, name) is None
         else:
             np.testing.assert_array_equal(
-                getattr(found, name)[own], getattr(expected, name)[theirs], strict=True
+                getattr(found, name)[ours], getattr(expected, name)[theirs], strict=True
             )
-    np.testing.assert_array_equal(np.diff(found.episode[own]) != 0, np.diff(expected.episode[theirs]) != 0)
+    np.testing.assert_array_equal(np.diff(found.episode[ours]) != 0, np.diff(expected.episode[theirs]) != 0)
 
 
 def pairs(found, key="observation"):

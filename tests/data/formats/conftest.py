@@ -2,6 +2,15 @@ import socket
 
 import pytest
 
+from lightning_sac.data.formats.tables.files import connect
+
+
+@pytest.fixture(scope="module")
+def database():
+    """DuckDB would start anew for each table, which takes longer than to read it."""
+    with connect():
+        yield
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):

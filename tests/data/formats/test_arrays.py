@@ -60,29 +60,29 @@ def located(rng, arrays, episode, step):
 
 def unwritten(rng, arrays, episode, step):
     told = [{}, {"size": len(step), "ptr": len(step)}, {"pos": len(step), "full": False}][rng.integers(3)]
-    rest = {name: own[:30] if told else np.zeros_like(own[:30]) for name, own in arrays.items()}
-    return {name: np.concatenate([own, rest[name]]) for name, own in arrays.items()} | told
+    rest = {name: array[:30] if told else np.zeros_like(array[:30]) for name, array in arrays.items()}
+    return {name: np.concatenate([array, rest[name]]) for name, array in arrays.items()} | told
 
 
 def wrapped(rng, arrays, episode, step):
     pointer = rng.integers(len(step))
-    return {name: np.roll(own, pointer, 0) for name, own in arrays.items()} | {"ptr": pointer}
+    return {name: np.roll(array, pointer, 0) for name, array in arrays.items()} | {"ptr": pointer}
 
 
 def shuffled(rng, arrays, episode, step):
     order = rng.permutation(len(step))
-    return {name: own[order] for name, own in (arrays | {"eps_id": 907 - episode, "t": step}).items()}
+    return {name: array[order] for name, array in (arrays | {"eps_id": 907 - episode, "t": step}).items()}
 
 
 def sampled(rng, arrays, episode, step):
     order = rng.permutation(len(step))
-    return {name: own[order] for name, own in arrays.items()}
+    return {name: array[order] for name, array in arrays.items()}
 
 
 def interleaved(rng, arrays, episode, step):
     env = episode // 4
     order = np.lexsort((env, np.arange(len(env)) - np.searchsorted(env, env)))
-    return {name: own[order] for name, own in (arrays | {"env_id": env}).items()}
+    return {name: array[order] for name, array in (arrays | {"env_id": env}).items()}
 
 
 def sessions(rng, arrays, episode, step):
@@ -90,7 +90,9 @@ def sessions(rng, arrays, episode, step):
 
 
 def newest_first(rng, arrays, episode, step):
-    return {name: own[::-1] for name, own in (arrays | {"timestamp": 600.0 * episode + step / 20}).items()}
+    return {
+        name: array[::-1] for name, array in (arrays | {"timestamp": 600.0 * episode + step / 20}).items()
+    }
 
 
 def padded(rng, arrays, episode, step):
@@ -103,7 +105,7 @@ def padded(rng, arrays, episode, step):
         return grid
 
     told = {"lengths": lengths, "valid": np.arange(LIMIT) < lengths[:, None]}
-    return {name: pad(own) for name, own in arrays.items()} | ({way: told[way]} if way in told else {})
+    return {name: pad(array) for name, array in arrays.items()} | ({way: told[way]} if way in told else {})
 
 
 LAYOUTS = [flat, located, unwritten, wrapped, shuffled, sampled, interleaved, sessions, newest_first, padded]
@@ -137,7 +139,7 @@ def test_any_layout_gives_the_true_transitions_or_a_refusal_that_names_the_cause
         rng = np.random.default_rng(seed)
         true, (episode, step, last, terminal) = happened(rng)
         names, with_next = NAMES[rng.integers(len(NAMES))], with_next or layout is sampled
-        arrays = {names[role]: own for role, own in true.items() if with_next or role != "next"}
+        arrays = {names[role]: array for role, array in true.items() if with_next or role != "next"}
         arrays, format = (
             layout(rng, arrays | flagged(terminal, last), episode, step),
             rng.choice(["npz", "hdf5"]),
@@ -155,7 +157,9 @@ def test_any_layout_gives_the_true_transitions_or_a_refusal_that_names_the_cause
         (states,), rows, kept = table.observations.values(), table.usable, ~last | terminal | with_next
         found = states[: len(rows)], table.actions, table.rewards, states[table.successor], table.terminated
         expected = true["obs"], true["act"], true["rew"], true["next"], terminal
-        assert transitions(*(own[rows] for own in found)) == transitions(*(own[kept] for own in expected))
+        assert transitions(*(array[rows] for array in found)) == transitions(
+            *(array[kept] for array in expected)
+        )
         stored = arrays[names["act"]].reshape(-1, 2)
         np.testing.assert_array_equal(stored[table.index], table.actions)
 
@@ -172,7 +176,7 @@ def read(folder, arrays, **options):
 def test_either_axis_may_count_the_steps(tmp_path, axes, final):
     states = 100.0 * np.array([3, 1, 4, 2])[:, None] + np.arange(6 + final)
     arrays = {"obs": states[..., None], "actions": np.ones((4, 6, 2)), "rewards": np.ones((4, 6))}
-    table = read(tmp_path, {name: np.moveaxis(own, (0, 1), axes) for name, own in arrays.items()})
+    table = read(tmp_path, {name: np.moveaxis(array, (0, 1), axes) for name, array in arrays.items()})
     assert pairs(table) == [(now, now + 1) for now in states[:, :-1].ravel()]
 
 

@@ -143,7 +143,7 @@ def test_done_in_shuffled_rows_must_be_declared(tmp_path):
     columns, last = log(10, 10, 10)
     order = np.random.default_rng(0).permutation(30)
     columns |= {"next_obs": columns["obs"] + 1, "done": last}
-    np.savez(path := tmp_path / "log.npz", **{name: own[order] for name, own in columns.items()})
+    np.savez(path := tmp_path / "log.npz", **{name: values[order] for name, values in columns.items()})
     with pytest.raises(UsageError, match=r"shuffled.*`done`"):
         formats.read(path)
     assert formats.read(path, ReadOptions(done="terminated")).terminated.tolist() == last[order].tolist()

@@ -30,11 +30,11 @@ def at_end(actions, flag=True):
 
 def assert_holds(table, written, terminal=(), finals=True, key="observation", rewarded=True):
     rows = np.flatnonzero(table.usable)
-    kept = [len(own[1]) - (not finals and number not in terminal) for number, own in enumerate(written)]
+    kept = [len(arrays[1]) - (not finals and number not in terminal) for number, arrays in enumerate(written)]
 
     def expected(part):
         return np.concatenate(
-            [part(number, *own)[:n] for number, (own, n) in enumerate(zip(written, kept, strict=True))]
+            [part(number, *arrays)[:n] for number, (arrays, n) in enumerate(zip(written, kept, strict=True))]
         )
 
     states, ends = table.observations[key], expected(lambda n, s, a, r: at_end(a, n in terminal))
@@ -140,7 +140,7 @@ def test_a_dummy_first_row(tmp_path, shifted):
             "discount": ~at_end(actions, number == 10)[:, None],
         }
         arrays = {
-            name: np.float32(np.insert(own, 0, name == "discount", axis=0)) for name, own in steps.items()
+            name: np.float32(np.insert(array, 0, name == "discount", axis=0)) for name, array in steps.items()
         }
         np.savez(
             tmp_path / f"20260101T000000_{number}_{len(actions)}.npz",

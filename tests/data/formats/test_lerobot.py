@@ -147,9 +147,11 @@ def test_images_as_bare_bytes_or_files_under_a_channels_first_declaration(tmp_pa
 
 def test_a_camera_without_files_is_refused_unless_it_is_another_spelling(tmp_path):
     info = lerobot(tmp_path, camera="video") / "meta/info.json"
-    builders.edit_json(info, lambda own: own["features"].update({f"{CAMERA}_": own["features"][CAMERA]}))
+    builders.edit_json(
+        info, lambda record: record["features"].update({f"{CAMERA}_": record["features"][CAMERA]})
+    )
     assert list(read(tmp_path).observations) == [STATE, CAMERA]
-    builders.edit_json(info, lambda own: own["features"].update(wrist=own["features"][CAMERA]))
+    builders.edit_json(info, lambda record: record["features"].update(wrist=record["features"][CAMERA]))
     with pytest.raises(UsageError, match=r"`wrist` .* has no video files.*`keys`"):
         read(tmp_path)
     shutil.rmtree(tmp_path / "videos")

@@ -1,21 +1,13 @@
 """A keyword in metadata is read in any letter case, and one that means nothing is named."""
 
-import json
-
 import pytest
 
 from lightning_sac.data import formats
 from lightning_sac.errors import UsageError
-from tests.data.formats.builders import CAMERA, lerobot
+from tests.data.formats.builders import CAMERA, edit_json, lerobot
 from tests.data.formats.test_minari import written_by_minari
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-def edit(path, change):
-    record = json.loads(path.read_text())
-    change(record)
-    path.write_text(json.dumps(record))
 
 
 @pytest.mark.parametrize("camera", ["image", "video"])
@@ -25,7 +17,7 @@ def test_lerobots_keywords_in_other_spellings(tmp_path, camera, spell):
         info["codebase_version"] = spell(info["codebase_version"])
         info["features"][CAMERA]["dtype"] = spell(camera)
 
-    edit(lerobot(tmp_path, camera=camera) / "meta/info.json", respell)
+    edit_json(lerobot(tmp_path, camera=camera) / "meta/info.json", respell)
     assert formats.read(tmp_path).observations[CAMERA].shape == (12, 16, 32, 3)
 
 
@@ -44,7 +36,7 @@ def test_a_camera_that_cannot_be_read_is_named_with_the_cause(tmp_path, camera, 
         del info["features"][CAMERA]
         info["features"] |= {CAMERA: {"dtype": dtype}} if dtype else {}
 
-    edit(lerobot(tmp_path, camera=camera) / "meta/info.json", declare)
+    edit_json(lerobot(tmp_path, camera=camera) / "meta/info.json", declare)
     with pytest.raises(UsageError, match=f"`{CAMERA}` cannot be read, because .*{cause}"):
         formats.read(tmp_path)
 
@@ -56,7 +48,7 @@ def test_minaris_keywords_in_capitals_and_spaces_that_say_nothing(tmp_path):
     )
     read = formats.read(tmp_path / "set")
     assert (read.observations["arm.0"].shape[1:], read.metadata.action_high) == ((2, 3), [2, 2])
-    edit(path, lambda record: record.pop("observation_space"))
+    edit_json(path, lambda record: record.pop("observation_space"))
     with pytest.raises(UserWarning, match="`observations` is not declared"):
         formats.read(tmp_path / "set")
     path.write_text("")

@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from lightning import Trainer
 
-from lightning_sac import SAC, ReplayDataModule
+from lightning_sac import ReplayDataModule
 from lightning_sac.data import formats
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.summary import summarize
-from tests.toys import PUBLIC_DATA
+from tests.toys import PUBLIC_DATA, fit, tiny
 
 pytestmark = [
     pytest.mark.skipif(
@@ -43,11 +42,7 @@ def test_those_with_rewards_train(name):
     data = ReplayDataModule(
         dataset=str(PUBLIC_DATA / name), read=ReadOptions(image_size=32, episodes=[0, 1]), batch_size=8
     )
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
-    trainer, model = Trainer(accelerator="cpu", max_steps=2, **quiet), SAC()
-    trainer.fit(model, datamodule=data)
+    trainer = fit(model := tiny(backend="eager"), data, steps=2)
     assert trainer.global_step == 2
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
@@ -63,8 +58,8 @@ def test_decoded_video_lines_up_with_its_lossless_twin():
     distances = np.stack(
         [np.abs(video - np.roll(lossless, shift, 0)).mean(axis=(1, 2, 3)) for shift in range(-2, 3)]
     )
-    own, others = distances[2], np.delete(distances, 2, axis=0)
-    assert own.max() < 4
-    assert 3 * own.mean() < others.mean(axis=1).min()
+    twin, others = distances[2], np.delete(distances, 2, axis=0)
+    assert twin.max() < 4
+    assert 3 * twin.mean() < others.mean(axis=1).min()
     # Where the pendulum barely moves, the codec repeats the frame before, so a neighbour can tie.
-    assert (own < others.min(axis=0) + 0.5).all()
+    assert (twin < others.min(axis=0) + 0.5).all()

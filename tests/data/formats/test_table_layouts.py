@@ -142,7 +142,7 @@ def check(seed, folder):
     return False
 
 
-def test_every_layout_gives_the_true_transitions_or_names_the_cause(tmp_path):
+def test_every_layout_gives_the_true_transitions_or_names_the_cause(tmp_path, database):
     outcomes = []
 
     @settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))

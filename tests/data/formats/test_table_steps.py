@@ -10,14 +10,12 @@ from lightning_sac.data import formats
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.formats import ReadOptions
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*steps are absent")
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:.*steps are absent"),
+    pytest.mark.usefixtures("database"),
+]
 RNG = np.random.default_rng(0)
 COUNT = np.arange(20)
-
-
-@pytest.fixture(autouse=True)
-def in_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def log(runs=1, **columns):
@@ -31,7 +29,9 @@ def interleaved(table):
 
 
 def minutes(*starts, spelling=None):
-    times = pd.DatetimeIndex(np.concatenate([pd.date_range(own, periods=20, freq="min") for own in starts]))
+    times = pd.DatetimeIndex(
+        np.concatenate([pd.date_range(start, periods=20, freq="min") for start in starts])
+    )
     return times.strftime(spelling) if spelling else times
 
 

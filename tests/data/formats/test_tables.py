@@ -13,7 +13,7 @@ from lightning_sac import ReplayBuffer, UsageError, cli
 from lightning_sac.data import formats
 from lightning_sac.data.formats import ReadOptions
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("database")]
 OPTIONS = {"keys": ["x", "v"], "action": ["u"], "reward": "r", "episode": "run"}
 ROWS = [
     ["run", "step", "x", "v", "u", "r", "terminated", "note"],
@@ -33,11 +33,6 @@ STEPS = [
 ]
 CSV = "".join(",".join(map(str, row)) + "\n" for row in ROWS)
 HEADER, BODY = CSV.split("\n", 1)
-
-
-@pytest.fixture(autouse=True)
-def in_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def frame():
@@ -124,8 +119,8 @@ def test_rows_in_any_order(order):
     shuffled = frame().iloc[order]
     assert steps(shuffled, step="step") == STEPS
     buffer = ReplayBuffer.load(shuffled, **OPTIONS, step="step")
-    for row, place in enumerate(order):  # An index pickle names the rows as they are stored.
-        assert [buffer[i]["reward"] for i in buffer.positions([row])] == ([] if place == 5 else [1.5 + place])
+    for row, index in enumerate(order):  # An index pickle names the rows as they are stored.
+        assert [buffer[i]["reward"] for i in buffer.positions([row])] == ([] if index == 5 else [1.5 + index])
 
 
 def test_interleaved_episodes_need_no_step_and_the_newest_row_may_come_first():
@@ -178,9 +173,9 @@ def test_usual_names_and_patterns():
     )
     vectors = frame().assign(state=list(frame()[["x", "v"]].to_numpy()))
     assert steps(vectors, keys=None) == STEPS
-    read = formats.read(frame(), ReadOptions(**OPTIONS | {"keys": {"place": "x", "both": ["v", "x"]}}))
-    assert {key: own[0].tolist() for key, own in read.observations.items()} == {
-        "place": [0.5],
+    read = formats.read(frame(), ReadOptions(**OPTIONS | {"keys": {"position": "x", "both": ["v", "x"]}}))
+    assert {key: values[0].tolist() for key, values in read.observations.items()} == {
+        "position": [0.5],
         "both": [1200.25, 0.5],
     }
     assert formats.read(frame(), ReadOptions(**OPTIONS | {"keys": "x"})).metadata.left_out == ["v"]

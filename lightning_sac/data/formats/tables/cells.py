@@ -167,7 +167,7 @@ def _parsed_lists(text: pa.Array) -> pa.ChunkedArray:
     bare = pc.replace_substring_regex(text, r"array|tensor|np\.\w+|dtype=[\w.]+|[\[\](),]", " ")
     items = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(bare))
     values = _parsed(items.values).fill_null(np.nan)
-    return pa.table({"lists": pa.ListArray.from_arrays(items.offsets, values, mask=items.is_null())})[0]
+    return pa.chunked_array([pa.ListArray.from_arrays(items.offsets, values, mask=items.is_null())])
 
 
 def _parsed(text: pa.ChunkedArray) -> pa.ChunkedArray:

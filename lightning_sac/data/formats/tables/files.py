@@ -67,8 +67,9 @@ def read_frame(frame: Any, where: str) -> pa.Table:
 
 @contextmanager
 def connect() -> Iterator[Any]:
+    """Connections that are open together share the database, which takes far longer to start than they do."""
     duckdb = import_extra("duckdb", "tables")
-    with duckdb.connect(config=OFFLINE) as connection:
+    with duckdb.connect(":memory:lightning_sac", config=OFFLINE) as connection:
         with suppress(duckdb.InvalidInputException):  # A notebook without ipywidgets has no bar to turn off.
             connection.execute("SET enable_progress_bar = false")
         yield connection
