@@ -40,7 +40,7 @@ from lightning_sac.export.checkpoint import read_checkpoint
 from lightning_sac.training import build
 from lightning_sac.training.environments import Opener
 from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, mixed_share
-from lightning_sac.training.logs import DatasetSource
+from lightning_sac.training.logs import NEEDS_INDEX_DIR, DatasetSource
 from lightning_sac.training.online import OnlineRun, OnlineSource
 from lightning_sac.training.protocols import DataSource, Learner, overrides
 from lightning_sac.training.provenance import LoadedData, Provenance
@@ -161,9 +161,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
         converted = ("index_dir", "goals", "read", "sampling", "buffer", "gym", "realtime", "extras", *SIZES)
         stored = {name: getattr(self, name) for name in converted} | {"dataset": stored_form(self.dataset)}
-        stored |= {
-            name: describe_part(arguments[name]) for name in ("sampler", "collector") if arguments[name]
-        }
+        stored |= {n: describe_part(arguments[n]) for n in ("sampler", "collector") if arguments[n]}
         stored["transforms"] = [describe_part(part) for part in transforms or ()]
         self.hparams.update(as_stored(arguments | stored))
         remember("environment", self.env, self.eval_env)
@@ -171,9 +169,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
         self.ranks = DistributedContext()
         self.agreed_rewards: RewardSummary | None = None
-        self._resolved: dict[str, Any] = {
-            name: size for name, size in SIZES.items() if arguments[name] is None
-        }
+        self._resolved: dict[str, Any] = {name: SIZES[name] for name in SIZES if arguments[name] is None}
         self._saved: list[dict[str, Any]] = []
         self._model: DataSpec | None = None
         self._question: str | None = None
@@ -227,12 +223,12 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     @property
     def task(self) -> Task:
-        task, source = Task(self.spec, ranks=self.ranks.count, budget=self.max_env_steps), self._training
+        source, limits = self._training, (self.ranks.count, self.max_env_steps)
         if source is None:
-            return task
-        task = task._replace(time_limit=source.envs.time_limit, num_envs=source.envs.count)
-        return task._replace(
-            batched=source.batched, scores_training=source.batched and source is self._evaluation
+            return Task(self.spec, None, 1, False, *limits)
+        scores_training = source.batched and source is self._evaluation
+        return Task(
+            self.spec, source.envs.time_limit, source.envs.count, source.batched, *limits, scores_training
         )
 
     @property
@@ -370,12 +366,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         """Every rank's random stream and replay. All ranks must call it: it writes their side files."""
         if self._stream is None:
             return {}
-        (trainer, learner), stream = self._attached(), self._stream
-        state: dict[str, Any] = {
-            "rng": stream.rng.bit_generator.state,
-            "relabels": stream.relabeller is not None,
-        }
-        state["sampler"] = type(self.sampler).__name__, self.sampler.state_dict()
+        trainer, learner = self._attached()
+        state: dict[str, Any] = {"sampler": (type(self.sampler).__name__, self.sampler.state_dict())}
+        state |= {"rng": self._stream.rng.bit_generator.state, "relabels": bool(self._stream.relabeller)}
         if self._online is not None:
             default_folder = remote.join(remote.absolute(trainer.default_root_dir), segments.FOLDER)
             state["online"] = self._online.state(self.replay_folder or default_folder)
@@ -435,15 +428,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return cast(Trainer, self.trainer), cast(Learner, self._learner)
 
     def _refuse_contradictions(self) -> None:
-        online, gym = self.collects_steps, self.gym
-        require(
-            self.dataset is not None or not self.index_dir,
-            "index_dir names rows of a data set: give dataset too.",
-        )
-        require(
-            self.index_dir or self.clients is None or may_be_several(self.dataset),
-            "clients are read from an index folder: give index_dir too.",
-        )
+        online, gym, has_dataset = self.collects_steps, self.gym, self.dataset is not None
+        require(has_dataset or not self.index_dir, "index_dir names rows of a data set: give dataset too.")
+        require(self.index_dir or self.clients is None or may_be_several(self.dataset), NEEDS_INDEX_DIR)
         require(online or self.max_env_steps is None, "max_env_steps needs env. Offline, use max_steps.")
         require(
             not self.personal or (not online and self.eval_env is None),
@@ -462,9 +449,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
             (self.env is None) == (self.realtime.rate is None),
             "realtime.rate runs env on this machine, so give both. For actors elsewhere alone, give neither.",
         )
-        require(
-            self.num_envs == 1 and not gym.asynchronous, "An actor steps one environment. Start more actors."
-        )
+        is_one = self.num_envs == 1 and not gym.asynchronous
+        require(is_one, "An actor steps one environment. Start more actors.")
         require(not self.collector, "With realtime the actors collect, so leave out collector.")
         require(
             self.eval_env is not None or gym == GymSettings(action_repeat=gym.action_repeat, masks=gym.masks),
@@ -476,9 +462,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         open_env = partial(self._opener.open, settings=self.gym, extras=self.extras, arrays=arrays)
         actors_evaluate = self.realtime.wanted and self.eval_env == self.env
         if actors_evaluate or (self.realtime.wanted and stage == "fit"):
-            actors = build.actor_source(
-                self.realtime, self.env, self.gym, self.extras, self.ranks, self.trainer
-            )
+            making = self.env, self.gym, self.extras
+            actors = build.actor_source(self.realtime, *making, self.ranks, self.trainer)
             self._training = actors if stage == "fit" else None
             self._evaluation = actors if actors_evaluate else None
         elif self.env is not None and stage == "fit":
@@ -488,7 +473,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             return
         copies = min(self.gym.eval_copies, math.ceil(self.eval_episodes / self.ranks.count))
         self._evaluation = open_env(self.eval_env, copies, training=False)
-        if self._training not in (None, self._evaluation) and not self.realtime.wanted:
+        if self._training and self._training is not self._evaluation and not self.realtime.wanted:
             require(
                 self._training.envs.original.unwrapped is not self._evaluation.envs.original.unwrapped,
                 "Evaluation would reset the training environment, which is the same object. Make a new one "
@@ -496,10 +481,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
             )
 
     def _open_dataset(self, stage: str, actions: GivenActions | None) -> DatasetSource:
-        frames = max(self.frame_stack, self.history)
-        logs = DatasetSource(
-            stage, self.trainer, self.ranks, self.index_dir, self.clients, self.personal, frames
-        )
+        clients, frames = (self.index_dir, self.clients, self.personal), max(self.frame_stack, self.history)
+        logs = DatasetSource(stage, self.trainer, self.ranks, *clients, frames)
         logs.read(self.dataset, self.read, self.extras, self.image_size)
         logs.prepare(actions, self._model)
         self._growth = GrowthWatch(self.dataset)
@@ -576,6 +559,4 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if offline is not None:
             window = sample_window(self.spec, learner.agent.output_map.logged_steps)
             makers += offline.held_out(split, self.batch_size, window)
-        return Loader(
-            makers or [no_episodes]
-        )  # DDP's first forward pass is a collective, so each rank needs one.
+        return Loader(makers or [no_episodes])  # Every rank needs a batch: DDP's first one is a collective.

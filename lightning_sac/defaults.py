@@ -54,10 +54,9 @@ def resolve(chosen: Mapping[str, Any], task: Task) -> Settings:
     base = _base(settings, spec)
     # A few choices leave little to exploit, and the minimum then makes the policy too timid.
     cautious = spec.continuous_size > 0 or spec.mode != "online"
-    # With goals, an object moves only if an arm pushes one way for a while. A bonus would drown the reward.
-    actor = _filled(
-        settings.actor, noise_hold=8 if spec.goals else 1, q_reduction="min" if cautious else "mean"
-    )
+    # With goals, an arm must push one way for a while, and an entropy bonus would outweigh the reward.
+    noise_hold = 8 if spec.goals else 1
+    actor = _filled(settings.actor, noise_hold=noise_hold, q_reduction="min" if cautious else "mean")
     critic = _filled(settings.critic, entropy_backup=not spec.goals, target_subset=None if cautious else 1)
     return replace(
         settings,
@@ -102,9 +101,8 @@ def _random_steps(task: Task) -> int:
     steps = min(RANDOM_STEPS_PER_DIMENSION * len(task.spec.action_low), MOST_RANDOM_STEPS)
     wanted = RANDOM_STEPS_WITH_GOALS if task.spec.goals else 0
     if task.batched:
-        wanted = max(
-            wanted, task.ranks * min(RANDOM_STEPS_PER_ENV * task.num_envs, MOST_BATCHED_RANDOM_STEPS)
-        )
+        on_each_rank = min(RANDOM_STEPS_PER_ENV * task.num_envs, MOST_BATCHED_RANDOM_STEPS)
+        wanted = max(wanted, task.ranks * on_each_rank)
     return max(steps, wanted if task.budget is None else min(wanted, task.budget // 2))
 
 
@@ -164,7 +162,7 @@ def _base_kind(settings: Settings, spec: DataSpec) -> str:
 def _fitted_base(base: BaseSettings, spec: DataSpec) -> BaseSettings:
     is_flow, (width, blocks) = base.kind == "flow", BASE_SIZES[base.kind]
     chunk = base.chunk or (2 * base.played if base.played else 1)
-    # A controller's memory adds up every error of a correction, and between two ways lies no third.
+    # Keep corrections small where a controller would integrate them, or where they could miss both ways.
     deviations = 0.1 if spec.remembers or spec.forks else 2.0
     # At a fork, new noise on each step would change sides and go down the middle.
     samples = (spec.smooth and not spec.remembers and not spec.forks) if chunk == 1 else not spec.rewarded

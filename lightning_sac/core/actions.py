@@ -92,6 +92,3 @@ def _nested(leaves: dict[Path, Any]) -> Any:
     keys = dict.fromkeys(path[0] for path in leaves)
     inner = {key: _nested({p[1:]: leaf for p, leaf in leaves.items() if p[0] == key}) for key in keys}
     return inner if isinstance(next(iter(keys)), str) else tuple(inner.values())
-
-
-whole_places = integer_indices  # TEMPORARY

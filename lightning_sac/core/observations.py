@@ -196,9 +196,8 @@ def as_array(value: Any) -> np.ndarray:
 def _is_leaf(path: str, features: Mapping[str, Feature]) -> bool:
     """Whether a tuple here is one value, such as a Sequence space's points, and not a Tuple space's."""
     if not path:
-        return sum(feature.kind != "mask" for feature in features.values()) == 1 and not any(
-            (feature.alias or key).split(".")[0] == "0" for key, feature in features.items()
-        )
+        of_tuple = any((feature.alias or key).split(".")[0] == "0" for key, feature in features.items())
+        return not of_tuple and sum(feature.kind != "mask" for feature in features.values()) == 1
     return any(name_of(key, feature, [path]) for key, feature in features.items())
 
 
@@ -214,8 +213,7 @@ def pad_points(cloud: Any, key: str, feature: Feature) -> tuple[np.ndarray, np.n
     padded = np.zeros(feature.shape, np.float32)
     if count:
         array = as_array(cloud).reshape(count, -1)
-        require(
-            array.shape[1] == width, f"The points of {key} have {array.shape[1]} values; expected {width}."
-        )
+        if array.shape[1] != width:
+            raise UsageError(f"The points of {key} have {array.shape[1]} values; expected {width}.")
         padded[:count] = array
     return padded, np.arange(limit) < count

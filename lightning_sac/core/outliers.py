@@ -28,6 +28,3 @@ def find_outliers(values: np.ndarray, deviation: float = 0.0) -> np.ndarray:
     dense = len(distinct) > FEW and np.median(distance) > 0
     outliers = distance > (GAP if dense else SPARSE_GAP) * ordinary
     return outliers & (ordinary > 0 and outliers.mean() <= 1 / 4)
-
-
-wild_values = find_outliers  # TEMPORARY

@@ -55,9 +55,7 @@ class Player:
             return spec.clip(actions)
         device, dtype = actions.device, dtype_on(actions.device, torch_dtype(spec.action_dtype))
         if not self._tensor_bounds:
-            self._tensor_bounds = [
-                on_device(device, x).to(dtype) for x in (spec.action_low, spec.action_high)
-            ]
+            self._tensor_bounds = list(on_device(device, [spec.action_low, spec.action_high]).to(dtype))
         flat = actions.reshape(len(actions), -1)
         flat = flat.round() if flat.is_floating_point() and not dtype.is_floating_point else flat
         return flat.to(dtype).clamp(*self._tensor_bounds).reshape(-1, *spec.action_shape)

@@ -1,13 +1,12 @@
 """From a spec and a model's needs to the extensions' ways of reading. Each is imported only if needed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from lightning_sac.core.spec import DataSpec, state_keys
 from lightning_sac.data.clients.splits import Splits
@@ -17,9 +16,7 @@ from lightning_sac.data.replay.samplers import RowPool
 from lightning_sac.data.replay.storage import SampleWindow
 
 
-def sample_window(
-    spec: DataSpec, logged_steps: int = 1, extractors: Mapping[str, Callable[[Tensor], Tensor]] | None = None
-) -> SampleWindow:
+def sample_window(spec: DataSpec, logged_steps: int = 1, extractors: Any = None) -> SampleWindow:
     """Single steps with the spec's observations, and with so many actions from each row on.
 
     Keys with `extractors` come as the features that those make of each frame.

@@ -1,6 +1,6 @@
-"""Reading the user's own transitions: a map-style Dataset, or the batches of a DataLoader."""
+"""Reading the user's transitions: a map-style Dataset, or the batches of a DataLoader."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import asdict, is_dataclass, replace
 from typing import Any
 
@@ -29,11 +29,8 @@ FORMS = (
 def read_map_style(dataset: Any, extras: Sequence[str] = ()) -> EpisodeTable:
     """Every item once, in order. Items whose observations line up become one episode."""
     name = type(dataset).__name__
-    sized = (
-        hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, Mapping)
-    )
     require(
-        sized,
+        hasattr(dataset, "__getitem__") and isinstance(dataset, Sized) and not isinstance(dataset, Mapping),
         f"dataset must be a path, a ReplayBuffer or a map-style Dataset, a DataFrame, or a list or dict of "
         f"them, not a {name}.",
     )
@@ -44,9 +41,8 @@ def read_map_style(dataset: Any, extras: Sequence[str] = ()) -> EpisodeTable:
             values, others = _transition(dataset[row])
             scalars = all(np.prod(np.shape(value)) == 1 for value in (values[2], *values[4:]))
             require(scalars, f"Reward and flags must be scalars. {FORMS}")
-            require(
-                others.keys() >= {*extras}, f"extras asks for {', '.join(extras)}, and it has {list(others)}."
-            )
+            if not others.keys() >= {*extras}:
+                raise UsageError(f"extras asks for {', '.join(extras)}, and it has {list(others)}.")
             values.append({name: others[name] for name in extras})
             buffer.add(*values)
         except UsageError as error:
@@ -98,9 +94,7 @@ def _transition(item: Any) -> tuple[list[Any], dict[str, Any]]:
     if not isinstance(item, Mapping):
         require(isinstance(item, tuple | list) and len(item) in (5, 6), FORMS)
         return [*item, False][:6], {}
-    keys = [
-        next((key for key in spellings if key in item), None) for spellings in (*FIELDS, NAMES["timeouts"])
-    ]
+    keys = [next((key for key in names if key in item), None) for names in (*FIELDS, NAMES["timeouts"])]
     require(None not in keys[:5], f"{FORMS} This one has {', '.join(map(str, item))}.")
     values: list[Any] = [False if key is None else item[key] for key in keys]
     if keys[4] in NAMES["dones"]:

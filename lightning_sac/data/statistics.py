@@ -10,7 +10,6 @@ import numpy as np
 from lightning_sac.core.outliers import GAP, few_of, find_outliers
 from lightning_sac.core.spec import Feature, is_image, mask_key
 from lightning_sac.data.episodes import EpisodeTable
-from lightning_sac.data.rewards import RewardTracker, combine, summarize_rewards  # noqa: F401 TEMPORARY
 
 LEAST_REACH, MARGIN = 5.0, 1.5
 """A state is clipped at so many deviations, or at so many times the furthest in the data if that is more."""

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from lightning_sac.core.observations import Arrays, ObservationAdapter
 from lightning_sac.core.player import Act
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.episodes import Metadata
-from lightning_sac.data.replay.ring import Layout, RingBuffer
+from lightning_sac.data.replay.ring import Layout, RingBuffer, Transitions
 from lightning_sac.data.rewards import RewardTracker
 from lightning_sac.envs.build import new_player
 from lightning_sac.envs.guide import Guide
@@ -37,26 +37,6 @@ def layout_of(envs: Environments, spec: DataSpec, double: bool) -> Layout:
 def metadata_of(spec: DataSpec, fps: float | None, env_id: str | None) -> Metadata:
     names = ("action_low", "action_high", "discrete_actions", "action_parts")
     return Metadata(fps=float(fps) if fps else None, env_id=env_id, **{n: getattr(spec, n) for n in names})
-
-
-class Transitions(NamedTuple):
-    """One step each of some episodes, as `RingBuffer.append` takes them."""
-
-    observation: Arrays
-    action: Any
-    reward: np.ndarray
-    next_observation: Arrays
-    terminated: np.ndarray
-    truncated: np.ndarray
-    extras: Arrays
-
-    def only(self, rows: np.ndarray | list[int]) -> "Transitions":
-        def select(column: Any) -> Any:
-            if isinstance(column, dict):
-                return {key: select(array) for key, array in column.items()}
-            return column[beside(column, rows)]
-
-        return Transitions(*map(select, self))
 
 
 @dataclass
@@ -101,7 +81,7 @@ class EpisodeWriter:
             if stream not in self._open:
                 self._open[stream] = OpenEpisode(self.next_episode)
                 self.next_episode += 1
-        self.ring.append(np.array([self._open[stream].number for stream in streams]), *transitions)
+        self.ring.append(np.array([self._open[stream].number for stream in streams]), transitions)
         for row, stream in enumerate(streams):
             reward, terminated = transitions.reward.item(row), transitions.terminated.item(row)
             self.rewards.add(stream, reward, terminated, self.discount)
@@ -171,14 +151,12 @@ class Collector:
         for env, taken in step.overrides.items():
             actions[env] = beside(actions, player.clip(taken[None]))[0]
         player.record(actions, list(step.overrides))
-        after = self._adapt(step.next_observation)
-        self._observation = (
-            after if step.observation is step.next_observation else self._adapt(step.observation)
-        )
-        self._first, ends = step.first, (step.terminated, step.truncated)
-        return self.writer.add_step(
-            Transitions(before, actions, step.reward, after, *ends, step.extras), step
-        )
+        self._observation = after = self._adapt(step.next_observation)
+        if step.observation is not step.next_observation:
+            self._observation = self._adapt(step.observation)
+        self._first = step.first
+        made = Transitions(before, actions, step.reward, after, step.terminated, step.truncated, step.extras)
+        return self.writer.add_step(made, step)
 
     def interrupt(self) -> None:
         """Something else is about to move the plant. Open episodes end here, and the next step resets."""
@@ -191,8 +169,3 @@ class Collector:
         self.envs.watch_resolution(list(self._adapt.names.values()), precision)
         self._observation = self._adapt(self.envs.reset(int(self.rng.integers(2**31))))
         self._first, self._interrupted = np.ones(self.envs.count, bool), False
-
-    # TEMPORARY
-    ring = property(lambda self: self.writer.ring, lambda self, ring: setattr(self.writer, "ring", ring))
-    finished = property(lambda self: self.writer.finished)
-    longest_open = property(lambda self: self.writer.longest_open)

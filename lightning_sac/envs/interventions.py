@@ -7,7 +7,7 @@ import numpy as np
 from lightning_sac.core.observations import as_array
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.build import sample_window
-from lightning_sac.data.replay.ring import Layout, RingBuffer
+from lightning_sac.data.replay.ring import Layout, RingBuffer, Transitions
 
 
 class Interventions:
@@ -18,10 +18,8 @@ class Interventions:
 
     def __init__(self, spec: DataSpec, layout: Layout, capacity: int = 1) -> None:
         """`layout` is that of the online buffer. A key that it lacks holds earlier actions."""
-        columns = layout.observations | dict.fromkeys(
-            spec.observations.keys() - layout.observations, layout.action
-        )
-        stacked = {key: (spec.observations[key].shape, dtype) for key, (_, dtype) in columns.items()}
+        dtypes = {key: dtype for key, (_, dtype) in layout.observations.items()}
+        stacked = {key: (f.shape, dtypes.get(key, layout.action[1])) for key, f in spec.observations.items()}
         self.ring = RingBuffer(capacity, replace(layout, observations=stacked))
         self._window = sample_window(spec)
         self._runs: dict[int, int] = {}  # The run that ends at each of these online transitions.
@@ -34,9 +32,4 @@ class Interventions:
         previous = number - (row - int(online.storage.previous[row])) % online.capacity
         run = self._runs[number] = self._runs.pop(previous, self.ring.count)
         batch = online.storage.gather(np.array([row]), self._window)
-        before, after, extras = (
-            {key: as_array(column) for key, column in group.items()}
-            for group in (batch.observation, batch.next_observation, batch.extras)
-        )
-        action, reward, *ends = map(as_array, (batch.action, batch.reward, batch.terminated, batch.truncated))
-        self.ring.append(np.array([run]), before, action, reward, after, ends[0], ends[1], extras)
+        self.ring.append(np.array([run]), Transitions._make([*batch[:6], batch.extras]).map(as_array))

@@ -31,10 +31,8 @@ class Loader:
     and put the random streams ahead of the checkpoint. A DataLoader's workers would each copy the buffer.
     """
 
-    def __init__(
-        self, makers: Sequence[Callable[[], Any]], on_start: Callable[[], None] | None = None
-    ) -> None:
-        """`on_start` is called before each pass."""
+    def __init__(self, makers: Sequence[Callable[[], Any]], on_start: Any = None) -> None:
+        """`on_start` is a function to call before each pass."""
         self.makers, self.on_start = makers, on_start
 
     def __len__(self) -> int:

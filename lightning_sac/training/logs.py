@@ -32,6 +32,8 @@ from lightning_sac.training.provenance import LoadedData
 
 log = logging.getLogger("lightning_sac.datamodule")
 
+NEEDS_INDEX_DIR = "clients are read from an index folder: give index_dir too."
+
 
 @dataclass(eq=False)
 class DatasetSource:
@@ -56,20 +58,15 @@ class DatasetSource:
     def read(self, dataset: Any, options: formats.ReadOptions, extras: list[str], image_size: Any) -> None:
         self._sharing, self._holders, predicts = self.ranks, DistributedContext(), self.stage == "predict"
         found = fleet.resolve(dataset, options)
-        self._client_names = (
-            build.client_names(self.per_client, self.index_dir, found) if self.per_client else []
-        )
+        if self.per_client:
+            self._client_names = build.client_names(self.per_client, self.index_dir, found)
         if self.clients is not None and self.index_dir is None:
-            require(
-                isinstance(found, fleet.Fleet), "clients are read from an index folder: give index_dir too."
-            )
+            require(isinstance(found, fleet.Fleet), NEEDS_INDEX_DIR)
             found = found.only(self.clients)
         read = partial(read_dataset, extras=extras, image_size=image_size, rewarded=not predicts)
         if isinstance(found, fleet.Fleet) and self.ranks.count > 1 and not predicts:
-            self._holders, self._options = self.ranks, options
-            self.recording, self._sharing = read_assigned(
-                found, self.ranks, lambda m: read(m.source, m.options)[0]
-            )
+            assigned = read_assigned(found, self.ranks, lambda member: read(member.source, member.options)[0])
+            (self.recording, self._sharing), self._holders, self._options = assigned, self.ranks, options
         else:
             self.recording, self._options = read(found, options)
 
@@ -107,18 +104,16 @@ class DatasetSource:
         return on_all_ranks(self._holders, numbered) if spec.clients else recording
 
     def to_sample(self, spec: DataSpec, sampling: SamplingSettings, on_device: bool | None) -> OfflineData:
-        recording, splits = self.conformed(spec), self.splits
-        on_all_ranks(self._holders, lambda: self._check(recording, spec))
+        table, splits = self.conformed(spec), self.splits
+        on_all_ranks(self._holders, lambda: self._check(table, spec))
         others = None
         if self._holders.count > 1:
             others = Others(self.ranks, list(self._once_each(splits.counts()).values()))
         device = self.trainer.strategy.root_device if self.trainer else CPU
-        offline = OfflineData(
-            recording, splits, sampling, self._sharing, device, on_device, self.frames, others
-        )
+        offline = OfflineData(table, splits, sampling, self._sharing, device, on_device, self.frames, others)
         if self.ranks.rank == 0:
             counts = describe_counts(offline.counts, 0 if others else splits.skipped)
-            log.info(f"{recording.metadata.source}: {counts}")
+            log.info(f"{table.metadata.source}: {counts}")
         return offline
 
     def _split(self) -> Splits:
@@ -140,9 +135,8 @@ class DatasetSource:
         if self.stage != "fit":
             return
         if recording.rewards is not None:
-            RewardSizes().add_all(
-                recording.rewards[rows], lambda row: recording.place(rows[row])
-            ).refuse_gap()
+            sizes = RewardSizes().add_all(recording.rewards[rows], lambda row: recording.place(rows[row]))
+            sizes.refuse_gap()
         elif self.trainer is not None and self.ranks.rank == 0:
             formats.announce_no_rewards(recording, online=spec.mode != "offline")
         where = f" on rank {self.ranks.rank}. Use fewer ranks" if self._holders.count > 1 else ""

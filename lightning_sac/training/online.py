@@ -30,11 +30,7 @@ from lightning_sac.utils import remote
 
 
 class OnlineRun(NamedTuple):
-    """What a `fit` asks of its source. The settings are those of `ReplayDataModule`, all resolved.
-
-    Attributes:
-        demonstrations: The rows that a guide is cloned from, if there are any.
-    """
+    """What a `fit` asks of its source, with all defaults resolved. A guide clones the `demonstrations`."""
 
     learner: Learner
     spec: DataSpec
@@ -114,7 +110,7 @@ class OnlineSource:
         if self._limit == math.inf:
             return None
         steps = self._limit - (self.replay.scheduled or self._warm_up_steps)
-        return max(math.ceil(steps * (self.run.learner.settings.updates_per_step or 1) - 1e-6), 0)
+        return max(math.ceil(steps * self._updates_per_step - 1e-6), 0)
 
     def advance(self) -> None:
         """Collect for one update."""
@@ -122,8 +118,7 @@ class OnlineSource:
         self.guide = self._next_guide()
         if self.finished and replay.writer.ring.size:  # The Trainer's min_steps keeps the run going.
             return
-        steps = 1 / (learner.settings.updates_per_step or 1)
-        knows_how = learner.trained or learner.agent.output_map.is_prior
+        steps, knows_how = 1 / self._updates_per_step, learner.trained or learner.agent.output_map.is_prior
         try:
             if self.failure is None:
                 self._collect(steps, self._explore if knows_how else None)
@@ -140,9 +135,8 @@ class OnlineSource:
         envs, run, replay = self.envs, self.run, self.replay
 
         def explore(observation: Arrays) -> np.ndarray:
-            return run.learner.explore(
-                observation, run.rng.standard_normal((1, run.spec.action_size), np.float32)
-            )
+            noise = run.rng.standard_normal((1, run.spec.action_size), np.float32)
+            return run.learner.explore(observation, noise)
 
         ends = envs.count == 1 and (same_task or envs.time_limit is not None)
         while ends and replay.writer.longest_open and replay.collected < self._limit:
@@ -156,7 +150,7 @@ class OnlineSource:
 
     def prune(self) -> None:
         """The latest `state` is on disk."""
-        self.replay.prune()
+        self.replay.log.prune()
 
     def finish(self) -> None:
         """Training has ended, and the last checkpoint is yet to be written."""
@@ -164,14 +158,16 @@ class OnlineSource:
     def metrics(self) -> dict[str, float]:
         return {}
 
+    @property
+    def _updates_per_step(self) -> float:
+        return self.run.learner.settings.updates_per_step or 1
+
     def _most_steps(self, layout: Layout) -> float:
         """The transitions that this rank can still collect in this run."""
         run, trainer, limits = self.run, self.run.learner.trainer, [self._limit]
         for updates in (trainer.max_steps, (trainer.max_epochs or -1) * run.updates_per_epoch):
             if updates >= 0:
-                limits.append(
-                    self._warm_up_steps + (updates + 1) / (run.learner.settings.updates_per_step or 1)
-                )
+                limits.append(self._warm_up_steps + (updates + 1) / self._updates_per_step)
         return min(limits) + self.envs.count * (2 if self.batched else 1)
 
     def _begin(self, ring: RingBuffer) -> EpisodeWriter:

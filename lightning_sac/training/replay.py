@@ -35,7 +35,7 @@ class OnlineReplay:
         """It resumes from each former rank's `saved` state. If that was moved, its side files are `near`."""
         self.ranks, self._saved, self._near = ranks, saved, near
         self.scheduled, self.collected, self.next_episode = 0.0, 0, 0
-        self._log, self._intervention_log = SegmentLog(ranks.rank), SegmentLog(ranks.rank)
+        self.log, self._intervention_log = SegmentLog(ranks.rank), SegmentLog(ranks.rank)
 
     def new_ring(
         self, layout: Layout, buffer: BufferSettings, more: float, device: torch.device
@@ -64,7 +64,7 @@ class OnlineReplay:
         device = CPU if directory else choose_device(needed, device, buffer.on_device)
         ring = RingBuffer(capacity, layout, device, directory)
         if saved:
-            self._log.restore(ring, *stored)
+            self.log.restore(ring, *stored)
             self._restore_counters()
         elif earlier:
             ring.take_over(earlier.ring)
@@ -92,7 +92,7 @@ class OnlineReplay:
         """Write the new transitions to `folder`, and return what a checkpoint needs to find them all."""
         ring = self.writer.ring
         return {
-            "segments": self._log.save(ring, folder),
+            "segments": self.log.save(ring, folder),
             "interventions": self._intervention_log.save(self.interventions.ring, folder),
             "oldest": ring.count - ring.size,
             "size": ring.size,
@@ -101,10 +101,6 @@ class OnlineReplay:
             "next_episode": self.writer.next_episode,
             "rewards": self.writer.rewards.state(),
         }
-
-    def prune(self) -> None:
-        """The latest `state` is on disk."""
-        self._log.prune()
 
     def _restore_counters(self) -> None:
         saved, ranks = self._saved, self.ranks

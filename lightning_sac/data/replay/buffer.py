@@ -16,7 +16,7 @@ from lightning_sac.core.options import as_group
 from lightning_sac.data import formats
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.episodes import EpisodeTable, Metadata
-from lightning_sac.data.replay.ring import Layout, RingBuffer
+from lightning_sac.data.replay.ring import Layout, RingBuffer, Transitions
 from lightning_sac.data.replay.storage import SampleWindow, Storage
 from lightning_sac.data.summary import overview, summarize
 from lightning_sac.errors import UsageError, require
@@ -112,7 +112,9 @@ class ReplayBuffer:
         columns = {name: as_array(value)[None] for name, value in (extras or {}).items()}
         numbers = all(array.dtype.kind in "biuf" and np.isfinite(array).all() for array in columns.values())
         require(numbers, "Cannot store the extras: each must be finite numbers.")
-        self._ring.append(np.array([self._episode]), before, actions, rewards, after, *flags, columns)
+        self._ring.append(
+            np.array([self._episode]), Transitions(before, actions, rewards, after, *flags, columns)
+        )
         self._episode += bool(terminated or truncated)
         self._expected = None if terminated or truncated else after
 

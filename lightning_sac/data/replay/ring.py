@@ -1,23 +1,23 @@
 """The online buffer: the latest transitions of any number of interleaved episodes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_sac.core.batch import Batch
-from lightning_sac.core.devices import dtype_on, on_device, torch_dtype
+from lightning_sac.core.devices import beside, dtype_on, on_device, torch_dtype
 from lightning_sac.core.observations import Arrays
 from lightning_sac.data.episodes import EpisodeTable, Metadata
 from lightning_sac.data.replay.memory import CPU, allocate, require_memory
 from lightning_sac.data.replay.samplers import RowPool
-from lightning_sac.data.replay.storage import HostColumns, SampleWindow, Storage, selectable
+from lightning_sac.data.replay.storage import COLUMNS, SampleWindow, Storage, selectable
 from lightning_sac.errors import require
 
 ColumnType = tuple[tuple[int, ...], np.dtype]
@@ -46,6 +46,29 @@ class Layout:
         return (rows + _spare_slots(rows)) * frame + rows * rest
 
 
+class Transitions(NamedTuple):
+    """One step each of some episodes. Observations and actions may be tensors."""
+
+    observation: Arrays
+    action: Any
+    reward: np.ndarray
+    next_observation: Arrays
+    terminated: np.ndarray
+    truncated: np.ndarray
+    extras: Arrays
+
+    def map(self, change: Callable[[Any], Any]) -> "Transitions":
+        return Transitions._make(
+            {key: change(array) for key, array in column.items()}
+            if isinstance(column, dict)
+            else change(column)
+            for column in self
+        )
+
+    def only(self, rows: np.ndarray | list[int]) -> "Transitions":
+        return self.map(lambda column: column[beside(column, rows)])
+
+
 class RingBuffer:
     """Transition number n is in row `n % capacity`.
 
@@ -68,15 +91,13 @@ class RingBuffer:
         self._slots = capacity + _spare_slots(capacity)
         self._free = list(reversed(range(capacity, self._slots)))
         self._open: dict[int, int] = {}  # The last row of each unfinished episode.
-        # The host's own copy of the links, so that writing never waits for a device.
+        # The host's copy of the links, so that writing never waits for a device.
         self._episode = np.empty(capacity, np.int64)
         self._successor = np.empty(capacity, np.int64)
         flag, link = ((), np.dtype(bool)), ((), np.dtype(np.int64))
-        columns = (layout.action, ((), layout.reward), flag, flag, link, link, link)
-        self.storage = Storage(
-            self._allocate_frames(),
-            *(allocate((capacity, *shape), selectable(shape, dtype), device) for shape, dtype in columns),
-        )
+        types = (layout.action, ((), layout.reward), flag, flag, link, link, link)
+        columns = [allocate((capacity, *shape), selectable(shape, dtype), device) for shape, dtype in types]
+        self.storage = Storage(self._allocate_frames(), *columns)
         self.storage.directory = directory
 
     def pool(self, window: SampleWindow, recency: float = 0.0) -> RowPool:
@@ -91,49 +112,32 @@ class RingBuffer:
     def _gather(self, window: SampleWindow, rows: np.ndarray) -> Batch:
         return self.storage.gather(self._locate(rows)[1], window)
 
-    def append(
-        self,
-        episode: np.ndarray,
-        observation: Arrays,
-        action: np.ndarray,
-        reward: np.ndarray,
-        next_observation: Arrays,
-        terminated: np.ndarray,
-        truncated: np.ndarray,
-        extras: Arrays | None = None,
-    ) -> None:
+    def append(self, episode: np.ndarray, steps: Transitions) -> None:
         """Add one step of each of some episodes, at most `capacity` of them."""
         host = self.storage.host
-        if len(episode) == 1 and host is not None and self._free and not (extras or self.storage.extras):
-            ends = terminated.item(), truncated.item()
-            self._append_one(host, episode.item(), observation, action, reward, next_observation, *ends)
+        if (
+            len(episode) == 1
+            and host is not None
+            and self._free
+            and not (steps.extras or self.storage.extras)
+        ):
+            self._append_one(host, episode.item(), steps)
             return
-        rows = self._claim(episode, observation, extras or {}, action, reward, terminated, truncated)
+        rows = self._claim(episode, steps)
         self._join(rows, episode)
-        self._park(rows, next_observation)
-        self._leave_open(rows, episode, terminated | truncated)
+        self._park(rows, steps.next_observation)
+        self._leave_open(rows, episode, steps.terminated | steps.truncated)
 
-    def append_after(
-        self,
-        before: np.ndarray,
-        episode: np.ndarray,
-        observation: Arrays,
-        action: Any,
-        reward: np.ndarray,
-        next_observation: Arrays,
-        terminated: np.ndarray,
-        truncated: np.ndarray,
-        extras: Arrays,
-    ) -> np.ndarray:
+    def append_after(self, before: np.ndarray, episode: np.ndarray, steps: Transitions) -> np.ndarray:
         """`append` for a caller that knows each episode's last row, or -1. Returns the new rows.
 
-        Observations and actions may be tensors. A row in `before` must not be among the oldest.
+        A row in `before` must not be among the oldest.
         """
-        rows = self._claim(episode, observation, extras, action, reward, terminated, truncated)
+        rows = self._claim(episode, steps)
         joins, slots = before >= 0, self._successor[before]
         slots[~joins] = self._take_slots(len(rows) - int(joins.sum()))
         self._link(before[joins], rows[joins])
-        self._park(rows, next_observation, slots)
+        self._park(rows, steps.next_observation, slots)
         return rows
 
     def truncate(self, rows: np.ndarray) -> None:
@@ -162,7 +166,7 @@ class RingBuffer:
 
     def end_episodes(self, numbers: list[int] | None = None) -> None:
         """Mark these or all unfinished episodes truncated: their environments are gone."""
-        ending = [number for number in (self._open if numbers is None else numbers) if number in self._open]
+        ending = self._open.keys() & (self._open if numbers is None else numbers)
         self.truncate(np.array([self._open.pop(number) for number in ending], np.int64))
 
     def recording(self, start: int = 0, stop: int | None = None) -> EpisodeTable:
@@ -173,14 +177,11 @@ class RingBuffer:
         extra = self._successor[rows] != np.append(rows[1:], -1)[: len(rows)]
         successor = np.where(extra, len(rows) + extra.cumsum() - 1, np.arange(1, len(rows) + 1))
         frames = np.concatenate([rows, self._successor[rows[extra]]])
-        storage = self.storage
+        storage, dtypes = self.storage, {key: dtype for key, (_, dtype) in self.layout.observations.items()}
         return EpisodeTable(
-            observations={
-                key: _read(storage.observations[key], frames).astype(dtype, copy=False)
-                for key, (_, dtype) in self.layout.observations.items()
-            },
-            actions=_read(storage.actions, rows).astype(self.layout.action[1], copy=False),
-            rewards=_read(storage.rewards, rows).astype(self.layout.reward, copy=False),
+            observations={key: _read(x, frames, dtypes[key]) for key, x in storage.observations.items()},
+            actions=_read(storage.actions, rows, self.layout.action[1]),
+            rewards=_read(storage.rewards, rows, self.layout.reward),
             terminated=_read(storage.terminated, rows),
             truncated=_read(storage.truncated, rows),
             successor=successor,
@@ -196,19 +197,9 @@ class RingBuffer:
         for first in range(max(start, self.count - self.size), self.count, step):
             yield self.recording(first, min(first + step, self.count))
 
-    def _append_one(
-        self,
-        host: HostColumns,
-        episode: int,
-        observation: Arrays,
-        action: np.ndarray,
-        reward: np.ndarray,
-        next_observation: Arrays,
-        terminated: bool,
-        truncated: bool,
-    ) -> None:
+    def _append_one(self, host: Any, episode: int, step: Transitions) -> None:
         """`append` for one step in the host's memory. Plain indices are five times as fast as arrays."""
-        row = self.count % self.capacity
+        row, terminated, truncated = self.count % self.capacity, step.terminated.item(), step.truncated.item()
         if self.size < self.capacity:
             self.size += 1
         elif (successor := self._successor.item(row)) < self.capacity:
@@ -225,9 +216,9 @@ class RingBuffer:
         self._episode[row], host.previous[row] = episode, row if before is None else before
         self._successor[row], host.successor[row], host.continuation[row] = slot, slot, row
         for key, frames in host.observations.items():
-            frames[row], frames[slot] = observation[key][0], next_observation[key][0]
+            frames[row], frames[slot] = step.observation[key][0], step.next_observation[key][0]
         self.storage.forget([row, slot])
-        host.actions[row], host.rewards[row] = action[0], reward[0]
+        host.actions[row], host.rewards[row] = step.action[0], step.reward[0]
         host.terminated[row], host.truncated[row] = terminated, truncated
         if not (terminated or truncated):
             self._open[episode] = row
@@ -237,12 +228,9 @@ class RingBuffer:
         assert part.rewards is not None
         arrival = np.argsort(part.index, kind="stable")
         rows = np.empty_like(arrival)
-        rows[arrival] = self._claim(
-            part.episode[arrival],
-            {key: array[arrival] for key, array in part.observations.items()},
-            {name: array[arrival] for name, array in part.extras.items()},
-            *(column[arrival] for column in (part.actions, part.rewards, part.terminated, part.truncated)),
-        )
+        ends = part.terminated, part.truncated
+        steps = Transitions(part.observations, part.actions, part.rewards, {}, *ends, part.extras)
+        rows[arrival] = self._claim(part.episode[arrival], steps.only(arrival))
         linked, bounds = part.followed, part.episode_bounds()
         firsts, lasts = bounds[:-1], bounds[1:] - 1
         self._join(rows[firsts], part.episode[firsts])
@@ -251,27 +239,25 @@ class RingBuffer:
         self._park(rows[~linked], {key: array[finals] for key, array in part.observations.items()})
         self._leave_open(rows[lasts], part.episode[lasts], (part.terminated | part.truncated)[lasts])
 
-    def _claim(
-        self, episode: np.ndarray, observation: Arrays, extras: Arrays, *columns: np.ndarray
-    ) -> np.ndarray:
-        """Write new rows over the oldest ones, each as an episode of its own so far."""
+    def _claim(self, episode: np.ndarray, steps: Transitions) -> np.ndarray:
+        """Write new rows over the oldest ones, each as a separate episode so far."""
         start = self.count % self.capacity
         rows = np.arange(start, start + len(episode))
         index: Any = slice(start, start + len(rows))  # Several times as fast as an array.
         if index.stop > self.capacity:
             index = rows = rows % self.capacity
-        if extras or self.storage.extras:
-            self._write_extras(rows, extras)
+        if steps.extras or self.storage.extras:
+            self._write_extras(rows, steps.extras)
         if self.size + len(rows) > self.capacity:
             self._evict(rows[self.capacity - self.size :])
         self.count, self.size = self.count + len(rows), min(self.size + len(rows), self.capacity)
         self._episode[index] = episode
         storage = self.storage
         for key, array in storage.observations.items():
-            _write(array, index, observation[key])
+            _write(array, index, steps.observation[key])
         storage.forget(rows)
-        names = ("actions", "rewards", "terminated", "truncated", "continuation", "previous")
-        for name, values in zip(names, (*columns, rows, rows), strict=True):
+        columns = steps.action, steps.reward, steps.terminated, steps.truncated, rows, rows
+        for name, values in zip((*COLUMNS[:4], "continuation", "previous"), columns, strict=True):
             _write(getattr(storage, name), index, values)
         return rows
 
@@ -369,5 +355,5 @@ def _write(target: Tensor, rows: np.ndarray | slice, values: Any) -> None:
         target.index_put_((on_device(target.device, rows),), source)
 
 
-def _read(source: Tensor, rows: np.ndarray) -> np.ndarray:
-    return source.index_select(0, torch.from_numpy(rows).to(source.device)).cpu().numpy()
+def _read(source: Tensor, rows: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
+    return np.asarray(source.index_select(0, torch.from_numpy(rows).to(source.device)).cpu().numpy(), dtype)

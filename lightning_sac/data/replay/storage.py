@@ -22,6 +22,8 @@ from lightning_sac.utils.cuda_graphs import Graphed, cloned
 LONGEST_ROW = 8192
 """Bytes. Longer rows, such as images, are worth torch's threads."""
 
+COLUMNS = ("actions", "rewards", "terminated", "truncated", "successor", "continuation", "previous")
+
 Select = Callable[["Storage", str, Tensor], Tensor]
 
 
@@ -42,31 +44,6 @@ class SampleWindow(NamedTuple):
     stack: Callable[["Storage", Select, Tensor, Tensor | None], Observation] | None = None
     extras: Callable[["Storage", Any, Any], dict[str, Tensor]] | None = None
     captured: bool = False
-
-    @staticmethod
-    def of(spec: Any) -> Any:  # TEMPORARY
-        return __import__("importlib").import_module("lightning_sac.data.build").sample_window(spec)
-
-
-SINGLE_STEP = SampleWindow()
-
-
-class HostColumns(NamedTuple):
-    """A `Storage`'s columns as NumPy arrays. For a few short rows, torch's dispatch outweighs the copying."""
-
-    observations: dict[str, ndarray]
-    actions: ndarray
-    rewards: ndarray
-    terminated: ndarray
-    truncated: ndarray
-    successor: ndarray
-    continuation: ndarray
-    previous: ndarray
-
-    def suits_numpy(self) -> bool:
-        """Rewards in float16 do not: torch would discount them in a higher precision."""
-        longest = max([frames.strides[0] for frames in self.observations.values()], default=0)
-        return longest <= LONGEST_ROW and self.rewards.itemsize >= 4
 
 
 @dataclass(eq=False)
@@ -94,12 +71,12 @@ class Storage:
     extras: dict[str, Tensor] = field(default_factory=dict, init=False)
     directory: Path | None = field(default=None, init=False)
     caches: dict[str, Any] = field(default_factory=dict, init=False)
-    _host: HostColumns | None = field(default=None, init=False)
+    _host: Any = field(default=None, init=False)
     _graph: tuple[SampleWindow, Graphed] | None = field(default=None, init=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in (*HostColumns._fields, "extras"):
+        if name in ("observations", *COLUMNS, "extras"):
             self._host = self._graph = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -108,12 +85,11 @@ class Storage:
         return vars(self)
 
     @property
-    def host(self) -> HostColumns | None:
-        """The same memory as NumPy arrays, unless it is on another device."""
+    def host(self) -> Any:
+        """The same memory as a `Storage` of NumPy arrays, unless it is on another device."""
         if self._host is None and self.actions.is_cpu:
             frames = {key: column.numpy() for key, column in self.observations.items()}
-            others = [getattr(self, name).numpy() for name in HostColumns._fields[1:]]
-            self._host = HostColumns(frames, *others)
+            self._host = Storage(frames, *(getattr(self, name).numpy() for name in COLUMNS))
         return self._host
 
     @staticmethod
@@ -143,13 +119,14 @@ class Storage:
         other.previous = self.previous.index_copy(0, index, index)
         return other
 
-    def gather(
-        self, rows: ndarray, window: SampleWindow = SINGLE_STEP, reach: ndarray | None = None
-    ) -> Batch:
+    def gather(self, rows: ndarray, window: SampleWindow, reach: ndarray | None = None) -> Batch:
         """`reach` is the most steps that the window of each row may span."""
         host = None if window.stack or window.select or self.extras else self.host
-        if host is not None and host.suits_numpy():
-            return self._gather(window, rows, reach)
+        # For short rows, torch's dispatch outweighs the copying. NumPy gives the same bits, unless rewards
+        # are in float16, which torch would discount in a higher precision.
+        longest = max([frames.strides[0] for frames in host.observations.values()], default=0) if host else 0
+        if host is not None and longest <= LONGEST_ROW and host.rewards.itemsize >= 4:
+            return host._gather(window, rows, reach)
         indices = self._index(rows), None if reach is None else self._index(reach)
         if not window.captured or window.select or self.actions.is_cpu:
             return self._gather(window, *indices)
@@ -159,13 +136,13 @@ class Storage:
             self._graph = window, Graphed(gather, self.actions.device, "Sampling")
         return cloned(self._graph[1](*indices))
 
-    def observe(self, rows: ndarray, window: SampleWindow = SINGLE_STEP) -> tuple[Observation, Tensor]:
+    def observe(self, rows: ndarray, window: SampleWindow) -> tuple[Observation, Tensor]:
         """The observations and actions of any rows, whether or not they yield a transition."""
         index = self._index(rows)
         return self._observation(window, index), self.actions.index_select(0, index)
 
     def select(self, key: str, slots: Tensor) -> Tensor:
-        return self.observations[key].index_select(0, slots)
+        return _tensor(_take(self.observations[key], slots))
 
     def earlier(self, rows: Tensor, count: int) -> Tensor:
         """`[B, count]`: the rows that lead up to each, and itself. An episode's first one repeats."""
@@ -187,38 +164,34 @@ class Storage:
             cache.known[slots] = False
 
     def _gather(self, window: SampleWindow, first: Any, reach: Any) -> Batch:
-        """In NumPy if the rows are an array, and else in torch. Both give the same, bit for bit."""
-        columns: Any = self._host if type(first) is ndarray else self
-        last, reward, steps = first, _take(columns.rewards, first), None
+        """The rows are of the same kind as the columns: arrays or tensors."""
+        last, reward, steps = first, _take(self.rewards, first), None
         extras = {name: _take(column, first) for name, column in self.extras.items()}
         summed = dict(extras)
         for step in range(1, window.n_step):
             following, factor = self._following(last, step, reach), float(window.discount) ** step
             moved, last = following != last, following
-            reward += _take(columns.rewards, last) * moved * factor
+            reward += _take(self.rewards, last) * moved * factor
             steps = moved + (1 if steps is None else steps)
             for name, column in self.extras.items():
                 summed[name] = summed[name] + _scaled(_take(column, last), moved * factor)
         return Batch(
             observation=self._observation(window, first),
-            action=_tensor(_take(columns.actions, first)),
+            action=_tensor(_take(self.actions, first)),
             reward=_tensor(reward),
-            next_observation=self._observation(window, _take(columns.successor, last), before=last),
-            terminated=_tensor(_take(columns.terminated, last)),
-            truncated=_tensor(_take(columns.truncated, last)),
+            next_observation=self._observation(window, _take(self.successor, last), before=last),
+            terminated=_tensor(_take(self.terminated, last)),
+            truncated=_tensor(_take(self.truncated, last)),
             steps=_tensor(steps),
             extras=extras | window.extras(self, first, reach) if window.extras else extras,
             summed_extras=summed,
         )
 
     def _following(self, rows: Any, step: int, reach: Any) -> Any:
-        columns: Any = self.host if type(rows) is ndarray else self
-        following = _take(columns.continuation, rows)
+        following = _take(self.continuation, rows)
         return following if reach is None else library_of(rows).where(reach > step, following, rows)
 
     def _observation(self, window: SampleWindow, slots: Any, before: Any = None) -> Observation:
-        if type(slots) is ndarray and self._host is not None:
-            return {key: torch.from_numpy(x.take(slots, 0)) for key, x in self._host.observations.items()}
         select = window.select or Storage.select
         if window.stack is not None:
             return window.stack(self, select, slots, before)

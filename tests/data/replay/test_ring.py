@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from lightning_sac import UsageError
 from lightning_sac.data import ClientSampler
-from lightning_sac.data.replay.ring import Layout, RingBuffer
-from lightning_sac.data.replay.storage import HostColumns, SampleWindow, Storage
+from lightning_sac.data.replay.ring import Layout, RingBuffer, Transitions
+from lightning_sac.data.replay.storage import COLUMNS, SampleWindow, Storage
 from lightning_sac.extensions.history.data import Stacks
 
 FLOAT = np.dtype(np.float32)
@@ -34,7 +34,7 @@ def fill(ring, script):
         numbers = np.arange(count) + len(history)
         flags = [np.array([end == name for end in ends]) for name in ("terminated", "truncated")]
         before, after = ({"x": np.stack([episode, t + shift], 1)} for shift in (0, 1))
-        ring.append(episode.copy(), before, numbers[:, None], numbers, after, *flags)
+        ring.append(episode.copy(), Transitions(before, numbers[:, None], numbers, after, *flags, {}))
         history += [(int(episode[i]), int(t[i]), ends[i]) for i in range(count)]
         for i, end in enumerate(ends):
             episode[i], t[i], unused = (unused, 0, unused + 1) if end else (episode[i], t[i] + 1, unused)
@@ -88,7 +88,8 @@ def test_frames_stay_bytes_and_are_stored_once():
     frame, no = {"camera": np.zeros((1, 3, 8, 8), np.uint8)}, np.array([False])
     for step in range(2500):
         ring.append(
-            np.array([step // 25]), frame, np.zeros((1, 1)), np.zeros(1), frame, no, no | (step % 25 == 24)
+            np.array([step // 25]),
+            Transitions(frame, np.zeros((1, 1)), np.zeros(1), frame, no, no | (step % 25 == 24), {}),
         )
     assert ring.storage.observations["camera"].nbytes < 1.06 * 1000 * 3 * 8 * 8
 
@@ -104,7 +105,7 @@ def contents(ring):
     """All that a ring holds, and how it is linked."""
     rows = np.arange(ring.size)
     storage, slots = ring.storage, np.union1d(rows, ring._successor[rows])
-    columns = [getattr(storage, name)[rows].tolist() for name in HostColumns._fields[1:]]
+    columns = [getattr(storage, name)[rows].tolist() for name in COLUMNS]
     links = ring._successor[rows].tolist(), ring._episode[rows].tolist(), ring._free, ring._open
     return ring.count, columns, links, storage.observations["x"][slots].tolist()
 
@@ -115,9 +116,9 @@ class OneByOne:
     def __init__(self, ring):
         self.ring = ring
 
-    def append(self, *columns):
-        for i in range(len(columns[0])):
-            self.ring.append(*({"x": c["x"][[i]]} if isinstance(c, dict) else c[[i]] for c in columns))
+    def append(self, episode, steps):
+        for i in range(len(episode)):
+            self.ring.append(episode[[i]], steps.only([i]))
 
 
 @settings(max_examples=100)

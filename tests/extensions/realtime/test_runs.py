@@ -20,7 +20,8 @@ from tests.extensions.realtime.robots import Robot, free_port, read_diary, steps
 from tests.forkserver import PYTHON
 from tests.toys import At, fit, last, logged, tiny
 
-pytestmark = pytest.mark.usefixtures("forked_python")
+forked = pytest.mark.usefixtures("forked_python")
+"""Such an actor starts at once, but has Lightning imported. The first test shows that a real one has not."""
 FAST = {"rate": 100}
 
 
@@ -45,6 +46,10 @@ def stored(data):
 
 def events():
     return [words for _, _, *words in read_diary() if words[0] != "step"]
+
+
+def event_names():
+    return [words[0] for words in events()]
 
 
 def test_one_robot_trains_and_is_evaluated_and_every_step_is_stored(tmp_path):
@@ -82,6 +87,7 @@ def test_one_robot_trains_and_is_evaluated_and_every_step_is_stored(tmp_path):
     assert kept.observations["observation"][: kept.num_rows, :, 2].tolist() == [[1, 2]] * overridden.sum()
 
 
+@forked
 def test_the_actor_keeps_its_rate_and_takes_new_weights_while_the_learner_is_busy():
     def stall():
         before = len(steps_in())
@@ -98,10 +104,11 @@ def test_the_actor_keeps_its_rate_and_takes_new_weights_while_the_learner_is_bus
     assert actions[-5:] == [0.5] * 5
 
 
+@forked
 def test_a_robot_that_fails_is_closed_and_the_run_resumes_without_loss(tmp_path):
     with pytest.raises(EnvironmentFailure, match="the arm is gone"):
         fit(model := tiny(), on_robot(partial(Robot, fail_at=34)), tmp_path, steps=999, limit_val_batches=0)
-    assert (events(), len(steps_in())) == ([["open"], ["close", "False"]], 33)
+    assert (event_names(), len(steps_in())) == (["open", "close"], 33)
     fit(
         tiny(updates_per_step=0.04),
         data := on_robot(max_env_steps=60),
@@ -127,6 +134,7 @@ LEARNER = [
 LEARNER += ["--trainer.accelerator=cpu", "--trainer.limit_val_batches=0", "--model.updates_per_step=0.02"]
 
 
+@forked
 def test_the_actor_outlives_a_killed_learner_and_the_next_one_takes_it_over():
     learner = command(
         *LEARNER,
@@ -144,7 +152,7 @@ def test_the_actor_outlives_a_killed_learner_and_the_next_one_takes_it_over():
         fit(SAC(), on_robot(env, realtime={"rate": 30, "folder": folder}))
     data = on_robot(env, realtime={"rate": 20, "folder": folder})
     fit(SAC(), data, Path("again"), 3, checkpoint, limit_val_batches=0)
-    assert events() == [["open"], ["close", "False"]]
+    assert event_names() == ["open", "close"]
     assert stored(data) == steps_in()
 
 
@@ -203,6 +211,7 @@ def test_any_address_but_the_loopback_needs_a_token():
         fit(tiny(), ReplayDataModule(realtime={"listen": "0.0.0.0:0"}))
 
 
+@forked
 def test_an_environment_that_cannot_be_made_is_named():
     with pytest.raises(UsageError, match="Cannot make the environment Missing-v0"):
         fit(tiny(), on_robot("Missing-v0"))
@@ -214,4 +223,4 @@ def test_an_environment_that_cannot_be_made_is_named():
 def test_a_robot_is_closed_if_its_setup_fails(wrapper):
     with pytest.raises(UsageError, match=r"missing|not supported"):
         Environments(Robot, 1, GymSettings(wrappers=[wrapper]), training=False)
-    assert [words[0] for words in events()] == ["open", "close"]
+    assert event_names() == ["open", "close"]

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lightning_sac.data.settings import PATIENCE, RealtimeSettings, split_address  # noqa: F401 TEMPORARY
 from lightning_sac.errors import require
 from lightning_sac.utils.files import atomic_write, cache_folder
 

@@ -6,7 +6,8 @@ from collections import defaultdict, deque
 import numpy as np
 
 from lightning_sac.core.observations import Arrays
-from lightning_sac.envs.collector import EpisodeWriter, Transitions
+from lightning_sac.data.replay.ring import Transitions
+from lightning_sac.envs.collector import EpisodeWriter
 from lightning_sac.extensions.realtime.envs.packets import EXTRA, OBSERVATION, part_of
 from lightning_sac.extensions.realtime.training.server import SILENCE, Delivery
 

@@ -174,11 +174,9 @@ class Robots:
         def all_told() -> bool:
             """One that has been silent for a short while may only be in a long call."""
             since = time.monotonic() - FAREWELL_SECONDS
-            untold = [
-                actor for actor in server.actors.values() if actor.seen > since and actor.told != "stop"
-            ]
+            untold = [a.name for a in server.actors.values() if a.seen > since and a.told != "stop"]
             running = self._local is not None and self._local.failure() is None
-            return not any(running or actor.name != local.NAME for actor in untold)
+            return not any(running or name != local.NAME for name in untold)
 
         deadline = time.monotonic() + FAREWELL_SECONDS
         while not server.wait(all_told, WAIT_SECONDS) and time.monotonic() < deadline:

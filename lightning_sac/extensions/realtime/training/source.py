@@ -71,10 +71,8 @@ class ActorSource(OnlineSource):
         if isinstance(earlier, ActorSource):
             self._name, self._saved, self._stored = earlier._name, earlier._saved, earlier._receiver.stored
         else:
-            state = (
-                saved[0] if saved and "streams" in saved[0] else {"streams": {}, "run": secrets.token_hex(8)}
-            )
-            self._name = validated(str, state.get("run", ""), "run")
+            state = {"streams": {}, "run": secrets.token_hex(8)} | (saved[0] if saved else {})
+            self._name = validated(str, state["run"], "run")
             self._saved = self._stored = validated(dict[str, int], state["streams"], "streams")
         self.robots.serve(run.learner, run.spec)
         self.robots.begin_run(self._name, resumed=bool(earlier or saved))
@@ -101,9 +99,7 @@ class ActorSource(OnlineSource):
 
     def _most_steps(self, layout: Layout) -> float:
         """No update holds the actors back, so only half of the free memory limits them."""
-        return (
-            math.inf if self.run.buffer.directory else available_memory() * 500 / layout.bytes_for(1000) + 1
-        )
+        return math.inf if self.run.buffer.directory else available_memory() * 500 / layout.bytes_for(1000)
 
     def _begin(self, ring: RingBuffer) -> EpisodeWriter:
         robots, server, spec = self.robots, self.robots.server, self.run.spec

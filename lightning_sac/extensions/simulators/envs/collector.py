@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from lightning_sac.core.batch import Episodes
-from lightning_sac.data.replay.ring import RingBuffer
-from lightning_sac.envs.collector import Collector, EpisodeWriter, Transitions
+from lightning_sac.data.replay.ring import RingBuffer, Transitions
+from lightning_sac.envs.collector import Collector, EpisodeWriter
 from lightning_sac.envs.vector import EnvStep
 from lightning_sac.errors import require
 
@@ -35,9 +35,8 @@ class BatchedWriter(EpisodeWriter):
         if len(valid) < len(step.valid):
             self._truncate(np.flatnonzero(~step.valid))
             transitions = transitions.only(valid)
-        self._last_rows[valid] = self.ring.append_after(
-            self._last_rows[valid], self._numbers[valid], *transitions
-        )
+        before, episodes = self._last_rows[valid], self._numbers[valid]
+        self._last_rows[valid] = self.ring.append_after(before, episodes, transitions)
         if step.overrides:
             self._keep_overridden(valid.tolist(), step.overrides)
         self._count(step)

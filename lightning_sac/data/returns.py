@@ -1,1 +1,0 @@
-from lightning_sac.data.rewards import *  # noqa: F403 TEMPORARY
