@@ -30,12 +30,18 @@ from lightning_sac.cli import main
 from lightning_sac.export.checkpoint import find_checkpoint, read_checkpoint
 from lightning_sac.export.runs import newest_run, record_run
 from lightning_sac.utils import remote
-from tests.toys import At, Counter, differing, fit, last, logs, online, step_of, tiny, trainer, weights
+from tests.toys import At, Counter, differing, fit, last, logs, online, step_of, trainer, weights
 
 PLACES = [
     *("root/lightning_logs/version_9/checkpoints", "root/lightning_logs/version_10/checkpoints"),
     *("root/checkpoints", "root/checkpoints-v1", "root/project/a1b2/checkpoints", "else[where]/x"),
 ]
+
+
+def tiny():
+    """With few weights, since these tests spend their time on saving and loading."""
+    network = {"hidden": [4], "norm": "none"}
+    return SAC(actor=network, critic=network, backend="eager")
 
 
 def leave_run(folder, root=None):

@@ -33,7 +33,8 @@ def trained():
     def train(kind):
         torch.manual_seed(0)
         space, settings, callbacks = KINDS[kind]
-        model = tiny(actor={"output_init": 0.5}, backend="eager", **settings)
+        hidden = [8, 8] if kind == "state" else [8]  # Each layer takes long to trace.
+        model = tiny(actor={"output_init": 0.5, "hidden": hidden}, backend="eager", **settings)
         env = partial(Sampled, space, ACTIONS)
         data = ReplayDataModule(env=env, random_steps=20, batch_size=8, gym={"max_points": 40})
         fit(model, data, steps=4, callbacks=callbacks(), limit_val_batches=0)

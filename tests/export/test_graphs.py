@@ -75,7 +75,8 @@ def test_pt2_gives_the_live_actions_with_torch_alone(trained, kind):
 
 
 def test_a_graph_takes_stacked_frames():
-    model, data = tiny(actor={"output_init": 0.5}), ReplayDataModule(env=Spot, frame_stack=3, random_steps=9)
+    model = tiny(actor={"output_init": 0.5, "hidden": [8]}, backend="eager")
+    data = ReplayDataModule(env=Spot, frame_stack=3, random_steps=9)
     fit(model, data, steps=2)
     policy = model.to_policy()
     policy.export("policy.onnx")
@@ -88,8 +89,8 @@ def test_a_graph_takes_stacked_frames():
 def test_onnx_drives_pendulum_to_the_same_return_without_torch():
     from lightning_sac.plots import rollout_video
 
-    model = tiny(actor={"output_init": 0.5})
-    fit(model, ReplayDataModule(env="Pendulum-v1", random_steps=50), steps=5)
+    model = tiny(actor={"output_init": 0.5, "hidden": [8]})
+    fit(model, ReplayDataModule(env="Pendulum-v1", random_steps=50), steps=5, limit_val_batches=0)
     model.to_policy().export("policy.onnx")
     script = """
 import sys; sys.modules["torch"] = None

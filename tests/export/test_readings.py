@@ -18,7 +18,7 @@ BAD = [[0, np.nan], [np.inf, 0], [0, 1e300], [0, None], None, [0, "broken"], [0,
 
 
 def model_of(spec, **settings):
-    return tiny(spec=spec, actor={"output_init": 1.0}, **settings)
+    return tiny(spec=spec, actor={"output_init": 1.0, "hidden": [8]}, **settings)
 
 
 @pytest.mark.parametrize("bad", BAD, ids=str)

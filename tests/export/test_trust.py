@@ -42,10 +42,11 @@ PAYLOADS = [
 def stored(tmp_path_factory):
     """A run with a data set, an environment and each kind of part."""
     folder = tmp_path_factory.mktemp("stored")
+    few_weights = {"hidden": [4], "norm": "none"}  # Reading the tensors takes most of each load.
     model = tiny(
         losses=[ConservativeQ(0.1)],
-        critic={"optimizer": torch.optim.AdamW},
-        actor={"head": "lightning_sac.networks.GaussianHead"},
+        critic={"optimizer": torch.optim.AdamW} | few_weights,
+        actor={"head": "lightning_sac.networks.GaussianHead"} | few_weights,
     )
     options = {"random_steps": 4, "batch_size": 4, "eval_episodes": 1, "gym": {"max_episode_steps": 3}}
     main(["collect", str(folder / "logs"), "--env=Pendulum-v1", "--steps=20", "--overwrite"])
