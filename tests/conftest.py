@@ -1,3 +1,4 @@
+import copy
 import functools
 import gc
 import getpass
@@ -34,6 +35,8 @@ os.register_at_fork(after_in_child=gc.freeze)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+PRELOADED = ["lightning_sac.cli.trainer", "torch._dynamo", "torch.utils.tensorboard"]
+"""Or every forked rank and program would import them again."""
 LONGEST = {"test_generated_code.py", "test_flower.py", "test_notebooks.py"}
 """They run first. Near the end, one of their tests would leave the other workers idle."""
 
@@ -48,10 +51,23 @@ def pytest_configure(config):
         return  # This process only hands out the tests.
     # By default, the collector would spend a twentieth of the time on the libraries' million objects.
     gc.set_threshold(50_000)
-    registry = import_quickly("lightning.fabric.utilities.registry")
-    # Each Trainer would read the metadata of every installed package, to look for callbacks.
-    registry.entry_points = functools.cache(registry.entry_points)
+    for name in PRELOADED:
+        import_quickly(name)
+    cache_repeated_work()
     config.add_cleanup(forkserver.start())
+
+
+def cache_repeated_work():
+    """What a user's process does once, and a process of tests would do hundreds of times."""
+    from lightning.fabric.utilities import registry
+
+    from lightning_sac.cli import run_options
+
+    # Each Trainer reads the metadata of every installed package, to look for callbacks.
+    registry.entry_points = functools.cache(registry.entry_points)
+    # Building a parser takes as long as a short run. Each command gets a copy to change.
+    make_parser = functools.cache(run_options._make_parser)
+    run_options._make_parser = lambda *arguments, **classes: copy.copy(make_parser(*arguments, **classes))
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -82,7 +98,7 @@ def reset_globals():
         seed(0)
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)
-    if torch.are_deterministic_algorithms_enabled():  # The call would import the compiler.
+    if torch.are_deterministic_algorithms_enabled():  # The call would import Inductor.
         torch.use_deterministic_algorithms(False)
     torch.set_float32_matmul_precision("highest")
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -32,7 +32,6 @@ import cloudpickle
 
 FOLDER = Path(tempfile.gettempdir(), f"forkserver-{uuid.uuid4().hex[:12]}")
 PYTHON = str(FOLDER / "python") if sys.platform == "linux" else sys.executable
-PRELOADED = ["lightning_sac.cli.trainer", "torch._dynamo"]
 
 
 def call(function, *arguments, timeout=120, **options):
@@ -44,7 +43,7 @@ def call(function, *arguments, timeout=120, **options):
 
 
 def start():
-    """Forks the server, and returns what stops it. Call it before any test has changed this process."""
+    """Forks the server, and returns what stops it. Call it after the imports and before any test."""
     if sys.platform != "linux":
         return lambda: None
     FOLDER.mkdir(mode=0o700)
@@ -71,11 +70,6 @@ def start():
 class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
     request_queue_size = 32
     parent = os.getpid()
-
-    def process_request(self, request, client_address):
-        for name in PRELOADED:  # Not sooner: a run of a few tests may start no program.
-            importlib.import_module(name)
-        super().process_request(request, client_address)
 
     def service_actions(self):
         super().service_actions()

@@ -133,6 +133,9 @@ class Joined(SAC):
 @pytest.mark.parametrize(("norm", "cut", "copies"), [("layer", 60, (3, 1)), ("batch", 40, (1, 1))])
 def test_one_update_on_two_ranks_equals_one_on_the_joined_batch(tmp_path, norm, cut, copies):
     settings = tiny_settings(actor={"norm": norm}, critic={"norm": norm, "gradient_clip": 0.01})
+    settings["base"] = {
+        "kind": "none"
+    }  # A base learns outside `update_networks`, so not on the joined batch.
     data = partial(clients, tmp_path, {0: range(cut), 1: range(cut, 80)})
     first, _ = run(Recorded(**settings), data(), tmp_path, steps=1, sync_batchnorm=norm == "batch")
     joined = Joined(**settings)
