@@ -249,7 +249,7 @@ def use_our_checkpoints(callbacks: list[Callback]) -> None:
 
 
 def _last_checkpoints(callback: Checkpoints, trainer: Trainer) -> set[str]:
-    """What `ckpt_path="last"` means to a Trainer: its own run's, or else the newest in its place."""
+    """What `ckpt_path="last"` means to a Trainer: its own run's, or else the newest in its folder."""
     wanted = output_folder(trainer, "checkpoints", callback.chosen_folder)
     if callback.last_model_path.startswith(wanted):
         return {callback.last_model_path}

@@ -43,13 +43,14 @@ class RunProgress(ProgressBar):
         if trainer.global_step % REFRESH_INTERVAL == 0:
             self._refresh(trainer)
 
-    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._bar is not None:
             self._refresh(trainer)
             self._bar.close()
             self._bar = None
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
 
     def _refresh(self, trainer: Trainer) -> None:
         metrics = trainer.callback_metrics

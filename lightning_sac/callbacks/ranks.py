@@ -84,12 +84,13 @@ class PinCores(Callback):
             self._all_cores = cores
             _keep_to(cores[trainer.local_rank * per_rank :][:per_rank])
 
-    def on_train_end(self, *_: object) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._all_cores is not None:
             _keep_to(self._all_cores)
         self._all_cores = None
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
 
 
 def _keep_to(cores: list[int]) -> None:

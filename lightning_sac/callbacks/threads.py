@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_sac.training import compat
 from lightning_sac.training.protocols import Learner
@@ -41,13 +41,14 @@ class ThreadCount(Callback):
             torch.set_num_threads(chosen)
             self._change = available, chosen
 
-    def on_fit_end(self, *_: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A count that a hook has set in the meantime stays."""
         if self._change is not None and torch.get_num_threads() == self._change[1]:
             torch.set_num_threads(self._change[0])
         self._change = None
 
-    on_exception = on_fit_end
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_fit_end(trainer, pl_module)
 
 
 def _is_spatial(model: Learner) -> bool:
