@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from lightning_sac.core.jit import helper
 from lightning_sac.knn.cpu.runtime import aligned, claim, kernel, share
 from lightning_sac.knn.cpu.simd import LANES
-from lightning_sac.utils.jit import helper
 
 NO_SPLIT = -1
 LARGEST_WITHOUT_TREE = 64  # up to this many points, comparing all pairs is faster

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from lightning_sac.core.jit import helper
 from lightning_sac.knn.cpu.forest import NO_SPLIT, Forest, right_child
 from lightning_sac.knn.cpu.runtime import aligned, claim, kernel
 from lightning_sac.knn.cpu.simd import (
@@ -29,7 +30,6 @@ from lightning_sac.knn.cpu.simd import (
     where,
     widen,
 )
-from lightning_sac.utils.jit import helper
 
 NOBODY = 2**31 - 1  # sorts after every row
 LEAVES_PER_TASK = 8
@@ -41,7 +41,7 @@ class Search(NamedTuple):
     """What to search for, and where the results go."""
 
     x: ndarray  # [N, D] the points
-    index: ndarray  # [N, loop + k] or wider
+    neighbours: ndarray  # [N, loop + k] or wider
     sq_distance: ndarray  # the same, or empty with `by_row`
     k: int  # neighbours besides the point itself
     loop: int  # 1 to put the point itself in the first column
@@ -245,7 +245,7 @@ def _sort_rows(rows: ndarray, found: int) -> None:
 
 @helper
 def _write(ids: ndarray, leaf: int, found: int, search: Search, scratch: Scratch) -> None:
-    index, sq_distance = search.index, search.sq_distance
+    index, sq_distance = search.neighbours, search.sq_distance
     for lane in range(LANES):
         centre = ids[leaf, lane]
         if centre < 0:

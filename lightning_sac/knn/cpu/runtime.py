@@ -15,7 +15,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from lightning_sac.utils import jit
+from lightning_sac.core import jit
 
 kernel = partial(jit.kernel, nogil=True)
 

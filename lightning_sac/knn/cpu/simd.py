@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from lightning_sac.utils.jit import I32, I64, broadcast, instruction
+from lightning_sac.core.jit import I32, I64, broadcast, instruction
 
 LANES = 16
 

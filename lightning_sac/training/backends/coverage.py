@@ -101,7 +101,7 @@ def listeners(step: OptimizerStep) -> Reasons:
 
 def needs_eager(step: OptimizerStep) -> Reasons:
     """Why the update cannot even be compiled."""
-    modules = list(step.model.modules())[1:]
+    modules: list[Any] = list(step.model.modules())[1:]
     return {
         "batch statistics span ranks": any(hasattr(m, "ranks") and m.ranks.count > 1 for m in modules),
         "anomaly detection is on": torch.is_anomaly_enabled(),

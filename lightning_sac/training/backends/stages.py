@@ -69,7 +69,7 @@ class StagedGraph:
 
     def numbers(self, values: dict[fx.Node, Any]) -> dict[fx.Node, Tensor]:
         """Those that the stages read, which take them as tensors."""
-        dtype = self.step.model.dtype
+        dtype: Any = self.step.model.dtype
         return {
             node: torch.tensor(values[node], dtype=dtype if isinstance(values[node], float) else None)
             for node in self._numbers

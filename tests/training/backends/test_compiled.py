@@ -223,12 +223,12 @@ def test_without_a_compiler_it_gives_way_and_says_so_once(monkeypatch):
     assert sum("compiled" in str(warning.message) for warning in caught) == 1
 
 
-@pytest.mark.parametrize("place", [(compat, "inductor"), (torch, "compile")])
-def test_no_failure_of_the_compiler_ends_a_run_or_warns_under_auto(place, monkeypatch, caplog):
+@pytest.mark.parametrize("target", [(compat, "inductor"), (torch, "compile")])
+def test_no_failure_of_the_compiler_ends_a_run_or_warns_under_auto(target, monkeypatch, caplog):
     def broken(*_, **__):
         raise OSError("Disk quota exceeded")
 
-    monkeypatch.setattr(*place, broken)
+    monkeypatch.setattr(*target, broken)
     monkeypatch.setattr(choice, "WORTH_COMPILING", 1)
     with caplog.at_level("INFO", "lightning_sac.fast"), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*could not be compiled")

@@ -33,7 +33,7 @@ class CpuKernels(Backend):
     def declines(step: OptimizerStep, batch: Batch) -> str | None:
         model, agent, settings = step.model, step.model.agent, step.model.settings
         modules, networks = coverage.modules_in_update(model), (settings.actor, settings.critic)
-        weights = nn.ModuleList([agent.actor, agent.critic, agent.behavior]).parameters()
+        weights = nn.ModuleList(filter(None, [agent.actor, agent.critic, agent.behavior])).parameters()
         frozen = not all(weight.requires_grad for weight in weights) or not all(m.training for m in modules)
         usual = [set(trainable(agent.critic)), set(trainable(agent.actor, agent.temperature, agent.behavior))]
         customised = (

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import float32, int32, ndarray
 
-from lightning_sac.utils import jit
+from lightning_sac.core import jit
 
 kernel = partial(jit.kernel, fastmath={"reassoc", "contract"})
 """Sums may be reordered, which vectorises them. NaN and infinity keep their meaning, for the guard."""

@@ -1,6 +1,7 @@
 """`OptimizerStep` and `polyak_update`, for gradients that are already in one flat buffer."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ class FlatOptimizerStep:
         self.optimizer = step.optimizers[PHASES.index(phase)]
         self._limit = getattr(step.model.settings, phase).gradient_clip
         self._proximal = [term for term in step.model.loss_terms if hasattr(term, "anchors")]
-        networks = [agent.critic] if phase == "critic" else [agent.actor, agent.behavior]
+        networks: Any = [agent.critic] if phase == "critic" else [agent.actor, agent.behavior]
         statistics = [b for b in torch.nn.ModuleList(networks).buffers() if b in set(step.statistics)]
         tensors = [*parameters, *statistics]
         sizes = [tensor.numel() for tensor in tensors]

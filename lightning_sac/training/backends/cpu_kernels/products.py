@@ -19,8 +19,8 @@ from numba.core.registry import cpu_target
 from numpy import ndarray
 from torch import Tensor
 
+from lightning_sac.core.jit import I32, I64, broadcast, instruction, shuffle
 from lightning_sac.training.backends.cpu_kernels.compiling import inlined, kernel
-from lightning_sac.utils.jit import I32, I64, broadcast, instruction, shuffle
 
 FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 AVAILABLE = {"+avx2", "+fma"} <= FEATURES

@@ -29,7 +29,8 @@ class Kernels:
 
     def __init__(self, step: OptimizerStep, bfloat16: bool = False) -> None:
         """`bfloat16` allows rounding the factors of wide products, where the CPU is faster for it."""
-        self.step, self.agent, self.settings = step, step.model.agent, step.model.settings
+        self.step, self.settings = step, step.model.settings
+        self.agent: Any = step.model.agent  # Its trunks are MLPs, or the backend would have declined.
         widest = max((*self.settings.actor.hidden, *self.settings.critic.hidden), default=0)
         self.bfloat16 = bfloat16 and widest >= WIDE and has_fast_bfloat16()
         self._cloning_term = next((t for t in step.model.loss_terms if isinstance(t, BehaviorCloning)), None)
