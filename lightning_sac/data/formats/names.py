@@ -98,7 +98,8 @@ def in_order(names: list[str]) -> list[str]:
 
 
 def _spellings(wanted: str, names: Collection[str]) -> list[str]:
-    return [wanted] if wanted in names else [name for name in names if _plain(name) == _plain(wanted)][:1]
+    plain = _plain(wanted)
+    return [wanted] if wanted in names else [name for name in names if _plain(name) == plain][:1]
 
 
 def _plain(name: str) -> str:
