@@ -3,7 +3,10 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+
+import grimp
 
 import lightning_sac
 
@@ -35,3 +38,19 @@ def test_plain_sac_trains_and_acts_with_every_extension_deleted(tmp_path):
     run = subprocess.run([sys.executable, "-c", PLAIN_SAC], capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
     assert Path(run.stdout.splitlines()[-1]).parent.samefile(package)
+
+
+def test_each_file_of_an_extension_imports_only_from_its_row_and_those_below():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    layers = project["tool"]["importlinter"]["contracts"][0]["layers"]
+    rows = {name: row for row, names in enumerate(layers) for name in names.split(" | ")}
+
+    def row_of(module):
+        names = module.split(".")
+        return rows[names[3] if names[1] == "extensions" else names[1]]
+
+    graph = grimp.build_graph("lightning_sac", exclude_type_checking_imports=True, cache_dir=None)
+    files = [module for module in graph.find_descendants("lightning_sac.extensions") if module.count(".") > 2]
+    imports = [(file, other) for file in files for other in graph.find_modules_directly_imported_by(file)]
+    assert len(imports) > 100
+    assert [(file, other) for file, other in imports if "." in other and row_of(other) < row_of(file)] == []

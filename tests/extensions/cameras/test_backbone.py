@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.cli import main
-from lightning_sac.data.replay.ring import Layout, RingBuffer
+from lightning_sac.data.replay.ring import Layout, RingBuffer, Transitions
 from lightning_sac.data.replay.storage import SampleWindow
 from lightning_sac.extensions.cameras.data.features import select_features
 from lightning_sac.extensions.cameras.networks import pretrained
@@ -93,7 +93,8 @@ def test_features_follow_their_frames_as_the_ring_wraps_and_grows(capacity, ends
     window = SampleWindow(select=partial(select_features, {"image": torch.neg}))
     for step, end in enumerate(ends):
         now, flag = one + step + 100 * episode, np.array([end])
-        ring.append(np.array([episode]), {"image": now}, now, now[0], {"image": now + 1}, flag, flag)
+        made = Transitions({"image": now}, now, now[0], {"image": now + 1}, flag, flag, {})
+        ring.append(np.array([episode]), made)
         episode += end
         batch = ring.pool(window).read(rng.integers(ring.count - ring.size, ring.count, 8))
         assert torch.equal(batch.observation["image"], -batch.action)
