@@ -49,7 +49,7 @@ class BehaviorCloning(FadingTerm):
             least_size = self.return_peak / agent.reward_scale.value
         update.log("cloning_weight", weight)
         row_weight, head = batch.extras.get(CLONING_WEIGHT), agent.actor.head
-        mode, action, distance = update.policy_mode, update.action, None
+        mode, action, distance = update.policy_mode, update.action, update.policy_q.new_zeros(())
         if isinstance(head, ChoiceHead):
             mode, (action, choices), logits = (
                 head.split(mode)[0],
@@ -60,8 +60,7 @@ class BehaviorCloning(FadingTerm):
             # A prior forbids the choices that the logs seldom make, so they need no loss.
             distance = size * (0.0 if agent.output_map.is_prior else losses.choice_loss(logits, choices))
         if agent.spec.continuous_size:
-            squares = losses.cloning_loss(mode, action, update.policy_q, least_size, row_weight)
-            distance = squares if distance is None else distance + squares
+            distance = distance + losses.cloning_loss(mode, action, update.policy_q, least_size, row_weight)
         return named | {"cloning_loss": weight * distance}
 
 

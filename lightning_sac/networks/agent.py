@@ -47,10 +47,11 @@ class PolicyNetwork(nn.Module):
         self.policy_features = spec.observations
         self._step_names = self._register(build.input_steps(spec, settings))
         derived = {key: feature for step in self.input_steps for key, feature in step.features.items()}
-        methods = {key: m for key, m in settings.normalization.per_key.items() if key not in hidden}
+        methods: dict[str, Any] = dict.fromkeys(derived, "running")
+        methods |= {key: m for key, m in settings.normalization.per_key.items() if key not in hidden}
         self.normalizer = ObservationNormalizer(
             replace(spec, observations=spec.observations | derived),
-            replace(settings.normalization, per_key=dict.fromkeys(derived, "running") | methods),
+            replace(settings.normalization, per_key=methods),
         )
         self.action_scaler = ChoiceScaler(spec) if spec.discrete_actions else ActionScaler(spec)
         parts = [part for part in settings.encoder.parts if hidden.keys().isdisjoint(part["keys"])]

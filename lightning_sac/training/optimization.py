@@ -99,7 +99,7 @@ class OptimizerStep:
         self._actor_side = set(model.actor_parameters())
         self.unclipped = set(trainable(agent.temperature, agent.behavior, *pretrained_parts(agent)))
         self.unit_norm = [w for m in model.modules() if isinstance(m, MLP) for w in m.unit_norm_weights()]
-        steady = [agent.normalizer, agent.action_scaler, agent.reward_scale, agent.privileged]
+        steady: list[Any] = [agent.normalizer, agent.action_scaler, agent.reward_scale, agent.privileged]
         steady += [*agent.input_steps, *agent.untrained_parts]
         left_out = set(nn.ModuleList([*steady, agent.target_encoder, agent.target_critic]).buffers())
         saved = model.state_dict(keep_vars=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -115,8 +115,10 @@ class TrainingRun(Callback):
         like = agent.action_scaler.low
         options: dict[str, Any] = {"generator": self.generator, "device": like.device}
         noise = torch.randn(2, rows, agent.spec.action_size, dtype=like.dtype, **options)
-        critics, size = settings.critic.num_critics, settings.critic.target_subset
-        subset = None if size in (None, critics) else torch.rand(critics, **options).topk(size).indices
+        critics, size = settings.critic.num_critics, cast(int | None, settings.critic.target_subset)
+        subset = (
+            None if size is None or size == critics else torch.rand(critics, **options).topk(size).indices
+        )
         return Draws(noise, subset, trains_actor=step % settings.actor.delay == 0)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:

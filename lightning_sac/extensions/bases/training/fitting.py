@@ -33,7 +33,8 @@ class BaseTraining(UpdateHook):
         """`ranks` are those that average their gradients."""
         self.model, self.ranks, self._augment = model, ranks, augment
         self.agent: Any = model.agent
-        self.base, self._spec = self.agent.base, model.data_source.spec
+        self.base: Any = self.agent.base
+        self._spec = model.data_source.spec
         self._offline, self._checked = self._spec.mode == "offline", False
         self._optimizer: torch.optim.Optimizer | None = None
         if isinstance(self.base, FittedBase) and self._offline:
@@ -76,10 +77,10 @@ class BaseTraining(UpdateHook):
         settings, agent = self.model.settings, self.agent
         if self._optimizer is None or step >= (settings.base.updates or step + 1):
             return {}
-        for group, rate in zip(
+        for group, lr in zip(
             self._optimizer.param_groups, (settings.base.lr, settings.camera.lr), strict=True
         ):
-            group["lr"] = rate
+            group["lr"] = lr
         with full_precision(self.base.least_room), torch.no_grad():
             inputs = agent.inputs(self._augment(batch).observation)
             if step % INTERVAL == 0:
