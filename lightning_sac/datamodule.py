@@ -329,7 +329,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         offline = self._offline if spec.rewarded or self._training is None else None
         if self._training is not None:
             steps = values["random_steps"], self.max_env_steps, self.updates_per_epoch
-            guiding = self.handover, offline and offline.pool(sample_window(spec))
+            guiding = self.handover, offline.pool(sample_window(spec)) if offline else None
             storing = self.buffer, self.collector, values["sampling.recency"]
             run = OnlineRun(learner, spec, self.ranks, rng, *storing, *steps, *guiding)
             self._training.start(run, self._saved_online, self._online)
@@ -510,7 +510,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         for name, value in resolved.items():
             groups = merge(groups, nested(name, value))
         self.hparams.update(groups)
-        values = chosen | resolved
+        values: dict[str, Any] = chosen | resolved
         self.batch_size, self.updates_per_epoch = values["batch_size"], values["updates_per_epoch"]
         return values
 

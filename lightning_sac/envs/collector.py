@@ -117,6 +117,8 @@ class Collector:
 
     writer_class = EpisodeWriter
     guide: Guide | None = None
+    _observation: Arrays
+    _first: np.ndarray
 
     def __init__(
         self,

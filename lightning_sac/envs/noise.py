@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,20 +32,26 @@ class RandomActions:
         return actions
 
 
-def held_noise(envs: int, actions: int, longest: int, rng: np.random.Generator) -> Callable[[], np.ndarray]:
-    """Gives each step's standard normal `[envs, actions]`. Holding a row gives exploration a direction.
+class HeldNoise:
+    """Standard normal vectors, each kept for a random number of steps, so that exploration has a direction.
 
-    A row lasts `n` steps with a probability proportional to `1 / n^2`, up to `longest`.
+    A vector lasts `n` steps with a probability proportional to `1 / n^2`, up to `longest`.
     """
-    fresh_noise = partial(rng.standard_normal, (envs, actions), np.float32)
-    weights = np.arange(1.0, longest + 1) ** -2
-    cumulative = weights.cumsum()[:-1] / weights.sum()
-    noise, left = np.zeros((envs, actions), np.float32), np.zeros(envs, np.int64)
 
-    def draw() -> np.ndarray:
-        nonlocal noise, left
-        fresh, lengths, held = fresh_noise(), cumulative.searchsorted(rng.random(envs)), left > 0
-        noise, left = np.where(held[:, None], noise, fresh), np.where(held, left - 1, lengths)
-        return noise
+    def __init__(self, envs: int, actions: int, longest: int, rng: np.random.Generator) -> None:
+        weights = np.arange(1.0, longest + 1) ** -2
+        self._cumulative, self._rng = weights.cumsum()[:-1] / weights.sum(), rng
+        self._noise, self._left = np.zeros((envs, actions), np.float32), np.zeros(envs, np.int64)
 
-    return draw if longest > 1 else fresh_noise
+    def __call__(self) -> np.ndarray:
+        fresh = self._rng.standard_normal(self._noise.shape, np.float32)
+        held, lengths = self._left > 0, self._cumulative.searchsorted(self._rng.random(len(fresh)))
+        self._left = np.where(held, self._left - 1, lengths)
+        self._noise = np.where(held[:, None], self._noise, fresh)
+        return self._noise
+
+
+def held_noise(envs: int, actions: int, longest: int, rng: np.random.Generator) -> Callable[[], Any]:
+    """A function that gives each step's `[envs, actions]`."""
+    fresh = partial(rng.standard_normal, (envs, actions), np.float32)
+    return HeldNoise(envs, actions, longest, rng) if longest > 1 else fresh

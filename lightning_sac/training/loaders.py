@@ -102,7 +102,7 @@ class TrainingStream:
             self.online.advance()
             self._trainer.should_stop |= self.online.finished
             parts = self._online_parts(self.online, logged)
-        if self._dataset is not None and (count := self.batch_size - sum(len(r) for _, r in self._drawn)):
+        if self._dataset is not None and (count := self.batch_size - sum(len(p.reward) for p in parts)):
             parts.append(self._read(self._dataset, count))
         batch = concatenate([part.to(self._device) for part in parts])
         self.progress = self._progress()

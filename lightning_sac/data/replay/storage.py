@@ -88,7 +88,7 @@ class Storage:
     def host(self) -> Any:
         """The same memory as a `Storage` of NumPy arrays, unless it is on another device."""
         if self._host is None and self.actions.is_cpu:
-            frames = {key: column.numpy() for key, column in self.observations.items()}
+            frames: Any = {key: column.numpy() for key, column in self.observations.items()}
             self._host = Storage(frames, *(getattr(self, name).numpy() for name in COLUMNS))
         return self._host
 
@@ -142,7 +142,7 @@ class Storage:
         return self._observation(window, index), self.actions.index_select(0, index)
 
     def select(self, key: str, slots: Tensor) -> Tensor:
-        return _tensor(_take(self.observations[key], slots))
+        return _rows(self.observations[key], slots)
 
     def earlier(self, rows: Tensor, count: int) -> Tensor:
         """`[B, count]`: the rows that lead up to each, and itself. An episode's first one repeats."""
@@ -165,30 +165,31 @@ class Storage:
 
     def _gather(self, window: SampleWindow, first: Any, reach: Any) -> Batch:
         """The rows are of the same kind as the columns: arrays or tensors."""
-        last, reward, steps = first, _take(self.rewards, first), None
-        extras = {name: _take(column, first) for name, column in self.extras.items()}
+        last, reward, steps = first, self.rewards[first], None
+        share: Any = torch.from_numpy if type(first) is ndarray else torch.as_tensor
+        extras = {name: _rows(column, first) for name, column in self.extras.items()}
         summed = dict(extras)
         for step in range(1, window.n_step):
             following, factor = self._following(last, step, reach), float(window.discount) ** step
             moved, last = following != last, following
-            reward += _take(self.rewards, last) * moved * factor
+            reward += self.rewards[last] * moved * factor
             steps = moved + (1 if steps is None else steps)
             for name, column in self.extras.items():
-                summed[name] = summed[name] + _scaled(_take(column, last), moved * factor)
+                summed[name] = summed[name] + _scaled(_rows(column, last), moved * factor)
         return Batch(
             observation=self._observation(window, first),
-            action=_tensor(_take(self.actions, first)),
-            reward=_tensor(reward),
-            next_observation=self._observation(window, _take(self.successor, last), before=last),
-            terminated=_tensor(_take(self.terminated, last)),
-            truncated=_tensor(_take(self.truncated, last)),
-            steps=_tensor(steps),
+            action=_rows(self.actions, first),
+            reward=share(reward),
+            next_observation=self._observation(window, self.successor[last], before=last),
+            terminated=share(self.terminated[last]),
+            truncated=share(self.truncated[last]),
+            steps=None if steps is None else share(steps),
             extras=extras | window.extras(self, first, reach) if window.extras else extras,
             summed_extras=summed,
         )
 
     def _following(self, rows: Any, step: int, reach: Any) -> Any:
-        following = _take(self.continuation, rows)
+        following = self.continuation[rows]
         return following if reach is None else library_of(rows).where(reach > step, following, rows)
 
     def _observation(self, window: SampleWindow, slots: Any, before: Any = None) -> Observation:
@@ -201,12 +202,9 @@ class Storage:
         return to_device(torch.from_numpy(rows), self.actions.device)
 
 
-def _take(column: Any, rows: Any) -> Any:
-    return column.take(rows, 0) if type(column) is ndarray else column.index_select(0, rows)
-
-
-def _tensor(values: Any) -> Any:
-    return torch.from_numpy(values) if type(values) is ndarray else values
+def _rows(column: Any, rows: Any) -> Tensor:
+    """For rows of several values, both are faster than an index."""
+    return torch.from_numpy(column.take(rows, 0)) if type(column) is ndarray else column.index_select(0, rows)
 
 
 def _scaled(column: Tensor, factors: Tensor) -> Tensor:

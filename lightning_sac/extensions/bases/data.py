@@ -1,5 +1,7 @@
 """What the logs tell a base: which kind of policy made them, and which of their episodes are better."""
 
+from functools import partial
+
 import numpy as np
 
 from lightning_sac.core.batch import ABOVE_AVERAGE, Batch
@@ -32,12 +34,12 @@ def with_ratings(pool: RowPool, offline: OfflineData) -> RowPool:
     if better.any() and not better.all():
         longer, shorter = (rows.sum() / len(np.unique(episode[rows])) for rows in (better, ~better))
         ratings *= np.float32(max(longer / shorter, 1))
+    return pool._replace(read=partial(_rated, pool, ratings))
 
-    def read(rows: np.ndarray) -> Batch:
-        batch = pool.read(rows)
-        return batch.with_extras({ABOVE_AVERAGE: beside(batch.action, ratings[rows])})
 
-    return pool._replace(read=read)
+def _rated(pool: RowPool, ratings: np.ndarray, rows: np.ndarray) -> Batch:
+    batch = pool.read(rows)
+    return batch.with_extras({ABOVE_AVERAGE: beside(batch.action, ratings[rows])})
 
 
 def is_smooth(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:

@@ -1,3 +1,4 @@
+import pickle
 from contextlib import nullcontext
 from functools import partial
 
@@ -241,6 +242,12 @@ def test_settings_without_a_goal_task_are_refused():
         fit(tiny(), online(goals={"horizon": 5}))
     with pytest.raises(UsageError, match="KeyError: 'contact'"):
         fit(tiny(), lines(NeedsInfo, goals={"relabel": 0.5}))
+
+
+def test_a_relabelling_run_stores_its_share_and_can_be_pickled():
+    run = fit(tiny(backend="eager"), data := lines(history=2), steps=1, limit_val_batches=0)
+    assert data.hparams.goals["relabel"] == data.resolved["goals.relabel"] == 0.8
+    assert pickle.loads(pickle.dumps(run)).global_step == 1
 
 
 def test_a_run_that_did_not_relabel_resumes_so(tmp_path):

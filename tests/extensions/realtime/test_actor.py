@@ -107,7 +107,7 @@ def test_actors_with_one_name_keep_near_the_demonstrations_and_are_closed_if_the
     assert [arm.closed for arm in arms] == [1, 1]
 
 
-def test_leftover_steps_go_to_their_own_run_alone(tmp_path):
+def test_leftover_steps_go_to_their_run_alone(tmp_path):
     def more_steps():
         before = len(first.flows)
         wait_for(lambda: len(first.flows) > before + 20)
