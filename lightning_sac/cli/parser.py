@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from dataclasses import MISSING, fields
+from dataclasses import fields
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from lightning_sac.core.config_text import whole_number
@@ -37,8 +37,10 @@ def flags_of(group: Any) -> dict[str, dict[str, Any]]:
     helps = dict(re.findall(r"^ +(\w+): (.*?)(?=\n +\w+: |\Z)", group.__doc__ or "", re.M | re.S))
     flags: dict[str, dict[str, Any]] = {}
     for item in fields(group):
-        default = "" if item.default in (None, False, MISSING) else f" (default: {item.default})"
-        flag = flags[item.name] = {"help": helps.get(item.name, "") + default, "default": None}
+        text = helps.get(item.name, "").replace("%", "%%")  # argparse formats it.
+        if isinstance(item.default, str | int | float) and item.type is not bool:
+            text += f" (default: {item.default})"
+        flag = flags[item.name] = {"help": text, "default": None}
         if item.type is bool:
             flag["action"] = "store_true"
         elif get_origin(item.type) is Literal:

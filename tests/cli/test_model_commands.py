@@ -79,6 +79,15 @@ def test_help_fits_a_screen_and_names_real_options(command, capsys):
     assert "--data.env" not in model
 
 
+@pytest.mark.parametrize("command", OTHER_COMMANDS)
+def test_each_command_has_help_with_its_defaults(command, capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main([command, "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert text.startswith(f"usage: lightning-sac {command} ")
+    assert {"partition": "(default: 0.0)", "rank": "(default: 2000)"}.get(command, "default") in text
+
+
 def test_nothing_heavy_is_imported_before_it_is_needed():
     light = sorted({MODULES.get(name, name) for name in OTHER_COMMANDS} - {"federate"})
     script = [f"import lightning_sac.cli.{name}" for name in light]
