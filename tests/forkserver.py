@@ -121,6 +121,8 @@ def _take_state(job):
     os.sched_setaffinity(0, job["cores"])
     os.environ.clear()
     os.environ.update(job["variables"])
+    for name in [name for name in sys.modules if name.startswith("tests.") and name != __name__]:
+        del sys.modules[name]  # A conftest may read the program's variables as it is imported.
     sys.executable = PYTHON
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     sys.stdin = open(0, closefd=False)  # noqa: SIM115

@@ -62,7 +62,7 @@ def on(device):
 
 
 @pytest.fixture
-def on_two(device):
+def on_two(device, forked_python):
     if device.type == standin.NAME:
         os.environ[SPAWNED] = "1"
         ranks = {"start_method": "spawn", "process_group_backend": "gloo"}
