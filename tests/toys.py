@@ -187,9 +187,9 @@ def last(run):
 
 
 def weights(source):
-    """A model's or a checkpoint's tensors, without the description of the model."""
+    """Copies on the CPU of a model's or a checkpoint's tensors, without the description of the model."""
     state = source.state_dict() if isinstance(source, torch.nn.Module) else torch.load(source)["state_dict"]
-    return {name: value.clone() for name, value in state.items() if name != "_extra_state"}
+    return {name: value.to("cpu", copy=True) for name, value in state.items() if name != "_extra_state"}
 
 
 def differing(first, second):

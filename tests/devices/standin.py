@@ -12,7 +12,6 @@ Registering it cannot be undone and changes torch's defaults, so its tests have 
 
 import functools
 import inspect
-import traceback
 import warnings
 import weakref
 from contextlib import contextmanager, nullcontext
@@ -25,6 +24,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 NAME, CPU, aten = "standin", torch.device("cpu"), torch.ops.aten
 CPU_KERNEL, HostGenerator = torch._C.DispatchKey.CPU, torch.Generator
 SEQUENCES, CONTAINERS = (list, tuple), (list, tuple, dict)
+SCALARS = {int, float, bool, type(None)}
 
 VIEWS = {
     "as_strided",
@@ -182,7 +182,8 @@ def _run(operator, name, *arguments, **options):
     _refuse(name, arguments, options, given, resident)
     _count(name, arguments, options, given, stays)
     views = {id(tensor): _on_host(tensor) for tensor in resident}
-    arguments, options = _map((arguments, options), lambda tensor: views.get(id(tensor), tensor))
+    arguments = _map(arguments, lambda tensor: views.get(id(tensor), tensor))
+    options = options and _map(options, lambda tensor: views.get(id(tensor), tensor))
     if options.get("device") is not None:
         options["device"] = CPU
     if graph := state.capturing:
@@ -256,13 +257,19 @@ def _count(name, arguments, options, given, stays):
 def _wait():
     if state.capturing:
         raise RuntimeError("operation not permitted when stream is capturing")
-    frame = _caller(lambda name: name.startswith("lightning_sac")) or _caller(lambda name: name != __name__)
+    frame = _caller()
     state.waits.append(f"{frame.f_globals['__name__']}:{frame.f_lineno}")
 
 
-def _caller(is_wanted):
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next((frame for frame in frames if is_wanted(frame.f_globals["__name__"])), None)
+def _caller():
+    """The innermost frame of the package, or else the one that called the operator."""
+    frame = inspect.currentframe()
+    while frame.f_globals["__name__"] == __name__ and frame.f_back:
+        frame = frame.f_back
+    outside = frame
+    while frame and not frame.f_globals["__name__"].startswith("lightning_sac"):
+        frame = frame.f_back
+    return frame or outside
 
 
 def _on_host(tensor):
@@ -298,6 +305,8 @@ def _tensors(tree):
     for member in (
         tree.values() if isinstance(tree, dict) else tree if isinstance(tree, SEQUENCES) else [tree]
     ):
+        if type(member) in SCALARS:  # Asking whether something is a tensor takes longer.
+            continue
         if isinstance(member, Tensor):
             found.append(member)
         elif isinstance(member, CONTAINERS):
@@ -309,6 +318,6 @@ def _map(tree, function):
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, SEQUENCES):
-        members = [_map(member, function) for member in tree]
+        members = [member if type(member) in SCALARS else _map(member, function) for member in tree]
         return members if isinstance(tree, list) else tuple(members)
     return {key: _map(value, function) for key, value in tree.items()} if isinstance(tree, dict) else tree

@@ -65,11 +65,7 @@ def test_the_guard_works_inside_the_graph(on):
     model, meddler = learner(), Meddler(lambda _, __, batch: batch.reward.fill_(torch.nan), at=12)
     with pytest.raises(TrainingError, match="The critic loss"):
         fit(model, offline(), steps=16, callbacks=[meddler], **on())
-    on_host = (
-        {name: value.cpu() for name, value in state.items()}
-        for state in (meddler.before["weights"], weights(model))
-    )
-    assert not differing(*on_host)
+    assert not differing(meddler.before["weights"], weights(model))
 
 
 def test_a_capture_that_fails_falls_back_and_says_so(on):

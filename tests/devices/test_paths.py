@@ -79,7 +79,7 @@ def test_it_trains_resumes_and_ships(path, on, device, tmp_path):
         runs.append(fit(model, module, tmp_path, steps, last(runs[0]) if runs else None, **options))
     before, after = (weights(source) for source in (last(runs[1]), model))
     assert runs[1].global_step == 6
-    assert not differing({name: value.cpu() for name, value in before.items()}, after)
+    assert not differing(before, after)
 
     model.to(device).save_pretrained("model")
     here, there = Policy.load("model"), Policy.load(last(runs[1]), device=device)
