@@ -41,7 +41,7 @@ from lightning_sac.callbacks import Checkpoints
 from lightning_sac.core.options import merge
 from lightning_sac.envs import SuccessClassifier, SuccessReward
 from lightning_sac.extensions.realtime.envs.packets import from_arrow
-from lightning_sac.extensions.realtime.envs.settings import TOKEN_VARIABLE
+from lightning_sac.extensions.realtime.envs.tokens import TOKEN_VARIABLE
 
 SEEDS = (101, 102, 103)
 COMMAND = [sys.executable, "-m", "lightning_sac"]

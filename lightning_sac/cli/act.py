@@ -13,7 +13,7 @@ from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
 from lightning_sac.extensions.realtime.envs.link import Address
 from lightning_sac.extensions.realtime.envs.messages import NAME
-from lightning_sac.extensions.realtime.envs.settings import token_for
+from lightning_sac.extensions.realtime.envs.tokens import token_for
 from lightning_sac.extensions.realtime.policy import actor
 
 

@@ -143,8 +143,8 @@ class DatasetSource:
         require(len(rows), f"No training row of {source} yields a transition{where}.")
         require(
             self.frames == 1 or not recording.shuffled,
-            f"The rows of {source} are shuffled or interleaved, so the steps before them cannot be found to "
-            "stack them. Store each row's `episode` and `step`.",
+            f"The rows of {source} are shuffled or interleaved, so history and frame_stack cannot find the "
+            "steps before them. Store each row's `episode` and `step`.",
         )
         check_actions(recording, rows, spec)
 

@@ -242,7 +242,7 @@ def test_a_size_that_may_not_be_a_rings_drops_no_rows(tmp_path):
 def test_history_needs_the_steps_before(tmp_path):
     arrays = steps(20) | {"next_observations": steps(21)["observations"][1:], "timeouts": flags(20, 19)}
     path = save(tmp_path, "npz", sampled(np.random.default_rng(0), arrays, None, range(20)))
-    with pytest.raises(UsageError, match=r"shuffled.*steps before them.*stack"):
+    with pytest.raises(UsageError, match=r"shuffled.*history"):
         ReplayDataModule(path, history=2).setup()
 
 

@@ -20,7 +20,7 @@ from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import EnvironmentFailure
 from lightning_sac.extensions.realtime.envs import closing
 from lightning_sac.extensions.realtime.envs.link import Address
-from lightning_sac.extensions.realtime.envs.settings import token_for
+from lightning_sac.extensions.realtime.envs.tokens import token_for
 from lightning_sac.extensions.realtime.policy.actor import act
 from lightning_sac.extensions.realtime.training.robots import Robots
 from lightning_sac.utils.files import cache_folder

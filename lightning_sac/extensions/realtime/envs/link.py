@@ -16,8 +16,8 @@ from lightning_sac.errors import UsageError, require
 from lightning_sac.export.folder import SavedModel
 from lightning_sac.extensions.realtime.envs import messages
 from lightning_sac.extensions.realtime.envs.messages import Hello, Orders, Report, Scores, Setup
-from lightning_sac.extensions.realtime.envs.settings import is_loopback, token_for
 from lightning_sac.extensions.realtime.envs.spool import Spool
+from lightning_sac.extensions.realtime.envs.tokens import is_loopback, token_for
 from lightning_sac.networks.agent import PolicyNetwork
 
 log = logging.getLogger(__name__)

@@ -19,8 +19,8 @@ from lightning_sac.core.class_paths import given_classes
 from lightning_sac.core.options import to_plain
 from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError, require
 from lightning_sac.extensions.realtime.envs.link import Address
-from lightning_sac.extensions.realtime.envs.settings import write_privately
 from lightning_sac.extensions.realtime.envs.spool import lock_of
+from lightning_sac.extensions.realtime.envs.tokens import write_privately
 from lightning_sac.extensions.realtime.policy.actor import FolderInUse, act
 
 NAME, ADDRESS, TASK, FAILURE = "local", "learner.json", "actor.json", "failure.txt"

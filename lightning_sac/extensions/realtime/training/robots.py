@@ -23,7 +23,7 @@ from lightning_sac.export.checkpoint import Header
 from lightning_sac.export.folder import SavedModel
 from lightning_sac.extensions.realtime.envs.link import Address
 from lightning_sac.extensions.realtime.envs.messages import Evaluation, Setup, encode
-from lightning_sac.extensions.realtime.envs.settings import token_for
+from lightning_sac.extensions.realtime.envs.tokens import token_for
 from lightning_sac.extensions.realtime.policy import local
 from lightning_sac.extensions.realtime.training.server import SILENCE, Server
 
