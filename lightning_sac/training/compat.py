@@ -55,7 +55,7 @@ def before_each_run(trainer: Trainer, prepare: Callable[[Trainer, Any], None]) -
     vars(connector).setdefault("attach_data", partial(_attach_data, connector, prepare))
 
 
-def _attach_data(connector: Any, prepare: Callable[[Trainer, Any], None], model: Any, **data: Any) -> None:
+def _attach_data(connector: Any, prepare: Callable[..., None], model: LightningModule, **data: Any) -> None:
     prepare(connector.trainer, model)
     type(connector).attach_data(connector, model, **data)
 

@@ -71,7 +71,7 @@ def state_of(trainer):
     names = {parameter: name for name, parameter in model.named_parameters()}
     optimizers = [
         {
-            names[parameter]: {key: value.clone() for key, value in state.items()}
+            names[parameter]: {key: value.to("cpu", copy=True) for key, value in state.items()}
             for parameter, state in optimizer.state.items()
         }
         for optimizer in trainer.optimizers
