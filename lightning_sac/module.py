@@ -168,9 +168,8 @@ class SAC(Learner, HubMixin):
     def actor_parameters(self) -> Iterator[Tensor]:
         """The parameters that `actor_losses` train. `critic_losses` train all others."""
         terms = [term for term in self.loss_terms if term.phase == "actor"]
-        yield from trainable(
-            main_networks(self.agent)[1], self.agent.temperature, self.agent.behavior, *terms
-        )
+        _, actor = main_networks(self.agent)
+        yield from trainable(actor, self.agent.temperature, self.agent.behavior, *terms)
 
     def configure_optimizers(self) -> Any:
         """The critics' and the actor's. Each optimizer steps in the phases that train its parameters."""
@@ -205,9 +204,8 @@ class SAC(Learner, HubMixin):
         batch, leading = self._ready().batch_of(observation, privileged=False)
         with evaluating(self.agent):
             action = self.agent(batch)
-        action = (action[:, 0] if self.agent.played > 1 else action).reshape(
-            (*leading, *self.agent.spec.action_shape)
-        )
+        first = action[:, 0] if self.agent.played > 1 else action
+        action = first.reshape((*leading, *self.agent.spec.action_shape))
         return action if self.agent.spec.continuous_size else action.long()
 
     @torch.no_grad()
@@ -259,9 +257,8 @@ class SAC(Learner, HubMixin):
     def setup(self, stage: str) -> None:
         trainers.refuse_unsupported(self.trainer)
         checks.refuse_unused_hooks(self)
-        self.data_source = source = trainers.find_data_source(
-            self.trainer, self._builder.chosen.get("n_step")
-        )
+        chosen = self._builder.chosen
+        self.data_source = source = trainers.find_data_source(self.trainer, chosen.get("n_step"))
         if self.trained:
             source.match_model(self.agent.spec)
         self.ranks, self._evaluation = self.data_source.ranks, Evaluation()

@@ -8,7 +8,7 @@ import torch
 
 from lightning_sac import SAC, BatchTransform, LossTerm, ReplayDataModule, UsageError
 from lightning_sac.algorithm import Update
-from lightning_sac.algorithm.update import TARGET_INPUTS
+from lightning_sac.algorithm.update import ACTOR_RESULTS, CRITIC_RESULTS, TARGET_INPUTS
 from lightning_sac.data import ClientSampler
 from lightning_sac.envs import Collector
 from lightning_sac.networks import CategoricalHead, GaussianHead
@@ -146,6 +146,35 @@ def test_a_loss_cannot_change_the_targets_inputs_in_place(name):
 
     with pytest.raises(UsageError, match=rf"update\.{name} has been used.*td_target"):
         trained("online", model={"losses": [Writer]})
+
+
+@pytest.mark.parametrize("name", [*CRITIC_RESULTS, "target", *ACTOR_RESULTS])
+def test_a_loss_cannot_change_a_result_in_place(name):
+    class Writer(LossTerm):
+        def actor_losses(self, batch, update):
+            if isinstance(result := getattr(update, name), dict):
+                result["observation"] = 2 * result["observation"]
+            else:
+                result.detach().mul_(2)
+            return {}
+
+    with pytest.raises(UsageError, match=r"update\.\w+ has been used"):
+        trained("online", model={"losses": [Writer]}, steps=1)
+
+
+def test_td_target_cannot_change_the_next_action_nor_set_what_is_yet_to_be_computed():
+    class Smoothed(SAC):
+        def td_target(self, batch, update):
+            update.next_action.add_(0.1)
+            return super().td_target(batch, update)
+
+    class Early(SAC):
+        def update_networks(self, batch, update):
+            update.next_log_prob = torch.zeros_like(update.reward)
+
+    for cls, name in ((Smoothed, "next_action"), (Early, "next_log_prob")):
+        with pytest.raises(UsageError, match=rf"update\.{name} "):
+            trained("online", cls, steps=1)
 
 
 @pytest.mark.parametrize("name", TARGET_INPUTS)

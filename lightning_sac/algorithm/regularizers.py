@@ -51,11 +51,8 @@ class BehaviorCloning(FadingTerm):
         row_weight, head = batch.extras.get(CLONING_WEIGHT), agent.actor.head
         mode, action, distance = update.policy_mode, update.action, update.policy_q.new_zeros(())
         if isinstance(head, ChoiceHead):
-            mode, (action, choices), logits = (
-                head.split(mode)[0],
-                head.split(action),
-                head.split(update.actor_output)[1],
-            )
+            mode, logits = head.split(mode)[0], head.split(update.actor_output)[1]
+            action, choices = head.split(action)
             size = update.policy_q.detach().abs().mean().clamp(min=least_size)
             # A prior forbids the choices that the logs seldom make, so they need no loss.
             distance = size * (0.0 if agent.output_map.is_prior else losses.choice_loss(logits, choices))

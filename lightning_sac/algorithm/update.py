@@ -18,6 +18,11 @@ Losses = dict[str, Tensor]
 
 TARGET_INPUTS = ("reward", "bootstrap", "next_prediction", "next_log_prob")
 """The fields of an `Update` that may be replaced until its `target` is set."""
+CRITIC_RESULTS = (
+    *("observation", "next_observation", "action", "features", "next_features"),
+    *("next_action", "prediction", "q"),
+)
+ACTOR_RESULTS = ("actor_features", "actor_output", "policy_action", "log_prob", "policy_mode", "policy_q")
 
 
 class Draws(NamedTuple):
@@ -41,7 +46,7 @@ class Update:
     of the continuous values. Rewards and values are divided by `agent.reward_scale.value`.
 
     `reward`, `bootstrap`, `next_prediction` and `next_log_prob` can be changed until `target` is set. All
-    other results have been used by the time that they can be read, so replacing one raises.
+    other results have been used by the time that they can be read, so changing one raises.
 
     Attributes:
         agent: The networks.
@@ -90,7 +95,8 @@ class Update:
     policy_q: Tensor
     metrics: dict[str, Tensor]
     _descend: Callable[[Phase, Losses], Tensor] | None
-    _used: dict[str, int] | None
+    _has_target: bool
+    _used: dict[str, list[tuple[int, int]]]
 
     def __init__(
         self,
@@ -100,13 +106,12 @@ class Update:
         draws: Draws,
         descend: Callable[[Phase, Losses], Tensor] | None = None,
     ) -> None:
-        joined, scale = (
-            agent.prepare(concatenate([batch.observation, batch.next_observation])),
-            agent.reward_scale.value,
-        )
+        joined = agent.prepare(concatenate([batch.observation, batch.next_observation]))
+        scale = agent.reward_scale.value
         now, later = ({key: value.chunk(2)[half] for key, value in joined.items()} for half in (0, 1))
         self._set(agent=agent, draws=draws, trains_actor=draws.trains_actor, metrics={}, _descend=descend)
-        self._set(joined_observations=joined, observation=now, next_observation=later, _used=None)
+        self._set(joined_observations=joined, observation=now, next_observation=later)
+        self._set(_has_target=False, _used={})
         self._set(
             action=agent.learned_action(batch),
             reward=batch.reward.reshape(-1).to(scale.dtype) / scale,
@@ -114,12 +119,15 @@ class Update:
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_open = name in (*TARGET_INPUTS, "target") and self._used is None
-        if name in Update.__annotations__ and not is_open:
-            raise _too_late(name)
+        if name in Update.__annotations__:
+            if name != "target" and not hasattr(self, name):
+                raise UsageError(f"update.{name} is yet to be computed, which would overwrite your value.")
+            if self._has_target or name not in ("target", *TARGET_INPUTS):
+                raise _too_late(name)
         object.__setattr__(self, name, value)
         if name == "target":
-            self._set(_used=self._versions())
+            self._set(_has_target=True)
+            self._mark_used("target", *TARGET_INPUTS)
 
     def evaluate_critics(self) -> None:
         """Compute Q(s, a), the next action a', and the target critics' prediction at (s', a')."""
@@ -143,9 +151,10 @@ class Update:
                 next_prediction = next_prediction[self.draws.target_critics]
         inputs = (torch.cat([features, next_features]), action) if joint else (features, self.action)
         prediction = agent.critic(*inputs)[:, :size]
-        self._set(features=features, prediction=prediction, q=agent.critic.value(prediction), _used=None)
+        self._set(features=features, prediction=prediction, q=agent.critic.value(prediction))
         self._set(next_features=next_features.detach(), next_prediction=next_prediction)
-        self._set(next_action=next_action, next_log_prob=next_log_prob)
+        self._set(next_action=next_action, next_log_prob=next_log_prob, _has_target=False, _used={})
+        self._mark_used(*CRITIC_RESULTS)
 
     def evaluate_actor(self) -> None:
         """Draw the policy's action at s, and value it with the critics as they are now."""
@@ -158,6 +167,7 @@ class Update:
         with evaluating(agent.critic):
             policy_q = head.expectation(self._value, output, action, noise)
         self._set(policy_action=action, log_prob=log_prob, policy_q=policy_q)
+        self._mark_used("features", *ACTOR_RESULTS)
         self.log("entropy", -log_prob)
 
     def mode_at(self, observation: Observation) -> Tensor:
@@ -188,8 +198,8 @@ class Update:
         for part in parts:
             _check(part, phase, {**self.metrics, **named})
             named |= part
-        for name, version in self._versions().items():
-            if self._used and version != self._used[name]:  # It was changed in place.
+        for name, versions in self._used.items():
+            if self._versions(name) != versions:  # It was changed in place.
                 raise _too_late(name)
         assert self._descend is not None
         for name, value in (named | {f"{phase}_grad_norm": self._descend(phase, named)}).items():
@@ -199,12 +209,16 @@ class Update:
         for name, value in fields.items():
             object.__setattr__(self, name, value)
 
-    def _versions(self) -> dict[str, int]:
-        """How often the target and its inputs have been written to. Only eager training counts."""
-        if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
-            return {}
-        tensors = {name: getattr(self, name, None) for name in (*TARGET_INPUTS, "target")}
-        return {name: tensor._version for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+    def _mark_used(self, *names: str) -> None:
+        """From now on, `minimize` raises if one of these has changed. Only eager training counts."""
+        if not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()):
+            self._used.update((name, self._versions(name)) for name in names)
+
+    def _versions(self, name: str) -> list[tuple[int, int]]:
+        """Which tensors a field holds, and how often each has been written to."""
+        field = getattr(self, name, None)
+        values = field.values() if isinstance(field, dict) else [field]
+        return [(id(value), value._version) for value in values if isinstance(value, Tensor)]
 
     def _value(self, action: Tensor) -> Tensor:
         """What the actor follows at s, for one batch of actions or for several in a row."""

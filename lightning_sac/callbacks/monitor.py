@@ -120,9 +120,8 @@ def _warn_of_values(metrics: dict[str, float], seen: RewardSummary, learner: Lea
     horizon, scale = 1 / (1 - settings.discount), metrics["reward_scale"]
     # An episode may end at any time, so 0 is always within reach.
     low, high = min(seen.lowest, 0) * horizon, max(seen.highest, 0) * horizon
-    bonus = (
-        metrics["temperature"] * max(abs(metrics.get("entropy", 0)), learner.agent.spec.action_size) * scale
-    )
+    entropy = max(abs(metrics.get("entropy", 0)), learner.agent.spec.action_size)
+    bonus = metrics["temperature"] * entropy * scale
     slack = VALUE_SLACK * (high - low) + (bonus * horizon if settings.critic.entropy_backup else 0)
     if low - slack <= metrics["q"] <= high + slack:
         return False

@@ -157,11 +157,13 @@ class DataSpec:
         if not keys.keys() >= {*GOAL_KEYS}:
             return None
         achieved, desired = (keys[name] for name in GOAL_KEYS)
-        return (
-            (achieved, desired)
-            if len({self.observations[k].shape for k in (achieved, desired)}) == 1
-            else None
-        )
+        alike = self.observations[achieved].shape == self.observations[desired].shape
+        return (achieved, desired) if alike else None
+
+    def learning_from(self, data: "DataSpec") -> "DataSpec":
+        """With the mode of `data`, and all that is known of its logs."""
+        names = ("mode", "logged_rows", "rewarded", *LOG_TRAITS)
+        return replace(self, **{name: getattr(data, name) for name in names})
 
     def unstacked(self) -> dict[str, Feature]:
         """The observations as an environment gives them, one step at a time."""

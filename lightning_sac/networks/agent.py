@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_sac.core.batch import LEARNED_ACTION, Batch, Observation
 from lightning_sac.core.observations import Arrays, flatten, leading_shape, match_keys, name_of
-from lightning_sac.core.spec import CLIENT_KEY, LOG_TRAITS, DataSpec, Feature
+from lightning_sac.core.spec import CLIENT_KEY, DataSpec, Feature
 from lightning_sac.errors import require
 from lightning_sac.networks import build
 from lightning_sac.networks.actor import Actor
@@ -74,9 +74,12 @@ class PolicyNetwork(nn.Module):
         self._map_names = self._register(build.action_maps(spec, settings, self, PolicyNetwork))
 
     def _register(self, parts: Mapping[str, nn.Module | None]) -> list[str]:
-        """Each becomes an attribute. Returns the names of those that are there."""
+        """Each becomes an attribute. Returns the names of those that are there.
+
+        A missing one keeps its place among the modules, since checkpoints rely on the order of the weights.
+        """
         for name, part in parts.items():
-            setattr(self, name, part)
+            self.add_module(name, part)
         return [name for name, part in parts.items() if part is not None]
 
     @property
@@ -182,6 +185,7 @@ class Agent(PolicyNetwork):
         halted: True once a loss was not finite. From then on no weight changes.
     """
 
+    behavior: BehaviorModel | None
     halted: Tensor
 
     def __init__(self, spec: DataSpec, settings: Settings, critic_head: CriticHead | None = None) -> None:
@@ -210,7 +214,7 @@ class Agent(PolicyNetwork):
         head = self.critic.head  # A head of the user's has a support of its own.
         support = float(head.atoms[-1]) if isinstance(head, CategoricalHead) else settings.critic.support
         self.reward_scale = RewardScale(support, settings.discount)
-        self.behavior = self._behavior_model(settings)
+        self._add_behavior_model(settings)
         self.predicted = [key for key in self._hidden if features[key].kind == "vector"]
         self.predictor = None
         encoder_learns = len(list(self.encoder.parameters())) > 0
@@ -228,19 +232,17 @@ class Agent(PolicyNetwork):
         """The action maps and what they follow. SAC trains none of them."""
         return [getattr(self, name) for name in (*self._map_names, *self._copy_names)]
 
-    def change_mode(self, spec: DataSpec, settings: Settings) -> None:
-        """An agent that was built from spaces learns only later whether it trains online or from logs."""
-        logs = {name: getattr(spec, name) for name in ("mode", "logged_rows", "rewarded", *LOG_TRAITS)}
-        self.spec = replace(self.spec, **logs)
-        self.behavior = self._behavior_model(settings)
+    def adapt_to(self, data: DataSpec, settings: Settings) -> None:
+        """An agent that was built from a spec learns only later whether it trains from logs, and which."""
+        self.spec = self.spec.learning_from(data)
+        self._add_behavior_model(settings)
         self._add_action_maps(settings)
         self._copy_names = self._register(build.training_copies(self, settings))
 
-    def _behavior_model(self, settings: Settings) -> BehaviorModel | None:
+    def _add_behavior_model(self, settings: Settings) -> None:
         """A new model of the logged policy, if cloning is to adapt to it."""
-        if not settings.offline.adaptive:
-            return None
-        return BehaviorModel(self.actor_width, self.spec.action_size, settings.actor)
+        sizes = self.actor_width, self.spec.action_size, settings.actor
+        self._register({"behavior": BehaviorModel(*sizes) if settings.offline.adaptive else None})
 
     def to_output(self, observation: Observation, action: Tensor) -> Tensor:
         """From single actions in the environment's units to what the actor gives and the critics take."""

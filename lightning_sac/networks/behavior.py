@@ -67,7 +67,6 @@ class GaussianModel(nn.Module):
         (mean, log_std, logits), size = self(features), self.shape[1]
         loss = losses.beta_nll_loss(mean, log_std, actions[..., :size]) if size else logits.new_zeros(())
         if self.choices:
-            loss = loss + losses.choice_loss(
-                *(x.split(self.choices, 1) for x in (logits, actions[:, 0, size:]))
-            )
+            chosen = actions[:, 0, size:].split(self.choices, 1)
+            loss = loss + losses.choice_loss(logits.split(self.choices, 1), chosen)
         return loss

@@ -218,9 +218,8 @@ class ChoiceScaler(ActionScaler):
     def with_values(self, action: Tensor, values: Tensor) -> Tensor:
         low, high = self.low[self.continuous], self.high[self.continuous]
         flat = action.reshape(-1, len(self.low)).to(low.dtype)
-        return flat.index_copy(1, self.continuous, low + (values + 1) * ((high - low) / 2)).reshape(
-            action.shape
-        )
+        scaled = low + (values + 1) * ((high - low) / 2)
+        return flat.index_copy(1, self.continuous, scaled).reshape(action.shape)
 
     def uniform_like(self, action: Tensor) -> Tensor:
         return self.to_unit(self.to_environment(super().uniform_like(action)))

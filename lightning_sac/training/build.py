@@ -1,24 +1,38 @@
 """From settings to the extensions' parts of a run. Each is imported only if the run needs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import nn
 
 from lightning_sac.algorithm import LossTerm
 from lightning_sac.core.batch import Batch
-from lightning_sac.core.options import fields_of
+from lightning_sac.core.options import PRIVATE, fields_of, merge
 from lightning_sac.core.spec import GOAL_KEYS, DataSpec, short_key
 from lightning_sac.data.replay.transforms import BatchTransform
 from lightning_sac.data.settings import GoalSettings
+from lightning_sac.errors import require
 from lightning_sac.networks import Agent
-from lightning_sac.settings import Settings
+from lightning_sac.networks.build import attach_controller
+from lightning_sac.settings import BaseSettings, Settings
 from lightning_sac.training.optimization import OptimizerStep
 from lightning_sac.training.protocols import Learner, UpdateHook
 
 if TYPE_CHECKING:  # They import Gymnasium, which the learner does without.
     from lightning_sac.training.loaders import Relabeller
     from lightning_sac.training.online import OnlineSource
+
+SHARED_HOOKS = ("base",)
+"""The keys of the `update_hooks` whose states hold only an optimizer's, so that learners may average them."""
+
+
+def check_run(model: Learner, chosen: Mapping[str, Any]) -> None:
+    """Call it once a checkpoint has brought its settings. Only a base can learn without rewards."""
+    if model.settings.base != BaseSettings(kind="none") or not model.data_source.spec.rewarded:
+        from lightning_sac.extensions.bases.training import checks
+
+        checks.check_run(model, chosen.get("base", {}))
 
 
 def loss_terms(settings: Settings) -> list[LossTerm]:
@@ -93,6 +107,20 @@ def needs_traits(model: Learner | None) -> bool:
     return model is None or chosen.get("base", {}).get("kind") != "none" or model.settings.base.kind != "none"
 
 
+def with_stored_policy(wanted: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Plain settings with the `stored` policy, unless they name one. Only a controller may be replaced."""
+    policy = stored["base"]["policy"]
+    if wanted["base"]["policy"] is None:
+        return merge(wanted, {"base": {"policy": policy}})
+    is_controller = policy is not None and not stored["base"]["saved"]
+    require(
+        is_controller or wanted["base"]["policy"] == policy or PRIVATE.match(str(policy)),
+        f"The checkpoint's weights do not allow changing base.policy from {policy}. Leave it out, or start a "
+        "new run.",
+    )
+    return wanted
+
+
 class GivenParts:
     """What the user's arguments bring from outside: a policy to correct, or a pretrained backbone.
 
@@ -129,8 +157,20 @@ class GivenParts:
     def load_weights(self, agent: Agent, settings: Settings) -> None:
         """Into the networks of a new model."""
         if settings.camera.backbone:
-            from lightning_sac.extensions.cameras.networks.backbone import load_pretrained
-
-            load_pretrained(agent, settings.camera.backbone)
+            _load_backbones(agent, settings.camera.backbone)
         if self._base:
             self._base.copy_weights(agent.base)
+
+    def restore_action_maps(self, agent: Agent, settings: Settings) -> None:
+        """For those that were built anew. The other networks may hold weights that the user has set."""
+        attach_controller(agent, self.controller)
+        if settings.base.is_fitted and settings.camera.backbone and not settings.camera.frozen:
+            _load_backbones(nn.ModuleList(agent.untrained_parts), settings.camera.backbone)
+        if self._base:
+            self._base.copy_weights(agent.base)
+
+
+def _load_backbones(networks: nn.Module, name: str) -> None:
+    from lightning_sac.extensions.cameras.networks.backbone import load_pretrained
+
+    load_pretrained(networks, name)

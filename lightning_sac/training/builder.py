@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -33,13 +33,10 @@ from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.defaults import Task, resolve
 from lightning_sac.errors import require
-from lightning_sac.export.checkpoint import Header, refuse_changes, refuse_other_task, with_choices
+from lightning_sac.export.checkpoint import Header, refuse_changes, refuse_other_task
 from lightning_sac.networks.agent import PolicyNetwork, target_copy
 from lightning_sac.networks.build import attach_controller
-from lightning_sac.settings import (
-    PART_SETTINGS,
-    Settings,
-)
+from lightning_sac.settings import PART_SETTINGS, RESOLVED, Settings
 from lightning_sac.training import build, checks, compat
 from lightning_sac.training.protocols import Learner, overrides
 from lightning_sac.utils.private import with_private, without_private
@@ -108,10 +105,8 @@ class ModelBuilder:
             given["losses"] = [describe_part(term) for term in self._terms]
         for name in given.keys() & {"actor", "critic"}:
             if isinstance(group := given[name], Mapping):
-                given[name] = {
-                    **group,
-                    **{key: describe_part(group[key]) for key in PART_SETTINGS if group.get(key)},
-                }
+                parts = {key: describe_part(group[key]) for key in PART_SETTINGS if group.get(key)}
+                given[name] = {**group, **parts}
         self.parts = build.GivenParts(given)
         given = self.parts.arguments
         self.classes, self.chosen = note_classes(to_plain(given, classes=True)), to_plain(given)
@@ -166,19 +161,21 @@ class ModelBuilder:
         given_classes.update((path, cls) for path, cls in self.classes.items() if cls)
         has_weights = self.built and (model.trained or self._is_stored)
         if has_weights:  # It keeps the defaults of the task that it was made for.
-            self._apply(to_plain(resolve(to_plain(model.settings), task._replace(spec=model.agent.spec))))
+            chosen, task = to_plain(model.settings), task._replace(spec=model.agent.spec)
         else:
             self._note_edits()
-            self._apply(to_plain(resolve(merge(self.chosen, self._descriptions), task)))
+            chosen = merge(self.chosen, self._descriptions)
+        if self.built:  # Its encoders leave out any further keys of the data.
+            task = task._replace(spec=replace(task.spec, observations=model.agent.spec.observations))
+        self._apply(to_plain(resolve(chosen, task)))
         if not self.built:
             self._build_new(spec)
             return
         agent, settings = model.agent, model.settings
         refuse_other_task(agent.spec, spec)
-        if not has_weights and agent.spec.mode != spec.mode:
-            agent.change_mode(spec, settings)
-            attach_controller(agent, self.parts.controller)
-            self.parts.load_weights(agent, settings)
+        if not has_weights and agent.spec.learning_from(spec) != agent.spec:
+            agent.adapt_to(spec, settings)
+            self.parts.restore_action_maps(agent, settings)
         agent.reward_scale.discount, agent.actor.settings = settings.discount, settings.actor
         self._set_terms()
 
@@ -202,11 +199,19 @@ class ModelBuilder:
 
     def settings_for(self, header: Header, trusted: Collection[str] | None = None) -> dict[str, Any]:
         """A stored model's settings with the user's choices. It raises if one of them cannot be taken."""
-        settings = with_choices(header.settings, self.chosen)
+        stored = header.settings
+        settings = build.with_stored_policy(merge(stored, self.chosen), stored)
+        before, after = dotted(stored), dotted(settings)
+        # A callback adds parts during `fit`, so a model that names none has not chosen to do without.
+        for name, undecided in (RESOLVED | {"encoder.parts": []}).items():
+            if after[name] == undecided:
+                settings = merge(settings, nested(name, before[name]))
+        refuse_changes(stored, settings)
         refuse_untrusted(settings, self.classes if trusted is None else trusted)
         return settings
 
     def add_encoder_part(self, part: dict[str, Any], raw_keys: list[str]) -> None:
+        self._note_edits()
         current, part = to_plain(self.model.settings), to_plain(part, classes=True)
         parts = [part if other["keys"] == part["keys"] else other for other in current["encoder"]["parts"]]
         change = {
@@ -273,13 +278,17 @@ class ModelBuilder:
 
     def _note_edits(self) -> None:
         """Whatever someone has changed in `model.settings` counts as chosen."""
-        applied = dotted(to_plain(self._applied))
-        for name, value in dotted(to_plain(self.model.settings)).items():
-            if value != applied.get(name):
-                self.chosen = merge(self.chosen, nested(name, value))
+        for name, value in to_plain(self.model.settings).items():
+            applied = self._applied[name]
+            if value != applied and isinstance(value, dict):
+                edits = {key: item for key, item in value.items() if item != applied[key]}
+                self.chosen = self.chosen | {name: self.chosen.get(name, {}) | edits}
+            elif value != applied:
+                self.chosen = self.chosen | {name: value}
 
     def _apply(self, values: dict[str, Any]) -> None:
-        self.model.settings = self._applied = as_group(Settings, values, "model")
+        self.model.settings = as_group(Settings, values, "model")
+        self._applied = to_plain(self.model.settings)
         self.model.hparams.update(without_private(to_plain(self.model.settings)))
 
 

@@ -61,9 +61,7 @@ class Evaluation(Callback):
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.clients, distributed = pl_module.data_source.client_ids, trainer.world_size > 1
         self.episodes = GroupedMeans(1, 5, distributed).to(pl_module.device)
-        self.rows = GroupedMeans(max(len(self.clients), 1), len(ROW_METRICS), distributed).to(
-            pl_module.device
-        )
+        self.rows = GroupedMeans(len(self.clients) or 1, len(ROW_METRICS), distributed).to(pl_module.device)
         self._during = ExitStack()
         self._during.enter_context(pl_module.averaged_weights())
         # An environment may draw from the global generators, and evaluating must not change the training.
@@ -149,9 +147,8 @@ def _show_names_as_they_are(trainer: Trainer) -> None:
 def scoring_policy(agent: Agent, rows: int) -> Callable[[Arrays], np.ndarray]:
     """`agent.act` for the weights as they are now, through NumPy if nobody has changed what it does."""
     plain = type(agent) is Agent and vars(agent).keys().isdisjoint(["act", "prepare", "inputs"])
-    small = (
-        rows * max((weight.numel() for weight in agent.actor.parameters()), default=0) <= ONE_THREAD_PRODUCT
-    )
+    largest = max((weight.numel() for weight in agent.actor.parameters()), default=0)
+    small = rows * largest <= ONE_THREAD_PRODUCT
     if plain and small and NumpyPolicy.covers(agent) and not any(map(compat.has_hooks, agent.modules())):
         return CheckedPolicy(agent)
     return agent.act

@@ -100,8 +100,8 @@ class OptimizerStep:
         self.unclipped = set(trainable(agent.temperature, agent.behavior, *pretrained_parts(agent)))
         self.unit_norm = [w for m in model.modules() if isinstance(m, MLP) for w in m.unit_norm_weights()]
         steady: list[Any] = [agent.normalizer, agent.action_scaler, agent.reward_scale, agent.privileged]
-        steady += [*agent.input_steps, *agent.untrained_parts]
-        left_out = set(nn.ModuleList([*steady, agent.target_encoder, agent.target_critic]).buffers())
+        steady += [*agent.input_steps, *agent.untrained_parts, agent.target_encoder, agent.target_critic]
+        left_out = set(nn.ModuleList(steady).buffers())
         saved = model.state_dict(keep_vars=True)
         buffers = (buffer for name, buffer in model.named_buffers() if name in saved)
         self.statistics = [b for b in buffers if b.is_floating_point() and b not in left_out]
@@ -282,8 +282,7 @@ class HookedOptimizerStep(OptimizerStep):
 @torch.no_grad()
 def average_gradients(optimizer: Optimizer, ranks: DistributedContext) -> None:
     """For an optimizer that a subclass steps itself, since DDP's own reducer stays idle."""
-    parameters = [parameter for parameter in held_by([optimizer]) if parameter.grad is not None]
-    gradients: Any = [parameter.grad for parameter in parameters]
+    gradients = [parameter.grad for parameter in held_by([optimizer]) if parameter.grad is not None]
     if gradients and ranks.count > 1:
         copy_from_flat(ranks.mean(flat_copy(gradients)), gradients)
 

@@ -47,9 +47,8 @@ def adopt_parameters(model: Learner, optimizers: Sequence[Optimizer]) -> None:
     for parameter in trainable(model):
         if parameter not in built_in:
             network = set(trainable(agent.actor if parameter in actor_side else agent.critic))
-            next((g for g in groups if network.intersection(g["params"])), groups[0])["params"].append(
-                parameter
-            )
+            holder = next((group for group in groups if network.intersection(group["params"])), groups[0])
+            holder["params"].append(parameter)
 
 
 def held_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:

@@ -120,6 +120,6 @@ def _reconfigured(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]
             changed["lr"] = stored["lr"] * now["initial_lr"] / then["initial_lr"]
         if "lr" in changed:
             stored.pop("schedule", None)
-        added = [(number, place) for place in range(len(stored["params"]), len(group["params"]))]
+        added = [(number, index) for index in range(len(stored["params"]), len(group["params"]))]
         stored.update(changed, configured=now, params=[*stored["params"], *added])
     return state | {"param_groups": groups}

@@ -58,9 +58,7 @@ class TrainingRun(Callback):
         step, spec = self._updates(), self.source.spec
         batch = item if isinstance(item, Batch) else as_batch(item, spec)
         self.progress = self._progress_with(batch, step)
-        if (
-            batch.action.shape[0] == 1
-        ):  # A loader's last batch may be so small, and batch statistics need two.
+        if len(batch.action) == 1:  # A loader's last batch may be so small, and batch statistics need two.
             batch = concatenate([batch, batch])
         for hook in self.hooks.values():
             batch = hook.before_update(batch, step, self.progress)
@@ -116,16 +114,14 @@ class TrainingRun(Callback):
         options: dict[str, Any] = {"generator": self.generator, "device": like.device}
         noise = torch.randn(2, rows, agent.spec.action_size, dtype=like.dtype, **options)
         critics, size = settings.critic.num_critics, cast(int | None, settings.critic.target_subset)
-        subset = (
-            None if size is None or size == critics else torch.rand(critics, **options).topk(size).indices
-        )
+        subset = torch.rand(critics, **options).topk(size).indices if size and size < critics else None
         return Draws(noise, subset, trains_actor=step % settings.actor.delay == 0)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         model, source, self.active = self.model, self.source, True
         model.to(torch.float64 if trainer.precision == "64-true" else torch.float32).train()
         model.metadata["env"] = source.eval_env_id
-        checks.refuse_unfit_data(model, self._chosen)
+        build.check_run(model, self._chosen)
         adopt_parameters(model, trainer.optimizers)
         went_online = model.agent.spec.mode == "offline" and source.spec.mode != "offline"
         self.rates = LearningRates(model, went_online)
@@ -222,10 +218,8 @@ class TrainingRun(Callback):
         self.model.trained = bool(checkpoint.get(RUN_KEY, {}).get("trained", True))
         # Lightning keeps a data module's state under the name of its class, and a subclass has another.
         if hasattr(self.source, "load_state_dict") and type(self.source).__qualname__ not in checkpoint:
-            states = [
-                v for k, v in checkpoint.items() if k != RUN_KEY and isinstance(v, dict) and "ranks" in v
-            ]
-            self.source.load_state_dict(states[0] if states else {"ranks": []})
+            states = (item for key, item in checkpoint.items() if key != RUN_KEY and isinstance(item, dict))
+            self.source.load_state_dict(next((state for state in states if "ranks" in state), {"ranks": []}))
 
     def _leave(self, trainer: Trainer) -> None:
         self.active = False
@@ -244,9 +238,8 @@ class TrainingRun(Callback):
                 self._read_rewards()
         if env_steps is not None:
             new_steps = model.ranks.count / (model.settings.updates_per_step or 1)
-            env_steps = model.metadata["env_steps"] = max(
-                model.metadata.get("env_steps", 0) + new_steps, env_steps
-            )
+            counted = model.metadata.get("env_steps", 0) + new_steps
+            env_steps = model.metadata["env_steps"] = max(counted, env_steps)
         return Progress(rewards or self._rewards, env_steps)
 
     def _read_rewards(self) -> None:
@@ -255,9 +248,8 @@ class TrainingRun(Callback):
         for step, reward, terminated in unread:
             rewards, ends = reward.float().cpu().numpy().ravel(), terminated.cpu().numpy()
             if np.isfinite(rewards).all():  # Else the loss reports them.
-                self._rewards = combine(
-                    self._rewards, estimate_rewards(rewards, ends, self.model.settings.discount)
-                )
+                estimate = estimate_rewards(rewards, ends, self.model.settings.discount)
+                self._rewards = combine(self._rewards, estimate)
                 self._sizes.add_all(rewards, f"row {{}} of batch {step}".format).refuse_gap()
 
     def _restore_rank_state(self, trainer: Trainer) -> None:

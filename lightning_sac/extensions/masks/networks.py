@@ -17,7 +17,7 @@ class ActionMask(ActionMap):
     def __init__(self, spec: DataSpec) -> None:
         super().__init__()
         self._counts, self._columns = spec.choices, {}
-        spans = _spans(spec) if spec.mask_keys else {}
+        spans = _spans(spec)
         for key in spec.mask_keys:
             feature, name = spec.observations[key], short_key(key)
             require(name in spans, f"{key} names no discrete action. A mask is one of {', '.join(spans)}.")
@@ -28,20 +28,17 @@ class ActionMask(ActionMap):
             )
             self._columns[key] = spans[name]
 
-    def __bool__(self) -> bool:
-        return bool(self._columns)
-
     def restrict(self, inputs: Observation, allowed: Tensor | None) -> Tensor:
         return self(inputs)
 
     def forward(self, observation: Observation) -> Tensor:
         """`[B, choices]` bool. Where an element has no choice left, it gets its first, as in Gymnasium."""
-        pieces, end = [], 0
+        blocks, end = [], 0
         for key, columns in sorted(self._columns.items(), key=lambda item: item[1].start):
             mask = observation[key].reshape(-1, columns.stop - columns.start) != 0
-            pieces += [_free(mask, columns.start - end), mask]
+            blocks += [_free(mask, columns.start - end), mask]
             end = columns.stop
-        joined = torch.cat([*pieces, _free(mask, sum(self._counts) - end)], dim=1)
+        joined = torch.cat([*blocks, _free(mask, sum(self._counts) - end)], dim=1)
         return torch.cat([_never_empty(element) for element in joined.split(self._counts, dim=1)], dim=1)
 
 
@@ -50,7 +47,7 @@ def _spans(spec: DataSpec) -> dict[str, slice]:
     starts = np.cumsum([0, *spec.choices]).tolist()
     groups = {ACTION_MASK: list(range(len(spec.choices)))}
     for part, span in zip(spec.action_parts, slices(spec.action_parts), strict=True):
-        inside = [i for i, place in enumerate(spec.discrete_actions) if span.start <= place < span.stop]
+        inside = [i for i, index in enumerate(spec.discrete_actions) if span.start <= index < span.stop]
         groups |= {f"{ACTION_MASK}.{part.name}": inside} if inside else {}
     arrays = list(groups.items())[1:] or list(groups.items())
     for name, elements in arrays:

@@ -11,6 +11,7 @@ from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.build import with_clients
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import HEADER_KEY, METADATA_KEY, RUN_KEY, Header
+from lightning_sac.training.build import SHARED_HOOKS
 from lightning_sac.training.stored_data import DATA_KEY, TASK, action_arguments
 
 CHECKPOINT, ROUNDS, FINISHED = "last.ckpt", "rounds.jsonl", "finished"
@@ -53,7 +54,8 @@ def shared_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Weights, optimizers and counters. Nothing of it describes the site's rows, files or random numbers."""
     run = checkpoint[RUN_KEY]
     shared = {name: checkpoint[name] for name in (*WEIGHTS, *COUNTERS) if name in checkpoint}
-    shared[RUN_KEY] = run | {"ranks": [{"device": "any", "base": run["ranks"][0].get("base", {})}]}
+    hooks = {name: run["ranks"][0].get(name, {}) for name in SHARED_HOOKS}
+    shared[RUN_KEY] = run | {"ranks": [{"device": "any"} | hooks]}
     return shared | {DATA_KEY: {name: checkpoint[DATA_KEY][name] for name in TASK}}
 
 

@@ -1,7 +1,7 @@
 """A base policy during `fit`: cloning the logs, and showing the critics corrections in place of actions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,17 +32,16 @@ class BaseTraining(UpdateHook):
     def __init__(self, model: Learner, ranks: DistributedContext, augment: Callable[[Batch], Batch]) -> None:
         """`ranks` are those that average their gradients."""
         self.model, self.ranks, self._augment = model, ranks, augment
-        self.agent: Any = model.agent
-        self.base: Any = self.agent.base
+        self.agent = cast(Any, model.agent)
+        self.base = self.agent.base
         self._spec = model.data_source.spec
         self._offline, self._checked = self._spec.mode == "offline", False
         self._optimizer: torch.optim.Optimizer | None = None
         if isinstance(self.base, FittedBase) and self._offline:
             self._weights = [self.agent.imitator.get_parameter(name) for name in self.base.trained_names]
             tuned = {weight for part in pretrained_parts(self.agent.imitator) for weight in part.parameters()}
-            groups = [
-                {"params": [w for w in self._weights if (w in tuned) == kind]} for kind in (False, True)
-            ]
+            fresh = [weight for weight in self._weights if weight not in tuned]
+            groups = [{"params": fresh}, {"params": [weight for weight in self._weights if weight in tuned]}]
             self._optimizer = torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
         elif self._offline:
             self.base.least_room.fill_(model.settings.base.scale)
@@ -77,10 +76,8 @@ class BaseTraining(UpdateHook):
         settings, agent = self.model.settings, self.agent
         if self._optimizer is None or step >= (settings.base.updates or step + 1):
             return {}
-        for group, lr in zip(
-            self._optimizer.param_groups, (settings.base.lr, settings.camera.lr), strict=True
-        ):
-            group["lr"] = lr
+        fresh, tuned = self._optimizer.param_groups
+        fresh["lr"], tuned["lr"] = settings.base.lr, settings.camera.lr
         with full_precision(self.base.least_room), torch.no_grad():
             inputs = agent.inputs(self._augment(batch).observation)
             if step % INTERVAL == 0:
@@ -108,7 +105,7 @@ class BaseTraining(UpdateHook):
         return {} if self._optimizer is None else self._optimizer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any], same_ranks: bool) -> None:
-        if self._optimizer is not None and state:
+        if self._optimizer is not None:
             self._optimizer.load_state_dict(state)
 
     def _can_capture(self) -> bool:
@@ -150,8 +147,8 @@ class BaseTraining(UpdateHook):
         self._failed |= ~(norm.isfinite() | halted)
         halted |= self._failed
         flat *= (GRADIENT_CLIP / (norm + 1e-6)).clamp(max=1)
-        for weight, part in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
-            weight.grad = part.view_as(weight)
+        for weight, gradient in zip(weights, compat.unflatten(flat, weights), strict=True):
+            weight.grad = gradient
         if halted.device.type not in ("cpu", "mps"):
             compat.skip_step_if(self._optimizer, halted)
             self._optimizer.step()
