@@ -64,7 +64,8 @@ class CommandLine:
                 self.trainer_arguments.append(self.arguments[-1])
             return
         class_flags = _take_classes_out(config)
-        self.arguments += [f"--config={_file_or_text(config, value)}", *class_flags]
+        source = _file_or_text(config, value) if name == "config" else _dump(config)
+        self.arguments += [f"--config={source}", *class_flags]
         self.written |= dotted(config)
         if config.get("trainer"):
             self.trainer_arguments.append(f"--trainer={_dump(config['trainer'])}")

@@ -101,6 +101,11 @@ def test_the_option_decides_what_a_value_means(form):
         assert {name: repr(config[name]) for name in MEANINGS} == expected
 
 
+def test_a_data_set_that_is_named_like_a_number_is_not_read_as_a_config():
+    Path("007").write_text("state,action\n1,2\n")
+    assert parse("--data.dataset", "007")[0].data.dataset == "007"
+
+
 class Numbered(PendulumEnv):
     def __init__(self, serial, g):
         assert (type(serial), serial, g) == (str, "010", 9.5)
