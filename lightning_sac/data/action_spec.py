@@ -14,7 +14,7 @@ from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.errors import UsageError, require
 from lightning_sac.networks.build import action_mask
 
-log = logging.getLogger("lightning_sac.data.describe")
+log = logging.getLogger(__name__)
 
 BOUNDS_OPTIONS = "action_low and action_high (--data.action_low, --data.action_high)"
 DISCRETE_OPTION = "discrete_actions (--data.discrete_actions)"

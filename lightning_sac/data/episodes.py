@@ -180,23 +180,27 @@ class EpisodeTable:
 
     def in_order_of(self, names: dict[str, list[str]]) -> "EpisodeTable":
         """With the values of each key and of the action in the order of `names`, if they have those."""
-        arrays, metadata = self.observations | {ACTION_KEY: self.actions}, self.metadata
+        table = self
         for key, wanted in names.items():
-            order = places_of(wanted, metadata.names.get(key, []))
-            if order is None or order == sorted(order):
-                continue
-            arrays[key] = arrays[key].reshape(-1, len(order))[:, order].reshape(arrays[key].shape)
-            metadata = replace(metadata, names=metadata.names | {key: wanted})
-            if key == ACTION_KEY:
-                low, high, discrete = metadata.action_low, metadata.action_high, metadata.discrete_actions
-                metadata = replace(
-                    metadata,
-                    action_low=low and [low[i] for i in order],
-                    action_high=high and [high[i] for i in order],
-                    discrete_actions=discrete and sorted(map(order.index, discrete)),
-                )
-        actions = arrays.pop(ACTION_KEY)
-        return replace(self, observations=arrays, actions=actions, metadata=metadata)
+            given = self.metadata.names.get(key, [])
+            if given != wanted and (order := places_of(wanted, given)) and order != sorted(order):
+                table = table._reordered(key, order, wanted)
+        return table
+
+    def _reordered(self, key: str, order: list[int], names: list[str]) -> "EpisodeTable":
+        array = self.actions if key == ACTION_KEY else self.observations[key]
+        array = array.reshape(-1, len(order))[:, order].reshape(array.shape)
+        metadata = replace(self.metadata, names=self.metadata.names | {key: names})
+        if key != ACTION_KEY:
+            return replace(self, observations=self.observations | {key: array}, metadata=metadata)
+        low, high, discrete = metadata.action_low, metadata.action_high, metadata.discrete_actions
+        metadata = replace(
+            metadata,
+            action_low=low and [low[i] for i in order],
+            action_high=high and [high[i] for i in order],
+            discrete_actions=discrete and sorted(map(order.index, discrete)),
+        )
+        return replace(self, actions=array, metadata=metadata)
 
 
 ROW_COLUMNS = ("actions", "rewards", "terminated", "truncated", "successor", "episode", "index", "task")

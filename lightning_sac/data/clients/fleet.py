@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from lightning_sac.core.options import as_group, suggestion
 from lightning_sac.data import formats
-from lightning_sac.data.clients.joining import agree, join, outline
+from lightning_sac.data.clients.joining import agree, join
 from lightning_sac.data.episodes import Client, EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.ends import without_time_limit
@@ -57,10 +57,10 @@ class Fleet:
     members: dict[Client, Member]
 
     def only(self, clients: Sequence[Client]) -> "Fleet":
-        names = {str(client): client for client in self.members}
-        for client in map(str, clients):
-            require(client in names, f"{self.name} has no client {client}.{suggestion(client, names)}")
-        kept = {client: self.members[client] for name, client in names.items() if name in map(str, clients)}
+        wanted, names = set(map(str, clients)), set(map(str, self.members))
+        if (missing := min(wanted - names, default=None)) is not None:
+            raise UsageError(f"{self.name} has no client {missing}.{suggestion(missing, names)}")
+        kept = {client: member for client, member in self.members.items() if str(client) in wanted}
         return Fleet(f"{self.name} ({listing(kept, 4)})", kept)
 
     def read(
@@ -90,8 +90,8 @@ class Fleet:
         self, parts: dict[Client, EpisodeTable], outlines: dict[Client, Any] | None = None, keep: bool = True
     ) -> EpisodeTable:
         """It empties `parts`. `outlines` are those of all clients, if only some have been read."""
-        outlines = {c: outlines[c] if outlines else outline(parts[c]) for c in self.members}
-        like = agree(outlines, self.name, [member.options for member in self.members.values()])
+        known, options = outlines or parts, [member.options for member in self.members.values()]
+        like = agree({client: known[client] for client in self.members}, self.name, options)
         members, files = [self.members[client] for client in parts], []
         if any(part.memory_mapped for part in parts.values()) and all(member.files() for member in members):
             files = [file for member in members for file in member.files()]

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sac.core.spec import BARE_KEY, is_image, places_of, short_key
+from lightning_sac.core.spec import ACTION_KEY, BARE_KEY, is_image, places_of, short_key
 from lightning_sac.data.episodes import NO_ROWS, NO_SUCCESSOR, Client, EpisodeTable, Metadata, last_rows
 from lightning_sac.data.formats import ReadOptions, cache
 from lightning_sac.data.formats.columns import gather, in_blocks
 from lightning_sac.data.formats.options import option
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.errors import require
+from lightning_sac.errors import UsageError, require
 
 PER_CLIENT = "A client can have read options of its own: dataset={NAME: {'path': PATH, 'keys': [...]}}."
 STORE_ALIKE, TRAIN_APART = "Store them alike.", "Train on them apart."
@@ -30,8 +30,9 @@ def require_same(traits: Mapping[str, Iterable[Trait]]) -> None:
         for what, value, remedy in client_traits:
             if value is not None:
                 other, expected = first_stated.setdefault(what, (client, value))
-                sides = f"{other} has {expected}, and {client} has {value}"
-                require(value == expected, f"The clients differ in {what}: {sides}. {remedy}")
+                if value != expected:
+                    sides = f"{other} has {expected}, and {client} has {value}"
+                    raise UsageError(f"The clients differ in {what}: {sides}. {remedy}")
 
 
 def require_same_order(columns: dict[str, dict[str, list[str]]]) -> None:
@@ -50,14 +51,18 @@ def outline(table: EpisodeTable) -> EpisodeTable:
     return replace(table.select(NO_ROWS), metadata=replace(table.metadata, stored_rows=table.stored_rows))
 
 
-def agree(outlines: dict[Client, EpisodeTable], name: str, options: list[ReadOptions]) -> EpisodeTable:
-    """The outline of all clients together. It raises if two differ in a way that one policy cannot serve."""
-    first = next(iter(outlines.values()))
-    tables = {f"{c} ({table.metadata.source})": _with_keys_of(first, table) for c, table in outlines.items()}
+def agree(clients: dict[Client, EpisodeTable], name: str, options: list[ReadOptions]) -> EpisodeTable:
+    """The outline of all clients together, from the table or the outline of each.
+
+    It raises if two differ in a way that one policy cannot serve.
+    """
+    first = outline(next(iter(clients.values())))
+    tables = {f"{c} ({table.metadata.source})": _with_keys_of(first, table) for c, table in clients.items()}
     require_same({client: _layout(table) for client, table in tables.items()})
     by_position = len({str((read.keys, read.action)) for read in options}) > 1
     names = _common_names(tables, by_position)
-    stated = {client: table.in_order_of(names).metadata for client, table in tables.items()}
+    action_names = {ACTION_KEY: names.get(ACTION_KEY, [])}  # Declared bounds follow their columns.
+    stated = {client: table.in_order_of(action_names).metadata for client, table in tables.items()}
     with_bounds = any(read.out_of_bounds != "keep" for read in options)
     require_same({client: _declarations(metadata, with_bounds) for client, metadata in stated.items()})
 
@@ -70,7 +75,7 @@ def agree(outlines: dict[Client, EpisodeTable], name: str, options: list[ReadOpt
     )
     low, high = next(filter(None, map(_bounds, parts if with_bounds else [])), (None, None))
     discrete = [part.discrete_actions for part in parts if part.discrete_actions is not None]
-    edges = list(accumulate((table.stored_rows for table in outlines.values()), initial=0))
+    edges = list(accumulate((table.stored_rows for table in clients.values()), initial=0))
     metadata = Metadata(
         format=", ".join(_union([part.format] for part in parts)),
         source=name,
@@ -87,7 +92,7 @@ def agree(outlines: dict[Client, EpisodeTable], name: str, options: list[ReadOpt
         names=names,
         mixed_flag=all(part.mixed_flag for part in parts),
         left_out=_union(part.left_out for part in parts),
-        clients=dict(zip(outlines, pairwise(edges), strict=True)),
+        clients=dict(zip(clients, pairwise(edges), strict=True)),
     )
     return replace(first, metadata=metadata)
 
