@@ -14,7 +14,7 @@ from lightning_sac.data import formats
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.options import ReadOptions, UnnamedColumns, as_flags
-from lightning_sac.data.summary import overview, summarize, summarize_clients, summarize_data_sets
+from lightning_sac.data.summary import overview, summarize, summarize_clients
 from lightning_sac.errors import UsageError, require
 from lightning_sac.utils.display import print_table
 from lightning_sac.utils.files import refuse_existing
@@ -35,12 +35,10 @@ def inspect(argv: list[str]) -> None:
 
     table, suggested = _read_as_suggested(one_or_several(options.dataset), options.read)
     summary: dict[str, Any] = summarize(table) | ({"suggested": suggested} if suggested else {})
-    if options.index_dir is not None:
+    if options.index_dir is not None or table.metadata.clients:
         summary["clients"] = summarize_clients(table, options.index_dir)
         remedy = "Write some with `lightning-sac partition`."
         require(summary["clients"], f"{options.index_dir} holds no index pickles. {remedy}")
-    elif table.metadata.clients:
-        summary["clients"] = summarize_data_sets(table)
     if options.json:
         print(json.dumps(summary, indent=2))
     else:

@@ -1,7 +1,7 @@
 """Train one policy on several sites' logs with Flower, without moving the logs.
 
-It runs a SuperLink, and a SuperNode for each data set, on this machine. Run it again to resume.
-With --write_app it only writes the app, for `flwr run` on real sites.
+It runs a SuperLink, and a SuperNode for each data set, on this machine, and --sites defaults to their number.
+Run it again to resume. With --write_app it only writes the app, for `flwr run` on real sites.
 """
 
 import os
@@ -13,7 +13,7 @@ from typing import Any
 
 from lightning_sac.cli.configs import read_config
 from lightning_sac.cli.datasets import one_or_several, parse_with_read_flags
-from lightning_sac.cli.parser import CommandParser, flags_of, given_fields
+from lightning_sac.cli.parser import CommandParser, given_fields
 from lightning_sac.core.config_text import untyped
 from lightning_sac.core.options import as_group, merge, to_plain
 from lightning_sac.data.clients import fleet
@@ -32,10 +32,7 @@ def federate(argv: list[str]) -> None:
     parser.add("dataset", "the sites' data sets: paths, a folder or a pattern", nargs="*")
     parser.add("--config", "a preset or a file with model and data, as for fit", action="append")
     parser.add("--write_app", "only write the Flower app", metavar="FOLDER", type=Path)
-    flags = flags_of(RunSettings)
-    flags["sites"]["help"] += " On this machine, the default is all."
-    for name, flag in flags.items():
-        parser.add_argument(f"--{name}", **flag)
+    parser.add_fields(RunSettings)
     options = parse_with_read_flags(parser, argv)
 
     model, data = _configs(options.config or [])

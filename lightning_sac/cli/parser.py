@@ -27,6 +27,11 @@ class CommandParser(argparse.ArgumentParser):
     def switch(self, name: str, help: str) -> None:
         self.add_argument(name, action="store_true", help=help)
 
+    def add_fields(self, group: Any) -> None:
+        """A flag for each field of a dataclass."""
+        for name, flag in flags_of(group).items():
+            self.add_argument(f"--{name}", **flag)
+
     def error(self, message: str) -> NoReturn:
         unknown = message.partition("unrecognized arguments:")[2].split()
         raise UsageError(f"{message}.{flag_hint(message, unknown, self)} See {self.prog} --help.")

@@ -1,12 +1,11 @@
 """Share the episodes of a data set out among clients, as index pickles."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from lightning_sac.cli.datasets import one_or_several, parse_with_read_flags
-from lightning_sac.cli.parser import CommandParser, flags_of, given_fields
+from lightning_sac.cli.parser import CommandParser, given_fields
 from lightning_sac.data.clients import fleet
 from lightning_sac.data.clients import partition as partitions
 from lightning_sac.data.clients.partition import Partition, PartitionSettings
@@ -20,25 +19,22 @@ def partition(argv: list[str]) -> None:
     parser = CommandParser("partition", __doc__)
     parser.add("dataset", "the data set to share out, or several", nargs="+")
     parser.add("out", "the index folder to write")
-    flags = flags_of(PartitionSettings)
-    flags["clients"]["help"] = "How many clients. By default, one for each data set."
-    for name, flag in flags.items():
-        parser.add_argument(f"--{name}", **flag)
+    parser.add_fields(PartitionSettings)
     parser.switch("--overwrite", "replace an existing index folder")
     options = parse_with_read_flags(parser, argv)
 
     # Reading can take minutes, so what can be checked without the data comes first.
-    settings = replace(PartitionSettings(options.clients), **given_fields(options, PartitionSettings))
+    settings = PartitionSettings(**given_fields(options, PartitionSettings))
     partitions.check_target(out := Path(options.out).expanduser(), options.overwrite)
     table = fleet.read(one_or_several(options.dataset), options.read)
     shares = partitions.partition_episodes(table, settings)
-    partitions.write_partition(shares, table, out, options.overwrite, options.read)
+    partitions.write_partition(shares, table, options.read, out, options.overwrite)
     _print_shares(shares, table)
     for split in ("val", "test"):
-        without = sum(not len(client[split]) for client in shares.clients)
+        without = sum(not len(splits[split]) for splits in shares.clients.values())
         if without and getattr(settings, split):
             print(f"Clients with too few episodes for a {split} split: {without}.")
-    assigned = sum(len(episodes) for client in shares.clients for episodes in client.values())
+    assigned = sum(len(episodes) for splits in shares.clients.values() for episodes in splits.values())
     if left_out := len(table.episode_bounds()) - 1 - assigned - len(shares.public):
         print(f"Episodes left out because they hold no transition: {left_out}.")
     count = len(shares.clients)
@@ -54,11 +50,13 @@ def _print_shares(shares: Partition, table: EpisodeTable) -> None:
         return [name, *cells, *["-"] * (len(SPLITS) - len(cells)), mean]
 
     rows = [["client", *SPLITS, "mean return"]]
-    for name, splits in list(shares.named().items())[:MAX_CLIENTS_SHOWN]:
+    for name, splits in list(shares.clients.items())[:MAX_CLIENTS_SHOWN]:
         rows.append(row(str(name), list(splits.values())))
     if len(shares.clients) > MAX_CLIENTS_SHOWN:
         rows.append(["...", *[""] * (len(SPLITS) + 1)])
-    rows.append(row("all", [np.concatenate([client[s] for client in shares.clients]) for s in SPLITS]))
+    rows.append(
+        row("all", [np.concatenate([splits[s] for splits in shares.clients.values()]) for s in SPLITS])
+    )
     if len(shares.public):
         rows.append(row("public", [shares.public]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

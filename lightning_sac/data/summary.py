@@ -80,27 +80,12 @@ def overview(summary: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def summarize_clients(recording: EpisodeTable, index_dir: str | Path) -> list[dict[str, Any]]:
-    """One entry for each file of an index folder. Its rows that were not read count as dropped."""
-    files, size = indices.IndexFiles(index_dir), recording.stored_rows
-    files.check_strays()
-    paths = {(c, split): path for split, clients in files.clients.items() for c, path in clients.items()}
-    if files.public and indices.has_public_indices(index_dir):
-        paths["public", "public"] = files.public
-    listed = {name: indices.read_indices(path, size) for name, path in paths.items()}
-    return _entries(recording, {name: recording.positions(rows) for name, rows in listed.items()})
-
-
-def summarize_data_sets(recording: EpisodeTable) -> list[dict[str, Any]]:
-    """One entry for each client of a fleet."""
-    return _entries(recording, {(client, "train"): rows for client, rows in recording.client_rows().items()})
-
-
-def _entries(recording: EpisodeTable, groups: dict[tuple[Client, str], np.ndarray]) -> list[dict[str, Any]]:
+def summarize_clients(recording: EpisodeTable, index_dir: str | Path | None) -> list[dict[str, Any]]:
+    """One entry for each file of an index folder or, without one, for each client of a fleet."""
     usable, rewards = recording.usable, recording.rewards
 
     def entry(client: Client, split: str, positions: np.ndarray) -> dict[str, Any]:
-        rows = positions[(positions >= 0) & usable[positions]]
+        rows = positions[(positions >= 0) & usable[positions]]  # Those that were not read count as dropped.
         return {
             "client": client,
             "split": split,
@@ -110,7 +95,14 @@ def _entries(recording: EpisodeTable, groups: dict[tuple[Client, str], np.ndarra
             "mean_reward": float(rewards[rows].mean()) if rewards is not None and len(rows) else None,
         }
 
-    return [entry(*name, positions) for name, positions in groups.items()]
+    if index_dir is None:
+        return [entry(client, "train", rows) for client, rows in recording.client_rows().items()]
+    files, size = indices.IndexFiles(index_dir), recording.stored_rows
+    files.check_strays()
+    paths = {(c, split): path for split, clients in files.clients.items() for c, path in clients.items()}
+    if files.public and indices.has_public_indices(index_dir):
+        paths["public", "public"] = files.public
+    return [entry(*key, recording.positions(indices.read_indices(path, size))) for key, path in paths.items()]
 
 
 def _type(feature: dict[str, Any]) -> str:

@@ -88,8 +88,8 @@ def test_the_option_decides_what_a_value_means(form):
         Path("run.yaml").write_text(block(written) + "model:\n  critic: {tau: 0.5}\ntrainer: {}")
     else:
         for group in ("trainer", "model", "data"):
-            own = {n.partition(".")[2]: text for n, text in written.items() if n.startswith(f"{group}.")}
-            Path(f"{group}.yaml").write_text(block(own))
+            inner = {n.partition(".")[2]: text for n, text in written.items() if n.startswith(f"{group}.")}
+            Path(f"{group}.yaml").write_text(block(inner))
         Path("run.yaml").write_text("seed_everything: 0123\nmodel: model.yaml\ndata: data.yaml")
         arguments += ["--trainer", "trainer.yaml"]
     config, saved = parse(*arguments)

@@ -112,13 +112,13 @@ def test_an_online_run_with_secrets_in_every_place(folders, tmp_path, monkeypatc
     tracking = {"save_dir": str(tmp_path / "work/csv"), "tracking_uri": url}
     loggers = [{"class_path": "TensorBoardLogger", "init_args": {"save_dir": str(tmp_path / "work/tb")}}]
     loggers.append({"class_path": f"{HERE}.Tracking", "init_args": tracking})
-    own = {"class_path": "ModelCheckpoint", "init_args": {"dirpath": "own", "monitor": "val/return"}}
+    saver = {"class_path": "ModelCheckpoint", "init_args": {"dirpath": "own", "monitor": "val/return"}}
     run(
         *("fit", f"--model={HERE}.Reporting", f"--data={HERE}.Fetching", *QUICK, *SMALL),
         *(f"--model.encoder.class_path={HERE}.Licensed", f"--model.base.policy={tmp_path}/inputs/base"),
         *(f"--data.env={HERE}:Plant", "--data.random_steps=10"),
         *(f"--data.buffer.directory={tmp_path}/inputs/mapped", "--data.eval_episodes=1"),
-        f"--config={json.dumps(secrets | {'trainer': {'logger': loggers, 'callbacks': [own]}})}",
+        f"--config={json.dumps(secrets | {'trainer': {'logger': loggers, 'callbacks': [saver]}})}",
         *(f"--data.gym.kwargs.scene={scene}", "--data.updates_per_epoch=2", "--trainer.max_steps=2"),
     )
     path, resume = find_checkpoint("last"), ("fit", "--trust=true", "--trainer.max_steps=4", *QUICK)

@@ -34,6 +34,6 @@ def test_selected_rows_take_their_successors_along(rows):
     usable = whole.usable[rows]
     np.testing.assert_array_equal(part.usable, usable)
     np.testing.assert_array_equal(part.index, rows)
-    own, theirs = part.observations["observation"], whole.observations["observation"]
-    np.testing.assert_array_equal(own[: len(rows)], theirs[rows])
-    np.testing.assert_array_equal(own[part.successor[usable]], theirs[whole.successor[rows][usable]])
+    ours, theirs = part.observations["observation"], whole.observations["observation"]
+    np.testing.assert_array_equal(ours[: len(rows)], theirs[rows])
+    np.testing.assert_array_equal(ours[part.successor[usable]], theirs[whole.successor[rows][usable]])

@@ -46,7 +46,7 @@ def test_a_model_takes_its_columns_in_any_order_and_no_others(tmp_path):
         trainer(steps=2).fit(other, datamodule=(data := logs(APRIL)), ckpt_path=start)
         stored = data._offline.storage
         np.testing.assert_array_equal(np.hstack([stored.observations["observation"], stored.actions]), VALUES)
-    march, april = (trainer().predict(model, datamodule=logs(own)) for own in (MARCH, APRIL))
+    march, april = (trainer().predict(model, datamodule=logs(month)) for month in (MARCH, APRIL))
     assert str(march) == str(april)
     with pytest.raises(UsageError, match=r"trained on the columns.*temp_out.*has.*temp_oil"):
         trainer().predict(model, datamodule=logs(MARCH.rename(columns={"temp_out": "temp_oil"})))
@@ -75,7 +75,7 @@ def test_names_survive_a_conversion(format):
 def test_lerobot_names_its_values(tmp_path):
     for folder, names in (("a", ["x", "y"]), ("b", {"motors": ["y", "x"]})):
         info = builders.lerobot(tmp_path / folder) / "meta/info.json"
-        builders.edit_json(info, lambda own: own["features"]["observation.state"].update(names=names))  # noqa: B023
+        builders.edit_json(info, lambda meta: meta["features"]["observation.state"].update(names=names))  # noqa: B023
     states = ReplayBuffer.load(["a", "b"]).recording().observations["observation.state"]
     assert states[[1, 13]].tolist() == [[1, -1], [-1, 1]]
 

@@ -4,17 +4,19 @@ import math
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.episodes import Client, EpisodeTable
 from lightning_sac.data.fingerprint import FINGERPRINT_FILE, Fingerprint, write_fingerprint
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.indices import PUBLIC_FILE, SPLITS, client_file, split_folder
 from lightning_sac.errors import UsageError, require
 from lightning_sac.utils.files import atomic_write, refuse_existing
 
-SKEWS = ("none", "size", "return", "task")
+Skew = Literal["none", "size", "return", "task"]
+SKEWS = get_args(Skew)
 # Fixed, so that the files do not change with the Python that writes them.
 PICKLE_PROTOCOL = 4
 
@@ -24,7 +26,7 @@ class PartitionSettings:
     """How to share episodes out.
 
     Attributes:
-        clients: How many clients. None keeps those of a fleet.
+        clients: How many clients. By default, one for each data set of a fleet.
         skew: "none" deals evenly, "size" draws the clients' sizes from a Dirichlet distribution,
             "return" gives each client a band of returns, and "task" keeps tasks together.
         alpha: The Dirichlet concentration. Smaller is more uneven.
@@ -34,8 +36,8 @@ class PartitionSettings:
         seed: Fixes every choice.
     """
 
-    clients: int | None
-    skew: str = "none"
+    clients: int | None = None
+    skew: Skew = "none"
     alpha: float = 0.5
     val: float = 0.1
     test: float = 0.1
@@ -53,16 +55,11 @@ class PartitionSettings:
         require(self.seed >= 0, f"--seed must be 0 or more, not {self.seed}.")
 
 
-@dataclass(frozen=True)
-class Partition:
+class Partition(NamedTuple):
     """Sorted episodes, numbered as in `EpisodeTable.episode_bounds`: `clients[id][split]`, and the pool."""
 
-    clients: list[dict[str, np.ndarray]]
+    clients: dict[Client, dict[str, np.ndarray]]
     public: np.ndarray
-    names: list[int | str] | None = None
-
-    def named(self) -> dict[int | str, dict[str, np.ndarray]]:
-        return dict(zip(self.names or range(len(self.clients)), self.clients, strict=True))
 
 
 def partition_episodes(recording: EpisodeTable, settings: PartitionSettings) -> Partition:
@@ -75,16 +72,16 @@ def partition_episodes(recording: EpisodeTable, settings: PartitionSettings) -> 
         clients = recording.client_rows()
         require(clients, f"{recording.metadata.source} is one data set. Say how many --clients it has.")
         owner = np.repeat(range(len(clients)), [len(rows) for rows in clients.values()])[starts[private]]
-        kept = {name: private[owner == i] for i, name in enumerate(clients) if i in owner}
-        return Partition([_hold_out(group, settings) for group in kept.values()], np.sort(public), list(kept))
-    if len(private) < settings.clients:
+        groups = {name: private[owner == i] for i, name in enumerate(clients) if i in owner}
+    elif len(private) >= settings.clients:
+        groups = dict(enumerate(map(rng.permutation, _deal(private, recording, settings, rng))))
+    else:
         pool = f", of which {len(public)} would be public" if len(public) else ""
         raise UsageError(
             f"{settings.clients} clients need an episode each to train on, but {recording.metadata.source} "
             f"has {len(episodes)} with transitions{pool}. Lower --clients{' or --public' if pool else ''}."
         )
-    groups = _deal(private, recording, settings, rng)
-    return Partition([_hold_out(rng.permutation(group), settings) for group in groups], np.sort(public))
+    return Partition({name: _hold_out(group, settings) for name, group in groups.items()}, np.sort(public))
 
 
 def _share(share: float, total: int) -> int:
@@ -152,11 +149,7 @@ def check_target(out: Path, overwrite: bool) -> None:
 
 
 def write_partition(
-    partition: Partition,
-    recording: EpisodeTable,
-    out: Path,
-    overwrite: bool = False,
-    options: ReadOptions | None = None,
+    partition: Partition, recording: EpisodeTable, options: ReadOptions, out: Path, overwrite: bool
 ) -> None:
     """Write the index folder, whole or not at all. Every pickle is a list of Python ints."""
     bounds = recording.episode_bounds()
@@ -171,7 +164,7 @@ def write_partition(
         with atomic_write(out, overwrite) as folder:
             dump(partition.public, folder / PUBLIC_FILE)
             write_fingerprint(folder, Fingerprint.of(recording, options))
-            for client, splits in partition.named().items():
+            for client, splits in partition.clients.items():
                 for split, episodes in splits.items():
                     dump(episodes, folder / split_folder(split) / client_file(client))
     except OSError as error:

@@ -69,10 +69,8 @@ def _pooled(features: list[Feature], weights: np.ndarray) -> Feature:
     known = [i for i, feature in enumerate(features) if feature.mean is not None and weights[i]]
     if not known:
         return pooled
-    means, deviations = (
-        np.array([features[i].mean for i in known]),
-        np.array([features[i].std for i in known]),
-    )
+    means = np.array([features[i].mean for i in known])
+    deviations = np.array([features[i].std for i in known])
     mean = np.average(means, 0, weights[known])
     std = np.sqrt(np.average(deviations**2 + (means - mean) ** 2, 0, weights[known]))
     reach = np.maximum(LEAST_REACH * std, MARGIN * np.maximum(high - mean, mean - low))

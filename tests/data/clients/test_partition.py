@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from lightning_sac.data.clients.partition import SKEWS, PartitionSettings, partition_episodes, write_partition
 from lightning_sac.data.episodes import NO_SUCCESSOR, EpisodeTable
+from lightning_sac.data.formats import ReadOptions
 from lightning_sac.errors import UsageError
 
 
@@ -31,7 +32,11 @@ def record(episodes, tasks=3):
 
 def owned(recording, **options):
     partition = partition_episodes(recording, PartitionSettings(**options))
-    return [sorted(np.concatenate(list(client.values())).tolist()) for client in partition.clients]
+    return [sorted(np.concatenate(list(client.values())).tolist()) for client in partition.clients.values()]
+
+
+def sizes(partition):
+    return [[len(part) for part in client.values()] for client in partition.clients.values()]
 
 
 def files(folder):
@@ -44,17 +49,17 @@ def test_each_episode_has_one_owner_and_each_client_trains(clients, spare, tasks
     options = PartitionSettings(clients, skew, alpha=0.05, val=share, test=share, seed=spare)
     partition = partition_episodes(record(clients + spare, tasks), options)
     assert len(partition.clients) == clients
-    assert all(len(client["train"]) for client in partition.clients)
-    dealt = [episode for client in partition.clients for part in client.values() for episode in part]
+    assert all(len(client["train"]) for client in partition.clients.values())
+    dealt = [episode for client in partition.clients.values() for part in client.values() for episode in part]
     assert sorted(dealt) == list(range(clients + spare))
 
 
 def test_shares():
     partition = partition_episodes(record(100), PartitionSettings(4, val=0.1, test=0.25, public=0.2))
     assert len(partition.public) == 20
-    assert [[len(part) for part in client.values()] for client in partition.clients] == [[13, 2, 5]] * 4
+    assert sizes(partition) == [[13, 2, 5]] * 4
     small = partition_episodes(record(5), PartitionSettings(2))
-    assert [[len(part) for part in client.values()] for client in small.clients] == [[1, 1, 1], [1, 0, 1]]
+    assert sizes(small) == [[1, 1, 1], [1, 0, 1]]
 
 
 def test_skews():
@@ -95,7 +100,9 @@ def test_mistakes(data, options, message):
 
 def write(out, overwrite=False, **options):
     data = record(30)
-    write_partition(partition_episodes(data, PartitionSettings(**options)), data, out, overwrite)
+    write_partition(
+        partition_episodes(data, PartitionSettings(**options)), data, ReadOptions(), out, overwrite
+    )
     return files(out)
 
 

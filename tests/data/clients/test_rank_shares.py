@@ -71,9 +71,9 @@ def test_what_a_row_yields_depends_neither_on_other_clients_nor_on_ranks(seed, t
             rows.insert(0, rows[0] - (rows[0] % 10 > 0 and rows[0] - 1 not in barred))
         return rows
 
-    def transition(row, own):
+    def transition(row, pool):
         last = row
-        while last < row + 2 and last % 10 < 9 and last + 1 in own:
+        while last < row + 2 and last % 10 < 9 and last + 1 in pool:
             last += 1
         return (*stack(row, held_out), *stack(last, held_out)[1:], last + 1, last - row + 1)
 
@@ -90,7 +90,7 @@ def test_what_a_row_yields_depends_neither_on_other_clients_nor_on_ranks(seed, t
             for make in data.held_out("val", 50, window._replace(n_step=1)):
                 validated += make().observation["observation"][..., 0].tolist()
         pools = [public, *(train[client] for client in chosen or train)]
-        assert trained == {transition(row, own) for own in pools for row in own}
+        assert trained == {transition(row, pool) for pool in pools for row in pool}
         assert sorted(validated) == sorted(stack(row) for c in chosen or val for row in val.get(c, ()))
 
 
