@@ -52,8 +52,8 @@ def with_traits(spec: DataSpec, recording: EpisodeTable, rows: np.ndarray) -> Da
     from lightning_sac.extensions.bases.data import has_forks, has_memory, is_smooth
 
     logs = recording, rows, state_keys(spec.unstacked())
-    smooth = is_smooth(*logs)
-    return replace(spec, smooth=smooth, forks=has_forks(*logs), remembers=smooth and has_memory(*logs))
+    smooth, forks = is_smooth(*logs), has_forks(*logs, spec.discrete_actions)
+    return replace(spec, smooth=smooth, forks=forks, remembers=smooth and has_memory(*logs))
 
 
 def client_names(personal: bool | Sequence[int | str], index_dir: Path | None, dataset: Any) -> list[str]:

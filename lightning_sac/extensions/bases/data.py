@@ -89,12 +89,15 @@ def has_memory(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bo
     return bool((is_uncertain & mostly_moves & (by_both < RATIO * by_actions)).any())
 
 
-def has_forks(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> bool:
-    """Whether equally good episodes go two distinct ways in some states, as round an obstacle."""
+def has_forks(recording: EpisodeTable, rows: np.ndarray, keys: list[str], discrete: list[int]) -> bool:
+    """Whether equally good episodes go two distinct ways in some states, as round an obstacle.
+
+    The `discrete` actions do not count: their choices are always distinct, and none lies between two others.
+    """
     if recording.rewards is not None and len(rows):
         episode, rewards = np.unique(recording.episode[rows], return_inverse=True)[1], recording.rewards[rows]
         poor, good = np.quantile(np.bincount(episode, rewards), [0.1, 0.9])
-        if good - poor > ALIKE * np.bincount(episode, np.abs(rewards)).mean():
+        if good - poor > ALIKE * np.median(np.bincount(episode, np.abs(rewards))):
             return False
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
     if len(rows) < FEWEST_ROWS or not keys:
@@ -108,7 +111,8 @@ def has_forks(recording: EpisodeTable, rows: np.ndarray, keys: list[str]) -> boo
     distinct = 1 + (np.diff(spans, axis=1) > 1e-12).sum(1)
     # Copies of a few states, as in logs that were given twice, fall into groups by chance.
     are_near = (spans[:, -1] < NEAR**2) & ((distinct == 1) | (distinct > NEIGHBOURS // 4))
-    actions = np.sort(_standardized(recording.actions[rows].reshape(len(rows), -1))[nearest], axis=1)
+    continuous = np.delete(recording.actions[rows].reshape(len(rows), -1), discrete, axis=1)
+    actions = np.sort(_standardized(continuous)[nearest], axis=1)
     actions, below = actions - actions.mean(1, keepdims=True), np.arange(1, NEIGHBOURS)[:, None]
     between = np.square(actions.cumsum(1)[:, :-1]) / (below * (NEIGHBOURS - below))  # For each cut.
     between = np.where(np.diff(actions, axis=1) > LEAST_GAP, between, 0)
