@@ -16,7 +16,7 @@ from lightning_sac.core.batch import Batch, Episodes, Progress, RewardSummary, n
 from lightning_sac.core.devices import can_capture
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.observations import ObservationAdapter
-from lightning_sac.core.options import as_group, dotted, merge, nested, require_given, to_plain
+from lightning_sac.core.options import as_group, dotted, merge, require_given, to_plain
 from lightning_sac.core.parts import build_part, describe_part
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.action_spec import GivenActions, announce_bounds
@@ -372,7 +372,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if self._online is not None:
             default_folder = remote.join(remote.absolute(trainer.default_root_dir), segments.FOLDER)
             state["online"] = self._online.state(self.replay_folder or default_folder)
-        return {"ranks": self.ranks.gather(state)} | Provenance.state_of(learner)
+        return {"ranks": self.ranks.gather(state), "resolved": self._resolved} | Provenance.state_of(learner)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is not None and self.trainer.state.fn == "fit":
@@ -497,7 +497,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         return offline.share
 
     def _resolve(self, task: Task, updates_per_step: float | None = None) -> dict[str, Any]:
-        """Decide and store the defaults that depend on the task. Returns them with the chosen values."""
+        """Decide the defaults that depend on the task. Returns them with the chosen values."""
         groups = {"sampling": to_plain(self.sampling), "goals": to_plain(self.goals)}
         chosen = dotted(groups) | {"random_steps": self.random_steps}
         for name in SIZES:  # A size is still open unless someone, such as Lightning's Tuner, has changed it.
@@ -507,10 +507,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
             resolved["sampling.recency"] = self._saved_online[0]["recency"]
         elif "sampling.recency" in resolved and self._online:
             resolved["sampling.recency"] = self._online.run.recency
-        for name, value in resolved.items():
-            groups = merge(groups, nested(name, value))
-        self.hparams.update(groups)
         values: dict[str, Any] = chosen | resolved
+        # Later runs take `hparams` as choices. The other defaults must follow their task, so those stay out.
+        self.hparams.update({name: values[name] for name in SIZES})
         self.batch_size, self.updates_per_epoch = values["batch_size"], values["updates_per_epoch"]
         return values
 

@@ -11,9 +11,7 @@ from gymnasium import spaces
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_sac import SAC, DataSpec, Policy, ReplayBuffer, ReplayDataModule, UsageError
-from lightning_sac.core.options import to_plain
 from lightning_sac.data.replay.storage import SampleWindow
-from lightning_sac.data.settings import SamplingSettings
 from lightning_sac.defaults import Task, resolve_data
 from tests.toys import Batches, Counter, Sampled, fit, last, logs, tiny, trainer, unit_box, write_indices
 
@@ -287,8 +285,7 @@ def test_the_defaults_follow_from_the_task_and_yield_to_what_is_chosen(changes, 
 def test_a_run_stores_the_defaults_that_it_has_resolved():
     fit(tiny(**PLAIN), data := ReplayDataModule(env=Counter, batch_size=4), steps=1)
     assert data.resolved == {"updates_per_epoch": 1000, "random_steps": 1000, "sampling.recency": 1}
-    assert (data.hparams.batch_size, data.hparams.random_steps) == (4, 1000)
-    assert data.hparams.sampling == to_plain(SamplingSettings(recency=1))
+    assert (data.hparams.batch_size, data.hparams.updates_per_epoch) == (4, 1000)
 
 
 def test_a_list_of_transitions_stays_out_of_the_settings():
@@ -325,3 +322,12 @@ def test_a_scalar_action_and_a_refusal_when_the_environment_allows_more(tmp_path
     assert model([0, 1]).shape == Policy.load(run.checkpoint_callback.last_model_path)([0, 1]).shape == ()
     with pytest.raises(UsageError, match=r"acts from \[-1.0\] to \[1.0\]"):
         fit(model, data(5), steps=1)
+
+
+def test_a_stored_default_does_not_bind_a_run_on_other_data(tmp_path):
+    run = fit(tiny(), ReplayDataModule(env=Counter, random_steps=9), tmp_path, steps=1, limit_val_batches=0)
+    path = run.checkpoint_callback.last_model_path
+    assert torch.load(path)["ReplayDataModule"]["resolved"]["sampling.recency"] == 1
+    data = ReplayDataModule.load_from_checkpoint(path, env=None, eval_env=None, dataset=logs())
+    data.setup("fit")
+    assert data.sampling.recency is None

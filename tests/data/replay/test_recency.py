@@ -72,7 +72,7 @@ def test_it_multiplies_the_priorities(recency):
 def test_a_resumed_run_keeps_and_stores_what_it_had(tmp_path, recency, sampler):
     path = last(fit(tiny(), online(sampler=sampler, sampling={"recency": recency}), tmp_path, steps=2))
     fit(SAC(), data := online(sampler=sampler), steps=3, ckpt_path=path)
-    assert data._online.run.recency == data.hparams.sampling["recency"] == recency
+    assert data._online.run.recency == data.resolved.get("sampling.recency", data.sampling.recency) == recency
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])

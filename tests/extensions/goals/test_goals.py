@@ -246,7 +246,7 @@ def test_settings_without_a_goal_task_are_refused():
 
 def test_a_relabelling_run_stores_its_share_and_can_be_pickled():
     run = fit(tiny(backend="eager"), data := lines(history=2), steps=1, limit_val_batches=0)
-    assert data.hparams.goals["relabel"] == data.resolved["goals.relabel"] == 0.8
+    assert data.resolved["goals.relabel"] == 0.8
     assert pickle.loads(pickle.dumps(run)).global_step == 1
 
 
