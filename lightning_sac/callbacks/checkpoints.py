@@ -7,6 +7,7 @@ import time
 import uuid
 import warnings
 from contextlib import nullcontext, suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any, cast
 from weakref import proxy
@@ -16,6 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from lightning_sac.callbacks.folders import FolderClaim, output_folder
+from lightning_sac.callbacks.ranks import is_time_to_vote, vote
 from lightning_sac.data.replay import segments
 from lightning_sac.errors import EnvironmentFailure, TrainingError, UsageError
 from lightning_sac.export import runs
@@ -103,7 +105,10 @@ class Checkpoints(ModelCheckpoint):
         self._saved_step, self._saved_time = None, time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._saved_step is None or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0):
+        is_due = self.every_n_steps and trainer.global_step % self.every_n_steps == 0
+        if is_time_to_vote(trainer):
+            is_due = self._vote_on_times(trainer) or is_due
+        if is_due or self._saved_step is None:
             self.save_now(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -152,11 +157,14 @@ class Checkpoints(ModelCheckpoint):
         if self.prunes:
             data_source(trainer).prune_replay()
 
-    def is_late(self, trainer: Trainer) -> bool:
-        """Whether this rank's clock asks for a save. `Signals` has the ranks vote on it."""
-        if self.every_seconds is None or self._saved_step == trainer.global_step:
-            return False
-        return time.monotonic() - self._saved_time >= self.every_seconds
+    def _vote_on_times(self, trainer: Trainer) -> bool:
+        """Whether `every_seconds` have passed on any rank. Other callbacks whose time has come save now."""
+        timed = list(filter(compat.saves_by_time, compat.callbacks_of(trainer)))
+        is_late = self.every_seconds is not None and time.monotonic() - self._saved_time >= self.every_seconds
+        any_late, *votes = vote(trainer, is_late, *map(compat.is_late, timed))
+        for callback in compress(timed, votes):
+            compat.save_by_time(callback, trainer)
+        return bool(any_late)
 
     def _path(self, name: str) -> str:
         return remote.join(str(self.dirpath), name)
@@ -201,7 +209,8 @@ class Checkpoints(ModelCheckpoint):
             return None
         same_run = not trainer.ckpt_path or _run_of(best) == self._resumed_run
         same_env = metadata_of(best).get("env") == data_source(trainer).eval_env_id
-        if not (same_run and same_env and state.get("scoring", self._scoring) == self._scoring):
+        same_scoring = state.get("scoring", self._scoring) == self._scoring  # An upgrade cannot know it.
+        if not (same_run and same_env and same_scoring):
             if origin == folder:
                 aside = remote.join(folder, f"earlier-best-{uuid.uuid4().hex[:8]}.ckpt")
                 remote.filesystem(path).mv(path, aside)

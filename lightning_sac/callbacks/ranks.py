@@ -1,4 +1,4 @@
-"""The callbacks that only a run of several ranks needs."""
+"""What only a run of several ranks needs: votes, a watch on dead peers, and cores of their own."""
 
 import logging
 import os
@@ -11,12 +11,32 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_sac.training.trainers import ranks_of, updates_between_waits
+
 log = logging.getLogger(__name__)
 
+VOTE_INTERVAL, LONGEST_INTERVAL = 16, 200
+"""Updates between two votes on CPUs. On accelerators the ranks vote as they log."""
 GRACE = 10.0
 """Seconds for the run to end by itself, as it does if all ranks have met the same error."""
 CONNECTING, FOREVER = timedelta(minutes=1), timedelta(days=3650)
 THREADS = Path("/proc/self/task")
+
+
+def is_time_to_vote(trainer: Trainer) -> bool:
+    """Each rank has its own signals and its own clock, and all must act after the same update."""
+    if trainer.world_size == 1:
+        return True
+    between = min(updates_between_waits(trainer), LONGEST_INTERVAL)  # Rare logging must not delay a signal.
+    return trainer.global_step % (VOTE_INTERVAL if between == 1 else between) == 0
+
+
+def vote(trainer: Trainer, *votes: int) -> list[int]:
+    """The highest of all ranks' votes on each question."""
+    if trainer.world_size == 1:
+        return list(votes)
+    tensor = torch.tensor(votes, dtype=torch.int64, device=trainer.strategy.root_device)
+    return ranks_of(trainer).max_(tensor).tolist()
 
 
 class PeerWatch(Callback):

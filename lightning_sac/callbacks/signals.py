@@ -1,7 +1,4 @@
-"""Stopping, requeueing and saving by time, without losing a run's work.
-
-Each rank has its own signals and its own clock, so the ranks vote, and all act after the same update.
-"""
+"""Ending a run on SIGTERM or Ctrl-C, and requeueing it on SLURM's signal, without losing its work."""
 
 import os
 import signal
@@ -13,15 +10,15 @@ from functools import partial
 from types import FrameType
 from typing import Any, NoReturn, cast
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_sac.callbacks.checkpoints import Checkpoints
+from lightning_sac.callbacks.ranks import is_time_to_vote, vote
 from lightning_sac.errors import EnvironmentFailure
 from lightning_sac.training import compat
 from lightning_sac.training.protocols import DataSource, data_source
-from lightning_sac.training.trainers import ranks_of, updates_between_waits
+from lightning_sac.training.trainers import ranks_of
 from lightning_sac.utils.watchdog import Watchdog
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
@@ -30,8 +27,6 @@ GRACE_ALONE, GRACE_WITH_OTHERS = 3.0, 20.0
 since they can save only together."""
 DEADLINE = 30.0
 """Seconds without an update or a save, after SIGTERM, until the process ends wherever it is."""
-VOTE_INTERVAL, LONGEST_INTERVAL = 16, 200
-"""Updates between two votes of several ranks on CPUs. On accelerators they vote as they log."""
 
 
 class Signals(Callback):
@@ -57,8 +52,7 @@ class Signals(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._progress, self._overdue = time.monotonic(), False
         self._grace = GRACE_ALONE if trainer.world_size == 1 else GRACE_WITH_OTHERS
-        if trainer.world_size == 1 or trainer.global_step % _vote_interval(trainer) == 0:
-            _save_by_time(trainer)
+        if is_time_to_vote(trainer):
             self._act(trainer)
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -130,7 +124,7 @@ class Signals(Callback):
 
     def _act(self, trainer: Trainer) -> None:
         failure = data_source(trainer).failure
-        stop, requeue, failed = _vote(trainer, self._stop, self._requeue, failure is not None)
+        stop, requeue, failed = vote(trainer, self._stop, self._requeue, failure is not None)
         if stop or requeue or failed:
             for callback in _checkpoints(trainer):
                 callback.save_now(trainer)
@@ -147,28 +141,6 @@ class Signals(Callback):
 
     def _exit(self) -> NoReturn:
         raise KeyboardInterrupt if self._stop == signal.SIGINT else SIGTERMException(128 + self._stop)
-
-
-def _vote_interval(trainer: Trainer) -> int:
-    """Rare logging must not leave a signal unanswered."""
-    between = updates_between_waits(trainer)
-    return VOTE_INTERVAL if between == 1 else min(between, LONGEST_INTERVAL)
-
-
-def _vote(trainer: Trainer, *votes: int) -> list[int]:
-    """The highest of all ranks' votes on each question."""
-    if trainer.world_size == 1:
-        return list(votes)
-    tensor = torch.tensor(votes, dtype=torch.int64, device=trainer.strategy.root_device)
-    return ranks_of(trainer).max_(tensor).tolist()
-
-
-def _save_by_time(trainer: Trainer) -> None:
-    for callback in trainer.checkpoint_callbacks:
-        if isinstance(callback, Checkpoints) and any(_vote(trainer, callback.is_late(trainer))):
-            callback.save_now(trainer)
-        elif compat.saves_by_time(callback) and any(_vote(trainer, compat.is_late(callback))):
-            compat.save_by_time(callback, trainer)
 
 
 def _is_between_updates(trainer: Trainer, frame: FrameType | None) -> bool:

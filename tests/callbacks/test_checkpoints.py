@@ -44,6 +44,21 @@ def tiny():
     return SAC(actor=network, critic=network, backend="eager")
 
 
+def test_a_subclass_with_callbacks_of_its_own_still_saves_by_time(tmp_path):
+    class Configured(SAC):
+        def configure_callbacks(self):
+            return []
+
+    steps, network = [], {"hidden": [4]}
+    callbacks = [
+        Checkpoints(every_seconds=0),
+        At(3, lambda: steps.append(step_of(tmp_path / "checkpoints/last.ckpt"))),
+    ]
+    model = Configured(actor=network, critic=network, backend="eager")
+    fit(model, ReplayDataModule(logs()), tmp_path, steps=4, callbacks=callbacks)
+    assert steps == [3]
+
+
 def leave_run(folder, root=None):
     os.makedirs(folder, exist_ok=True)
     Path(folder, "last.ckpt").touch()
