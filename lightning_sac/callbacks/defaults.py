@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar
+from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_sac.callbacks.checkpoints import Checkpoints, use_our_checkpoints
 from lightning_sac.callbacks.monitor import Monitor
@@ -21,7 +22,10 @@ def add_default_callbacks(trainer: Trainer, others: Sequence[Callback]) -> None:
     callbacks = compat.callbacks_of(trainer)
     compat.before_each_run(trainer, Handover())
     use_our_checkpoints(callbacks)
-    callbacks[:] = [RunProgress() if _is_default_bar(callback) else callback for callback in callbacks]
+    for bar in filter(_is_default_bar, callbacks):
+        callbacks[callbacks.index(bar)] = RunProgress()
+        # Lightning leaves no sign of whether it has made this bar, or the user has.
+        rank_zero_info("One bar shows the whole run. To keep a RichProgressBar, give it a refresh_rate.")
     for_ranks = [PinCores(), PeerWatch()] if trainer.world_size > 1 else []
     for callback in [*others, Monitor(), ThreadCount(), *for_ranks]:
         if not any(isinstance(present, type(callback)) for present in callbacks):

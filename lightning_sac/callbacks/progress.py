@@ -54,9 +54,8 @@ class RunProgress(ProgressBar):
 
     def _refresh(self, trainer: Trainer) -> None:
         metrics = trainer.callback_metrics
-        shown = {
-            name: float(metrics[name]) for name in SHOWN if name in metrics
-        } | trainer.progress_bar_metrics
+        shown = {name: float(metrics[name]) for name in SHOWN if name in metrics}
+        shown |= trainer.progress_bar_metrics
         self._bar.set_postfix({name: f"{value:.5g}" for name, value in shown.items()}, refresh=False)
         for timer in compat.callbacks_of(trainer):
             if isinstance(timer, Timer) and (seconds := timer.time_remaining()) is not None:

@@ -12,6 +12,15 @@ def test_a_bar_with_settings_of_the_users_stays():
     assert (run.progress_bar_callback, bar.refresh_rate) == (bar, 30)
 
 
+def test_a_run_says_that_it_replaces_a_bar_that_equals_the_default(monkeypatch):
+    monkeypatch.setattr("lightning_sac.callbacks.defaults.rank_zero_info", (said := []).append)
+    run = fit(
+        tiny(), ReplayDataModule(logs()), steps=1, enable_progress_bar=True, callbacks=[RichProgressBar()]
+    )
+    assert isinstance(run.progress_bar_callback, RunProgress)
+    assert ["To keep a RichProgressBar" in line for line in said] == [True]
+
+
 def test_the_default_bar_counts_updates_and_shows_what_the_model_logs_and_prints(capsys):
     class Talks(SAC):
         def on_train_epoch_end(self):
