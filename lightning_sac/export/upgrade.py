@@ -4,6 +4,8 @@ Each version has one function. It changes plain values in place, so that the mod
 did. A setting that it does not fill in gets its default.
 """
 
+import os
+import zlib
 from typing import Any
 
 from lightning_sac.core.config_text import untyped
@@ -77,8 +79,13 @@ def _from_version_3(header: Values, checkpoint: Values) -> None:
         rank.setdefault("compiled", {})
     for rank in _data_states(checkpoint):
         rank.setdefault("relabels", False)
+    for state in _module_states(checkpoint):
+        if rows := state.get("provenance"):  # Row numbers are a tensor of compressed bytes.
+            rows.setdefault("held_out", rows["trained"].new_tensor(list(zlib.compress(b""))))
     for online in _online_states(checkpoint):
         online.setdefault("recency", 0.0)
+        for segment in (*online["segments"], *online["interventions"]):
+            segment.setdefault("name", os.path.basename(segment["path"]))
         kept = ("running", "count", "mean", "squares", "peak", "lowest", "highest", "sizes")
         rewards = {"sizes": {"counts": {}}} | online["rewards"]
         online["rewards"] = {name: rewards[name] for name in kept}
@@ -123,10 +130,15 @@ def _run_states(checkpoint: Values) -> list[Values]:
     return checkpoint.get("run", {}).get("ranks", [])
 
 
-def _data_states(checkpoint: Values) -> list[Values]:
-    """Each rank's. They lie under the name of the data module's class, which may be any subclass."""
+def _module_states(checkpoint: Values) -> list[Values]:
+    """The data module's. It lies under the name of its class, which may be any subclass."""
     states = [value for name, value in checkpoint.items() if name != "run" and isinstance(value, dict)]
-    ranks = [rank for state in states if isinstance(state.get("ranks"), list) for rank in state["ranks"]]
+    return [state for state in states if isinstance(state.get("ranks"), list)]
+
+
+def _data_states(checkpoint: Values) -> list[Values]:
+    """Each rank's part of it."""
+    ranks = [rank for state in _module_states(checkpoint) for rank in state["ranks"]]
     return [rank for rank in ranks if isinstance(rank, dict) and "rng" in rank]
 
 

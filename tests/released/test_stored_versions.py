@@ -15,6 +15,7 @@ from lightning_sac.cli import main
 from lightning_sac.data import PrioritizedSampler
 from lightning_sac.export.checkpoint import Header, read_checkpoint, upgrade_checkpoint
 from lightning_sac.export.upgrade import VERSION
+from lightning_sac.training.provenance import RowSet
 from tests.released import kinds
 from tests.tasks.test_together import TASK, Everything
 from tests.toys import fit, logs
@@ -42,6 +43,18 @@ def test_it_resumes_with_its_replay(stored, tmp_path):
     assert fit(SAC(), data, tmp_path, steps=6, ckpt_path=path).global_step == 6
     assert len(data.replay) == 26
     assert data.replay.recording().rewards[:24].tolist() == answers["rewards"]
+
+
+def test_its_side_files_get_their_names_as_it_is_read(stored):
+    path, _ = stored
+    (rank,) = read_checkpoint(path)["ReplayDataModule"]["ranks"]
+    names = [segment["name"] for segment in rank["online"]["segments"]]
+    assert names == sorted(folder.name for folder in (path.parent / "replay").iterdir())
+
+
+def test_a_run_of_version_3_has_held_out_no_rows():
+    checkpoint = read_checkpoint(Path(__file__).parent / "version_3" / "bases" / "gaussian.ckpt")
+    assert RowSet.unpack(checkpoint["ReplayDataModule"]["provenance"]["held_out"]).edges.tolist() == []
 
 
 def test_a_model_of_version_1_keeps_its_target_encoder_and_gets_no_cloning():
@@ -156,10 +169,11 @@ def test_a_run_of_version_3_resumes_with_its_config(tmp_path):
 
 
 def test_a_lightning_cli_of_the_users_resumes_an_upgraded_file(tmp_path, monkeypatch):
-    path = copied("version_3/command", tmp_path)
-    torch.save(read_checkpoint(path), path)
+    stored = copied("version_3/command", tmp_path)
+    torch.save(read_checkpoint(stored), path := stored.with_name("upgraded.ckpt"))
     options = ["--data.env=Pendulum-v1", "--trainer.max_steps=3", "--trainer.logger=false"]
     monkeypatch.setattr("sys.argv", ["train.py", "fit", f"--ckpt_path={path}", *options])
     command = LightningCLI(SAC, ReplayDataModule, save_config_callback=None)
     settings = command.model.settings
     assert (command.trainer.global_step, settings.backend, settings.schedule.updates) == (3, "eager", None)
+    assert len(command.datamodule.replay) == 13
