@@ -1,11 +1,14 @@
 """What an accelerator can hold, moving tensors there without waiting, and treating arrays alike."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_sac.errors import UsageError
 
 WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 """Accelerators cannot index these unsigned types, nor compute with them."""
@@ -37,6 +40,46 @@ def to_device(tensor: Tensor, device: torch.device | str, dtype: torch.dtype | N
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=True)
+
+
+def to_tensor(
+    value: Any, device: torch.device | str | None = None, dtype: torch.dtype | None = torch.float32
+) -> Any:
+    """Turn arrays, numbers and lists of them into tensors, keeping the dicts and tuples around them.
+
+    Like `torch.as_tensor`, the result shares memory with the input where it can.
+
+    Args:
+        value: What to convert.
+        device: Where to put it. None leaves tensors where they are and the rest on the CPU.
+        dtype: For floating-point values; None keeps theirs. Integers and bools keep their dtype,
+            unless the device cannot work with it.
+    """
+    if isinstance(value, Mapping):
+        return {key: to_tensor(item, device, dtype) for key, item in value.items()}
+    if isinstance(value, tuple):
+        items = [to_tensor(item, device, dtype) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    tensor = _as_tensor(value)
+    dtype = dtype if tensor.is_floating_point() else None
+    return tensor.to(dtype=dtype) if device is None else to_device(tensor, device, dtype)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        if isinstance(value, list) and value and all(isinstance(item, Tensor) for item in value):
+            return torch.stack(value)
+        array = np.asarray(value)
+        odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+        if odd_strides or not array.flags.writeable or not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        return torch.from_numpy(array)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"Cannot make a tensor of this {type(value).__name__}: it must hold numbers in a regular shape."
+        ) from error
 
 
 def free_memory(device: torch.device) -> int | None:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sac.core.batch import Observation
+from lightning_sac.core.devices import to_tensor
 from lightning_sac.core.observations import flatten, leading_shape
 from lightning_sac.core.options import to_plain, validated
 from lightning_sac.core.spec import DataSpec
@@ -29,7 +30,6 @@ from lightning_sac.networks.encoders.joint import build_encoder
 from lightning_sac.networks.normalizers import ObservationNormalizer
 from lightning_sac.settings import CameraSettings, EncoderSettings, NormalizationSettings
 from lightning_sac.utils.files import atomic_write
-from lightning_sac.utils.tensors import to_tensor
 
 FORMAT, VERSION = "lightning_sac.success", 1
 CHANNELS, LATENT, WIDTH = 16, 64, 128

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sac.core.batch import LEARNED_ACTION, Batch, Observation
+from lightning_sac.core.devices import to_tensor
 from lightning_sac.core.observations import Arrays, flatten, leading_shape, match_keys, name_of
 from lightning_sac.core.spec import CLIENT_KEY, DataSpec, Feature
 from lightning_sac.errors import require
@@ -24,7 +25,6 @@ from lightning_sac.networks.normalizers import ActionScaler, ChoiceScaler, Obser
 from lightning_sac.networks.parts import ActionMap, InputStep
 from lightning_sac.networks.temperature import Temperature
 from lightning_sac.settings import Settings
-from lightning_sac.utils.tensors import to_tensor
 
 ALLOWED = "allowed choices"
 """The entry of a prepared observation that says which choices the actor may make."""

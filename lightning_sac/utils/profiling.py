@@ -1,12 +1,12 @@
-"""The size of a module, and times that include the work queued on an accelerator."""
+"""The size of a module and of its gradients, and times that include the work queued on an accelerator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_sac.errors import require
 
@@ -53,6 +53,20 @@ def count_parameters(module: nn.Module, trainable_only: bool = False) -> int:
 def size_in_mb(module: nn.Module) -> float:
     """The millions of bytes in its parameters and buffers."""
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers())) / 1e6
+
+
+def grad_norm(module_or_parameters: nn.Module | Tensor | Iterable[Tensor]) -> Tensor:
+    """The 2-norm of all gradients as one vector, or zero if there are none. Does not wait for the device."""
+    source = module_or_parameters
+    if isinstance(source, nn.Module):
+        source = source.parameters()
+    parameters = [source] if isinstance(source, Tensor) else list(source)
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if not gradients:
+        return torch.zeros((), device=parameters[0].device if parameters else None)
+    values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+    # The norm of half-precision gradients can overflow although each of them is finite.
+    return nn.utils.get_total_norm([value.float() if value.itemsize < 4 else value for value in values])
 
 
 def measure_latency(
