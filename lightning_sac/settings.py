@@ -24,6 +24,7 @@ BackendName = Literal["auto", "eager", "compiled", "cpu_kernels", "cuda_graph"]
 
 PART_SETTINGS = ("head", "optimizer")
 COUNT, RATE = at_least(1), Range(lambda value: 0 < value <= 1, "must be in (0, 1]")
+LENGTH = Range(POSITIVE.allows, "must be positive, auto or None")
 BASE_SIZES = {"gaussian": (128, 1), "flow": (192, 3)}
 """The width and the blocks of a fitted base."""
 
@@ -252,7 +253,7 @@ class OfflineSettings(SettingsGroup):
     adaptive: bool | None = setting(None, resolved=True)
     cql: float = setting(0.0, NOT_NEGATIVE, changeable=True)
     cql_actions: int = setting(4, COUNT, changeable=True)
-    fade_steps: int | Literal["auto"] | None = setting("auto", POSITIVE, changeable=True, resolved=True)
+    fade_steps: int | Literal["auto"] | None = setting("auto", LENGTH, changeable=True, resolved=True)
     online_rate: float = setting(0.25, NOT_NEGATIVE, changeable=True)
 
 
@@ -344,7 +345,7 @@ class ScheduleSettings(SettingsGroup):
         shape: The curve of a decay that has a length.
     """
 
-    updates: int | Literal["auto"] | None = setting("auto", POSITIVE, changeable=True, resolved=True)
+    updates: int | Literal["auto"] | None = setting("auto", LENGTH, changeable=True, resolved=True)
     final_factor: float = setting(0.1, NOT_NEGATIVE, changeable=True)
     shape: Literal["linear", "cosine"] = setting("linear", changeable=True)
 

@@ -25,6 +25,8 @@ from lightning_sac.training import compat
 from lightning_sac.training.protocols import DataSource
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed")
+WITHOUT_LOGGING = 50
+"""The updates between two waits for an accelerator, in a run that logs nothing."""
 UNSUPPORTED_CALLBACKS = {
     (BatchSizeFinder, LearningRateFinder): "The Tuner judges by a few steps of one loss, and SAC's losses "
     "follow moving targets. Compare short runs by val/return instead.",
@@ -111,9 +113,6 @@ def refuse_unsupported(trainer: Trainer) -> None:
         f"The strategy {name} is not supported: SAC needs whole networks on every rank, and averages their "
         "gradients itself. Use one device, ddp, ddp_spawn or ddp_notebook.",
     )
-
-
-WITHOUT_LOGGING = 50
 
 
 def updates_between_waits(trainer: Trainer) -> int:

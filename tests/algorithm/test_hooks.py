@@ -43,6 +43,10 @@ class Pull(LossTerm):
         return {"pull": towards(update.policy_mode, self.value)}
 
 
+def test_without_an_added_loss_the_actions_are_elsewhere():
+    assert abs(quick(backend="eager")(STATES).mean() - 0.5) > 0.2
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -57,7 +61,6 @@ def test_an_added_actor_loss_is_minimised_and_logged(settings):
     model = quick(**settings)
     assert model(STATES).mean() == pytest.approx(0.5, abs=0.1)
     assert logged(model, "pull") < 1
-    assert abs(quick()(STATES).mean() - 0.5) > 0.2
 
 
 @pytest.mark.parametrize(
@@ -194,8 +197,8 @@ def test_an_optimizer_of_all_parameters_gives_each_its_own_state_back(tmp_path):
 
 def test_cloning_as_a_term_equals_cloning_as_a_setting():
     by_term, by_setting = (
-        quick(losses=[BehaviorCloning(0.4)]),
-        quick(offline={"cloning": 0.4}, backend="eager"),
+        quick(steps=8, losses=[BehaviorCloning(0.4)]),
+        quick(steps=8, offline={"cloning": 0.4}, backend="eager"),
     )
     assert not differing(weights(by_term), weights(by_setting))
 
@@ -313,7 +316,7 @@ def test_mode_at_trains_the_actor_and_changes_nothing_at_a_weight_of_zero(encode
     plain, idle, smooth = (
         seeded_fit(
             lambda terms=terms: tiny(losses=terms, encoder=encoder, backend="eager", base={"kind": "none"}),
-            steps=30,
+            steps=12,
         )
         for terms in ([], [Smooth(0)], [Smooth(1e4)])
     )

@@ -276,11 +276,16 @@ HOOKS = ["on_before_zero_grad", "on_before_backward", "on_after_backward", "on_b
 MODULE_HOOKS = ["optimizer_zero_grad", "backward", "configure_gradient_clipping", "optimizer_step"]
 
 
+@pytest.fixture(scope="module")
+def unhooked_weights():
+    return weights(run(steps=4, backend="eager"))
+
+
 @pytest.mark.parametrize(
     ("owner", "hook"),
     [*((lightning.Callback, hook) for hook in HOOKS), *((SAC, h) for h in HOOKS + MODULE_HOOKS)],
 )
-def test_each_hook_runs_once_for_each_phase(owner, hook):
+def test_each_hook_runs_once_for_each_phase(owner, hook, unhooked_weights):
     def counting(self, *arguments, **options):
         calls.append(hook)
         return getattr(owner, hook)(self, *arguments, **options)
@@ -288,7 +293,7 @@ def test_each_hook_runs_once_for_each_phase(owner, hook):
     calls, cls = [], type("Own", (owner,), {hook: counting})
     model = run(cls, 4) if owner is SAC else run(steps=4, options={"callbacks": [cls()]})
     assert len(calls) == 4 + 2
-    assert not differing(weights(model), weights(run(steps=4, backend="eager")))
+    assert not differing(weights(model), unhooked_weights)
 
 
 @pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step"])

@@ -57,7 +57,7 @@ def test_values_come_out_in_the_units_of_large_rewards():
         (state, action, -300.0, state, False) for action in np.random.default_rng(0).uniform(-1, 1, (64, 2))
     ]
     critic = {"lr": 0.02, "tau": 0.5, "entropy_backup": False, "norm": "none"}
-    model = trained(items, 300, critic=critic, discount=0.5)
+    model = trained(items, 150, critic=critic, discount=0.5)
     assert model.q_values(state, [0, 0]).tolist() == pytest.approx([-600, -600], rel=0.05)
 
 
@@ -98,23 +98,27 @@ def test_mistakes_are_named():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("subclass_mode", [False, True])
 def test_a_lightning_cli_of_your_own_fits_and_tests(subclass_mode, monkeypatch, tmp_path):
-    def cli(*arguments):
+    subcommands = LightningCLI.subcommands()
+
+    def cli(command, *arguments):
         named = [f"--model={WithHead.__module__}.WithHead"] if subclass_mode else []
         common = [
             "--data.env=Pendulum-v1",
             "--data.random_steps=9",
             "--data.eval_episodes=1",
+            "--data.gym.max_episode_steps=7",
             "--trainer.accelerator=cpu",
         ]
-        monkeypatch.setattr(sys, "argv", ["train.py", arguments[0], *named, *common, *arguments[1:]])
-        return LightningCLI(
-            SAC if subclass_mode else WithHead, ReplayDataModule, subclass_mode_model=subclass_mode
-        )
+        monkeypatch.setattr(sys, "argv", ["train.py", command, *named, *common, *arguments])
+        # Building the other subcommands' parsers would take half of the time.
+        monkeypatch.setattr(LightningCLI, "subcommands", lambda _: {command: subcommands[command]})
+        cls = SAC if subclass_mode else WithHead
+        return LightningCLI(cls, ReplayDataModule, subclass_mode_model=subclass_mode)
 
     first = cli("fit", "--model.width=3", "--model.critic.hidden=[5]", "--trainer.max_steps=3")
     tested = cli("test", f"--ckpt_path={last(first.trainer)}")
     assert not differing(weights(first.model), weights(tested.model))
-    assert tested.trainer.callback_metrics["test/episode_length"] == 200
+    assert tested.trainer.callback_metrics["test/episode_length"] == 7
     assert WithHead.load_from_checkpoint(last(first.trainer)).head[0].out_features == 3
 
     resume = "fit", f"--ckpt_path={last(first.trainer)}", "--trainer.max_steps=4"

@@ -23,10 +23,8 @@ class JointEncoder(nn.Module):
         for part, taken in _parts(features, settings, camera):
             self.parts.append(part)
             self.latents.append(_latent(output_size(part, taken), settings.latent))
-        many = len(self.parts) > 1
-        self.projection = (
-            _latent(len(self.parts) * settings.latent, settings.latent) if many else nn.Identity()
-        )
+        count = len(self.parts)
+        self.projection = _latent(count * settings.latent, settings.latent) if count > 1 else nn.Identity()
 
     def prepare(self, observation: Observation) -> Observation:
         for part in self.parts:
@@ -71,7 +69,6 @@ def _parts(
     for key, feature in left.items():
         taken = {key: feature}
         require(feature.kind != "mask", f"{key} marks a point set's real rows: add it to that part's keys.")
-        parts.append(
-            (key_encoder(taken, settings, camera) if feature.kind == "image" else Concatenate(taken), taken)
-        )
+        encoder = key_encoder(taken, settings, camera) if feature.kind == "image" else Concatenate(taken)
+        parts.append((encoder, taken))
     return parts

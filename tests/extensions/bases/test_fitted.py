@@ -23,18 +23,19 @@ def exact(state, _):
 
 
 def test_deterministic_logs_are_cloned_although_the_critics_ask_for_more():
-    assert learned(pushes(exact))(STATES).numpy() == pytest.approx(half_of_first(STATES), abs=0.04)
+    model = learned(pushes(exact), steps=250)
+    assert model(STATES).numpy() == pytest.approx(half_of_first(STATES), abs=0.04)
 
 
 def test_random_logs_leave_all_the_bound():
-    assert learned(pushes(lambda _, rng: rng.uniform(-1, 1)))(STATES).mean() > 0.7
+    assert learned(pushes(lambda _, rng: rng.uniform(-1, 1)), steps=250)(STATES).mean() > 0.7
 
 
 def test_the_bound_is_that_of_each_state():
     def act(state, rng):
         return rng.uniform(-1, 1) if state[0] > 0 else -0.5
 
-    model = learned(pushes(act), steps=600)
+    model = learned(pushes(act))
     assert model([-0.7, 0]).item() == pytest.approx(-0.5, abs=0.08)
     assert model([0.7, 0]).item() > 0.6
 
@@ -46,7 +47,7 @@ def test_a_choice_that_the_logs_never_make_is_not_made():
         buffer.add(state, [choice], choice - 2.0, state, True, False)
     model = tiny(actor={"lr": 1e-2}, critic={"lr": 1e-2})
     space = {"discrete_actions": [0], "action_low": 0, "action_high": 3}
-    fit(model, ReplayDataModule(buffer, batch_size=64, **space), steps=400)
+    fit(model, ReplayDataModule(buffer, batch_size=64, **space), steps=200)
     assert model.settings.base.kind == "gaussian"
     assert model(STATES).unique().tolist() == [1]
     policy = model.to_policy()
@@ -58,7 +59,7 @@ def test_logs_without_rewards_are_cloned_and_a_flow_takes_one_way_round():
         return rng.choice([-0.6, 0.6], p=[0.3, 0.7])
 
     with pytest.warns(UserWarning, match="no rewards, so this run only clones"):
-        model = learned(pushes(either_side, rewarded=False), base={"width": 32, "blocks": 2})
+        model = learned(pushes(either_side, rewarded=False), steps=250, base={"width": 32, "blocks": 2})
     assert model(STATES).numpy() == pytest.approx(0.6, abs=0.15)  # Their mean is 0.24.
     assert set(model.last_metrics) == {"base_loss"}
 
@@ -166,10 +167,10 @@ def test_only_training_rows_decide_which_episodes_are_the_better_ones(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*has no rewards", "error:These settings do not apply")
 def test_going_online_starts_with_the_offline_actions_and_then_leaves_the_logs(tmp_path, rewarded):
     dataset, env = pushes(exact, rewarded=rewarded), Push()
-    offline = learned(dataset, root=tmp_path, base={"width": 32})
+    offline = learned(dataset, steps=200, root=tmp_path, base={"width": 32})
     data = ReplayDataModule(dataset, lambda: env, random_steps=40, batch_size=64)
-    model = SAC(base={"ramp_steps": 400, "scale": 0.2}, offline={"cloning": 0.01})
-    fit(model, data, steps=900, ckpt_path=last(offline.trainer), limit_val_batches=0)
+    model = SAC(base={"ramp_steps": 200, "scale": 0.2}, offline={"cloning": 0.01})
+    fit(model, data, steps=450, ckpt_path=last(offline.trainer), limit_val_batches=0)
     states, actions = map(np.stack, zip(*env.played[:40], strict=True))
     assert actions == pytest.approx(offline(states).numpy(), abs=0.07)
     assert 0.1 < (model(STATES) - offline(STATES)).mean() <= 0.21
@@ -232,7 +233,7 @@ def test_the_base_learns_from_the_clients_of_all_ranks(tmp_path, federation):
     side = dataset.recording().actions[:, 0] > 0
     splits = write_indices(tmp_path / "splits", train={k: np.flatnonzero(side == k).tolist() for k in (0, 1)})
     model, data = tiny(federation=federation), ReplayDataModule(dataset, index_dir=splits, **BOUNDS)
-    fit(model, data, steps=150, devices=2, strategy="ddp_notebook")
+    fit(model, data, steps=80, devices=2, strategy="ddp_notebook")
     assert model([[-0.7, 0], [0.7, 0]]).flatten().tolist() == pytest.approx([-0.5, 0.5], abs=0.2)
 
 

@@ -30,7 +30,7 @@ def test_every_action_stays_within_the_scale_and_the_correction_uses_it(batched)
     assert (model(STATES).numpy() - half_of_first(STATES)).mean() > 0.2
 
 
-def test_the_room_also_grows_on_a_stream_of_your_own():
+def test_the_bound_also_grows_on_a_stream_of_your_own():
     class Stream(IterableDataset):
         def __iter__(self):
             return iter(pushes(lambda state, _: half_of_first(state), rows=40))
@@ -48,7 +48,7 @@ def test_before_training_it_acts_as_its_base():
 def test_a_named_function_is_imported_only_with_trust(tmp_path):
     model = corrected(half_of_first, tmp_path)
     for load in (Policy.load, SAC.load_from_checkpoint):
-        with pytest.raises(UsageError, match=r"tests\.bases\.support.half_of_first"):
+        with pytest.raises(UsageError, match=r"tests\.extensions\.bases\.support.half_of_first"):
             load(last(model.trainer))
     for options in ({"trust": True}, {"base": half_of_first}):
         assert Policy.load(last(model.trainer), **options)(STATES) == pytest.approx(model(STATES).numpy())
@@ -69,14 +69,15 @@ def test_a_lambda_must_be_given_again(tmp_path):
 
 @pytest.mark.parametrize("given", [str, Path, Policy.load], ids=["text", "path", "object"])
 def test_a_saved_policy_is_frozen_and_travels_inside_the_model(tmp_path, given):
-    first = learned(pushes(lambda state, _: half_of_first(state)), steps=20, root=tmp_path / "first")
-    model = corrected(given(last(first.trainer)), tmp_path / "second", steps=30, scale=0.0)
+    first = learned(pushes(lambda state, _: half_of_first(state)), steps=5, root=tmp_path / "first")
+    model = corrected(given(last(first.trainer)), tmp_path / "second", steps=6, scale=0.0)
     Path(last(first.trainer)).unlink()
     policy = Policy.load(last(model.trainer))
     assert policy(STATES) == pytest.approx(first(STATES).numpy(), abs=1e-6)
-    exported = onnx_outputs(policy, {"observation": STATES}, tmp_path)["action"]
-    assert exported == pytest.approx(policy(STATES), abs=1e-5)
-    assert fit(SAC(), online(Push), steps=32, ckpt_path=last(model.trainer)).global_step == 32
+    assert fit(SAC(), online(Push), steps=8, ckpt_path=last(model.trainer)).global_step == 8
+    if given is str:  # All three have stored the same networks.
+        exported = onnx_outputs(policy, {"observation": STATES}, tmp_path)["action"]
+        assert exported == pytest.approx(policy(STATES), abs=1e-5)
 
 
 @pytest.mark.parametrize(

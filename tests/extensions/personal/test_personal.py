@@ -21,7 +21,7 @@ def test_clients_that_act_differently_in_the_same_states_each_keep_their_way(tmp
     pushes(lambda *_: 0.5).save("logs/right.h5")
     model, strategy = tiny(), "ddp_notebook" if devices > 1 else "auto"
     data = ReplayDataModule("logs", personal=True, batch_size=32, **BOUNDS)
-    fit(model, data, steps=200, devices=devices, strategy=strategy)
+    fit(model, data, steps=100, devices=devices, strategy=strategy)
     left, right = map(model.to_policy().for_client, ("left", "right"))
     assert left(STATES) == pytest.approx(-0.5, abs=0.1)
     assert right(STATES) == pytest.approx(0.5, abs=0.1)

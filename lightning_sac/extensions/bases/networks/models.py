@@ -5,9 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sac import losses
-from lightning_sac.networks.behavior import LEAST_LOG_STD, GaussianModel, ResidualNetwork
-
-__all__ = ["FlowModel", "GaussianModel", "ResidualNetwork", "noise_of"]
+from lightning_sac.networks.behavior import LEAST_LOG_STD, ResidualNetwork
 
 FLOW_STEPS = 8
 NOISE_FREQUENCY = 1000.0
