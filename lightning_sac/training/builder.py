@@ -203,8 +203,9 @@ class ModelBuilder:
         settings = build.with_stored_policy(merge(stored, self.chosen), stored)
         before, after = dotted(stored), dotted(settings)
         # A callback adds parts during `fit`, so a model that names none has not chosen to do without.
-        for name, undecided in (RESOLVED | {"encoder.parts": []}).items():
-            if after[name] == undecided:
+        undecided: dict[str, Any] = RESOLVED | {"encoder.parts": []}
+        for name, default in undecided.items():
+            if after[name] == default:
                 settings = merge(settings, nested(name, before[name]))
         refuse_changes(stored, settings)
         refuse_untrusted(settings, self.classes if trusted is None else trusted)
