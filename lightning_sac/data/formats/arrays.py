@@ -15,19 +15,14 @@ from lightning_sac.data.formats.names import (
     FLAG_NAMES,
     NAMES,
     ZERO_AT_TERMINALS,
+    action_names,
     match_all,
     observation_names,
     role_name,
-)
-from lightning_sac.data.formats.options import ReadOptions, option
-from lightning_sac.data.formats.source import (
-    Link,
-    OpenDataset,
-    action_names,
-    open_steps,
-    read_flag,
     success_columns,
 )
+from lightning_sac.data.formats.options import ReadOptions, option
+from lightning_sac.data.formats.source import Link, OpenDataset, open_steps, read_flag
 from lightning_sac.errors import require
 
 LENGTHS = ("episode_lengths", "lengths", "traj_lengths", "path_lengths", "seq_lens")
@@ -43,7 +38,7 @@ def open_arrays(path: Path, format: str, stored: Columns, options: ReadOptions) 
     stored = {aliases.get(name, name): column for name, column in stored.items()}
     incomplete = {name: column for name, column in stored.items() if isinstance(column, Incomplete)}
     columns = stored | {name: column.filled for name, column in incomplete.items()}
-    action = action_names(path, columns, options)[0]
+    action = action_names(path, columns, options.action)[0]
     axis, axes = _steps_axis(path, columns, action, options), _axes(columns[action])
     grid = np.arange(rows := axes[0])[None]
     after: Columns = {}

@@ -16,34 +16,14 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from lightning_sac.data.formats import images
+from lightning_sac.data.formats import images, names, parsing
 from lightning_sac.data.formats.columns import Column, Columns
 from lightning_sac.data.formats.containers import hdf5_columns, npz_columns, open_hdf5, take_group
 from lightning_sac.data.formats.locate import ARRAY_SUFFIXES, EPISODE_FOLDER, episode_files
-from lightning_sac.data.formats.names import (
-    FLAG_NAMES,
-    FLAGS,
-    NAMES,
-    OBSERVATIONS,
-    observation_names,
-    role_name,
-)
+from lightning_sac.data.formats.names import FLAG_NAMES, FLAGS, NAMES, OBSERVATIONS, role_name
 from lightning_sac.data.formats.options import ReadOptions
-from lightning_sac.data.formats.parsing import (
-    check_size,
-    listing,
-    numeric_order,
-    parse_object,
-    read_json,
-    reading,
-)
-from lightning_sac.data.formats.source import (
-    OpenDataset,
-    action_names,
-    open_steps,
-    read_flag,
-    success_columns,
-)
+from lightning_sac.data.formats.parsing import listing, reading
+from lightning_sac.data.formats.source import OpenDataset, open_steps, read_flag
 from lightning_sac.errors import UsageError, require
 
 GYM_TYPE = 2  # in `env_args`; the other types are robosuite's and iGibson's names, which are no Gymnasium ids
@@ -88,7 +68,8 @@ def maniskill(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset
     episodes, _ = _groups(open_hdf5(path, stack), path)
     source = _open_episodes(path, "maniskill", episodes, options, keys=("obs", "env_states"))
     with suppress(UsageError, AttributeError):  # nothing that is read depends on it
-        if isinstance(name := read_json(path.with_suffix(".json")).get("env_info", {}).get("env_id"), str):
+        name = parsing.read_json(path.with_suffix(".json")).get("env_info", {}).get("env_id")
+        if isinstance(name, str):
             return source.described(env_id=name)
     return source
 
@@ -140,10 +121,9 @@ def _file_columns(path: Path, stack: ExitStack) -> Columns:
     columns = hdf5_columns(file, path) | _success(file)
     if file.attrs.get("compress"):  # ALOHA
         columns.pop("compress_len", None)
-        cameras = (name for name in columns if ".images." in name and len(columns[name].shape) == 1)
-        columns |= {
-            name: _jpeg_frames(columns[name], f"{path}, `{name}`") for name in cameras if columns[name].length
-        }
+        for name, column in columns.items():
+            if ".images." in name and len(column.shape) == 1 and column.length:
+                columns[name] = _jpeg_frames(column, f"{path}, `{name}`")
     return columns
 
 
@@ -175,15 +155,15 @@ def _success(group: h5py.Group) -> Columns:
 
 def _gym_name(file: h5py.File) -> str | None:
     with suppress(UsageError):  # nothing that is read depends on it
-        arguments = parse_object(file["data"].attrs.get("env_args", "{}"), "env_args")
+        arguments = parsing.parse_object(file["data"].attrs.get("env_args", "{}"), "env_args")
         if arguments.get("type") == GYM_TYPE and isinstance(arguments.get("env_name"), str):
             return arguments["env_name"]
     return None
 
 
-def _numbered(names: Collection[str]) -> dict[str, int]:
+def _numbered(labels: Collection[str]) -> dict[str, int]:
     """In order. demo_7 is episode 7. Unless each name gives another number, they are counted."""
-    ordered = sorted(names, key=numeric_order)
+    ordered = sorted(labels, key=parsing.numeric_order)
     pattern = re.compile(r"(?:^[a-z]+[-_]?|_)(\d{1,18})(?:_\d+)?(?:\.\w+)?$", re.IGNORECASE)
     numbers = {name: int(match[1]) for name in ordered if (match := pattern.search(name))}
     if len(set(numbers.values())) == len(ordered):
@@ -198,8 +178,8 @@ def _open_episodes(
     examples = {name: column for columns in episodes.values() for name, column in columns.items()}
     require(episodes, f"{path} has no episode with any steps. Record some first.")
     require(examples, f"The episodes in {path} hold no arrays of numbers. Copy the data set again.")
-    actions, listed = action_names(path, examples, options), []
-    outcomes = {*success_columns(examples), *FLAG_NAMES, options.terminated, options.truncated}
+    actions, listed = names.action_names(path, examples, options.action), []
+    outcomes = {*names.success_columns(examples), *FLAG_NAMES, options.terminated, options.truncated}
     for number, columns in episodes.items():
         steps = columns[actions[0]].length if actions[0] in columns else 0
         at_end = {
@@ -212,11 +192,11 @@ def _open_episodes(
     roles = ("next_observations", "rewards", *FLAGS)
     standard = [*actions, *filter(None, (role_name(NAMES[role], examples) for role in roles))]
     surplus = {name.partition(".")[0]: 0 for name in standard}
-    for name in observation_names(keys, examples).values():
+    for name in names.observation_names(keys, examples).values():
         longer = [name in e.columns and e.columns[name].length == e.steps + 1 for e in listed]
         surplus[name.partition(".")[0]] = int(2 * sum(longer) > len(longer))
     episode, columns, after_step, faults = join(listed, surplus, path)
-    columns |= {name: after_step[name] for name in success_columns(after_step)}
+    columns |= {name: after_step[name] for name in names.success_columns(after_step)}
     dummy_first = all(has_dummy_first_row(e.columns) for e in listed)
     if dummy_first and "discount" in columns and not role_name(NAMES["terminals"] + NAMES["dones"], columns):
         columns["terminated"] = Column.of(~read_flag(columns, "discount", path))
@@ -246,7 +226,7 @@ def join(
     episodes = [episode for episode in episodes if episode.steps > 0 or "actions" not in episode.columns]
     require(episodes, f"{where} has no episode with any steps. Record some first.")
     steps = [max(episode.steps, 1) for episode in episodes]  # a faulty one needs a row to be asked for
-    check_size(where, sum(steps))
+    parsing.check_size(where, sum(steps))
     ordinal = np.repeat(np.arange(len(episodes)), steps)
     position = np.arange(len(ordinal)) + ordinal
     examples: dict[str, tuple[Column, int]] = {}

@@ -15,13 +15,7 @@ from lightning_sac.data.formats.hdf5_output import create_file
 from lightning_sac.data.formats.locate import EPISODE_ENDS, zarr_root
 from lightning_sac.data.formats.options import ReadOptions, as_list
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.data.formats.source import (
-    OpenDataset,
-    number_episodes,
-    open_steps,
-    read_flag,
-    success_columns,
-)
+from lightning_sac.data.formats.source import OpenDataset, number_episodes, open_steps, read_flag
 from lightning_sac.errors import UsageError, require
 
 
@@ -109,7 +103,7 @@ def open_zarr(path: Path, options: ReadOptions, stack: ExitStack) -> OpenDataset
                 raise
             missing[key] = str(error).removesuffix(".")  # It matters only if the array is wanted.
     if not any(key.partition(".")[0] in roles & {*names.OBSERVATIONS} for key in columns):
-        others = roles | {*success_columns(columns), *(options.extras or ())}
+        others = roles | {*names.success_columns(columns), *(options.extras or ())}
         later = {form.format(key): key for key in columns for form in names.NEXT_FORMS}
         renamed = {key: f"observations.{key}" for key in columns.keys() - others}
         renamed |= {name: f"next_observations.{key}" for name, key in later.items() if key in renamed}

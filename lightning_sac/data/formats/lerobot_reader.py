@@ -126,11 +126,8 @@ def _unread(meta: Meta, file: ParquetColumns, columns: Columns) -> dict[str, str
     for key in dict.fromkeys([*meta.features, *file.types]):
         dtype = meta.features[key].dtype if key in meta.features else None
         is_picture = dtype == "image" or (key in file.types and arrow.holds_files(file.types[key]))
-        if (
-            key in columns
-            or dtype in ("video", "string")
-            or not (is_picture or key.startswith("observation"))
-        ):
+        is_wanted = (is_picture or key.startswith("observation")) and dtype not in ("video", "string")
+        if key in columns or not is_wanted:
             continue
         if dtype is None:
             reasons[key] = "info.json does not declare it"
@@ -167,9 +164,8 @@ def _check_order(source: OpenDataset, frame: np.ndarray | None) -> None:
     source.link[step > 1] = Link.UNKNOWN
     for row in np.flatnonzero(step < 1):
         episode = int(source.episode[row])
-        source.faults[episode] = (
-            f"{root}, episode {episode}: frame {frame[row + 1]} comes after frame {frame[row]}."
-        )
+        cause = f"frame {frame[row + 1]} comes after frame {frame[row]}"
+        source.faults[episode] = f"{root}, episode {episode}: {cause}."
 
 
 def _check_episode_table(source: OpenDataset, meta: Meta) -> None:

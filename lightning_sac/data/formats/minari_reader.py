@@ -45,10 +45,8 @@ def open_source(root: Path, options: ReadOptions, stack: ExitStack) -> OpenDatas
     else:  # Minari 0.4 kept it in the file
         require(main.is_file(), f"{where} is missing. {INCOMPLETE}")
         with reading(where := main):
-            attributes = open_hdf5(main, stack).attrs.items()
-            record = {
-                name: item.item() if isinstance(item, np.generic) else item for name, item in attributes
-            }
+            attributes = dict(open_hdf5(main, stack).attrs)
+        record = {name: v.item() if isinstance(v, np.generic) else v for name, v in attributes.items()}
         if "action_space" not in record:
             warnings.warn(
                 f"{data} has no metadata.json, so its action bounds are unknown. {INCOMPLETE}", stacklevel=2
@@ -170,10 +168,8 @@ def _flat_actions(columns: Columns, parts: list[ActionPart], where: Path) -> Col
         column = columns.get(f"actions.{part.name}")
         if column is None or prod(column.shape) != part.size:
             raise UsageError(f"{where} declares the action {part.name} {part.shape}, which is not stored so.")
-    joined, dtype = (
-        Column.side_by_side([columns[f"actions.{part.name}"] for part in parts]),
-        flat_dtype(parts),
-    )
+    joined = Column.side_by_side([columns[f"actions.{part.name}"] for part in parts])
+    dtype = flat_dtype(parts)
     return replace(joined.map(lambda block: block.astype(dtype), joined.shape), dtype=dtype)
 
 

@@ -46,6 +46,20 @@ def usual_actions(names: Collection[str]) -> list[str]:
     return in_order(list(filter(numbered.fullmatch, names)))
 
 
+def action_names(where: object, names: Collection[str], wanted: Iterable[str] | None) -> list[str]:
+    """The usual action columns, or else those that the user names."""
+    found = usual_actions(names) or match_all(wanted, names)
+    require(
+        found, f"{where} has no array of actions among {listing(names)}. Name it with {option('action')}."
+    )
+    return found
+
+
+def success_columns(names: Iterable[str]) -> list[str]:
+    """Those that a success flag goes by."""
+    return [name for name in names if name.rpartition(".")[2].lower() in ("success", "is_success")]
+
+
 def observation_names(choices: Iterable[str], names: Collection[str]) -> dict[str, str]:
     """The column of each key: a bare array, the members of a group, or columns with a prefix."""
     name, by_prefix = role_name(choices, names), _prefixed(choices, names)

@@ -3,7 +3,7 @@
 Most readers only list their columns, and `open_steps` tells their roles by their names.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from math import prod
@@ -13,18 +13,20 @@ from typing import Any
 import numpy as np
 
 from lightning_sac.data.episodes import EpisodeTable, Metadata, last_rows
-from lightning_sac.data.formats import names
 from lightning_sac.data.formats.columns import Columns, block_rows
 from lightning_sac.data.formats.names import (
     FLAGS,
+    GYMNASIUM_TERMINALS,
     NAMES,
     OBSERVATIONS,
     ZERO_AT_TERMINALS,
+    action_names,
+    find_named,
     observation_names,
     role_name,
+    success_columns,
 )
-from lightning_sac.data.formats.options import ReadOptions, option
-from lightning_sac.data.formats.parsing import listing
+from lightning_sac.data.formats.options import ReadOptions
 from lightning_sac.errors import UsageError, require
 
 
@@ -130,7 +132,7 @@ def open_steps(
     the observations may go by.
     """
     columns, after_step = dict(columns), after_step or {}
-    action = action_names(path, columns, options)
+    action = action_names(path, columns, options.action)
     rows = columns[action[0]].length
     # Arrays such as obs_mean are no observations.
     named = [name for name, column in columns.items() if column.length == rows or not _has_prefix(name)]
@@ -177,7 +179,7 @@ def open_steps(
         if not flags.keys() & {"terminals", "dones"} and (success := success_columns(columns)):
             terminated = done & read_flag(columns, success[0], path)
     flag = None if options.time_limit else flags.get("terminals", flags.get("dones"))
-    declared = "timeouts" in flags or options.terminated or str(flag).lower() in names.GYMNASIUM_TERMINALS
+    declared = "timeouts" in flags or options.terminated or str(flag).lower() in GYMNASIUM_TERMINALS
     link = links_at_ends(episode, Link.STORED if finals else Link.UNKNOWN)
     link[cuts & ~last_rows(episode)] = Link.UNKNOWN
     return OpenDataset(
@@ -202,15 +204,6 @@ def open_steps(
     )
 
 
-def action_names(path: str | Path, columns: Columns, options: ReadOptions) -> list[str]:
-    """The usual action columns, or else those that the user names."""
-    if found := names.usual_actions(columns) or names.match_all(options.action, columns):
-        return found
-    raise UsageError(
-        f"{path} has no array of actions among {listing(columns)}. Name it with {option('action')}."
-    )
-
-
 def _has_prefix(name: str) -> bool:
     """Whether an observation's name is like obs_joints, and not a usual name or a member of such a group."""
     return not role_name([*OBSERVATIONS, *NAMES["next_observations"], "env_states"], [name])
@@ -219,7 +212,7 @@ def _has_prefix(name: str) -> bool:
 def _flag_name(path: str | Path, role: str, columns: Columns, options: ReadOptions) -> str | None:
     setting = {"terminals": "terminated", "timeouts": "truncated"}.get(role, "")
     if (wanted := getattr(options, setting, None)) is not None:
-        return names.find_named(wanted, columns, path, setting, one=True)[0]
+        return find_named(wanted, columns, path, setting, one=True)[0]
     # `masks` may also be those of actions or of images.
     scalar = [name for name in columns if name not in ZERO_AT_TERMINALS or prod(columns[name].shape) == 1]
     return role_name(NAMES[role], scalar)
@@ -233,11 +226,6 @@ def _timeouts(stops: np.ndarray, terminals: np.ndarray, limit: int) -> np.ndarra
 
 def number_episodes(last: np.ndarray) -> np.ndarray:
     return np.cumsum(last) - last
-
-
-def success_columns(columns: Iterable[str]) -> list[str]:
-    """Those that a success flag goes by."""
-    return [name for name in columns if name.rpartition(".")[2].lower() in ("success", "is_success")]
 
 
 def first_rows(last: np.ndarray) -> np.ndarray:

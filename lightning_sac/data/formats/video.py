@@ -67,7 +67,7 @@ def _decode(
         previous = 0.0
         for time, episode in zip(times.tolist(), episodes, strict=True):
             if not 0 <= time - previous <= SEEK_SECONDS:
-                container.seek(max(0, int((time - 1 / fps) / stream.time_base)), stream=stream)
+                container.seek(max(0, int((time - 1 / fps) * 1e6)))  # In microseconds.
                 frames = container.decode(stream)
                 before, after = None, next(frames, None)
             previous = time

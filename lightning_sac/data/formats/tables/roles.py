@@ -13,11 +13,11 @@ from lightning_sac.data.formats.names import (
     match_all,
     observation_names,
     role_name,
+    success_columns,
     usual_actions,
 )
 from lightning_sac.data.formats.options import ReadOptions, UnnamedColumns, as_flags, as_list, option
 from lightning_sac.data.formats.parsing import listing
-from lightning_sac.data.formats.source import success_columns
 from lightning_sac.data.formats.tables import times
 from lightning_sac.data.formats.tables.cells import NUMERAL, Cells
 from lightning_sac.data.formats.tables.files import NO_HEADER
