@@ -42,10 +42,11 @@ class Monitor(Callback):
         compat.change_logged_hparams(trainer, lambda _: {})
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        data = getattr(data_source(trainer), "hparams", {})
-        settings = {"model": as_stored(pl_module.hparams), "data": as_stored(data)}
+        source = data_source(trainer)
+        given = {"model": as_stored(pl_module.hparams), "data": as_stored(getattr(source, "hparams", {}))}
+        settings = dotted(given) | dotted(source.resolved, "data.")
         for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
-            logger.log_hyperparams(dotted(settings) | {"run": self._run})
+            logger.log_hyperparams(settings | {"run": self._run})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._mark: tuple[float, int, float] | None = None

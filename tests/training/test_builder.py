@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from gymnasium import spaces
+from lightning.pytorch.loggers import CSVLogger
 
 from lightning_sac import SAC, DataSpec, ReplayDataModule
 from lightning_sac.networks.encoders import Concatenate
@@ -42,6 +43,13 @@ def test_edits_of_the_settings_count_as_chosen():
     model.settings.normalization.per_key["arm.angles"] = "none"
     fit(model, online(partial(Sampled, spaces.Dict({"arm.angles": unit_box(2)}), unit_box(1))), steps=1)
     assert model.settings.normalization.per_key == {"arm.angles": "none"}
+
+
+def test_the_loggers_get_the_defaults_that_the_task_decided(tmp_path):
+    fit(tiny(backend="eager"), online(), steps=1, logger=(logger := CSVLogger(tmp_path)))
+    logged = logger.experiment.hparams
+    assert (logged["data.sampling.recency"], logged["data.random_steps"]) == (1, 11)
+    assert logged["model.actor.noise_hold"] == 1
 
 
 def test_an_added_encoder_part_keeps_earlier_edits():
