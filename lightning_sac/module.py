@@ -277,7 +277,7 @@ class SAC(Learner, HubMixin):
         return nullcontext() if self._run is None else self._run.shared_weights()
 
     @property
-    def controller(self) -> Callable[..., Any] | None:
+    def given_controller(self) -> Callable[..., Any] | None:
         """The function that was given as `base.policy`, if any."""
         return self._builder.parts.controller
 

@@ -15,7 +15,7 @@ from lightning_sac.data.clients import fleet
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.locate import is_pattern
-from lightning_sac.data.formats.source import success_columns
+from lightning_sac.data.formats.names import success_columns
 from lightning_sac.data.map_style import read_map_style
 from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.errors import require

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -124,10 +124,8 @@ class RewardTracker:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "RewardTracker":
-        """Checkpoints up to version 3 have no `sizes`, and have further values that are not needed."""
-        sizes = state.get("sizes", {"counts": {}})
-        known = {own.name: state[own.name] for own in fields(cls) if own.name != "sizes"}
-        return cls(**known, sizes=RewardSizes(**sizes | {"counts": Counter(sizes["counts"])}))
+        sizes = RewardSizes(**state["sizes"] | {"counts": Counter(state["sizes"]["counts"])})
+        return replace(cls(**state), sizes=sizes)
 
 
 def summarize_rewards(rewards: np.ndarray, terminated: np.ndarray, discount: float) -> RewardSummary:

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from lightning_sac.core.observations import match_keys
-from lightning_sac.core.options import PRIVATE, as_group, dotted, merge, nested, to_plain, validated
+from lightning_sac.core.options import PRIVATE, as_group, dotted, to_plain, validated
 from lightning_sac.core.parts import describe_part
 from lightning_sac.core.spec import ACTION_KEY, DataSpec, describe
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.runs import BEST, LAST, LOGS, newest_run
 from lightning_sac.export.upgrade import VERSION, upgrade
-from lightning_sac.settings import CHANGEABLE, RESOLVED, Settings
+from lightning_sac.settings import CHANGEABLE, Settings
 from lightning_sac.utils import remote
 from lightning_sac.utils.private import with_private, without_private
 
@@ -147,28 +147,6 @@ def read_checkpoint(source: remote.AnyPath | IO[bytes], map_location: Any = "cpu
     except UsageError as error:
         raise UsageError(f"{source}: {error}") from None
     return checkpoint
-
-
-def with_choices(stored: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's settings with the user's choices applied. Those that cannot be are refused."""
-    wanted, policy = merge(stored, chosen), stored["base"]["policy"]
-    if wanted["base"]["policy"] is None:
-        wanted["base"] = wanted["base"] | {"policy": policy}
-    is_controller = policy is not None and not stored["base"]["saved"]
-    require(
-        is_controller or wanted["base"]["policy"] == policy or PRIVATE.match(str(policy)),
-        f"The checkpoint's weights do not allow changing base.policy from {policy}. Leave it out, or start a "
-        "new run.",
-    )
-    before, after = dotted(stored), dotted(wanted)
-    for name, undecided in RESOLVED.items():
-        if after[name] == undecided:
-            wanted = merge(wanted, nested(name, before[name]))
-    # A callback adds parts during `fit`, so a model that names none has not chosen to do without.
-    if not after["encoder.parts"]:
-        wanted = merge(wanted, nested("encoder.parts", before["encoder.parts"]))
-    refuse_changes(stored, wanted)
-    return wanted
 
 
 def refuse_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> None:

@@ -98,7 +98,7 @@ class Provenance:
         stored = next((state[KEY] for state in states if KEY in state), None)
         model.provenance = None
         if stored is not None:
-            stored = {"held_out": RowSet(NO_ROWS).pack()} | validated(dict[str, Any], stored, KEY)
+            stored = validated(dict[str, Any], stored, KEY)
             data = validated(DataIdentity | None, with_private(stored.get("data")), KEY)
             require(isinstance(data, DataIdentity), DAMAGED)
             rows = [RowSet.unpack(stored.get(name)) for name in ("trained", "held_out")]

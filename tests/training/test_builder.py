@@ -58,3 +58,12 @@ def test_an_added_encoder_part_keeps_earlier_edits():
     model.add_encoder_part({"keys": ["observation"], "class_path": Concatenate}, [])
     fit(model, data(), steps=1)
     assert model.settings.n_step == 2
+
+
+def test_a_subclass_may_have_a_controller_of_its_own():
+    class Holder(SAC):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.controller = abs
+
+    assert Holder().controller is abs

@@ -31,7 +31,7 @@ class Segment(TypedDict):
     """A data set in our own format with one rank's transitions from number `start` up to `stop`."""
 
     path: str
-    name: NotRequired[str]
+    name: str
     start: int
     stop: int
     checksum: NotRequired[int]
@@ -137,8 +137,7 @@ def _read(segments: list[Segment], first: int, near: remote.AnyPath) -> Iterator
 
 def _locate(segment: Segment, near: remote.AnyPath) -> str:
     """Beside the checkpoint, or else where it was written. A URL with a password is not stored."""
-    stored = segment["path"]
-    name = segment.get("name", os.path.basename(stored))
+    stored, name = segment["path"], segment["name"]
     # Expired side files are deleted, so a checkpoint must not pass any other folder off as one.
     require(re.fullmatch(r"rank\d+-\d+-\w+", name), f"The checkpoint names {stored} as a side file.")
     beside = remote.join(near, name)

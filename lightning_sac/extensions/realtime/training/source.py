@@ -55,7 +55,7 @@ class ActorSource(OnlineSource):
         is_local = settings.folder or env is None or not remote.is_url(root)
         require(is_local, "The actor keeps its steps on a local disk. Set realtime.folder.")
         folder = Path(settings.folder or Path(root, FOLDER)).expanduser().absolute()
-        options = {"base": model.controller if model else None, "seed": ranks.new_seed()}
+        options = {"base": model.given_controller if model else None, "seed": ranks.new_seed()}
         self.robots = Robots(settings, folder, env, gym, extras, **options)
         super().__init__(self.robots)
         self.episodes_at_once = sys.maxsize  # One request has them all.
