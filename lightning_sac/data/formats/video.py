@@ -23,9 +23,9 @@ TOLERANCE_FRAMES = 0.6  # timestamps drift and jitter, but a whole frame off is 
 
 def frame_size(path: Path) -> tuple[int, int]:
     with reading(path), _open(path) as container:
-        stream = container.streams.video[0]
-        check_size(path, 1, (stream.height, stream.width))
-        return stream.height, stream.width
+        codec = container.streams.video[0].codec_context
+        check_size(path, 1, (codec.height, codec.width))
+        return codec.height, codec.width
 
 
 def video_column(
@@ -59,7 +59,7 @@ def _decode(
 ) -> Iterator[np.ndarray]:
     with reading(path), _open(path) as container:
         stream = container.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         # One converter for all frames: setting one up takes longer than converting a small frame.
         converter = import_extra("av.video.reformatter", "video").VideoReformatter()
         frames = container.decode(stream)
@@ -93,8 +93,8 @@ class VideoWriter:
         self._container = self._av.open(str(path), "w", format)
         options = {"g": "2", "bf": "0", "crf": "20", "preset": "veryfast"}
         self._stream = self._container.add_stream(self.CODEC, Fraction(fps).limit_denominator(1001), options)
-        self._stream.height, self._stream.width = size
-        self._stream.pix_fmt = pixel_format(size)
+        codec = self._stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *size, pixel_format(size)
         self.frames = 0
 
     def write(self, block: np.ndarray) -> None:

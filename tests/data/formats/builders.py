@@ -141,7 +141,7 @@ def write_video(path, frames):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("h264", FPS, {"g": "4", "preset": "ultrafast"})
-        stream.height, stream.width = 16, 32
+        stream.codec_context.height, stream.codec_context.width = 16, 32
         for position, number in frames.items():
             frame = av.VideoFrame.from_ndarray(painted(number))
             frame.pts, frame.time_base = position, Fraction(1, FPS)
