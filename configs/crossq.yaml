@@ -8,6 +8,9 @@ model:
     lr: 1.0e-3
     betas: [0.5, 0.999]
     delay: 3
+    q_reduction: min
+    noise_hold: 1
+    warm_up_hold: 1
   critic:
     hidden: [512, 512]
     unit_norm: false
@@ -16,6 +19,7 @@ model:
     tau: 1.0
     bins: null
     scale_rewards: false
+    target_subset: null
   temperature:
     initial: 1.0
     entropy_per_dim: -1.0
@@ -24,6 +28,7 @@ model:
     updates: null
   discount: 0.99
   n_step: 1
+  grow: false
 data:
   sampling:
     recency: 0

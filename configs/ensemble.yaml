@@ -8,6 +8,9 @@ model:
     unit_norm: false
     lr: 3.0e-4
     delay: 1
+    q_reduction: min
+    noise_hold: 1
+    warm_up_hold: 1
   critic:
     hidden: [256, 256, 256]
     num_critics: 50
@@ -17,6 +20,7 @@ model:
     tau: 0.005
     bins: null
     scale_rewards: false
+    target_subset: null
   temperature:
     initial: 1.0
     entropy_per_dim: -1.0
@@ -27,5 +31,6 @@ model:
     updates: null
   discount: 0.99
   n_step: 1
+  grow: false
 data:
   batch_size: 256

@@ -9,18 +9,22 @@ model:
     lr: 1.0e-3
     delay: 2
     noise_hold: 16
+    q_reduction: min
+    warm_up_hold: 1
   critic:
     hidden: [128]
     blocks: 2
     bins: 101
     lr: 1.0e-3
     tau: 0.01
+    target_subset: null
   temperature:
     lr: 1.0e-3
   schedule:
     updates: null
   discount: 0.99
   n_step: 1
+  grow: false
 data:
   sampling:
     recency: 0

@@ -1,6 +1,11 @@
 # gym-hil's Panda arm picks up a cube, from its two cameras and its state. Install gym-hil to use it.
 model:
+  actor:
+    q_reduction: min
+    noise_hold: 1
+    warm_up_hold: 1
   critic:
+    target_subset: null
     lr: 1.0e-3
     entropy_backup: false
   camera:
@@ -12,6 +17,7 @@ model:
   discount: 0.95
   n_step: 3
   updates_per_step: 4
+  grow: false
 data:
   env: gym_hil:gym_hil/PandaPickCube-v0
   image_size: 64

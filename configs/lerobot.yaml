@@ -8,6 +8,9 @@ model:
     log_std_bounds: [-5, 2]
     lr: 3.0e-4
     delay: 1
+    q_reduction: min
+    noise_hold: 1
+    warm_up_hold: 1
   critic:
     hidden: [256, 256]
     activation: silu
@@ -17,6 +20,7 @@ model:
     tau: 0.005
     bins: null
     scale_rewards: false
+    target_subset: null
   temperature:
     initial: 1.0
     entropy_per_dim: -0.5
@@ -28,6 +32,7 @@ model:
     updates: null
   discount: 0.99
   n_step: 1
+  grow: false
 data:
   sampling:
     recency: 0

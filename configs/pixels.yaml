@@ -6,7 +6,12 @@ trainer:
       init_args:
         every: 5
 model:
+  actor:
+    q_reduction: min
+    noise_hold: 1
+    warm_up_hold: 1
   critic:
+    target_subset: null
     lr: 1.0e-3
   camera:
     shift: 2
@@ -16,6 +21,7 @@ model:
     updates: null
   discount: 0.96
   n_step: 3
+  grow: false
 data:
   image_size: 48
   frame_stack: 3

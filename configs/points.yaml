@@ -9,7 +9,11 @@ trainer:
 model:
   actor:
     lr: 3.0e-3
+    q_reduction: min
+    noise_hold: 1
+    warm_up_hold: 1
   critic:
+    target_subset: null
     hidden: [64, 64]
     lr: 3.0e-3
     tau: 0.03
@@ -19,6 +23,7 @@ model:
   discount: 0.6
   updates_per_step: 0.25
   n_step: 1
+  grow: false
 data:
   env: LightningSAC/DenseCluster-v0
   num_envs: 16

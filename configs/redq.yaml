@@ -9,6 +9,8 @@ model:
     lr: 3.0e-4
     delay: 20
     q_reduction: mean
+    noise_hold: 1
+    warm_up_hold: 1
   critic:
     hidden: [256, 256]
     num_critics: 10
@@ -27,6 +29,7 @@ model:
   updates_per_step: 20
   discount: 0.99
   n_step: 1
+  grow: false
 data:
   sampling:
     recency: 0

@@ -9,6 +9,9 @@ model:
     soft_bounds: false
     lr: 3.0e-4
     delay: 1
+    q_reduction: min
+    noise_hold: 1
+    warm_up_hold: 1
   critic:
     hidden: [256, 256]
     norm: none
@@ -18,6 +21,7 @@ model:
     tau: 0.005
     bins: null
     scale_rewards: false
+    target_subset: null
   temperature:
     initial: 1.0
     entropy_per_dim: -1.0
@@ -28,6 +32,7 @@ model:
     updates: null
   discount: 0.99
   n_step: 1
+  grow: false
 data:
   sampling:
     recency: 0

@@ -1,5 +1,5 @@
 # The default with networks twice as wide, one-step returns, and rates that fall to a tenth over 100,000
-# updates. A step costs about twice as much. It is for a high score at 100,000 steps.
+# updates. It gives the widths of a long run to one without limits. A step costs about twice as much.
 model:
   actor:
     hidden: [128, 128]
@@ -8,3 +8,4 @@ model:
   schedule:
     updates: 100000
   n_step: 1
+  grow: false

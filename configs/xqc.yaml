@@ -6,10 +6,14 @@ model:
     hidden: [256, 256]
     lr: 1.0e-3
     delay: 3
+    q_reduction: min
+    noise_hold: 1
+    warm_up_hold: 1
   critic:
     hidden: [256, 256, 256]
     lr: 1.0e-3
     tau: 0.01
+    target_subset: null
   temperature:
     lr: 1.0e-3
   schedule:
@@ -17,6 +21,7 @@ model:
   updates_per_step: 2
   discount: 0.99
   n_step: 1
+  grow: false
 data:
   sampling:
     recency: 0

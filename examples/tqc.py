@@ -45,7 +45,8 @@ class TQC(SAC):
 
 def main(steps: int = 8000, seed: int = 0) -> dict[str, float]:
     lightning.seed_everything(seed)
-    model, data = TQC(actor={"q_reduction": "mean"}), ReplayDataModule(env="Pendulum-v1")
+    model = TQC(actor={"q_reduction": "mean"}, critic={"target_subset": None})
+    data = ReplayDataModule(env="Pendulum-v1")
     trainer = lightning.Trainer(max_steps=steps)
     trainer.fit(model, datamodule=data)
     return trainer.test(model, datamodule=data)[0]

@@ -46,7 +46,7 @@ from lightning_sac.training.protocols import DataSource, Learner, overrides
 from lightning_sac.training.provenance import LoadedData, Provenance
 from lightning_sac.training.scoring import scoring_checksum
 from lightning_sac.training.stored_data import TYPES, as_stored, stored_data, without_code
-from lightning_sac.training.trainers import ranks_of, suited_to
+from lightning_sac.training.trainers import ranks_of, suited_to, within_limits
 from lightning_sac.utils import remote
 from lightning_sac.utils.remembered import note_folders_above, remember
 
@@ -223,12 +223,14 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     @property
     def task(self) -> Task:
-        source, limits = self._training, (self.ranks.count, self.max_env_steps)
+        source, task = self._training, Task(self.spec, ranks=self.ranks.count, budget=self.max_env_steps)
         if source is None:
-            return Task(self.spec, None, 1, False, *limits)
-        scores_training = source.batched and source is self._evaluation
-        return Task(
-            self.spec, source.envs.time_limit, source.envs.count, source.batched, *limits, scores_training
+            return task
+        return within_limits(task, self.trainer, self.updates_per_epoch)._replace(
+            time_limit=source.envs.time_limit,
+            num_envs=source.envs.count,
+            batched=source.batched,
+            scores_training=source.batched and source is self._evaluation,
         )
 
     @property

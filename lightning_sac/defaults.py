@@ -5,10 +5,22 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from lightning_sac.core.options import as_group
-from lightning_sac.core.spec import DataSpec, state_keys
-from lightning_sac.settings import BASE_SIZES, BaseSettings, OfflineSettings, Settings
+from lightning_sac.core.spec import STATE_KINDS, DataSpec, state_keys
+from lightning_sac.settings import BASE_SIZES, BaseSettings, NetworkSettings, OfflineSettings, Settings
 
 Group = TypeVar("Group")
+
+LONG_RUNS = (50_000, 500_000)
+"""Each of these numbers of updates that a run has doubles the width of its networks."""
+FAR_SIGHTED_RUN = 250_000
+"""A higher discount is slower to learn, and pays only with so many updates."""
+UPDATES_PER_SECOND = 50
+"""What a time limit counts as. It is a constant, so that a seed gives the same model on any machine."""
+ACCELERATOR_GAIN = 10
+"""Width costs little on an accelerator, so its updates count so many times."""
+WANTED_UPDATES, MOST_UPDATES_PER_STEP = 200_000, 2
+"""A long run whose steps are limited learns from each more often, until it makes this many updates."""
+WARM_UP_HOLD, NOISE_HOLD = 64, 8
 
 ADAPTIVE_CLONING, BASE_CLONING, FADE_STEPS = 0.07, 0.5, 10_000
 SHORT_EPISODE = 100
@@ -36,6 +48,8 @@ class Task(NamedTuple):
         budget: The most environment steps of all ranks, if there is such a limit.
         scores_training: Whether validation reports the training episodes, and plays none itself.
         relabels: Whether the rewards of other goals can be computed.
+        updates: The most updates that the Trainer allows, if it has a limit.
+        accelerated: Whether the updates run on another device than the CPU.
     """
 
     spec: DataSpec
@@ -46,18 +60,30 @@ class Task(NamedTuple):
     budget: int | None = None
     scores_training: bool = False
     relabels: bool = False
+    updates: int | None = None
+    accelerated: bool = False
 
 
 def resolve(chosen: Mapping[str, Any], task: Task) -> Settings:
     """The `chosen` arguments of `SAC`, with all that they leave open decided."""
     settings, spec = as_group(Settings, chosen, "model"), task.spec
+    task = task if settings.grow else task._replace(budget=None, updates=None)
     base = _base(settings, spec)
-    # A few choices leave little to exploit, and the minimum then makes the policy too timid.
-    cautious = spec.continuous_size > 0 or spec.mode != "online"
-    # With goals, an arm must push one way for a while, and an entropy bonus would outweigh the reward.
-    noise_hold = 8 if spec.goals else 1
-    actor = _filled(settings.actor, noise_hold=noise_hold, q_reduction="min" if cautious else "mean")
-    critic = _filled(settings.critic, entropy_backup=not spec.goals, target_subset=None if cautious else 1)
+    from_scratch = spec.mode == "online" and not base.is_used
+    growth = 2 ** _size(task) if from_scratch else 1
+    actor = _filled(
+        settings.actor,
+        hidden=_widths(settings.actor, growth),
+        noise_hold=NOISE_HOLD if from_scratch or spec.goals else 1,
+        warm_up_hold=WARM_UP_HOLD if from_scratch and not spec.goals else 1,
+        q_reduction="mean" if _is_optimistic(base, spec) else "min",
+    )
+    critic = _filled(
+        settings.critic,
+        hidden=_widths(settings.critic, growth),
+        entropy_backup=not spec.goals,  # With goals, an entropy bonus would outweigh the reward.
+        target_subset=("adaptive" if spec.continuous_size else 1) if _is_optimistic(base, spec) else None,
+    )
     return replace(
         settings,
         actor=actor,
@@ -68,8 +94,7 @@ def resolve(chosen: Mapping[str, Any], task: Task) -> Settings:
         schedule=_filled(settings.schedule, updates="auto" if spec.mode == "online" else None),
         discount=chosen.get("discount", _discount(base, task)),
         n_step=settings.n_step or max(_n_step(base, task), base.played or 1),
-        updates_per_step=settings.updates_per_step
-        or min(UPDATES_PER_CHUNK / (base.played or 1), update_ratio(task)),
+        updates_per_step=settings.updates_per_step or _updates_per_step(base, task),
     )
 
 
@@ -96,9 +121,46 @@ def update_ratio(task: Task) -> float:
     return min(updates / task.num_envs, 1.0)
 
 
+def _length(task: Task) -> float:
+    """The updates that the run has at the ratio for a short one, or 0 if it has no limit."""
+    by_steps = task.budget and task.budget / task.ranks * update_ratio(task)
+    return min((limit for limit in (by_steps, task.updates) if limit), default=0)
+
+
+def _size(task: Task) -> int:
+    """0 for a short run, and one more for each of the `LONG_RUNS` that it reaches."""
+    length = _length(task) * (ACCELERATOR_GAIN if task.accelerated else 1)
+    return sum(length >= updates for updates in LONG_RUNS)
+
+
+def _widths(network: NetworkSettings, growth: int) -> list[int] | None:
+    return None if network.class_path else [growth * width for width in network.widths]
+
+
+def _updates_per_step(base: BaseSettings, task: Task) -> float:
+    """More than 1 where steps are the limit, and an update is cheap since it has only states to read."""
+    spec = task.spec
+    if base.is_used or task.batched or spec.mode != "online" or not task.budget:
+        return min(UPDATES_PER_CHUNK / (base.played or 1), update_ratio(task))
+    if _length(task) < LONG_RUNS[0] or any(f.kind not in STATE_KINDS for f in spec.observations.values()):
+        return 1.0
+    allowed = min(WANTED_UPDATES, task.updates or WANTED_UPDATES) * task.ranks // task.budget
+    return float(min(max(allowed, 1), MOST_UPDATES_PER_STEP))
+
+
+def _is_optimistic(base: BaseSettings, spec: DataSpec) -> bool:
+    """The minimum of the critics keeps a policy near its logs or base, and keeps any other from exploring.
+
+    With goals, hindsight gives rewards without any exploring.
+    """
+    return spec.mode == "online" and not (spec.continuous_size and (base.is_used or spec.goals))
+
+
 def _random_steps(task: Task) -> int:
-    """Goals and many environments get more, as far as half of the budget allows."""
+    """Long runs get the most. Goals and many environments get more, as far as half of the budget allows."""
     steps = min(RANDOM_STEPS_PER_DIMENSION * len(task.spec.action_low), MOST_RANDOM_STEPS)
+    if task.spec.mode == "online" and _length(task) >= LONG_RUNS[0]:
+        steps = MOST_RANDOM_STEPS
     wanted = RANDOM_STEPS_WITH_GOALS if task.spec.goals else 0
     if task.batched:
         on_each_rank = min(RANDOM_STEPS_PER_ENV * task.num_envs, MOST_BATCHED_RANDOM_STEPS)
@@ -114,10 +176,11 @@ def _filled(group: Group, **values: Any) -> Group:
 
 def _discount(base: BaseSettings, task: Task) -> float:
     """A long time limit may raise it, and none lowers it."""
-    steps = task.time_limit or 0
-    if base.policy:  # It sees a third of a long episode, and so risks no late fall.
+    steps, spec = task.time_limit or 0, task.spec
+    has_time = spec.mode == "online" and not spec.goals and _length(task) >= FAR_SIGHTED_RUN
+    if base.policy or has_time:  # It sees a third of a long episode.
         return round(1 - 3 / min(max(steps, 300), 1000), 6)
-    if task.spec.goals and task.spec.mode != "offline":  # Sooner is always better, and new goals are near.
+    if spec.goals and spec.mode != "offline":  # Sooner is always better, and new goals are near.
         return round(1 - 5 / min(max(steps, 100), 500), 6)
     return Settings.discount
 

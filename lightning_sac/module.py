@@ -74,10 +74,13 @@ class SAC(Learner, HubMixin):
         schedule: A decay of all learning rates.
         federation: Ranks that train alone and average their models now and then.
         losses: Further `LossTerm`s: objects, classes, or dicts of `class_path` and `init_args`.
-        discount: The weight of a reward one step later. None is 0.99, but for goals and `base.policy`.
+        discount: The weight of a reward one step later. None is 0.99, but for goals, `base.policy` and
+            very long runs.
         n_step: Rewards summed before the target bootstraps. None is 3, or 1 for logs and short episodes.
         updates_per_step: Critic updates for each transition that a rank collects. It may be a fraction.
-            None is 1, or less for a batched simulator or a base that plays chunks.
+            None is 1: up to 2 for a long run, and less for a batched simulator or a base that plays chunks.
+        grow: Let the run's limits decide the widths, `updates_per_step` and `discount` that you leave open.
+            Without it they are those of a short run.
         backend: How the update is run. `auto` takes `cpu_kernels` or `cuda_graph` where they apply.
         privileged: Observation keys that only the critics see. The policy does not ask for them.
         spec: The task. With it the networks exist at once, and any DataLoader can supply the batches.
@@ -105,6 +108,7 @@ class SAC(Learner, HubMixin):
         discount: float | None = None,
         n_step: int | None = None,
         updates_per_step: float | None = None,
+        grow: bool = True,
         backend: BackendName = "auto",
         privileged: list[str] | None = None,
         spec: Any = None,

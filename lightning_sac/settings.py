@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, is_dataclass
-from typing import Any, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 from lightning_sac.core.options import (
     BELOW_ONE,
@@ -34,7 +34,8 @@ class NetworkSettings(SettingsGroup):
     """What the actor and the critic have in common.
 
     Args:
-        hidden: The width of each hidden layer.
+        hidden: The width of each hidden layer. None is two layers: of 64 for the actor and 128 for a critic,
+            or wider for a long run.
         blocks: Residual blocks after the hidden layers, as wide as the last. An RMS norm follows them.
         expansion: How many times wider a block is inside.
         activation: The hidden layers' activation.
@@ -53,7 +54,8 @@ class NetworkSettings(SettingsGroup):
         optimizer: Another optimizer than Adam: a class, or a dict of `class_path` and `init_args`.
     """
 
-    hidden: tuple[int, ...] = (128, 128)
+    WIDTH: ClassVar[int] = 128
+    hidden: tuple[int, ...] | None = setting(None, resolved=True)
     blocks: int = setting(0, NOT_NEGATIVE)
     expansion: int = setting(4, COUNT)
     activation: Activation = "relu"
@@ -78,10 +80,15 @@ class NetworkSettings(SettingsGroup):
             if (part := getattr(self, name)) is not None:
                 object.__setattr__(self, name, describe_part(part))
         require(self.class_path or not self.init_args, "init_args needs a class_path.")
-        widths = isinstance(self.hidden, list | tuple) and all(width > 0 for width in self.hidden)
+        widths = isinstance(self.widths, list | tuple) and all(width > 0 for width in self.widths)
         require(widths, f"hidden must be a list of positive widths, not {self.hidden}.")
-        require(self.hidden or not self.blocks, "blocks take their width from a hidden layer: give one.")
+        require(self.widths or not self.blocks, "blocks take their width from a hidden layer: give one.")
         require(all(0 <= beta < 1 for beta in self.betas), f"betas must be in [0, 1), not {self.betas}.")
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """`hidden`, or while that is undecided, the widths for a short run."""
+        return (self.WIDTH, self.WIDTH) if self.hidden is None else self.hidden
 
 
 @dataclass(frozen=True)
@@ -89,19 +96,20 @@ class ActorSettings(NetworkSettings):
     """The Gaussian policy.
 
     Args:
-        hidden: The width of each hidden layer.
         squash: Pass actions through tanh. Without it they are clipped on the way to the environment.
         log_std_bounds: The range of the log standard deviation.
         soft_bounds: Keep to that range through tanh, not by clamping. None follows `squash`.
         std: A fixed standard deviation. None learns it.
         delay: Update the actor and the temperature on every so many critic updates.
         noise_hold: While exploring, keep each noise vector for a random number of steps up to this.
-            None is 8 on a task with goals, and else 1.
-        q_reduction: Follow the minimum or the mean of the critics. `auto` is the mean where the actions are
-            all discrete and there is no data set.
+            None is 8, or 1 with a data set or a base unless the task has goals.
+        warm_up_hold: In the warm-up, keep one element of the random action at a time likewise. None is 1
+            with a data set, a base or goals, and else 64.
+        q_reduction: Follow the minimum or the mean of the critics. `auto` is the minimum with a data set, a
+            base or goals, and else the mean.
     """
 
-    hidden: tuple[int, ...] = (64, 64)
+    WIDTH: ClassVar[int] = 64
     squash: bool = True
     log_std_bounds: tuple[float, float] = (-5.0, 2.0)
     soft_bounds: bool | None = None
@@ -109,6 +117,7 @@ class ActorSettings(NetworkSettings):
     delay: int = setting(2, COUNT, changeable=True)
     noise_hold: int | None = setting(None, between(1, 10**6), changeable=True, resolved=True)
     q_reduction: Literal["auto", "min", "mean"] = setting("auto", changeable=True, resolved=True)
+    warm_up_hold: int | None = setting(None, between(1, 10**6), changeable=True, resolved=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -125,8 +134,9 @@ class CriticSettings(NetworkSettings):
 
     Args:
         num_critics: The size of the ensemble.
-        target_subset: Take the target's minimum over so many random critics. None takes all. `auto` takes
-            one where the actions are all discrete and there is no data set, and else all.
+        target_subset: Take the target's minimum over so many random critics. None takes all. `adaptive`
+            takes one until an episode has terminated, and then all. `auto` is all with a data set, a base
+            or goals, one where the actions are all discrete, and else `adaptive`.
         entropy_backup: Include the entropy bonus in the target. None is true unless the task has goals.
         tau: The Polyak rate of the target networks. At 1 they equal the critics.
         bins: Predict a distribution over so many values. None predicts one value, by squared error.
@@ -135,7 +145,7 @@ class CriticSettings(NetworkSettings):
     """
 
     num_critics: int = setting(2, COUNT)
-    target_subset: int | Literal["auto"] | None = setting("auto", changeable=True, resolved=True)
+    target_subset: int | Literal["auto", "adaptive"] | None = setting("auto", changeable=True, resolved=True)
     entropy_backup: bool | None = setting(None, changeable=True, resolved=True)
     tau: float = setting(0.02, RATE, changeable=True)
     bins: int | None = setting(51, at_least(2))
@@ -145,7 +155,7 @@ class CriticSettings(NetworkSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
-            self.target_subset in (None, "auto", *range(1, self.num_critics + 1)),
+            self.target_subset in (None, "auto", "adaptive", *range(1, self.num_critics + 1)),
             f"target_subset must be between 1 and num_critics ({self.num_critics}).",
         )
 
@@ -387,6 +397,7 @@ class Settings(SettingsGroup):
     backend: BackendName = setting("auto", changeable=True)
     privileged: list[str] = field(default_factory=list)
     base: BaseSettings = field(default_factory=BaseSettings)
+    grow: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

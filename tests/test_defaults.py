@@ -15,11 +15,58 @@ ONLINE = DataSpec({"observation": Feature((3,))}, (1,), [-1], [1])
 LOGS = replace(ONLINE, mode="offline", logged_rows=5000)
 GOALS = replace(ONLINE, goals=True)
 CHOICES = replace(ONLINE, discrete_actions=[0])
+PAPERS = ["sac", "redq", "droq", "crossq", "lerobot", "flashsac", "xqc", "ensemble"]
 CONTROLLER = {"base": {"policy": "module:function"}}
+CAMERA = replace(ONLINE, observations={"pixels": Feature((3, 32, 32), "image")})
+
+
+def sizes(critic, updates_per_step, discount=0.99):
+    widths = {"actor.hidden": [critic // 2] * 2, "critic.hidden": [critic] * 2}
+    return widths | {"updates_per_step": updates_per_step, "discount": discount}
+
 
 TABLE = [
     ({}, Task(ONLINE), {"discount": 0.99, "n_step": 3, "base.kind": "none", "schedule.updates": "auto"}),
-    ({}, Task(ONLINE), {"offline.cloning": 0, "actor.q_reduction": "min", "updates_per_step": 1}),
+    (
+        {},
+        Task(ONLINE),
+        {"offline.cloning": 0, "actor.warm_up_hold": 64, "actor.noise_hold": 8, "updates_per_step": 1},
+    ),
+    ({}, Task(ONLINE), {"actor.q_reduction": "mean", "critic.target_subset": "adaptive"}),
+    *(
+        (
+            chosen,
+            Task(spec),
+            {"actor.q_reduction": "min", "critic.target_subset": None, "actor.warm_up_hold": 1},
+        )
+        for chosen, spec in [
+            ({}, LOGS),
+            ({}, replace(ONLINE, mode="mixed")),
+            ({}, GOALS),
+            (CONTROLLER, ONLINE),
+        ]
+    ),
+    ({}, Task(ONLINE, 1000), sizes(128, 1)),
+    ({}, Task(ONLINE, 1000, budget=49_999), sizes(128, 1)),
+    ({}, Task(ONLINE, 1000, budget=50_000), sizes(256, 2)),
+    ({}, Task(ONLINE, 1000, budget=150_000), sizes(256, 1)),
+    ({}, Task(ONLINE, 1000, budget=250_000), sizes(256, 1, 0.997)),
+    ({}, Task(ONLINE, 200, budget=10**6), sizes(512, 1)),
+    ({}, Task(ONLINE, 1000, updates=100_000), sizes(256, 1)),
+    ({}, Task(ONLINE, 1000, budget=100_000, updates=150_000), sizes(256, 1)),
+    ({}, Task(ONLINE, 1000, budget=10**6, updates=9000), sizes(128, 1)),
+    ({}, Task(ONLINE, 1000, budget=100_000, ranks=4), sizes(128, 1)),
+    ({}, Task(ONLINE, 1000, updates=50_000, accelerated=True), sizes(512, 1)),
+    ({}, Task(ONLINE, 200, 1024, batched=True, budget=10**6), sizes(128, 8 / 1024)),
+    ({}, Task(CAMERA, 1000, budget=100_000), sizes(256, 1)),
+    ({}, Task(LOGS, updates=10**6), sizes(128, 1)),
+    ({"grow": False}, Task(ONLINE, 1000, budget=10**6), sizes(128, 1)),
+    (
+        {"actor": {"hidden": [8]}},
+        Task(ONLINE, budget=10**5),
+        {"actor.hidden": [8], "critic.hidden": [256, 256]},
+    ),
+    ({"actor": {"class_path": "my.Trunk"}}, Task(ONLINE, budget=10**5), {"actor.hidden": None}),
     *(({}, Task(ONLINE, limit), {"discount": 0.99, "n_step": 1}) for limit in (10, 100)),
     *(({}, Task(ONLINE, limit), {"discount": 0.99, "n_step": 3}) for limit in (101, 10**6)),
     *(
@@ -77,8 +124,18 @@ def test_resolved_settings_stay_as_they_are_whatever_the_environments(first, sec
     assert to_plain(resolve(resolved, other._replace(spec=task.spec))) == resolved
 
 
-@pytest.mark.parametrize("name", ["sac", "redq", "droq", "crossq", "lerobot", "flashsac", "xqc", "ensemble"])
+@pytest.mark.parametrize("name", PAPERS)
 def test_a_papers_preset_has_the_papers_discount_and_schedule(name):
     settings = resolve(presets.load(name)[0]._builder.chosen, Task(GOALS, 50))
     assert settings.discount == 0.99
     assert settings.schedule.updates != "auto"
+
+
+@pytest.mark.parametrize("name", PAPERS)
+def test_a_papers_preset_is_the_same_for_any_budget_and_keeps_its_minimum(name):
+    chosen = presets.load(name)[0]._builder.chosen
+    settings = resolve(chosen, Task(ONLINE, 1000))
+    assert all(resolve(chosen, Task(ONLINE, 1000, budget=steps)) == settings for steps in (10**5, 10**7))
+    assert settings.critic.target_subset == (2 if name == "redq" else None)
+    assert settings.actor.q_reduction == ("mean" if name in ("redq", "droq") else "min")
+    assert (settings.actor.noise_hold, settings.actor.warm_up_hold) == (16 if name == "flashsac" else 1, 1)

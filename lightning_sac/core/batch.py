@@ -38,10 +38,12 @@ class Progress(NamedTuple):
     Attributes:
         rewards: None if the learner is to estimate them from the batches.
         env_steps: The environment steps of all ranks, or None if there are no environments to count them.
+        terminates: False while this rank's environments have not terminated an episode.
     """
 
     rewards: RewardSummary | None = None
     env_steps: float | None = None
+    terminates: bool = True
 
 
 class Batch(NamedTuple):

@@ -67,6 +67,7 @@ class RewardTracker:
     Attributes:
         running: The sum in each environment, as a list or an array.
         count: The steps, with the `mean`, the summed `squares` of deviations and the `peak` of that sum.
+        terminates: Whether any episode has terminated.
     """
 
     running: Any
@@ -77,11 +78,13 @@ class RewardTracker:
     lowest: float = math.inf
     highest: float = -math.inf
     sizes: RewardSizes = field(default_factory=RewardSizes)
+    terminates: bool = False
 
     def add(self, env: int, reward: float, terminated: bool, discount: float) -> None:
         self.lowest, self.highest = min(self.lowest, reward), max(self.highest, reward)
         value = discount * self.running[env] + reward
         self.running[env] = 0.0 if terminated else value
+        self.terminates |= bool(terminated)
         self.count += 1
         shift = value - self.mean
         self.mean += shift / self.count
@@ -102,6 +105,7 @@ class RewardTracker:
         self.highest = max(self.highest, float(rewards.max()))
         values = discount * self.running[envs] + rewards
         self.running[envs] = values * ~terminated[envs]
+        self.terminates |= bool(terminated[envs].any())
         mean, part = float(values.mean()), len(values) / (self.count + len(values))
         self.squares += float(np.square(values - mean).sum()) + (mean - self.mean) ** 2 * self.count * part
         self.mean += (mean - self.mean) * part

@@ -112,7 +112,7 @@ class Collector:
 
     Attributes:
         player: Before the first step, replace it for a policy that gives several steps at once.
-        guide: If it is set, it acts in the warm-up.
+        random: It acts in the warm-up, unless a `guide` is set.
     """
 
     writer_class = EpisodeWriter
@@ -133,14 +133,14 @@ class Collector:
         require(ring.capacity >= count, f"The buffer's capacity must be at least num_envs ({count}).")
         self.envs, self.spec, self.rng = envs, spec, rng
         self.player, self.writer = new_player(spec), self.writer_class(ring, count, discount, first_episode)
-        self._random, self._adapt = RandomActions(spec, rng), ObservationAdapter(envs.features, spec)
+        self.random, self._adapt = RandomActions(count, spec, 1, rng), ObservationAdapter(envs.features, spec)
         fps, env_id = envs.env.metadata.get("render_fps"), getattr(envs.original.spec, "id", None)
         ring.metadata = metadata_of(spec, fps, env_id)
         self._reset()
 
     def choose_actions(self, observation: Arrays, act: Act | None) -> np.ndarray:
         """`[environments, ...]` as they are stored. `act` is the exploring policy, or None in the warm-up."""
-        return (self.guide or self._random)(observation, self.envs.count) if act is None else act(observation)
+        return (self.guide or self.random)(observation, self.envs.count) if act is None else act(observation)
 
     def step(self, act: Act | None) -> int:
         """Step every environment once. Returns the number of transitions stored."""

@@ -91,8 +91,8 @@ class MLP(nn.Module):
         self.settings, self.members = settings, members
         self.input_norm = EnsembleBatchNorm(members, inputs) if settings.norm == "batch" else None
         self.layers = nn.ModuleList()
-        for depth, width in enumerate(settings.hidden, start=1):
-            final = settings.final_activation if depth == len(settings.hidden) else None
+        for depth, width in enumerate(settings.widths, start=1):
+            final = settings.final_activation if depth == len(settings.widths) else None
             self.layers.append(HiddenLayer(members, inputs, width, final or settings.activation, settings))
             inputs = width
         if settings.blocks:

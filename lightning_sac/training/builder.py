@@ -165,7 +165,9 @@ class ModelBuilder:
         else:
             self._note_edits()
             chosen = merge(self.chosen, self._descriptions)
-        if self.built:  # Its encoders leave out any further keys of the data.
+        if self.built:  # It keeps its widths, and its encoders leave out any further keys of the data.
+            widths = {name: {"hidden": getattr(model.settings, name).hidden} for name in ("actor", "critic")}
+            chosen = merge(chosen, to_plain(widths))
             task = task._replace(spec=replace(task.spec, observations=model.agent.spec.observations))
         self._apply(to_plain(resolve(chosen, task)))
         if not self.built:

@@ -143,13 +143,14 @@ class TrainingStream:
         return batch
 
     def _progress(self) -> Progress:
-        rewards, steps = self._logged_rewards, None
+        rewards, steps, terminates = self._logged_rewards, None, True
         if self.online is not None:
-            live, steps = self.online.replay.writer.rewards.summary(), self.online.replay.scheduled
-            rewards, steps = live if rewards is None else combine(rewards, live), steps * self.ranks.count
+            tracker = self.online.replay.writer.rewards
+            rewards = tracker.summary() if rewards is None else combine(rewards, tracker.summary())
+            steps, terminates = self.online.replay.scheduled * self.ranks.count, tracker.terminates
         if self.relabeller is not None and rewards is not None:
             rewards = combine(rewards, self.relabeller.rewards)
-        return Progress(rewards, steps)
+        return Progress(rewards, steps, terminates)
 
     def _read(self, pool: RowPool, count: int) -> Batch:
         if self.relabeller is not None and isinstance(self.sampler, ClientSampler):

@@ -20,7 +20,7 @@ from lightning_sac.data.settings import BufferSettings
 from lightning_sac.envs.build import new_player
 from lightning_sac.envs.collector import Collector, EpisodeWriter, layout_of
 from lightning_sac.envs.guide import Guide, clone
-from lightning_sac.envs.noise import held_noise
+from lightning_sac.envs.noise import HeldNoise, RandomActions
 from lightning_sac.envs.rollout import play, refuse_endless
 from lightning_sac.errors import EnvironmentFailure, require
 from lightning_sac.training.evaluation import scoring_policy
@@ -176,7 +176,8 @@ class OnlineSource:
         arguments = envs, run.spec, ring, run.rng, settings.discount, self.replay.next_episode
         self.collector: Collector = build_part(run.collector or self.default_collector, Collector, *arguments)
         self.collector.player = new_player(run.spec, run.learner.agent.played)
-        self._noise = held_noise(envs.count, run.spec.action_size, settings.actor.noise_hold or 1, run.rng)
+        self.collector.random = RandomActions(envs.count, run.spec, settings.actor.warm_up_hold or 1, run.rng)
+        self._noise = HeldNoise(envs.count, run.spec.action_size, settings.actor.noise_hold or 1, run.rng)
         return self.collector.writer
 
     def _step(self, act: Act | None) -> int:

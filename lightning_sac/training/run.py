@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -113,8 +113,13 @@ class TrainingRun(Callback):
         like = agent.action_scaler.low
         options: dict[str, Any] = {"generator": self.generator, "device": like.device}
         noise = torch.randn(2, rows, agent.spec.action_size, dtype=like.dtype, **options)
-        critics, size = settings.critic.num_critics, cast(int | None, settings.critic.target_subset)
-        subset = torch.rand(critics, **options).topk(size).indices if size and size < critics else None
+        critics, size, subset = settings.critic.num_critics, settings.critic.target_subset, None
+        if size == "adaptive" and self.progress.terminates:
+            subset = torch.arange(critics, device=like.device)
+        elif size == "adaptive":  # Repeated, so that a captured or compiled update keeps its shapes.
+            subset = torch.rand(critics, **options).argmax().repeat(critics)
+        elif isinstance(size, int) and size < critics:
+            subset = torch.rand(critics, **options).topk(size).indices
         return Draws(noise, subset, trains_actor=step % settings.actor.delay == 0)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -231,7 +236,7 @@ class TrainingRun(Callback):
 
     def _progress_with(self, batch: Batch, step: int) -> Progress:
         """The data's, with a summary of the rewards, and with the environment steps of earlier runs."""
-        model, (rewards, env_steps) = self.model, self.source.progress()
+        model, (rewards, env_steps, terminates) = self.model, self.source.progress()
         if rewards is None:
             self._unread.append((step, batch.reward, batch.terminated))
             if batch.reward.is_cpu or not self._rewards.return_peak:
@@ -240,7 +245,7 @@ class TrainingRun(Callback):
             new_steps = model.ranks.count / (model.settings.updates_per_step or 1)
             counted = model.metadata.get("env_steps", 0) + new_steps
             env_steps = model.metadata["env_steps"] = max(counted, env_steps)
-        return Progress(rewards or self._rewards, env_steps)
+        return Progress(rewards or self._rewards, env_steps, terminates)
 
     def _read_rewards(self) -> None:
         """Those of a loader that brings no summary. It waits for the device."""

@@ -20,11 +20,14 @@ from torch.utils.data import IterableDataset
 from lightning_sac.core.devices import dtype_on, has_float64
 from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.spec import DataSpec
+from lightning_sac.defaults import UPDATES_PER_SECOND, Task
 from lightning_sac.errors import UsageError, require
 from lightning_sac.training import compat
 from lightning_sac.training.protocols import DataSource
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed")
+EPOCHS_WITHOUT_LIMIT = 1000
+"""Lightning sets this `max_epochs` in a Trainer that was given no limit."""
 WITHOUT_LOGGING = 50
 """The updates between two waits for an accelerator, in a run that logs nothing."""
 UNSUPPORTED_CALLBACKS = {
@@ -42,6 +45,18 @@ def limits_of(trainer: Trainer) -> dict[str, Any]:
         if isinstance(timer, Timer) and (seconds := compat.time_limit(timer)) is not None:
             limits["max_time"] = {"seconds": round(seconds)}
     return limits
+
+
+def within_limits(task: Task, trainer: Trainer | None, updates_per_epoch: int) -> Task:
+    """The task with the Trainer's device, and the fewest updates that any of its limits allows."""
+    if trainer is None:
+        return task
+    limits = limits_of(trainer)
+    epochs = 0 if trainer.max_epochs == EPOCHS_WITHOUT_LIMIT else trainer.max_epochs or 0
+    seconds = limits["max_time"]["seconds"] if "max_time" in limits else 0
+    allowed = trainer.max_steps, epochs * updates_per_epoch, seconds * UPDATES_PER_SECOND
+    updates = min((count for count in allowed if count > 0), default=None)
+    return task._replace(updates=updates, accelerated=trainer.strategy.root_device.type != "cpu")
 
 
 def find_data_source(trainer: Trainer, n_step: int | None) -> DataSource:

@@ -199,7 +199,8 @@ def test_onnx_gives_whole_numbers(tmp_path):
 
 def test_a_dimension_of_a_box_can_be_made_discrete():
     env = Counter(action_space=spaces.Box(np.float32([-1, 0]), np.float32([1, 2])))
-    fit(tiny(), online(lambda: env, discrete_actions=[1]), steps=20, limit_val_batches=0)
+    model = tiny(actor={"warm_up_hold": 1})
+    fit(model, online(lambda: env, discrete_actions=[1]), steps=20, limit_val_batches=0)
     forces, grips = np.array(env.actions).T
     assert (set(grips), len(set(forces))) == ({0, 1, 2}, 31)
 
@@ -346,10 +347,10 @@ def test_a_persons_nested_action_is_the_one_that_is_stored():
     [
         (spaces.Discrete(3), "online", ("mean", 1)),
         (spaces.Discrete(3), "offline", ("min", None)),
-        (spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1)]), "online", ("min", None)),
+        (spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1)]), "online", ("mean", "adaptive")),
     ],
 )
-def test_only_choices_that_are_learned_online_do_without_the_minimum(space, mode, expected):
+def test_only_choices_that_are_learned_online_never_take_the_minimum(space, mode, expected):
     def chosen(model):
         return model.settings.actor.q_reduction, model.settings.critic.target_subset
 

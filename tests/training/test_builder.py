@@ -49,7 +49,7 @@ def test_the_loggers_get_the_defaults_that_the_task_decided(tmp_path):
     fit(tiny(backend="eager"), online(), steps=1, logger=(logger := CSVLogger(tmp_path)))
     logged = logger.experiment.hparams
     assert (logged["data.sampling.recency"], logged["data.random_steps"]) == (1, 11)
-    assert logged["model.actor.noise_hold"] == 1
+    assert logged["model.actor.noise_hold"] == 8
 
 
 def test_an_added_encoder_part_keeps_earlier_edits():

@@ -57,7 +57,7 @@ class FixedClient(InputStep):
 
 def _fold_input_norm(mlp: Any, clients: slice, column: int) -> None:
     """Behind a batch norm, the other clients' zeros count too, and its means are their shares of the rows."""
-    norm, linear = mlp.input_norm, mlp.layers[0].linear if mlp.settings.hidden else mlp.output
+    norm, linear = mlp.input_norm, mlp.layers[0].linear if mlp.settings.widths else mlp.output
     one_hot = torch.zeros_like(norm.weight)
     one_hot[..., column] = 1
     linear.weight[..., column] = (linear.weight * norm(one_hot))[..., clients].sum(-1)

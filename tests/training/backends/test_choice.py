@@ -95,12 +95,12 @@ def test_every_setting_has_been_considered():
     network = "hidden blocks expansion activation final_activation norm dropout unit_norm init output_init "
     network += "lr betas gradient_clip class_path head optimizer"
     groups = {
-        "actor.": f"{network} squash log_std_bounds soft_bounds std delay noise_hold q_reduction",
+        "actor.": f"{network} squash log_std_bounds soft_bounds std delay noise_hold warm_up_hold q_reduction",
         "critic.": f"{network} num_critics target_subset entropy_backup tau bins support scale_rewards",
         "temperature.": "initial learn target_entropy entropy_per_dim lr choice_entropy",
         "federation.": "every proximal",
         "offline.": "cloning adaptive cql cql_actions fade_steps online_rate",
-        "": "discount n_step updates_per_step backend losses privileged",
+        "": "discount n_step updates_per_step grow backend losses privileged",
     }
     outside_the_update = ("encoder.", "camera.", "normalization.", "schedule.", "base.")
     present = {name for name in dotted(to_plain(Settings())) if not name.startswith(outside_the_update)}

@@ -89,6 +89,7 @@ class Setup:
     spec: dict[str, Any]
     extras: list[str]
     noise_hold: int
+    warm_up_hold: int
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from lightning_sac.envs.build import new_player
 from lightning_sac.envs.collector import layout_of
 from lightning_sac.envs.guide import Guide
 from lightning_sac.envs.make import EnvSource
-from lightning_sac.envs.noise import RandomActions, held_noise
+from lightning_sac.envs.noise import HeldNoise, RandomActions
 from lightning_sac.envs.rollout import refuse_endless
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
@@ -181,9 +181,10 @@ class Actor:
         assert setup is not None
         self.spec = spec = DataSpec.from_plain(setup.spec)
         self.envs.ask_for(setup.extras)
-        self.layout, self._random = layout_of(self.envs, spec, double=False), RandomActions(spec, self.rng)
+        self.layout = layout_of(self.envs, spec, double=False)
         self._adapt = ObservationAdapter(self.envs.features, spec)
-        self._noise = held_noise(1, spec.action_size, setup.noise_hold, self.rng)
+        self._random = RandomActions(1, spec, setup.warm_up_hold, self.rng)
+        self._noise = HeldNoise(1, spec.action_size, setup.noise_hold, self.rng)
         gc.collect()
         gc.freeze()  # A full collection among torch's objects takes longer than a step.
 

@@ -89,8 +89,8 @@ class Robots:
         self._learner, self._step, self._whole = learner, None, saved.state_dict()
         names = (name.removeprefix("agent.") for name in saved.weights)
         self._changing = [name for name in names if not name.startswith(FROZEN)]
-        hold = learner.settings.actor.noise_hold or 1
-        self.server.blobs["setup"] = partial(encode, Setup(to_plain(spec), list(self.extras), hold))
+        holds = learner.settings.actor.noise_hold or 1, learner.settings.actor.warm_up_hold or 1
+        self.server.blobs["setup"] = partial(encode, Setup(to_plain(spec), list(self.extras), *holds))
         self.publish(now=True)
 
     def begin_run(self, name: str, resumed: bool) -> None:

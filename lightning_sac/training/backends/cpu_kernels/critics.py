@@ -42,8 +42,9 @@ def soft_target(
 ) -> None:  # fmt: skip
     """Set `target`, `[K, B]`, as `losses.soft_target` or `losses.categorical_target` would for `critics`."""
     bins, size = target.shape
-    for critic in critics:
-        _value(prediction[critic], atoms, q[critic], work)
+    for critic in range(len(prediction)):
+        if critic in critics:  # It may be named twice, and its logits become probabilities in place.
+            _value(prediction[critic], atoms, q[critic], work)
     target.fill(0)
     last = float32(bins - 1)
     per_value = last / (atoms[-1] - atoms[0])

@@ -73,7 +73,8 @@ def _made_up_update(model: Learner, step: OptimizerStep) -> tuple[Batch, Draws]:
     batch = batch.with_extras({CLONING_WEIGHT: torch.rand(ROWS)})
     for term in model.loss_terms:
         term.note_progress(Progress(RewardSummary(0, 2 * REWARD_SCALE), env_steps=1e3))
-    subset = torch.randperm(critic.num_critics)[: critic.target_subset] if critic.target_subset else None
+    taken = critic.target_subset
+    subset = torch.randperm(critic.num_critics)[:taken] if isinstance(taken, int) else None
     return batch, Draws(torch.randn(2, ROWS, size), subset)
 
 

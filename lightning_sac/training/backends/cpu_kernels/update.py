@@ -31,7 +31,7 @@ class Kernels:
         """`bfloat16` allows rounding the factors of wide products, where the CPU is faster for it."""
         self.step, self.settings = step, step.model.settings
         self.agent: Any = step.model.agent  # Its trunks are MLPs, or the backend would have declined.
-        widest = max((*self.settings.actor.hidden, *self.settings.critic.hidden), default=0)
+        widest = max((*self.settings.actor.widths, *self.settings.critic.widths), default=0)
         self.bfloat16 = bfloat16 and widest >= WIDE and has_fast_bfloat16()
         self._cloning_term = next((t for t in step.model.loss_terms if isinstance(t, BehaviorCloning)), None)
         self._tensors = [*self.agent.parameters(), *self.agent.buffers()]
