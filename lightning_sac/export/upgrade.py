@@ -69,6 +69,7 @@ def _from_version_3(header: Values, checkpoint: Values) -> None:
     settings = header["settings"]
     _replace_fast(settings)
     _replace_fast(checkpoint.get("hyper_parameters", {}))
+    settings["actor"].setdefault("warm_up_hold", 1)
     is_online = header["spec"]["mode"] == "online"
     if not (is_online and _has_default_rates(settings) and _has_default_optimizers(checkpoint)):
         _keep_rates_constant(settings)

@@ -308,7 +308,7 @@ def test_a_task_with_goals_has_defaults_of_its_own_which_yield_to_the_users():
         settings = SAC(spec=spec, **settings).settings
         return settings.actor.noise_hold, settings.critic.entropy_backup
 
-    assert (chosen(goals), chosen(plain)) == ((8, False), (1, True))
+    assert (chosen(goals), chosen(plain)) == ((8, False), (8, True))
     assert chosen(goals, actor={"noise_hold": 1}, critic={"entropy_backup": True}) == (1, True)
 
     def warm_up(spec, budget):
@@ -320,7 +320,7 @@ def test_a_task_with_goals_has_defaults_of_its_own_which_yield_to_the_users():
 
 def test_without_relabelling_goals_are_keys_like_any_other():
     fit(model := tiny(), lines(goals={"relabel": 0}), steps=1)
-    assert (model.agent.width, model.settings.actor.noise_hold) == (3, 1)
+    assert (model.agent.width, model.settings.critic.entropy_backup) == (3, True)
     own = {"class_path": "lightning_sac.networks.Concatenate"}
     assert tiny(spec=DataSpec.from_spaces(Line.observation_space, unit_box(1)), encoder=own).agent.width == 3
 

@@ -94,8 +94,9 @@ def test_every_setting_has_been_considered():
     """A new setting must be reproduced in cpu_kernels, or declined by it. Then list it."""
     network = "hidden blocks expansion activation final_activation norm dropout unit_norm init output_init "
     network += "lr betas gradient_clip class_path head optimizer"
+    holds = "noise_hold warm_up_hold"
     groups = {
-        "actor.": f"{network} squash log_std_bounds soft_bounds std delay noise_hold warm_up_hold q_reduction",
+        "actor.": f"{network} squash log_std_bounds soft_bounds std delay {holds} q_reduction",
         "critic.": f"{network} num_critics target_subset entropy_backup tau bins support scale_rewards",
         "temperature.": "initial learn target_entropy entropy_per_dim lr choice_entropy",
         "federation.": "every proximal",
