@@ -26,7 +26,9 @@ class CpuKernels(Backend):
     def __init__(self, step: OptimizerStep) -> None:
         from lightning_sac.training.backends.cpu_kernels.update import Kernels
 
-        self.kernels = Kernels(step, bfloat16=torch.get_float32_matmul_precision() == "medium")
+        # Scores with bfloat16 products have been measured online, and not with a data set.
+        is_default = step.model.settings.backend == "auto" and step.model.agent.spec.mode == "online"
+        self.kernels = Kernels(step, bfloat16=is_default or torch.get_float32_matmul_precision() == "medium")
         self._snapshot = coverage.Snapshot(step)
 
     @staticmethod
