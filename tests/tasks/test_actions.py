@@ -399,3 +399,18 @@ def test_a_mask_tells_how_many_choices_the_integers_of_any_saved_log_have(tmp_pa
 def test_a_setting_that_the_task_has_no_use_for_is_named(space, settings, name):
     with pytest.warns(UserWarning, match=f"do not apply to this task: {name}"):
         SAC(spec=DataSpec.from_spaces(unit_box(1), space), **settings)
+
+
+@pytest.mark.parametrize("elements", [9, 12, 30])
+def test_many_elements_are_dealt_out_among_the_rows_and_keep_their_gradient(elements):
+    counts, size, rows = [2 + element % 3 for element in range(elements)], 18_000, []
+    head, weights = ChoiceHead(counts), torch.randn(sum(counts))
+    logits = torch.randn(sum(counts), requires_grad=True)
+    exact = torch.cat([own.softmax(0) for own in logits.split(counts)]) @ weights
+    output, noise = logits.expand(size, -1), torch.randn(size, sum(counts))
+    action = head.sample(output, noise)[0]
+    estimate = head.expectation(lambda a: rows.append(len(a)) or a @ weights, output, action, noise).mean()
+    assert estimate.item() == pytest.approx(exact.item(), abs=0.3)
+    ours, theirs = (torch.autograd.grad(value, logits)[0] for value in (estimate, exact))
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert sum(rows) <= 8 * 4 * size

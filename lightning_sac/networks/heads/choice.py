@@ -12,6 +12,8 @@ FORBIDDEN = -1e9
 """The logit of a choice that the mask forbids. Minus infinity would make the entropy NaN."""
 MOST_CONSIDERED = 16
 """The critics value at most so many choices of one discrete element."""
+MOST_VARIED = 8
+"""They do so for this many elements of each row. For all, the cost would grow with their square."""
 
 
 class ChoiceHead(ActionHead):
@@ -29,6 +31,8 @@ class ChoiceHead(ActionHead):
         super().__init__()
         self.counts, self.total, self.continuous = list(counts), sum(counts), continuous
         self.size = self.total + (0 if continuous is None else continuous.size)
+        self._edges: Tensor
+        self.register_buffer("_edges", torch.tensor([0, *counts]).cumsum(0), persistent=False)
 
     def split(self, columns: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         """An output, an action or noise as its continuous columns, and those of each discrete element."""
@@ -66,24 +70,38 @@ class ChoiceHead(ActionHead):
         """The mean over each element's choices in turn, while the other elements stay as they were drawn.
 
         Its gradient is that of the mean over all combinations, at the cost of the sum of the choices. Of more
-        than `MOST_CONSIDERED` choices, so many are drawn without replacement.
+        than `MOST_CONSIDERED` choices, so many are drawn without replacement. More than `MOST_VARIED`
+        elements are dealt out among the rows.
         """
-        values, choices = self.split(action)
-        drawn, start = action.detach(), values.shape[1]
-        gain = output.new_zeros(len(output))
-        for logits, choice_noise in zip(self.split(output)[1], self.split(noise)[1], strict=True):
-            count = logits.shape[1]
+        rows, elements = len(output), len(self.counts)
+        values, drawn = action[:, : -self.total], action[:, -self.total :].detach()
+        turns = max(min(elements, MOST_VARIED), -(-elements // rows))
+        gain = output.new_zeros(rows)
+        for turn in range(turns):
+            columns, is_padding = self._columns(rows, turn, turns)
+            logits = output[:, -self.total :].gather(1, columns).masked_fill(is_padding, 2 * FORBIDDEN)
             with torch.no_grad():
-                considered = (logits + _gumbel(choice_noise)).topk(min(count, MOST_CONSIDERED)).indices
-                rows = drawn.repeat(considered.shape[1], 1)
-                swapped = rows[:, :start], _one_hot(considered.T.flatten(), logits), rows[:, start + count :]
-                q = value(torch.cat(swapped, dim=1)).unflatten(0, (-1, len(drawn))).T
+                scores = logits + _gumbel(noise[:, -self.total :].gather(1, columns))
+                considered = scores.topk(min(columns.shape[1], MOST_CONSIDERED)).indices
+                others = torch.cat([values, drawn.scatter(1, columns, 0.0)], dim=1)
+                chosen = values.shape[1] + columns.gather(1, considered).T.reshape(-1, 1)
+                swapped = others.repeat(considered.shape[1], 1).scatter(1, chosen, 1.0)
+                q = value(swapped).unflatten(0, (-1, rows)).T
             # The first of them is the choice that was drawn.
             gain = gain + (logits.gather(1, considered).softmax(1) * q).sum(1) - q[:, 0]
-            start += count
-        if self.continuous is None:
-            return q[:, 0] + gain
-        return value(torch.cat([values, *(choice.detach() for choice in choices)], dim=1)) + gain
+        as_drawn = q[:, 0] if self.continuous is None else value(torch.cat([values, drawn], dim=1))
+        return as_drawn + elements / turns * gain
+
+    def _columns(self, rows: int, turn: int, turns: int) -> tuple[Tensor, Tensor]:
+        """`[rows, width]`: the columns of the element that each row varies, and which are padding."""
+        elements, device = len(self.counts), self._edges.device
+        element = (torch.arange(rows, device=device)[:, None] * turns + turn) % elements
+        stride = math.gcd(turns, elements)  # A turn meets only the elements at this distance.
+        columns = self._edges[element] + torch.arange(
+            max(self.counts[turn % stride :: stride]), device=device
+        )
+        last = self._edges[element + 1] - 1
+        return columns.minimum(last), columns > last
 
 
 def _gumbel(normal: Tensor) -> Tensor:
