@@ -97,6 +97,10 @@ class Policy(HubMixin):
         `action_mask` is for an environment that gives its mask in `info`, or from `action_masks()`.
         A reading that is no finite number raises a `UsageError`, and leaves the episode as it was.
         """
+        folded = self._numpy_policy
+        is_plain = deterministic and action_mask is None and type(observation) is np.ndarray
+        if folded and is_plain and (action := folded.act_on_vector(observation)) is not None:
+            return action
         self._require_one_client()
         if action_mask is not None:
             require(self.spec.mask_keys, "This policy was trained without a mask, so it cannot keep to one.")

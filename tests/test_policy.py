@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_sac import Policy, ReplayBuffer, ReplayDataModule, UsageError
+from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError
 from lightning_sac.callbacks import Profile
 from lightning_sac.core.options import as_group, to_plain
 from lightning_sac.core.spec import DataSpec, Feature
@@ -15,7 +16,7 @@ from lightning_sac.export.checkpoint import Header
 from lightning_sac.export.folder import SavedModel
 from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.settings import Settings
-from tests.toys import Counter, Spot, differing, fit, logs, tiny, weights
+from tests.toys import Counter, Spot, differing, fit, logs, tiny, unit_box, weights
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ACTORS = st.fixed_dictionaries(
@@ -97,3 +98,19 @@ def test_notebooks_show_tables():
     loaded = ReplayBuffer.load("<logs>")._repr_html_()
     assert "12 (12 truncated)" in loaded
     assert "&lt;logs&gt;" in loaded
+
+
+@pytest.mark.parametrize("squash", [False, True])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int64])
+def test_one_array_gets_the_action_of_a_list_and_is_left_as_it_was(squash, dtype):
+    spec = DataSpec.from_spaces(unit_box(3), gym.spaces.Box(-0.3, 0.7, (2,)))
+    policy = SAC(spec=spec, actor={"squash": squash, "output_init": 3.0}).to_policy()
+    for state in np.random.default_rng(0).normal(0, 20, (20, 3)).astype(dtype):
+        listed = state.tolist()
+        action, expected = policy(state), policy(listed)
+        assert (action.dtype, action.shape, state.tolist()) == (expected.dtype, expected.shape, listed)
+        assert action == pytest.approx(expected, abs=1e-4)
+        assert ((action >= np.float32(-0.3)) & (action <= np.float32(0.7))).all()
+    for bad in (np.nan, np.inf, 1e39):
+        with pytest.raises(UsageError, match="gives no action"):
+            policy(np.array([0, bad, 0]))

@@ -1,12 +1,13 @@
 """A frozen state policy as a few NumPy calls. For one action, torch's dispatch costs more than the work."""
 
+import math
 from typing import Any, cast
 
 import numpy as np
 from numpy import ndarray
 from torch import Tensor, nn
 
-from lightning_sac.core.observations import Arrays
+from lightning_sac.core.observations import FLOAT32_MAX, Arrays
 from lightning_sac.networks.actor import Actor
 from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.networks.encoders import Concatenate
@@ -49,10 +50,17 @@ class NumpyPolicy:
             layers[0] = scale[:, None] * weight, shift @ weight + bias
         actions, (weight, bias) = network.spec.action_size, layers[-1]
         layers[-1] = weight[:, :actions], bias[:actions]
-        *self._hidden, self._mean = [[np.array(a, self._dtype, order="C") for a in pair] for pair in layers]
+        *folded, self._mean = [[np.array(a, self._dtype, order="C") for a in pair] for pair in layers]
+        self._hidden = [(weight, bias, np.zeros_like(bias)) for weight, bias in folded]
         self._squash = cast(GaussianHead, network.actor.head).squash
         low, high = scaler.low.numpy(), scaler.high.numpy()
         self._middle, self._radius = (low + high) / 2, (high - low) / 2
+        spec = network.spec
+        self._low, self._high = np.array([spec.action_low, spec.action_high], self._dtype)
+        (first, *others), is_flat = spec.observations.values(), len(spec.action_shape) == 1
+        plain = not (others or network.input_steps or spec.action_parts or spec.history > 1)
+        plain = plain and is_flat and len(first.shape) == 1 and spec.action_dtype == self._dtype.name
+        self._vector_shape = first.shape if plain else None
 
     @staticmethod
     def covers(network: PolicyNetwork) -> bool:
@@ -74,14 +82,36 @@ class NumpyPolicy:
     def __call__(self, observation: Arrays) -> ndarray:
         """Flat actions `[B, A]`, not yet clipped."""
         observation = self._inputs(observation)
-        x = np.concatenate(
-            [observation[key].reshape(-1, size) for key, size in self._sizes.items()], 1, dtype=self._dtype
-        )
-        x = np.minimum(np.maximum((x - self._center) / self._spread, self._floor), self._limit)
-        for weight, bias in self._hidden:
-            x = np.maximum(x @ weight + bias, 0)
-        x = x @ self._mean[0] + self._mean[1]
-        return self._middle + self._radius * (np.tanh(x) if self._squash else x)
+        columns = [observation[key].reshape(-1, size) for key, size in self._sizes.items()]
+        return self._actions(np.concatenate(columns, 1, dtype=self._dtype))
+
+    def act_on_vector(self, state: ndarray) -> ndarray | None:
+        """The clipped action for one good state, if states and actions are plain vectors. Else None."""
+        if state.shape != self._vector_shape or state.dtype.kind != "f":
+            return None
+        if not math.hypot(*state.tolist()) <= FLOAT32_MAX:
+            return None
+        action = self._actions(state.astype(self._dtype))
+        if math.isnan(sum(action.tolist())):
+            return None
+        return np.minimum(np.maximum(action, self._low), self._high)
+
+    def _actions(self, x: ndarray) -> ndarray:
+        """It overwrites `x`, since for one state making an array takes as long as filling it."""
+        x -= self._center
+        x /= self._spread
+        np.minimum(np.maximum(x, self._floor, out=x), self._limit, out=x)
+        for weight, bias, zero in self._hidden:
+            x = x.dot(weight)
+            x += bias
+            np.maximum(x, zero, out=x)
+        x = x.dot(self._mean[0])
+        x += self._mean[1]
+        if self._squash:
+            np.tanh(x, out=x)
+        x *= self._radius
+        x += self._middle
+        return x
 
     def _by_column(self, values: list[Any]) -> ndarray:
         """Each key's value or values, spread over its columns of the joined observation."""
