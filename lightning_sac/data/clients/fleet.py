@@ -6,6 +6,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -17,7 +18,7 @@ from lightning_sac.data.clients.joining import agree, join
 from lightning_sac.data.episodes import Client, EpisodeTable
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.ends import without_time_limit
-from lightning_sac.data.formats.locate import find, is_pattern, is_table
+from lightning_sac.data.formats.locate import CSV_SUFFIXES, find, is_pattern, is_table
 from lightning_sac.data.formats.options import UnnamedColumns
 from lightning_sac.data.formats.parsing import listing
 from lightning_sac.errors import UsageError, require
@@ -69,22 +70,32 @@ class Fleet:
         """A warning that many clients share is given once."""
         parts: dict[Client, EpisodeTable] = {}
         alike: dict[str, list[Warning | str]] = {}
-        for client in self.members if clients is None else clients:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                try:
-                    parts[client] = read_one(self.members[client].fitted())
-                except UsageError as error:
-                    hint = NO_LOG if isinstance(error, UnnamedColumns) else ""
-                    error.args = (f"Client {client}: {error}{hint}",)
-                    raise
-            for warning in caught:
-                text = str(warning.message).replace(parts[client].metadata.source, "")
-                alike.setdefault(re.sub(r"\d[\d,]*", "", text), []).append(warning.message)
+        with self._shared_database():
+            for client in self.members if clients is None else clients:
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always")
+                    try:
+                        parts[client] = read_one(self.members[client].fitted())
+                    except UsageError as error:
+                        hint = NO_LOG if isinstance(error, UnnamedColumns) else ""
+                        error.args = (f"Client {client}: {error}{hint}",)
+                        raise
+                for warning in caught:
+                    text = str(warning.message).replace(parts[client].metadata.source, "")
+                    alike.setdefault(re.sub(r"\d[\d,]*", "", text), []).append(warning.message)
         for first, *others in alike.values():
             more = f"The same goes for {len(others):,} more clients."
             warnings.warn(f"{first} {more}" if others else first, stacklevel=2)
         return parts
+
+    def _shared_database(self) -> AbstractContextManager[Any]:
+        """DuckDB takes longer to start than to read a small file."""
+        paths = (m.source for m in self.members.values() if isinstance(m.source, str | os.PathLike))
+        if not any(str(path).lower().endswith(CSV_SUFFIXES) for path in paths):
+            return nullcontext()
+        from lightning_sac.data.formats.tables.files import connect
+
+        return connect()
 
     def joined(
         self, parts: dict[Client, EpisodeTable], outlines: dict[Client, Any] | None = None, keep: bool = True

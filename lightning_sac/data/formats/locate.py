@@ -16,7 +16,8 @@ from lightning_sac.utils.hub import HUB_ID, download, may_be_remote, not_found
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 PARQUET_SUFFIXES, WORKBOOK_SUFFIXES = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".csv.gz", ".tsv.gz", *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
+CSV_SUFFIXES = (".csv", ".tsv", ".tab", ".csv.gz", ".tsv.gz")
+TABLE_SUFFIXES = (*CSV_SUFFIXES, *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
 ARRAY_SUFFIXES = (*HDF5_SUFFIXES, ".npz")
 FILE_SUFFIXES = (*ARRAY_SUFFIXES, ".zarr.zip", *TABLE_SUFFIXES)
 TEXT_SUFFIXES = (".txt", ".dat", ".log")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from lightning_sac.core.spec import BARE_KEY
 from lightning_sac.data.formats.options import as_list, option
@@ -116,5 +117,6 @@ def _spellings(wanted: str, names: Collection[str]) -> list[str]:
     return [wanted] if wanted in names else [name for name in names if _plain(name) == plain][:1]
 
 
+@lru_cache(4096)
 def _plain(name: str) -> str:
     return name.strip().casefold()

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -171,6 +172,7 @@ class Roles:
         return {role: hit if role in ("keys", "action") else hit[0] for role, hit in found.items() if hit}
 
 
+@lru_cache(4096)
 def _words(name: str) -> str:
     """In small letters, with a space between words and numbers. A lone T stays, as it is a temperature."""
     spelled = name.replace("'", " prime ").replace("+1", " plus 1")
