@@ -9,10 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_sac import SAC
+from lightning_sac import SAC, ReplayDataModule
 from lightning_sac.training.backends.cpu_kernels.products import AVAILABLE, BFLOAT16, Products
 from tests.forkserver import PYTHON
-from tests.toys import differing, seeded_fit, weights
+from tests.toys import Counter, differing, seeded_fit, weights
 from tests.training.backends.pairs import learner, offline
 from tests.training.backends.test_cpu_kernels import Meddler
 
@@ -116,7 +116,7 @@ def moved(**options):
 
 
 @needs_bfloat16
-def test_bfloat16_is_taken_only_where_torch_is_told_to_allow_it(caplog):
+def test_with_logs_bfloat16_is_taken_only_where_torch_is_told_to_allow_it(caplog):
     eager, _ = moved(backend="eager")
     with caplog.at_level("INFO", "lightning_sac.fast"):
         exact, _ = moved()
@@ -129,3 +129,11 @@ def test_bfloat16_is_taken_only_where_torch_is_told_to_allow_it(caplog):
     assert caplog.messages.count("Backend: cpu_kernels, with bfloat16 products.") == 2
     assert (exact - eager).norm() < 1e-4 * eager.norm() < (rounded - eager).norm() < 0.02 * eager.norm()
     assert not differing(first, again)
+
+
+@needs_bfloat16
+@pytest.mark.parametrize(("backend", "note"), [("auto", ", with bfloat16 products"), ("cpu_kernels", "")])
+def test_online_bfloat16_is_taken_unless_the_backend_is_named(caplog, backend, note):
+    with caplog.at_level("INFO", "lightning_sac.fast"):
+        seeded_fit(lambda: SAC(backend=backend), ReplayDataModule(env=Counter, random_steps=8), steps=1)
+    assert f"Backend: cpu_kernels{note}." in caplog.messages
