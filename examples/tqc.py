@@ -1,6 +1,7 @@
 """Truncated Quantile Critics (Kuznetsov et al., 2020): a critic head, and a subclass that uses it."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import lightning
@@ -37,6 +38,7 @@ class TQC(SAC):
     def __init__(self, quantiles: int = 25, dropped: int = 2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.save_hyperparameters()
+        self.settings = replace(self.settings, critic=replace(self.settings.critic, target_subset=None))
 
     def build_agent(self, spec: DataSpec) -> Agent:
         head = QuantileHead(self.hparams.quantiles, self.hparams.dropped)
@@ -45,8 +47,7 @@ class TQC(SAC):
 
 def main(steps: int = 8000, seed: int = 0) -> dict[str, float]:
     lightning.seed_everything(seed)
-    model = TQC(actor={"q_reduction": "mean"}, critic={"target_subset": None})
-    data = ReplayDataModule(env="Pendulum-v1")
+    model, data = TQC(actor={"q_reduction": "mean"}), ReplayDataModule(env="Pendulum-v1")
     trainer = lightning.Trainer(max_steps=steps)
     trainer.fit(model, datamodule=data)
     return trainer.test(model, datamodule=data)[0]

@@ -223,10 +223,13 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     @property
     def task(self) -> Task:
-        source, task = self._training, Task(self.spec, ranks=self.ranks.count, budget=self.max_env_steps)
-        if source is None:
+        task = Task(self.spec, ranks=self.ranks.count, budget=self.max_env_steps)
+        task = within_limits(task, self.trainer, self.updates_per_epoch)
+        # A model may be built for a validation, before the `fit` that it has to suit.
+        source = self._training or self._evaluation
+        if source is None or not (self._training or source.batched):
             return task
-        return within_limits(task, self.trainer, self.updates_per_epoch)._replace(
+        return task._replace(
             time_limit=source.envs.time_limit,
             num_envs=source.envs.count,
             batched=source.batched,
@@ -325,7 +328,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         rng = self._online.run.rng if self._online else self._new_rng(trainer.global_step)
         settings, spec = learner.settings, self.spec
         goal_task = self._goal_task()
-        values = self._resolve(self.task._replace(relabels=goal_task is not None), settings.updates_per_step)
+        task = self.task._replace(relabels=goal_task is not None)
+        values = self._resolve(task, settings.updates_per_step, settings.grow)
         goals = replace(self.goals, relabel=values["goals.relabel"])
         relabeller = goal_task and build.relabeller(goal_task, goals, settings.discount, rng)
         offline = self._offline if spec.rewarded or self._training is None else None
@@ -498,13 +502,15 @@ class ReplayDataModule(LightningDataModule, DataSource):
             return mixed_share(offline.share, self.ranks.count, self.batch_size, self.sampling.dataset_share)
         return offline.share
 
-    def _resolve(self, task: Task, updates_per_step: float | None = None) -> dict[str, Any]:
+    def _resolve(
+        self, task: Task, updates_per_step: float | None = None, grow: bool = True
+    ) -> dict[str, Any]:
         """Decide the defaults that depend on the task. Returns them with the chosen values."""
         groups = {"sampling": to_plain(self.sampling), "goals": to_plain(self.goals)}
         chosen = dotted(groups) | {"random_steps": self.random_steps}
         for name in SIZES:  # A size is still open unless someone, such as Lightning's Tuner, has changed it.
             chosen[name] = None if getattr(self, name) == self._resolved.get(name) else getattr(self, name)
-        self._resolved = resolved = resolve_data(chosen, task, updates_per_step)
+        self._resolved = resolved = resolve_data(chosen, task, updates_per_step, grow)
         if "sampling.recency" in resolved and self._saved_online:  # A run goes on as it was.
             resolved["sampling.recency"] = self._saved_online[0]["recency"]
         elif "sampling.recency" in resolved and self._online:

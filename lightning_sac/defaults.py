@@ -98,7 +98,9 @@ def resolve(chosen: Mapping[str, Any], task: Task) -> Settings:
     )
 
 
-def resolve_data(chosen: Mapping[str, Any], task: Task, updates_per_step: float | None) -> dict[str, Any]:
+def resolve_data(
+    chosen: Mapping[str, Any], task: Task, updates_per_step: float | None, grow: bool = True
+) -> dict[str, Any]:
     """Values for the arguments of `ReplayDataModule` that apply and are not `chosen`, under dotted names."""
     many = task.num_envs if task.batched else 0
     defaults: dict[str, Any] = {"batch_size": min(max(many // 8, BATCH_SIZE), LARGEST_BATCH)}
@@ -106,7 +108,7 @@ def resolve_data(chosen: Mapping[str, Any], task: Task, updates_per_step: float 
     episode = ((task.time_limit or 1000) + 2) * ((updates_per_step or update_ratio(task)) * many)
     defaults["updates_per_epoch"] = max(UPDATES_PER_EPOCH, round(episode) if task.scores_training else 0)
     if task.spec.mode != "offline":
-        defaults["random_steps"] = _random_steps(task)
+        defaults["random_steps"] = _random_steps(task, grow)
         defaults["sampling.recency"] = RECENCY if task.spec.mode == "online" else 0.0
     if task.relabels:
         defaults["goals.relabel"] = RELABEL
@@ -122,7 +124,9 @@ def update_ratio(task: Task) -> float:
 
 
 def _length(task: Task) -> float:
-    """The updates that the run has at the ratio for a short one, or 0 if it has no limit."""
+    """The updates that the run has at the ratio for a short one. 0 if it has no limit, logs or goals."""
+    if task.spec.mode != "online" or task.spec.goals:
+        return 0
     by_steps = task.budget and task.budget / task.ranks * update_ratio(task)
     return min((limit for limit in (by_steps, task.updates) if limit), default=0)
 
@@ -140,7 +144,7 @@ def _widths(network: NetworkSettings, growth: int) -> list[int] | None:
 def _updates_per_step(base: BaseSettings, task: Task) -> float:
     """More than 1 where steps are the limit, and an update is cheap since it has only states to read."""
     spec = task.spec
-    if base.is_used or task.batched or spec.mode != "online" or not task.budget:
+    if base.is_used or task.batched or not task.budget:
         return min(UPDATES_PER_CHUNK / (base.played or 1), update_ratio(task))
     if _length(task) < LONG_RUNS[0] or any(f.kind not in STATE_KINDS for f in spec.observations.values()):
         return 1.0
@@ -156,10 +160,10 @@ def _is_optimistic(base: BaseSettings, spec: DataSpec) -> bool:
     return spec.mode == "online" and not (spec.continuous_size and (base.is_used or spec.goals))
 
 
-def _random_steps(task: Task) -> int:
+def _random_steps(task: Task, grow: bool) -> int:
     """Long runs get the most. Goals and many environments get more, as far as half of the budget allows."""
     steps = min(RANDOM_STEPS_PER_DIMENSION * len(task.spec.action_low), MOST_RANDOM_STEPS)
-    if task.spec.mode == "online" and _length(task) >= LONG_RUNS[0]:
+    if grow and _length(task) >= LONG_RUNS[0]:
         steps = MOST_RANDOM_STEPS
     wanted = RANDOM_STEPS_WITH_GOALS if task.spec.goals else 0
     if task.batched:
@@ -177,8 +181,7 @@ def _filled(group: Group, **values: Any) -> Group:
 def _discount(base: BaseSettings, task: Task) -> float:
     """A long time limit may raise it, and none lowers it."""
     steps, spec = task.time_limit or 0, task.spec
-    has_time = spec.mode == "online" and not spec.goals and _length(task) >= FAR_SIGHTED_RUN
-    if base.policy or has_time:  # It sees a third of a long episode.
+    if base.policy or _length(task) >= FAR_SIGHTED_RUN:  # It sees a third of a long episode.
         return round(1 - 3 / min(max(steps, 300), 1000), 6)
     if spec.goals and spec.mode != "offline":  # Sooner is always better, and new goals are near.
         return round(1 - 5 / min(max(steps, 100), 500), 6)

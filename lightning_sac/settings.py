@@ -397,7 +397,7 @@ class Settings(SettingsGroup):
     backend: BackendName = setting("auto", changeable=True)
     privileged: list[str] = field(default_factory=list)
     base: BaseSettings = field(default_factory=BaseSettings)
-    grow: bool = True
+    grow: bool = setting(True, changeable=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -60,6 +60,7 @@ TABLE = [
     ({}, Task(ONLINE, 200, 1024, batched=True, budget=10**6), sizes(128, 8 / 1024)),
     ({}, Task(CAMERA, 1000, budget=100_000), sizes(256, 1)),
     ({}, Task(LOGS, updates=10**6), sizes(128, 1)),
+    ({}, Task(GOALS, 50, budget=10**5), sizes(128, 1, 0.95)),
     ({"grow": False}, Task(ONLINE, 1000, budget=10**6), sizes(128, 1)),
     (
         {"actor": {"hidden": [8]}},

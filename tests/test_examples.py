@@ -145,3 +145,8 @@ def test_a_reset_draws_new_weights_and_restarts_adam():
     first, second = (model.agent.critic.mlp.layers[0].linear.weight for model in (plain, reset))
     assert (first - second).abs().mean() > 0.2
     assert reset.trainer.optimizers[0].state[second]["step"] == 2
+
+
+def test_tqc_pools_all_of_its_critics():
+    model = TQC(quantiles=5, spec=DataSpec.from_spaces(unit_box(2), unit_box(1)))
+    assert model.settings.critic.target_subset is None

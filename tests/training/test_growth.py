@@ -69,3 +69,21 @@ def test_the_target_takes_the_minimum_once_an_episode_has_terminated(terminates,
     default = trained()
     assert differing(default, trained(target_subset=other))
     assert not differing(default, trained(target_subset=same))
+
+
+def test_a_validation_before_the_fit_builds_the_same_networks():
+    run, model = trainer(steps=10**5, callbacks=[StopAt(1)]), SAC(backend="eager")
+    run.validate(model, datamodule=counter(), verbose=False)
+    assert widths(model) == [256, 256]
+
+
+@pytest.mark.parametrize(("grow", "width", "warm_up"), [(True, 256, 5000), (False, 128, 1000)])
+def test_one_setting_turns_it_off(grow, width, warm_up):
+    model, data = SAC(grow=grow, backend="eager"), ReplayDataModule(env=Counter, batch_size=4)
+    fit(model, data, steps=10**5, callbacks=[StopAt(1)], limit_val_batches=0)
+    assert (widths(model), len(data.replay)) == ([width, width], warm_up + 1)
+
+
+def test_a_checkpoint_resumes_under_a_preset_that_turns_it_off(tmp_path):
+    path = last(fit(tiny(), counter(), tmp_path, steps=2, limit_val_batches=0))
+    assert fit(tiny(grow=False), counter(), steps=3, ckpt_path=path, limit_val_batches=0).global_step == 3

@@ -27,7 +27,7 @@ class CpuKernels(Backend):
         from lightning_sac.training.backends.cpu_kernels.update import Kernels
 
         # Scores with bfloat16 products have been measured online, and not with a data set.
-        is_default = step.model.settings.backend == "auto" and step.model.agent.spec.mode == "online"
+        is_default = step.model.settings.backend == "auto" and step.model.data_source.spec.mode == "online"
         self.kernels = Kernels(step, bfloat16=is_default or torch.get_float32_matmul_precision() == "medium")
         self._snapshot = coverage.Snapshot(step)
 
