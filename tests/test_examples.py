@@ -19,10 +19,10 @@ from examples.lagrangian import Lagrangian
 from examples.own_trunk import CosineSAC, Residual
 from examples.resets import Resets
 from examples.tqc import TQC
-from lightning_sac import SAC, ReplayBuffer, ReplayDataModule
+from lightning_sac import SAC, DataSpec, ReplayBuffer, ReplayDataModule
 from lightning_sac.cli import main
 from tests.forkserver import PYTHON
-from tests.toys import differing, seeded_fit, tiny, weights
+from tests.toys import differing, seeded_fit, tiny, unit_box, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
