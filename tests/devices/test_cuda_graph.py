@@ -25,7 +25,8 @@ def preset(name):
 
 
 def cameras():
-    return ReplayDataModule(env=Spot, random_steps=8, batch_size=4)
+    """A batch norm over only a few rows would magnify rounding."""
+    return ReplayDataModule(env=Spot, random_steps=32, batch_size=16)
 
 
 CASES = {
