@@ -62,7 +62,7 @@ def time_table(rows: int, repeats: int) -> dict[str, float]:
 
 
 def files(bench: Bench, counts: Sequence[int] = (250, 500, 1000), rows: int = 2000) -> None:
-    """A folder with a CSV file for each robot. The memory is the peak's growth while they are read."""
+    """A folder with a CSV file for each robot, beside one call of DuckDB. The memory is the peak's growth."""
     for count in counts:
         bench.run({"files": count, "rows": count * rows}, time_files, {"count": count, "rows": rows})
 
@@ -77,7 +77,10 @@ def time_files(count: int, rows: int) -> dict[str, float]:
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     ReplayBuffer.load(folder)
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {"seconds": round(seconds, 1), "megabytes": round((peak - before) / 1024)}
+    start = time.perf_counter()
+    duckdb.read_csv(f"{folder}/*.csv").to_arrow_table()
+    times = {"seconds": round(seconds, 1), "duckdb": round(time.perf_counter() - start, 1)}
+    return times | {"megabytes": round((peak - before) / 1024)}
 
 
 def flower(

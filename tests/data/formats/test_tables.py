@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import re
@@ -272,3 +273,18 @@ def test_a_next_column_of_something_else_does_not_replace_the_next_rows():
         "next_waypoint": 2,
     }
     assert formats.read(pd.DataFrame(cells)).successor.tolist() == [1, 2, 2]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC, csv.QUOTE_ALL])
+@pytest.mark.parametrize("dialect", [{}, {"quotechar": "'"}, {"doublequote": False, "escapechar": "\\"}])
+@pytest.mark.parametrize("first_awkward", [0, 3, 30_000])
+def test_any_way_of_quoting_gives_the_same_rows(quoting, dialect, first_awkward):
+    rows = first_awkward + 4
+    with open("log.csv", "w", newline="") as file:
+        writer = csv.writer(file, quoting=quoting, **dialect)
+        writer.writerow(["obs_0", "note", "action", "reward", "terminated"])
+        for row in range(rows):
+            note = 'a 2" gap, or more' if row >= first_awkward else "fine"
+            writer.writerow([row, note, 0.5, row % 7, int(row % 2 or row == rows - 1)])
+    table = formats.read("log.csv")
+    assert table.rewards.tolist() == [row % 7 for row in range(rows)]

@@ -29,6 +29,8 @@ NO_HEADER = "has no header. Add a first row that names the columns."
 OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 REGULAR = "header = true, auto_type_candidates = ['BOOLEAN', 'DOUBLE', 'VARCHAR']"
 """Every number is a double: DuckDB would round a later 1.5 in a column that began with integers."""
+QUOTES = (""", quote = '"', escape = '"' """, "")
+"""The usual ones come first. Finding out takes DuckDB several times as long as reading a small file."""
 IRREGULAR = (
     "header = false, all_varchar = true, null_padding = true, nullstr = chr(1), strict_mode = false, "
     "parallel = false, sample_size = -1"
@@ -84,12 +86,13 @@ def _read_text(path: Path, options: ReadOptions) -> pa.Table:
             query = f"FROM read_csv(?, encoding = ?, comment = '', hive_partitioning = false, {settings})"
             return connection.sql(query, params=[glob.escape(str(path)), encoding]).to_arrow_table()
 
-        with suppress(duckdb.Error, OSError):
-            table = read(REGULAR)
-            if pa.float64() in table.schema.types and _is_plain_header(table.column_names):
-                if options.decimal == "," or has_decimal_commas(table):  # Then 1.250 may be a whole number.
-                    table = read("header = true, all_varchar = true")
-                return _flat(table.rename_columns(list(map(_uncommented, table.column_names))), path)
+        for quotes in QUOTES:
+            with suppress(duckdb.Error, OSError):
+                table = read(REGULAR + quotes)
+                if pa.float64() in table.schema.types and _is_plain_header(table.column_names):
+                    if options.decimal == "," or has_decimal_commas(table):  # 1.250 may then be 1250.
+                        table = read("header = true, all_varchar = true" + quotes)
+                    return _flat(table.rename_columns(list(map(_uncommented, table.column_names))), path)
         try:
             grid = read(IRREGULAR)
         except (duckdb.Error, OSError) as error:
@@ -106,10 +109,10 @@ def _read_text(path: Path, options: ReadOptions) -> pa.Table:
 
 
 def _is_plain_header(names: list[str]) -> bool:
-    """False if DuckDB has taken data for names, has made a name up, or has renamed one that came twice."""
+    """False if a name is data, is made up, is in single quotes, or was renamed since it came twice."""
     lowered = {name.lower() for name in names}
     return not any(
-        re.fullmatch(r"column\d+|[-+]?[\d.,]+(e[-+]\d+)?", name)
+        re.fullmatch(r"column\d+|'.*|[-+]?[\d.,]+(e[-+]\d+)?", name)
         or (name.endswith("_1") and name[:-2] in lowered)
         for name in lowered
     )
