@@ -164,17 +164,18 @@ class Hindsight:
     def _ahead(self, pool: RowPool, rows: ndarray) -> tuple[Any, ndarray, ndarray]:
         """The stored columns, `[steps, B]` rows that repeat where an episode ends, and the known outcomes."""
         storage, indices, reach = _located(pool, rows)
-        columns, ahead = storage.host or storage, [indices]
-        for step in range(1, self.settings.horizon):
-            following = _take(columns.continuation, ahead[-1])
+        columns, ahead = storage.host or storage, np.empty((self.settings.horizon, len(rows)), np.int64)
+        ahead[0] = latest = indices
+        for step in range(1, len(ahead)):
+            following = _take(columns.continuation, latest)
             if reach is not None:
-                following = np.where(reach > step, following, ahead[-1])
-            if step % 4 == 1 and np.array_equal(following, ahead[-1]):
+                following = np.where(reach > step, following, latest)
+            if step % 16 == 1 and (following == latest).all():
+                ahead = ahead[:step]
                 break
-            ahead.append(following)
-        stacked = np.stack(ahead)
+            ahead[step] = latest = following
         unknown = _take(columns.successor, ahead[-1]) == ahead[-1]  # Logs may lack a final observation.
-        return columns, stacked, 1 + (stacked[1:] != stacked[:-1]).sum(0) - unknown
+        return columns, ahead, 1 + (ahead[1:] != ahead[:-1]).sum(0, np.int32) - unknown
 
     def _check_rewards(self, pool: RowPool, stored: ndarray, outcomes: ndarray, goals: ndarray) -> None:
         computed = self.task.reward(outcomes, goals)

@@ -27,15 +27,15 @@ DERIVED = {
     *(networks.Agent, networks.Actor, networks.Critic, networks.Temperature, BehaviorModel, Concatenate),
     *(networks.GaussianHead, networks.ScalarHead, networks.CategoricalHead, BehaviorCloning),
     *(normalizers.ObservationNormalizer, normalizers.Affine, normalizers.RunningNormalizer),
-    normalizers.ClippedAffine,
-    *(normalizers.ActionScaler, normalizers.RewardScale, mlp.MLP, mlp.HiddenLayer, nn.ReLU, nn.ModuleList),
+    *(normalizers.ClippedAffine, normalizers.OneHot, normalizers.ChoiceScaler, *mlp.ACTIVATIONS.values()),
+    *(networks.ChoiceHead, ChoiceEntropy),
+    *(normalizers.ActionScaler, normalizers.RewardScale, mlp.MLP, mlp.HiddenLayer, nn.ModuleList),
     *(ensemble.EnsembleLinear, ensemble.EnsembleBatchNorm, ensemble.EnsembleLayerNorm),
 }
 """The modules whose derivatives `cpu_kernels` knows."""
 STATIC = {
-    *(*DERIVED, *mlp.ACTIVATIONS.values(), mlp.ResidualBlock, ensemble.EnsembleRMSNorm, normalizers.OneHot),
+    *(*DERIVED, mlp.ResidualBlock, ensemble.EnsembleRMSNorm, PrivilegedPrediction),
     *(JointEncoder, nn.Sequential, nn.Linear, nn.LayerNorm, nn.Conv2d, ConservativeQ),
-    *(networks.ChoiceHead, normalizers.ChoiceScaler, ChoiceEntropy, PrivilegedPrediction),
 }
 """The modules that do the same work on every update, so that a CUDA graph can replay it."""
 
@@ -131,7 +131,7 @@ def is_static(module: nn.Module) -> bool:
 def is_derived(module: nn.Module) -> bool:
     """The kernels also run input steps that take arrays, and add the pull of a term's `anchors`."""
     fits = getattr(module, "takes_arrays", False) or hasattr(module, "anchors")
-    return type(module) in DERIVED or (fits and is_static(module))
+    return (type(module) in DERIVED and not getattr(module, "inplace", False)) or (fits and is_static(module))
 
 
 def modules_in_update(model: Learner) -> list[nn.Module]:

@@ -53,15 +53,24 @@ def prepared(action):
     return model
 
 
-def discrete():
-    return ReplayDataModule(env=lambda: Sampled(spaces.Discrete(3)), random_steps=4, batch_size=4)
+def with_choices(**keys):
+    observations = spaces.Dict(state=spaces.Box(-1, 1, (2,)), **keys)
+    return ReplayDataModule(
+        env=lambda: Sampled(observations, spaces.Discrete(3)), random_steps=4, batch_size=4
+    )
+
+
+DATA = {"masked": partial(with_choices, action_mask=spaces.MultiBinary(3)), "cloned": with_choices}
 
 
 DECLINED = {
     "Backend: eager.": lambda: learner(backend="eager"),
-    "has SiLU": lambda: learner(actor={"final_activation": "silu"}),
+    "has SiLU": lambda: prepared(
+        lambda agent: setattr(agent.actor.mlp.layers[0], "activation", torch.nn.SiLU(inplace=True))
+    ),
     "JointEncoder": lambda: learner(encoder={"encode_states": True}),
-    "OneHot": learner,
+    "masked": learner,
+    "cloned": lambda: learner(offline={"cloning": 1.0}),
     "ResidualBlock": lambda: learner(critic={"blocks": 1}),
     "dropout": lambda: learner(critic={"dropout": 0.1}),
     "ConservativeQ": lambda: learner(offline={"cql": 1.0}),
@@ -77,7 +86,7 @@ DECLINED = {
 @pytest.mark.parametrize("reason", DECLINED)
 def test_what_is_not_covered_runs_eagerly(reason, caplog):
     options = {"precision": {"precision": "64-true"}, "anomaly": {"detect_anomaly": True}}.get(reason, {})
-    trace, data = Trace(), discrete() if reason == "OneHot" else offline()
+    trace, data = Trace(), DATA.get(reason, offline)()
     with caplog.at_level("DEBUG", "lightning_sac.fast"):
         fit(DECLINED[reason](), data, steps=1, callbacks=[trace], limit_val_batches=0, **options)
     assert trace.fast == {False}
@@ -211,7 +220,7 @@ MEDDLING = {
     ),
     "frozen": lambda run, model: model.agent.actor.mlp.output.requires_grad_(False),
     "customised": lambda run, model: run.optimizers[0].param_groups[0].update(weight_decay=1.0),
-    "Tanh": lambda run, model: setattr(model.agent.actor.mlp.layers[0], "activation", torch.nn.Tanh()),
+    "CELU": lambda run, model: setattr(model.agent.actor.mlp.layers[0], "activation", torch.nn.CELU()),
 }
 
 

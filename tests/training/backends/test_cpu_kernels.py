@@ -11,6 +11,7 @@ from lightning_utilities import apply_to_collection
 
 from lightning_sac import SAC, ReplayDataModule, TrainingError
 from lightning_sac.core.options import merge
+from lightning_sac.data import PrioritizedSampler
 from tests.toys import Sampled, differing, fit, last, weights, write_indices
 from tests.training.backends.pairs import (
     PLAIN,
@@ -54,16 +55,20 @@ VARIANTS = {
     "plain SAC": {"offline": {"cloning": 0}},
     "fixed cloning": {"offline": {"cloning": 2.0}, "actor": {"q_reduction": "mean", "squash": False}},
     "strong adaptive cloning": {"offline": {"cloning": 2.0, "adaptive": True}, "actor": {"std": 0.4}},
+    "activations": {
+        "actor": {"activation": "silu", "final_activation": "tanh"},
+        "critic": {"activation": "elu", "final_activation": "relu"},
+    },
     "running": {"normalization": {"default": "running"}},
 }
 
 
 TOGETHER = [
     ("batch norms", "scalar critic", "fixed deviation", "delay"),
-    ("batch norms", "subset", "no squash", "schedule"),
+    ("batch norms", "subset", "no squash", "schedule", "activations"),
     ("layer norm in the critic", "one critic", "clamped deviation", "n-step"),
     ("layer norm in the critic", "narrow support", "strong adaptive cloning"),
-    ("layer norm in the actor", "scalar subset", "fixed temperature"),
+    ("layer norm in the actor", "scalar subset", "fixed temperature", "activations"),
     ("layer norm in the actor", "clipping", "fixed cloning"),
     ("batch norm in the critic", "scalar critic", "deep", "idle clipping"),
     ("batch norm in the critic", "no squash, soft bounds", "running"),
@@ -103,6 +108,45 @@ def test_online_both_paths_take_the_same_actions(settings):
     assert_paths_agree(settings, data, steps=18)
     fast, eager = (torch.from_numpy(data.replay.recording().actions) for data in made)
     assert len(fast) == 38
+    assert_alike(fast, eager)
+
+
+MIXED = spaces.Tuple([spaces.Discrete(3, start=1), spaces.Box(-3, 5, (2,))])
+CHOICES = {
+    "one": (spaces.Discrete(3), {}),
+    "more than are considered": (spaces.Discrete(20), VARIANTS["fixed temperature"]),
+    "many elements": (spaces.MultiDiscrete([2, 3] * 5), VARIANTS["scalar critic"]),
+    "beside continuous values": (MIXED, {}),
+    "with the minimum": (MIXED, merge(VARIANTS["proximal"], {"actor": {"q_reduction": "min"}})),
+}
+
+
+@pytest.mark.parametrize("case", CHOICES)
+def test_discrete_actions_and_observations_agree(case):
+    (actions, settings), made = CHOICES[case], []
+    observations = spaces.Dict(a=spaces.Box(-9, 5, (3,)), b=spaces.Discrete(4), c=spaces.Box(0, 1, (2,)))
+
+    def data():
+        made.append(
+            ReplayDataModule(env=partial(Sampled, observations, actions), random_steps=20, batch_size=16)
+        )
+        return made[-1]
+
+    assert_paths_agree(settings, data)
+    assert_alike(*(torch.from_numpy(data.replay.recording().actions) for data in made))
+
+
+@pytest.mark.parametrize("settings", [{}, VARIANTS["scalar critic"]], ids=["categorical", "scalar"])
+def test_prioritised_replay_gets_the_same_priorities(settings):
+    made = []
+
+    def data():
+        made.append(PrioritizedSampler(alpha=1, beta=1))
+        return offline(sampler=made[-1])
+
+    assert_paths_agree(settings, data)
+    fast, eager = ([table["priorities"] for table in sampler.state_dict().values()] for sampler in made)
+    assert len(eager[0].unique()) > 20
     assert_alike(fast, eager)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_sac.algorithm.regularizers import BehaviorCloning
 from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import Batch
 from lightning_sac.core.observations import Arrays
@@ -44,7 +45,7 @@ class CpuKernels(Backend):
             or [set(held_by([optimizer])) for optimizer in step.optimizers] != usual
             or [set(step.parameters(phase)) for phase in PHASES] != usual
         )
-        prioritized = batch.weight is not None or model.data_source.wants_td_errors
+        clones = any(isinstance(term, BehaviorCloning) for term in model.loss_terms)
         reasons = {
             "the device is not a CPU": model.device.type != "cpu",
             "the precision is not 32": model.trainer.precision != "32-true",
@@ -56,7 +57,7 @@ class CpuKernels(Backend):
             "the model has parameters of its own": set(trainable(model)) != usual[0] | usual[1],
             "the optimizers are customised": customised,
             "a batch norm has its own momentum": any("momentum" in vars(module) for module in modules),
-            "a sampler weights the rows or needs their TD errors": prioritized,
+            "choices are masked or cloned": agent.spec.choices and (agent.action_maps or clones),
         }
         unknown = coverage.unknown_code(model, coverage.is_derived)
         return coverage.first_reason(unknown | coverage.needs_python(step) | reasons)
@@ -73,4 +74,4 @@ class CpuKernels(Backend):
         return torch.from_numpy(self.kernels.explore(views, noise.numpy()))
 
     def is_outdated(self, batch: Batch) -> bool:
-        return batch.weight is not None or self._snapshot.has_changed()
+        return self._snapshot.has_changed()

@@ -66,22 +66,27 @@ def soft_target(
 
 
 @kernel
-def critic_loss(prediction: ndarray, target: ndarray, atoms: ndarray, q: ndarray, work: ndarray) -> float:
-    """The prediction becomes its gradient: `2 (Q - y) / B`, or for logits `(p - target) / B`."""
+def critic_loss(
+    prediction: ndarray, target: ndarray, weights: ndarray, atoms: ndarray, q: ndarray, work: ndarray
+) -> float:
+    """The prediction becomes its gradient: `2 w (Q - y) / B`, or for logits `w (p - target) / B`."""
     bins, size = target.shape
-    loss, weight = 0.0, float32((2 if bins == 1 else 1) / size)
+    loss, share = 0.0, work[2]
+    for b in range(size):
+        share[b] = weights[b] * float32((2 if bins == 1 else 1) / size)
     for critic in range(len(prediction)):
         output, matched = prediction[critic], float32(0)
         for k in range(bins):
             for b in range(size):
-                matched += output[k, b] * target[k, b]
+                matched += weights[b] * output[k, b] * target[k, b]
         _value(output, atoms, q[critic], work)
         for b in range(size):
-            loss += (output[0, b] - target[0, b]) ** 2 if bins == 1 else work[0, b] - math.log(work[1, b])
+            error = (output[0, b] - target[0, b]) ** 2 if bins == 1 else work[0, b] - math.log(work[1, b])
+            loss += weights[b] * error
         loss -= 0.0 if bins == 1 else float(matched)
         for k in range(bins):
             for b in range(size):
-                output[k, b] = (output[k, b] - target[k, b]) * weight
+                output[k, b] = (output[k, b] - target[k, b]) * share[b]
     return loss / size
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy import float32, ndarray
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_sac.networks.ensemble import EnsembleBatchNorm, EnsembleLayerNorm
 from lightning_sac.networks.mlp import MLP
@@ -62,7 +62,9 @@ class MLPPass:
             x = self._product(x, layer.linear.weight, hidden=True)
             if isinstance(layer.norm, EnsembleLayerNorm):
                 x = self._standardize(self._affine(x, layer.linear, relu=False))
-            x = self._affine(x, layer.norm or layer.linear, relu=True)
+            relu = type(layer.activation) is nn.ReLU
+            x = self._affine(x, layer.norm or layer.linear, relu)
+            x = x if relu else self._activate(x, layer.activation)
         if kept != slice(None):
             rest = slice(kept.stop, None) if kept.start is None else slice(kept.start)
             self._backward.append(partial(x.numpy()[..., rest].fill, 0))
@@ -123,6 +125,19 @@ class MLPPass:
             pairs = (mean, layer.running_mean), (variance, layer.running_var)
             self._tracked.append([a for new, old in pairs for a in (new, view(old), view(self._slots[old]))])
         return y
+
+    def _activate(self, source: Tensor, activation: nn.Module) -> Tensor:
+        """Any other than ReLU runs as it is, and autograd gives its slope."""
+        result = self._buffer(*source.shape)
+        x, y = source.numpy(), result.numpy()
+
+        def backward() -> None:
+            leaf = source.detach().requires_grad_()
+            x[:] = torch.autograd.grad(activation(leaf), leaf, result)[0].numpy()
+
+        self._forward.append(lambda: np.copyto(y, activation(source).numpy()))
+        self._backward.append(backward)
+        return result
 
     def _standardize(self, source: Tensor) -> Tensor:
         """`y = (x - mean) / sigma` over the features, so `dx = (dy - mean(dy) - y mean(y dy)) / sigma`."""

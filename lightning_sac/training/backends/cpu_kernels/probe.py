@@ -70,7 +70,7 @@ def _made_up_update(model: Learner, step: OptimizerStep) -> tuple[Batch, Draws]:
     batch = Batch(
         observation, action, REWARD_SCALE * torch.randn(ROWS), next_observation, ends[0], ends[1], steps
     )
-    batch = batch.with_extras({CLONING_WEIGHT: torch.rand(ROWS)})
+    batch = batch._replace(weight=torch.rand(ROWS)).with_extras({CLONING_WEIGHT: torch.rand(ROWS)})
     for term in model.loss_terms:
         term.note_progress(Progress(RewardSummary(0, 2 * REWARD_SCALE), env_steps=1e3))
     taken = critic.target_subset

@@ -7,7 +7,7 @@ import torch
 from numpy import float32, ndarray
 
 from lightning_sac.networks.agent import Agent
-from lightning_sac.networks.normalizers import ClippedAffine
+from lightning_sac.networks.normalizers import ClippedAffine, OneHot
 from lightning_sac.training.backends.cpu_kernels.compiling import kernel, view
 
 UNLIMITED = np.full(1, np.inf, float32)
@@ -16,15 +16,19 @@ UNLIMITED = np.full(1, np.inf, float32)
 class Scaling:
     def __init__(self, agent: Agent) -> None:
         self._inputs, self._shape = agent.inputs, agent.action_scaler.shape
+        self._choice_scaler = agent.action_scaler if agent.spec.choices else None
         low, high = view(agent.action_scaler.low), view(agent.action_scaler.high)
         self._middle, self._radius = (low + high) / 2, (high - low) / 2
         self._divisor = np.where(self._radius > 0, self._radius, float32(0.5))
-        self._parts, first = [], 0
+        self._parts, self._one_hot, first = [], [], 0
         normalizer = agent.normalizer
         for (key, feature), part in zip(normalizer.features.items(), normalizer.parts, strict=True):
-            limit = view(torch.as_tensor(getattr(part, "limit", np.inf), dtype=torch.float32))
-            strict = isinstance(part, ClippedAffine)
-            self._parts.append((key, (view(part.center), view(part.spread), limit, strict, first)))
+            if isinstance(part, OneHot):
+                self._one_hot.append((key, part, slice(first, first + feature.size)))
+            else:
+                limit = view(torch.as_tensor(getattr(part, "limit", np.inf), dtype=torch.float32))
+                strict = isinstance(part, ClippedAffine)
+                self._parts.append((key, (view(part.center), view(part.spread), limit, strict, first)))
             first += feature.size
 
     def features(self, observation: dict[str, Any], out: ndarray) -> None:
@@ -32,13 +36,20 @@ class Scaling:
         observation = self._inputs(observation)
         for key, arguments in self._parts:
             _standardize(rows(observation[key]), *arguments, out)
+        for key, part, span in self._one_hot:
+            out[span] = part(torch.tensor(rows(observation[key]))).numpy().T
 
     def to_unit(self, action: Any, out: ndarray) -> None:
         """Fill `[A, B]` from the environment's actions."""
-        _standardize(rows(action), self._middle, self._divisor, UNLIMITED, False, 0, out)
+        if self._choice_scaler is not None:
+            out[:] = self._choice_scaler.to_unit(action).numpy().T
+        else:
+            _standardize(rows(action), self._middle, self._divisor, UNLIMITED, False, 0, out)
 
     def to_environment(self, action: ndarray) -> ndarray:
         """The environment's actions from `[A, B]`. Whoever steps with them clips them."""
+        if self._choice_scaler is not None:
+            return self._choice_scaler.to_environment(torch.from_numpy(action.T)).numpy()
         return (self._middle + action.T * self._radius).reshape(-1, *self._shape)
 
 

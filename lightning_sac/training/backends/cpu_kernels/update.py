@@ -13,6 +13,7 @@ from lightning_sac.algorithm.regularizers import BehaviorCloning
 from lightning_sac.algorithm.update import Draws
 from lightning_sac.core.batch import CLONING_WEIGHT, LEARNED_ACTION, Batch
 from lightning_sac.core.observations import Arrays
+from lightning_sac.training.backends.cpu_kernels.choices import ChoicePass
 from lightning_sac.training.backends.cpu_kernels.compiling import Table, view
 from lightning_sac.training.backends.cpu_kernels.critics import critic_loss, followed_value, soft_target
 from lightning_sac.training.backends.cpu_kernels.network import WIDE, MLPPass
@@ -49,8 +50,11 @@ class Kernels:
         subset = self._all_critics if draws.target_critics is None else draws.target_critics.numpy()
         loss = self._critic_gradient(batch, next_noise, subset)
         metrics: Metrics = {"q": self._q.copy()} | self._critic_step({"critic_loss": loss})
+        if self.step.model.data_source.wants_td_errors:
+            target = self._td_target[0] if len(self._atoms) == 1 else self._atoms @ self._td_target
+            metrics["td_error"] = torch.from_numpy(np.abs(self._q - target).mean(0))
         if draws.trains_actor:
-            named = self._actor_gradient(actor_noise, batch.extras.get(CLONING_WEIGHT))
+            named = self._actor_gradient(batch, actor_noise)
             metrics |= named | self._actor_step({n: v for n, v in named.items() if n.endswith("_loss")})
         if not self.step.guard.tripped:
             polyak(self._polyak.cells, float32(self.settings.critic.tau))
@@ -60,8 +64,9 @@ class Kernels:
         if list(map(Tensor.data_ptr, self._tensors)) != self._bound[: len(self._tensors)]:
             self._bind()  # `share_memory()` frees the memory that the views point to.
         if len(noise) not in self._acting:
-            actor = MLPPass(self.agent.actor.mlp, len(noise), {}, training=False)
-            self._acting[len(noise)] = GaussianPass(actor, self.settings.actor)
+            self._acting[len(noise)] = self._policy(
+                MLPPass(self.agent.actor.mlp, len(noise), {}, training=False)
+            )
         sampler = self._acting[len(noise)]
         self._scaling.features(observation, sampler.features)
         sampler.sample(noise)
@@ -90,20 +95,22 @@ class Kernels:
         )
         if not joint:
             copy_inputs(self._features, self._action, 0, inputs)
-        loss = critic_loss(self._critic.forward(), self._td_target, self._atoms, self._q, self._work)
+        weights = self._equal_weights if batch.weight is None else rows(batch.weight).reshape(size)
+        loss = critic_loss(self._critic.forward(), self._td_target, weights, self._atoms, self._q, self._work)
         self._critic.backward()
         return loss
 
-    def _actor_gradient(self, noise: ndarray, row_weights: Tensor | None) -> Metrics:
+    def _actor_gradient(self, batch: Batch, noise: ndarray) -> Metrics:
         """For `mean(alpha log pi - Q)`, and for `alpha (entropy - target)`, its own slope in log alpha."""
-        actor, critic, temperature = self._actor, self._fixed_critic, math.exp(self._log_temperature[0])
+        actor, temperature = self._actor, math.exp(self._log_temperature[0])
         actor.features[:] = self._features
+        if isinstance(actor, ChoicePass):
+            slots = self._actor_step.slots
+            return actor.find_gradients(self.step.model, batch, torch.from_numpy(noise), self._values, slots)
         actor.sample(noise)
-        copy_inputs(self._features, actor.action, 0, critic.input)
-        minimum = self.settings.actor.q_reduction == "min"
-        value = followed_value(critic.forward(), self._atoms, minimum, self._q, self._work)
-        gradient, term = critic.backward(), self._cloning_term
-        metrics, mean_gradient = ({}, None) if term is None else self._cloning(term, row_weights)
+        value = self._followed_value(actor.action)
+        gradient, term = self._fixed_critic.backward(), self._cloning_term
+        metrics, mean_gradient = ({}, None) if term is None else self._cloning(term, actor, batch)
         actor.backward(gradient, temperature / self._size, mean_gradient)
 
         entropy, target = -float(actor.log_prob.sum()) / self._size, self.agent.temperature.target_entropy
@@ -111,19 +118,39 @@ class Kernels:
         actor_loss = -temperature * entropy - value
         return metrics | {"actor_loss": actor_loss, "temperature_loss": temperature_loss, "entropy": entropy}
 
-    def _cloning(self, term: BehaviorCloning, row_weights: Tensor | None) -> tuple[Metrics, ndarray]:
+    def _followed_value(self, action: ndarray) -> float:
+        """For `[A, B]`. It leaves each critic's values in `_q`, and the critics ready for `backward`."""
+        critic, minimum = self._fixed_critic, self.settings.actor.q_reduction == "min"
+        copy_inputs(self._features, action, 0, critic.input)
+        return followed_value(critic.forward(), self._atoms, minimum, self._q, self._work)
+
+    def _followed_rows(self) -> ndarray:
+        return self._q.min(0) if self.settings.actor.q_reduction == "min" else self._q.mean(0)
+
+    def _values(self, actions: Tensor) -> Tensor:
+        """`Update._value`. Only a single batch of actions ever needs a gradient."""
+        parts = []
+        for action in actions.detach().unflatten(0, (-1, self._size)).mT.contiguous().numpy():
+            self._followed_value(action)
+            parts.append(self._followed_rows())
+        values = torch.from_numpy(np.concatenate(parts))
+        if not actions.requires_grad:
+            return values
+        slope = -self._size * self._fixed_critic.backward()[:, len(self._features) :].sum(0).T
+        return values + ((actions - actions.detach()) * torch.from_numpy(slope)).sum(1)
+
+    def _cloning(self, term: BehaviorCloning, actor: GaussianPass, batch: Batch) -> tuple[Metrics, ndarray]:
         """The metrics, and the gradient of the actor's mean. `_q` holds the values of the actor's actions."""
         weight, metrics = float(term.regularizer_scale) * term.weight, {}
-        q = self._q.min(0) if self.settings.actor.q_reduction == "min" else self._q.mean(0)
-        size = np.abs(q).mean()
+        size = np.abs(self._followed_rows()).mean()
         if self._behavior is not None:
             metrics["behavior_loss"], factor = fit_behavior(self._behavior, self._features, self._action)
             weight, size = weight * factor, max(size, float(term.return_peak) / self._reward_scale[0])
-        action, slope = self._actor.mode()
+        action, slope = actor.mode()
         distance = action - self._action
         pull = distance * float32(weight * size / distance.size)
-        if row_weights is not None:
-            pull *= row_weights.numpy()
+        if CLONING_WEIGHT in batch.extras:
+            pull *= batch.extras[CLONING_WEIGHT].numpy()
         metrics |= {"cloning_loss": float(np.vdot(pull, distance)), "cloning_weight": weight}
         return metrics, 2 * pull * slope
 
@@ -143,7 +170,7 @@ class Kernels:
         self._temperature_gradient = view(self._actor_step.slots.get(log_temperature, torch.zeros(1)))
         pairs = ([*critic.parameters(), *critic.buffers()] for critic in (agent.target_critic, agent.critic))
         self._polyak = Table((view(target), view(source)) for target, source in zip(*pairs, strict=True))
-        self._acting: dict[int, GaussianPass] = {}
+        self._acting: dict[int, GaussianPass | ChoicePass] = {}
         self._size, self._bound = 0, self._addresses()
 
     def _plan(self, size: int) -> None:
@@ -161,13 +188,18 @@ class Kernels:
         )
         self._fixed_critic = new_pass(critic, size, shared, training=False)
         actors: dict[Any, Tensor] = {}
-        self._next_actor = GaussianPass(new_pass(actor, size, actors, training=False), settings.actor)
+        self._next_actor = self._policy(new_pass(actor, size, actors, training=False))
         slots = self._actor_step.slots
-        self._actor = GaussianPass(new_pass(actor, size, actors, training=True, slots=slots), settings.actor)
+        self._actor = self._policy(new_pass(actor, size, actors, training=True, slots=slots))
         self._behavior: MLPPass | None = None
         if agent.behavior is not None:
             self._behavior = new_pass(agent.behavior.mlp, size, {}, training=True, slots=slots)
         heights = agent.width, agent.spec.action_size, critic.members, 3, len(self._atoms)
         buffers = (np.zeros((height, size), float32) for height in heights)
         self._features, self._action, self._q, self._work, self._td_target = buffers
-        self._size = size
+        self._size, self._equal_weights = size, np.ones(size, float32)
+
+    def _policy(self, actor: MLPPass) -> GaussianPass | ChoicePass:
+        if self.agent.spec.choices:
+            return ChoicePass(actor, self.agent.actor.head)
+        return GaussianPass(actor, self.settings.actor)
