@@ -29,7 +29,7 @@ from lightning_sac.core.options import merge
 
 SIZES = {"small": ([128, 128], [64, 64], 128), "256x256": ([256, 256], [256, 256], 256)}
 """The critics' widths, the actor's and the batch size."""
-BACKENDS, PEERS = ("auto", "cpu_kernels", "eager"), ("stable_baselines3", "sbx")
+BACKENDS, PEERS = ("auto", "cpu_kernels", "eager"), ("stable_baselines3", "sbx", "rltools")
 EXAMPLES = ("tqc", "lagrangian", "own_trunk", "dynamics_loss")
 RANDOM_STEPS = 300
 
@@ -37,6 +37,10 @@ RANDOM_STEPS = 300
 def textbook(name: str, size: str) -> dict[str, Any]:
     """`name` is a backend or a peer. The peers' defaults are the other settings of the preset `sac`."""
     critic, actor, batch = SIZES[size]
+    if name == "rltools":
+        settings = {"ACTOR_HIDDEN_DIM": actor[0], "CRITIC_HIDDEN_DIM": critic[0], "OPTIMIZER_ALPHA": 3e-4}
+        settings |= {"ACTOR_BATCH_SIZE": batch, "CRITIC_BATCH_SIZE": batch, "N_WARMUP_STEPS": RANDOM_STEPS}
+        return {"library": name, "algorithm": "SAC", "settings": settings | {"EPISODE_STEP_LIMIT": 1000}}
     if name in PEERS:
         widths = {"net_arch": {"pi": actor, "qf": critic}}
         settings = {"policy_kwargs": widths, "batch_size": batch, "learning_starts": RANDOM_STEPS}
@@ -177,7 +181,7 @@ def compiled_table(rows: Rows) -> str:
 
 
 def start(
-    bench: Bench, learners: Sequence[str] = ("auto", *PEERS), peer_python: str = sys.executable
+    bench: Bench, learners: Sequence[str] = ("auto", *PEERS[:2]), peer_python: str = sys.executable
 ) -> None:
     """Seconds from launch to the tenth update of small textbook SAC, on a first run and on a second."""
     for name in learners:

@@ -31,7 +31,8 @@ class Stopwatch:
 
 def calls_in_warm_up(learner: dict[str, Any]) -> int:
     """A peer calls back after each step, and ours after each update."""
-    return learner.get("settings", {}).get("learning_starts", 0)
+    settings = learner.get("settings", {})
+    return settings.get("learning_starts", settings.get("N_WARMUP_STEPS", 0))
 
 
 def steps_a_second(learner: dict[str, Any], seconds: float, device: str = "cpu") -> dict[str, Any]:

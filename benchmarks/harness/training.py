@@ -1,9 +1,11 @@
 """Training with our library or a peer's, with a call after each step. Only that library is imported."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 Act = Callable[[np.ndarray], np.ndarray]
@@ -15,6 +17,8 @@ def train(learner: dict[str, Any], env: str, seed: int, goes_on: GoesOn, device:
     """`learner` names a `library`. Ours has `model` and `data`; a peer has an `algorithm` and `settings`."""
     if learner["library"] == "lightning_sac":
         train_ours(learner, env, seed, goes_on, device)
+    elif learner["library"] == "rltools":
+        train_rltools(learner, env, seed, goes_on)
     else:
         train_peer(learner, env, seed, goes_on, device)
 
@@ -56,3 +60,14 @@ def train_peer(learner: dict[str, Any], env: str, seed: int, goes_on: GoesOn, de
         return model.predict(observation, deterministic=True)[0]
 
     model.learn(steps or 10**9, callback=lambda *_: goes_on(model.num_timesteps, act))
+
+
+def train_rltools(learner: dict[str, Any], env: str, seed: int, goes_on: GoesOn) -> None:
+    """It compiles C++ for its settings first. Its actions lie in [-1, 1], so the environment's must too."""
+    algorithm = getattr(import_module("rltools"), learner["algorithm"])
+    module = algorithm(
+        partial(gym.make, env), enable_evaluation=False, STEP_LIMIT=10**6, **learner["settings"]
+    )
+    state, steps = module.State(seed), 1
+    while not state.step() and goes_on(steps, state.action):
+        steps += 1

@@ -22,21 +22,23 @@ USUAL_BATCH = 256
 
 
 class ThreadCount(Callback):
-    """Gives small networks one thread, unless the user has chosen a number.
+    """Gives small networks one thread, and leaves a CPU free, unless the user has chosen a number.
 
-    Threads wait for each other in every operation. So beside one busy process, two make a small update three
-    times as slow as one does. The count follows from sizes and never from the load: a seed must reproduce.
+    Threads wait for each other in every operation. So if one must share its CPU, an update is several times
+    as slow as on one thread. The count follows from sizes and never from the load: a seed must reproduce.
     """
 
     _change: tuple[int, int] | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.strategy.root_device.type != "cpu" or _is_users_choice(trainer) or _is_spatial(pl_module):
+        if trainer.strategy.root_device.type != "cpu" or _is_users_choice(trainer):
             return
         weights = count_parameters(pl_module, trainable_only=True)
         rows = getattr(compat.train_loader_of(trainer), "batch_size", None)
         work = weights * (rows if isinstance(rows, int) else USUAL_BATCH)
-        available, chosen = torch.get_num_threads(), max(round(work / WORK_PER_THREAD), 1)
+        available = torch.get_num_threads()
+        wanted = available if _is_spatial(pl_module) else round(work / WORK_PER_THREAD)
+        chosen = max(min(wanted, usable_cpus() - 1), 1)
         if chosen < available:
             torch.set_num_threads(chosen)
             self._change = available, chosen
@@ -52,13 +54,18 @@ class ThreadCount(Callback):
 
 
 def _is_spatial(model: Learner) -> bool:
-    """Whether an encoder applies each weight to many pixels or points. It then needs all threads."""
+    """Whether an encoder applies each weight to many pixels or points. It then has work for all threads."""
     features, parts = model.agent.spec.observations, model.settings.encoder.parts
     in_parts = {key for part in parts for key in part["keys"]}
     return any(
         feature.kind in ("image", "points") or (key in in_parts and len(feature.shape) > 1)
         for key, feature in features.items()
     )
+
+
+def usable_cpus() -> int:
+    """The logical ones that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def default_threads() -> int:

@@ -18,12 +18,13 @@ CORES = 4
 
 @pytest.fixture(autouse=True)
 def count(monkeypatch):
-    """A machine of four cores on which nobody has chosen a count. torch's real one stays as it is."""
+    """A machine of four cores and eight CPUs on which nobody has chosen a count. torch's real one stays."""
     counts = [CORES]
     for name in threads.VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(threads, "SET_AT_IMPORT", False)
     monkeypatch.setattr(threads, "default_threads", lambda: CORES)
+    monkeypatch.setattr(threads, "usable_cpus", lambda: 2 * CORES)
     monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
     return counts
@@ -54,6 +55,12 @@ def sized(width):
 def test_the_count_follows_the_work_and_comes_back(width, rows, env, expected):
     assert at_first_update(sized(width), online(env, batch_size=rows)) == expected
     assert torch.get_num_threads() == CORES
+
+
+@pytest.mark.parametrize(("cpus", "expected"), [(1, 1), (2, 1), (CORES, CORES - 1)])
+def test_one_cpu_stays_free(monkeypatch, cpus, expected):
+    monkeypatch.setattr(threads, "usable_cpus", lambda: cpus)
+    assert at_first_update(sized(8), online(Spot)) == expected
 
 
 def test_a_loader_of_the_users_tells_its_batch_size(count, monkeypatch):
