@@ -40,7 +40,7 @@ class ChoicePass:
         (entropy_term,) = (term for term in model.loss_terms if isinstance(term, ChoiceEntropy))
         losses = model.actor_losses(batch, update) | entropy_term.actor_losses(batch, update)
         learned = [weight for weight in model.agent.temperature.parameters() if weight in slots]
-        gradient, *others = torch.autograd.grad(sum(losses.values()), [output, *learned])
+        gradient, *others = torch.autograd.grad(torch.stack([*losses.values()]).sum(), [output, *learned])
         for weight, other in zip(learned, others, strict=True):
             slots[weight].copy_(other)
         self._output[:] = gradient.numpy()
