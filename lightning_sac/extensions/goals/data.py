@@ -164,16 +164,15 @@ class Hindsight:
     def _ahead(self, pool: RowPool, rows: ndarray) -> tuple[Any, ndarray, ndarray]:
         """The stored columns, `[steps, B]` rows that repeat where an episode ends, and the known outcomes."""
         storage, indices, reach = _located(pool, rows)
-        columns, ahead = storage.host or storage, np.empty((self.settings.horizon, len(rows)), np.int64)
-        ahead[0] = latest = indices
-        for step in range(1, len(ahead)):
-            following = _take(columns.continuation, latest)
+        columns, chain = storage.host or storage, [indices]
+        for step in range(1, self.settings.horizon):
+            following = _take(columns.continuation, chain[-1])
             if reach is not None:
-                following = np.where(reach > step, following, latest)
-            if step % 16 == 1 and (following == latest).all():
-                ahead = ahead[:step]
+                following = np.where(reach > step, following, chain[-1])
+            if step % 16 == 1 and (following == chain[-1]).all():
                 break
-            ahead[step] = latest = following
+            chain.append(following)
+        ahead = np.array(chain)
         unknown = _take(columns.successor, ahead[-1]) == ahead[-1]  # Logs may lack a final observation.
         return columns, ahead, 1 + (ahead[1:] != ahead[:-1]).sum(0, np.int32) - unknown
 
