@@ -76,6 +76,21 @@ def equal(
             bench.run(labels | {"learner": name}, steps_a_second, job, python=python)
 
 
+def cores(
+    bench: Bench,
+    learners: Sequence[str] = ("auto", "stable_baselines3", "rltools"),
+    rounds: int = 3,
+    seconds: float = 5,
+    peer_python: str = sys.executable,
+) -> None:
+    """As `equal`, with all cores for each learner. Ours chooses its threads, and a peer gets one a core."""
+    for size, turn, name in product(SIZES, range(rounds), learners):
+        python, threads = (peer_python, len(bench.cores)) if name in PEERS else (sys.executable, None)
+        job = {"learner": textbook(name, size), "seconds": seconds}
+        labels = {"size": size, "round": turn, "learner": name}
+        bench.run(labels, steps_a_second, job, python=python, all_cores=True, threads=threads)
+
+
 def equal_table(rows: Rows) -> str:
     sizes = {size: rates(group, "learner") for (size,), group in grouped(rows, "size").items()}
     names = list(rates(rows, "learner"))
@@ -286,6 +301,7 @@ def messages(bench: Bench, updates: int = 32) -> None:
 if __name__ == "__main__":
     parts = {
         equal: equal_table,
+        cores: equal_table,
         defaults: defaults_table,
         threads: threads_table,
         compiled: compiled_table,

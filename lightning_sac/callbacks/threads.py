@@ -26,6 +26,7 @@ class ThreadCount(Callback):
 
     Threads wait for each other in every operation. So if one must share its CPU, an update is several times
     as slow as on one thread. The count follows from sizes and never from the load: a seed must reproduce.
+    Only a backend whose results do not depend on it may take a core that is left over.
     """
 
     _change: tuple[int, int] | None = None
@@ -42,12 +43,13 @@ class ThreadCount(Callback):
         if chosen < available:
             torch.set_num_threads(chosen)
             self._change = available, chosen
+            pl_module.has_spare_core = True
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         """A count that a hook has set in the meantime stays."""
         if self._change is not None and torch.get_num_threads() == self._change[1]:
             torch.set_num_threads(self._change[0])
-        self._change = None
+        self._change, pl_module.has_spare_core = None, False
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.on_fit_end(trainer, pl_module)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numba
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -25,6 +26,14 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     with contextlib.suppress(RuntimeError):
         compiled.enable_caching()
     return compiled
+
+
+def callback(function: Callable[..., Any], signature: Any, **options: Any) -> Any:
+    """Compile a function now, for kernels to call by its `address`."""
+    decorator = functools.partial(numba.cfunc, signature, **_OPTIONS | options | {"no_cfunc_wrapper": False})
+    with contextlib.suppress(RuntimeError):
+        return decorator(cache=True)(function)
+    return decorator()(function)
 
 
 def helper(function: Callable[..., Any], **options: Any) -> Any:
@@ -50,6 +59,12 @@ def instruction(signature: Callable[..., Any]) -> Callable[[Callable[..., Any]],
         return intrinsic(functools.wraps(emit)(lambda _, *kinds: (signature(*kinds), generate)))
 
     return decorate
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call of one of LLVM's own functions."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
 
 
 def shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:

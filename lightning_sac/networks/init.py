@@ -8,8 +8,11 @@ from torch import Tensor, nn
 
 @torch.no_grad()
 def orthogonal_init(layer: nn.Module, gain: float = 1.0) -> None:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The decomposition rounds otherwise on more, and a seed must reproduce.
     for weight in _members(layer):
         nn.init.orthogonal_(weight, gain)
+    torch.set_num_threads(threads)
     _zero_bias(layer)
 
 

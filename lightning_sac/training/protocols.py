@@ -30,6 +30,7 @@ class Learner(LightningModule):
         trained: Whether the weights have been trained or loaded.
         metadata: Plain values that are stored with the model.
         provenance: The `Provenance` of the rows that it has learned from, if that is known.
+        has_spare_core: Whether a backend may use a second core while that is idle.
     """
 
     agent: Agent
@@ -41,6 +42,7 @@ class Learner(LightningModule):
     last_metrics: Metrics
     metadata: dict[str, Any]
     provenance: Any = None
+    has_spare_core = False
 
     if TYPE_CHECKING:
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_sac import SAC, ReplayDataModule
+from lightning_sac.training.backends.cpu_kernels.helper import Helper
 from lightning_sac.training.backends.cpu_kernels.products import AVAILABLE, BFLOAT16, Products
 from tests.forkserver import PYTHON
 from tests.toys import Counter, differing, seeded_fit, weights
@@ -37,7 +38,7 @@ def check_product(members, rows, depth, columns, a_transposed, b_transposed, bfl
         among_nan(members, depth, columns, b_transposed),
     )
     whole, out = among_nan(members, rows, columns)
-    Products().plan(a, b, out, bfloat16)()
+    Products(Helper()).plan(a, b, out, bfloat16)()
     if bfloat16 and BFLOAT16:
         a, b = a.bfloat16(), b.bfloat16()
     torch.testing.assert_close(out.double(), a.double() @ b.double(), rtol=0, atol=2e-5)
@@ -66,7 +67,7 @@ def test_the_code_for_avx2(tmp_path):
 @pytest.mark.parametrize("bfloat16", [False, True])
 @pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0x7F800001, 0x7F800000])
 def test_what_is_not_finite_stays_so_and_spoils_no_later_product(bits, bfloat16):
-    products, (a, b, out) = Products(), torch.ones(3, 1, 5, 5)
+    products, (a, b, out) = Products(Helper()), torch.ones(3, 1, 5, 5)
     large, small = products.plan(a, b, out, bfloat16), products.plan(a[..., :3], b[:, :3], out, bfloat16)
     b.view(torch.int32)[0, 4, 2] = bits
     large()
@@ -77,7 +78,7 @@ def test_what_is_not_finite_stays_so_and_spoils_no_later_product(bits, bfloat16)
 
 def test_with_several_threads_they_are_torchs(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    assert Products().plan(*torch.ones(3, 1, 2, 2)).func is torch.bmm
+    assert Products(Helper()).plan(*torch.ones(3, 1, 2, 2)).func is torch.bmm
 
 
 @pytest.mark.parametrize("spaced", range(3))
@@ -86,13 +87,13 @@ def test_any_other_layout_or_dtype_is_right_too(spaced, dtype):
     tensors = list(torch.randint(5, (3, 1, 4, 4)).to(dtype))
     tensors[spaced] = torch.randint(5, (1, 8, 8)).to(dtype)[:, ::2, ::2]
     a, b, out = tensors
-    Products().plan(a, b, out, bfloat16=True)()
+    Products(Helper()).plan(a, b, out, bfloat16=True)()
     assert torch.equal(out, a @ b)
 
 
 def test_shapes_that_do_not_fit_are_refused():
     with pytest.raises(RuntimeError, match="Expected size"):
-        Products().plan(torch.ones(1, 2, 900), torch.ones(1, 3, 2), torch.ones(1, 2, 2))()
+        Products(Helper()).plan(torch.ones(1, 2, 900), torch.ones(1, 3, 2), torch.ones(1, 2, 2))()
 
 
 def test_exploration_follows_weights_that_move_to_shared_memory():

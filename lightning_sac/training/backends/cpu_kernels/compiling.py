@@ -1,7 +1,7 @@
 """What the kernels are built with. All their arrays are contiguous float32."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -14,6 +14,9 @@ from lightning_sac.core import jit
 
 kernel = partial(jit.kernel, fastmath={"reassoc", "contract"})
 """Sums may be reordered, which vectorises them. NaN and infinity keep their meaning, for the guard."""
+OPERATION = numba.void(*[numba.int64] * 4)
+compile_operation = cache(partial(jit.callback, signature=OPERATION, fastmath={"reassoc", "contract"}))
+"""For a function whose work two threads may share. See helper.py."""
 inlined = partial(jit.helper, fastmath={"contract"})
 """For helpers of kernels. Their arithmetic keeps its order."""
 
@@ -36,28 +39,44 @@ class Table:
         self.cells = np.array(cells or np.zeros((0, 1, 2)), np.int64)
 
 
-@intrinsic
-def _cell(_: Any, cells: Any, row: Any, column: Any) -> Any:
-    kind = numba.float32[::1]
+def _array_of(dtype: Any) -> Any:
+    @intrinsic
+    def array_at(_: Any, address: Any, shape: Any) -> Any:
+        kind = numba.types.Array(dtype, len(shape), "C")
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def read(cells: ndarray, row: int, column: int) -> tuple[int, int]:
-            return cells[row, column, 0], cells[row, column, 1]
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            array, sizes = (
+                context.make_array(kind)(context, builder),
+                cgutils.unpack_tuple(builder, arguments[1]),
+            )
+            strides = [item := jit.I64(dtype.bitwidth // 8)]
+            for size in reversed(sizes[1:]):
+                strides.insert(0, builder.mul(strides[0], size))
+            data = builder.inttoptr(arguments[0], array.data.type)
+            context.populate_array(
+                array, data=data, shape=sizes, strides=strides, itemsize=item, meminfo=None
+            )
+            return array._getvalue()
 
-        reading = numba.types.UniTuple(numba.int64, 2)(*signature.args)
-        address, length = cgutils.unpack_tuple(
-            builder, context.compile_internal(builder, read, reading, arguments)
-        )
-        array, item = context.make_array(kind)(context, builder), context.get_constant(numba.intp, 4)
-        data = builder.inttoptr(address, array.data.type)
-        context.populate_array(array, data=data, shape=[length], strides=[item], itemsize=item, meminfo=None)
-        return array._getvalue()
+        return kind(numba.int64, numba.types.UniTuple(numba.int64, len(shape))), generate
 
-    return kind(cells, row, column), generate
+    return array_at
 
 
-cell: Any = _cell
-"""In a kernel, `cell(cells, row, column)` is that array of a `Table`."""
+floats_at, doubles_at, integers_at = map(_array_of, (numba.float32, numba.float64, numba.int64))
+"""In a kernel, `floats_at(address, shape)` is the array there."""
+
+
+@partial(inlined, inline="always")
+def cell(cells: ndarray, row: int, column: int) -> ndarray:
+    """That array of a `Table`."""
+    return floats_at(cells[row, column, 0], (cells[row, column, 1],))
+
+
+@inlined
+def share(count: int, first: int, end: int) -> tuple[int, int]:
+    """Where the halves from `first` to `end` of `count` things begin and end."""
+    return count * first // 2, count * end // 2
 
 
 @inlined

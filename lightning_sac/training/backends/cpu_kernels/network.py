@@ -11,12 +11,23 @@ from torch import Tensor, nn
 
 from lightning_sac.networks.ensemble import EnsembleBatchNorm, EnsembleLayerNorm
 from lightning_sac.networks.mlp import MLP
-from lightning_sac.training.backends.cpu_kernels.compiling import Table, cell, kernel, view
+from lightning_sac.training.backends.cpu_kernels.compiling import (
+    Table,
+    cell,
+    floats_at,
+    integers_at,
+    kernel,
+    share,
+    view,
+)
+from lightning_sac.training.backends.cpu_kernels.helper import Helper
 from lightning_sac.training.backends.cpu_kernels.products import Products
 
 LAYER_NORM_EPS = 1e-5
 WIDE = 128
 """Narrower layers gain too little from bfloat16."""
+LARGE = 4096
+"""The activations from which a second thread gains more than it costs."""
 
 
 class MLPPass:
@@ -32,6 +43,7 @@ class MLPPass:
         mlp: MLP,
         size: int,
         buffers: dict[Any, Tensor],
+        helper: Helper,
         *,
         training: bool,
         slots: dict[Tensor, Tensor] | None = None,
@@ -52,7 +64,8 @@ class MLPPass:
         self._forward: list[Callable[[], Any]] = []
         self._backward: list[Callable[[], Any]] = []
         self._tracked: list[list[ndarray]] = []
-        self._depth, self._products, self._bfloat16 = 0, Products(), bfloat16
+        self._depth, self._products, self._bfloat16 = 0, Products(helper), bfloat16
+        self._helper, self._tables = helper, list[Table]()
         layers: list[Any] = list(mlp.layers)
         first = layers[0].linear if layers else mlp.output
         x = self._input = self._buffer(mlp.members, first.weight.shape[2], size)
@@ -71,8 +84,9 @@ class MLPPass:
             x = x[..., kept]
         x = self._affine(self._product(x, mlp.output.weight, hidden=False), mlp.output, relu=False)
         if self._tracked:
-            self._table, momentum = Table(self._tracked), float32(EnsembleBatchNorm.momentum)
-            self._forward.append(partial(_track, self._table.cells, float32(size / (size - 1)), momentum))
+            self._tables.append(Table(self._tracked))
+            rates = float32(size / (size - 1)), float32(EnsembleBatchNorm.momentum)
+            self._forward.append(partial(_track, self._tables[-1].cells, *rates))
         self.input, self.output = self._input.numpy(), x.numpy()
 
     def forward(self) -> ndarray:
@@ -115,11 +129,11 @@ class MLPPass:
         bias_gradient = view(self._slots[layer.bias]) if self._slots else bias_gradient
         if batch_norm and not self._training:
             mean, variance = view(layer.running_mean), view(layer.running_var)
-        eps, floor = float32(layer.eps if batch_norm else 0), float32(0 if relu else -np.inf)
-        arrays = view(x, rows, size), view(y, rows, size), gain, view(layer.bias), mean, variance
-        arguments = (*arrays, eps, floor, batch_norm and self._training)
-        self._forward.append(partial(_affine, *arguments))
-        self._backward.append(partial(_affine_backward, *arguments, gain_gradient, bias_gradient))
+        options = [layer.eps if batch_norm else 0, 0 if relu else -np.inf, batch_norm and self._training]
+        arrays = view(x), view(y), gain, view(layer.bias), mean, variance, np.array(options, float32)
+        self._tables.append(table := Table([[*arrays, gain_gradient, bias_gradient]]))
+        self._forward.append(self._helper.plan(_affine, table.cells, large=x.numel() >= LARGE))
+        self._backward.append(self._helper.plan(_affine_backward, table.cells, large=x.numel() >= LARGE))
         if batch_norm and self._slots and layer.track_running_stats:
             # Only the changes are noted. The optimizer's step applies them, if all is finite.
             pairs = (mean, layer.running_mean), (variance, layer.running_var)
@@ -164,17 +178,16 @@ class MLPPass:
         return result
 
 
-@kernel
-def _affine(
-    x: ndarray, y: ndarray, gain: ndarray, bias: ndarray, mean: ndarray, variance: ndarray,
-    eps: float32, floor: float32, measure: bool,
-) -> None:  # fmt: skip
+def _affine(table: int, height: int, first: int, end: int) -> None:
     """`y = max(gain (x - mean) / sqrt(variance + eps) + bias, floor)` on rows `[R, B]`.
 
     With `measure`, `mean` and `variance` are first set to those of each row.
     """
-    rows, size = x.shape
-    for r in range(rows):
+    cells = integers_at(table, (height, 9, 2))
+    gain, bias, mean, variance = cell(cells, 0, 2), cell(cells, 0, 3), cell(cells, 0, 4), cell(cells, 0, 5)
+    (eps, floor, measure), rows, size = cell(cells, 0, 6), len(gain), cells[0, 0, 1] // len(gain)
+    x, y = floats_at(cells[0, 0, 0], (rows, size)), floats_at(cells[0, 1, 0], (rows, size))
+    for r in range(*share(rows, first, end)):
         if measure:
             total = squares = float32(0)
             for b in range(size):
@@ -189,19 +202,19 @@ def _affine(
             y[r, b] = floor if value < floor else value
 
 
-@kernel
-def _affine_backward(
-    x: ndarray, y: ndarray, gain: ndarray, bias: ndarray, mean: ndarray, variance: ndarray,
-    eps: float32, floor: float32, measure: bool, gain_gradient: ndarray, bias_gradient: ndarray,
-) -> None:  # fmt: skip
+def _affine_backward(table: int, height: int, first: int, end: int) -> None:
     """Given the gradient of `_affine`'s output in `y`, replace `x` by its own.
 
     Let `g` be that gradient where the output was above the floor, and `u = (x - mean) / sigma`. Then
     `dbias = sum g`, `dgain = sum g u`, and `dx = (gain / sigma) (g - (dbias + u dgain) / B)`. The terms
     over `B` are the paths through the batch's statistics, so they need `measure`.
     """
-    rows, size = x.shape
-    for r in range(rows):
+    cells = integers_at(table, (height, 9, 2))
+    gain, bias, mean, variance = cell(cells, 0, 2), cell(cells, 0, 3), cell(cells, 0, 4), cell(cells, 0, 5)
+    (eps, floor, measure), rows, size = cell(cells, 0, 6), len(gain), cells[0, 0, 1] // len(gain)
+    x, y = floats_at(cells[0, 0, 0], (rows, size)), floats_at(cells[0, 1, 0], (rows, size))
+    gain_gradient, bias_gradient = cell(cells, 0, 7), cell(cells, 0, 8)
+    for r in range(*share(rows, first, end)):
         center, inverse, shift = mean[r], float32(1) / np.sqrt(variance[r] + eps), bias[r]
         scale = gain[r] * inverse
         total = weighted = float32(0)
@@ -211,8 +224,8 @@ def _affine_backward(
             total += g
             weighted += g * centered
         gain_gradient[r], bias_gradient[r] = weighted * inverse, total
-        share = float32(measure) / float32(size)
-        offset, slope = total * share, weighted * inverse * inverse * share
+        part = float32(measure) / float32(size)
+        offset, slope = total * part, weighted * inverse * inverse * part
         for b in range(size):
             g, centered = y[r, b], x[r, b] - center
             g = g if centered * scale + shift > floor else float32(0)

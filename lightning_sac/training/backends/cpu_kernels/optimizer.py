@@ -10,7 +10,16 @@ from numpy import float32, ndarray
 from lightning_sac.algorithm.update import Phase
 from lightning_sac.errors import require
 from lightning_sac.training import compat
-from lightning_sac.training.backends.cpu_kernels.compiling import Table, cell, kernel, view
+from lightning_sac.training.backends.cpu_kernels.compiling import (
+    Table,
+    cell,
+    doubles_at,
+    integers_at,
+    kernel,
+    share,
+    view,
+)
+from lightning_sac.training.backends.cpu_kernels.helper import Helper
 from lightning_sac.training.optimization import PHASES, OptimizerStep
 
 TINY = float32(1e-30)
@@ -24,7 +33,7 @@ class FlatOptimizerStep:
             A flag for each rank follows them, and the whole is what ranks exchange.
     """
 
-    def __init__(self, step: OptimizerStep, phase: Phase) -> None:
+    def __init__(self, step: OptimizerStep, phase: Phase, helper: Helper) -> None:
         agent, parameters = step.model.agent, step.parameters(phase)
         self.phase, self.ranks, self.guard = phase, step.ranks, step.guard
         self.optimizer = step.optimizers[PHASES.index(phase)]
@@ -41,10 +50,11 @@ class FlatOptimizerStep:
         self._clipped, self._unclipped = np.split(view(self._message)[: sum(sizes)], [clipped])
         self._statistics = Table((view(tensor), view(self.slots[tensor])) for tensor in statistics)
         self._unit_norm = Table((view(w), view(w)[: w.shape[-1]]) for w in step.unit_norm if w in self.slots)
-        self._groups = [
-            Table(self._adam_row(p) for p in group["params"] if p in self.slots)
-            for group in self.optimizer.param_groups
-        ]
+        self._rates = np.zeros(4)
+        groups = [[p for p in group["params"] if p in self.slots] for group in self.optimizer.param_groups]
+        self._groups = [Table(map(self._adam_row, group)) for group in groups]
+        self._adam = [helper.plan(_adam, table.cells) for table in self._groups]
+        self._normalize = helper.plan(_normalize, self._unit_norm.cells)
         self._gradients = [(parameter, self.slots[parameter]) for parameter in parameters]
         compat.mark_stepped(self.optimizer)
 
@@ -75,9 +85,12 @@ class FlatOptimizerStep:
             for parameter, gradient in self._gradients:
                 parameter.grad = gradient  # A callback may read it after the batch.
         if not self.guard.tripped:
-            for group, table in zip(self.optimizer.param_groups, self._groups, strict=True):
-                _adam(table.cells, *map(float, (group["lr"], *group["betas"], group["eps"])))
-            _finish(self._unit_norm.cells, self._statistics.cells)
+            for group, table, adam in zip(self.optimizer.param_groups, self._groups, self._adam, strict=True):
+                self._rates[:] = group["lr"], *group["betas"], group["eps"]
+                _count(table.cells)
+                adam()
+            self._normalize()
+            _add(self._statistics.cells)
         return losses | {f"{self.phase}_grad_norm": norm}
 
     def _adam_row(self, parameter: torch.Tensor) -> list[ndarray]:
@@ -87,7 +100,9 @@ class FlatOptimizerStep:
         fitting = steps.numel() == 1 and all(m.shape == parameter.shape for m in moments)
         require(fitting, "The optimizer's state does not fit the model's weights. Is the checkpoint damaged?")
         steps = state["step"] = steps.float()
-        return [view(tensor) for tensor in (parameter, self.slots[parameter], *moments, steps)]
+        return [view(tensor) for tensor in (parameter, self.slots[parameter], *moments, steps)] + [
+            self._rates
+        ]
 
 
 @kernel
@@ -99,43 +114,64 @@ def _norm(values: ndarray) -> float:
 
 
 @kernel
-def _adam(cells: ndarray, lr: float, beta1: float, beta2: float, eps: float) -> None:
-    """One step of Adam (Kingma and Ba, 2015). A row has a weight, its gradient, moments and count."""
-    new1, new2, least = float32(1 - beta1), float32(1 - beta2), float32(eps)
+def _count(cells: ndarray) -> None:
     for row in range(len(cells)):
-        weight, gradient = cell(cells, row, 0), cell(cells, row, 1)
-        first, second, steps = cell(cells, row, 2), cell(cells, row, 3), cell(cells, row, 4)
-        steps[0] += 1
-        rate, correction = float32(lr / (1 - beta1 ** steps[0])), float32((1 - beta2 ** steps[0]) ** -0.5)
-        for i in range(len(weight)):
-            m = first[i] + new1 * (gradient[i] - first[i])
-            v = second[i] + new2 * (gradient[i] * gradient[i] - second[i])
-            # A dead unit's moments would decay to subnormal numbers, on which many CPUs are very slow.
-            first[i], second[i] = float32(0) if abs(m) < TINY else m, float32(0) if v < TINY else v
-            weight[i] -= rate * m / (np.sqrt(v) * correction + least)
+        cell(cells, row, 4)[0] += 1
 
 
-@kernel
-def _finish(matrices: ndarray, statistics: ndarray) -> None:
-    """Scale each matrix's rows, as long as its first, to length 1. Add each statistic's change to it."""
-    for row in range(len(matrices)):
-        weight, width = cell(matrices, row, 0), len(cell(matrices, row, 1))
-        for start in range(0, len(weight), width):
-            unit = weight[start : start + width]
+def _adam(table: int, rows: int, first_half: int, end_half: int) -> None:
+    """One step of Adam (Kingma and Ba, 2015). A row has a weight, its gradient, moments, count and rates."""
+    cells = integers_at(table, (rows, 6, 2))
+    for row in range(rows):
+        lr, beta1, beta2, eps = doubles_at(cells[row, 5, 0], (4,))
+        new1, new2, least, steps = (
+            float32(1 - beta1),
+            float32(1 - beta2),
+            float32(eps),
+            cell(cells, row, 4)[0],
+        )
+        rate, correction = float32(lr / (1 - beta1**steps)), float32((1 - beta2**steps) ** -0.5)
+        for half in range(first_half, end_half):  # Never one loop for both: its ends may round otherwise.
+            part = slice(*share(cells[row, 0, 1], half, half + 1))
+            weight, gradient = cell(cells, row, 0)[part], cell(cells, row, 1)[part]
+            first, second = cell(cells, row, 2)[part], cell(cells, row, 3)[part]
+            for i in range(len(weight)):
+                m = first[i] + new1 * (gradient[i] - first[i])
+                v = second[i] + new2 * (gradient[i] * gradient[i] - second[i])
+                # A dead unit's moments would decay to subnormal numbers, on which many CPUs are very slow.
+                first[i], second[i] = float32(0) if abs(m) < TINY else m, float32(0) if v < TINY else v
+                weight[i] -= rate * m / (np.sqrt(v) * correction + least)
+
+
+def _normalize(table: int, rows: int, first: int, end: int) -> None:
+    """Scale each matrix's rows, as long as its first, to length 1."""
+    cells = integers_at(table, (rows, 2, 2))
+    for row in range(rows):
+        weight, width = cell(cells, row, 0), len(cell(cells, row, 1))
+        for number in range(*share(len(weight) // width, first, end)):
+            unit = weight[number * width : (number + 1) * width]
             scale = float32(1 / _norm(unit))
             for i in range(width):
                 unit[i] *= scale
-    for row in range(len(statistics)):
-        statistic, change = cell(statistics, row, 0), cell(statistics, row, 1)
+
+
+@kernel
+def _add(cells: ndarray) -> None:
+    """Add each statistic's change to it."""
+    for row in range(len(cells)):
+        statistic, change = cell(cells, row, 0), cell(cells, row, 1)
         for i in range(len(change)):
             statistic[i] += change[i]
 
 
-@kernel
-def polyak(cells: ndarray, rate: float32) -> None:
-    """`target += rate (source - target)` for each row of the two. At a rate of 1 it copies exactly."""
-    for row in range(len(cells)):
-        target, source = cell(cells, row, 0), cell(cells, row, 1)
-        for i in range(len(target)):
-            moved = target[i] + rate * (source[i] - target[i])
-            target[i] = source[i] if rate == 1 else moved
+def polyak(table: int, rows: int, first: int, end: int) -> None:
+    """`target += rate (source - target)` for each row of the three. At a rate of 1 it copies exactly."""
+    cells = integers_at(table, (rows, 3, 2))
+    for row in range(rows):
+        rate = cell(cells, row, 2)[0]
+        for half in range(first, end):
+            part = slice(*share(cells[row, 0, 1], half, half + 1))
+            target, source = cell(cells, row, 0)[part], cell(cells, row, 1)[part]
+            for i in range(len(target)):
+                moved = target[i] + rate * (source[i] - target[i])
+                target[i] = source[i] if rate == 1 else moved

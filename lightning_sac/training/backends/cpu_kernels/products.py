@@ -1,4 +1,4 @@
-"""Matrix products on one thread, for x86 CPUs with AVX2 or AVX-512.
+"""Matrix products for x86 CPUs with AVX2 or AVX-512.
 
 At these sizes BLAS spends much of its time on dispatch and packing, and torch's bfloat16 products round
 their sums too. Here the factors may be rounded to bfloat16, while sums and results stay float32.
@@ -16,11 +16,11 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numpy import ndarray
 from torch import Tensor
 
-from lightning_sac.core.jit import I32, I64, broadcast, instruction, shuffle
-from lightning_sac.training.backends.cpu_kernels.compiling import inlined, kernel
+from lightning_sac.core.jit import I32, I64, broadcast, call, instruction, shuffle
+from lightning_sac.training.backends.cpu_kernels.compiling import inlined, integers_at, share
+from lightning_sac.training.backends.cpu_kernels.helper import Helper
 
 FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 AVAILABLE = {"+avx2", "+fma"} <= FEATURES
@@ -31,6 +31,8 @@ LANES, TILE_ROWS = (16, 8) if "+avx512f" in FEATURES else (8, 6)
 TILE_COLUMNS = 2 * LANES
 """A tile's sums fill half of the 32 registers of AVX-512, or 12 of the 16 of AVX2."""
 WORD = 4
+LARGE = 200_000
+"""The multiplications from which a second thread gains more than it costs."""
 
 FLOAT, VOID = ir.FloatType(), ir.VoidType()
 FLOATS = ir.VectorType(FLOAT, LANES)
@@ -51,8 +53,8 @@ def has_fast_bfloat16() -> bool:
 class Products:
     """Plans products that run one after the other, and so can share their working memory."""
 
-    def __init__(self) -> None:
-        self._memory = torch.empty(0)
+    def __init__(self, helper: Helper) -> None:
+        self._helper, self._memory = helper, torch.empty(2, 0)
 
     def plan(self, a: Tensor, b: Tensor, out: Tensor, bfloat16: bool = False) -> Callable[[], Any]:
         """What computes `out = a @ b` for `[E, M, K]` and `[E, K, N]`. Either factor may be transposed."""
@@ -62,12 +64,13 @@ class Products:
         bfloat16 = bfloat16 and BFLOAT16
         panel = (depth + LANES) * TILE_COLUMNS
         needed = panel + ((rows + LANES) * (depth + LANES) if bfloat16 else 0)
-        if needed > len(self._memory):
-            self._memory = torch.zeros(needed, dtype=torch.float32)
+        if needed > self._memory.shape[1]:
+            self._memory = torch.zeros(2, needed + -needed % LANES, dtype=torch.float32)  # For each thread.
         memory = self._memory
         layouts = [[t.data_ptr(), *(WORD * stride for stride in t.stride())] for t in (a, b, out)]
-        sizes, work = [members, rows, depth, columns], [memory.data_ptr(), memory[panel:].data_ptr()]
-        product = partial(_multiply, np.array([*layouts, sizes, [*work, bfloat16, 0]], np.int64))
+        sizes, work = [members, rows, depth, columns], [memory.data_ptr(), memory[0, panel:].data_ptr()]
+        plan = np.array([*layouts, sizes, [*work, bfloat16, WORD * memory.stride(0)]], np.int64)
+        product = self._helper.plan(_multiply, plan[..., None], large=out.numel() * depth >= LARGE)
         vars(product).update(alive=(a, b, out, memory))  # The plan holds only their addresses.
         return product
 
@@ -84,20 +87,25 @@ def _suits_kernel(a: Tensor, b: Tensor, out: Tensor) -> bool:
     )
 
 
-@kernel
-def _multiply(plan: ndarray) -> None:
+def _multiply(table: int, height: int, first_half: int, end_half: int) -> None:
     """Copy `b` into the first-level cache, a panel of columns at a time, and pass the rows of `a` over it.
 
-    In bfloat16, a word holds the values at `k` and at `k + depth`, where `depth` is half of `K`.
+    In bfloat16, a word holds the values at `k` and at `k + depth`, where `depth` is half of `K`. Two
+    threads share the members, or the rows of a single one.
     """
+    plan = integers_at(table, (height, 4))
     members, rows, length, columns = plan[3, 0], plan[3, 1], plan[3, 2], plan[3, 3]
-    panel, rounded, paired = plan[4, 0], plan[4, 1], plan[4, 2]
+    panel, rounded = plan[4, 0] + first_half * plan[4, 3], plan[4, 1] + first_half * plan[4, 3]
+    paired = plan[4, 2]
+    lowest, end = (0, 1) if members == 1 else share(members, first_half, end_half)
+    top, bottom = share(rows, first_half, end_half) if members == 1 else (0, rows)
+    rows = bottom - top
     depth = (length + 1) // 2 if paired else length
     partners = length - depth
-    for member in range(members):
-        a, a_stride, a_step = plan[0, 0] + member * plan[0, 1], plan[0, 2], plan[0, 3]
+    for member in range(lowest, end):
+        a, a_stride, a_step = plan[0, 0] + member * plan[0, 1] + top * plan[0, 2], plan[0, 2], plan[0, 3]
         b, b_step, b_stride = plan[1, 0] + member * plan[1, 1], plan[1, 2], plan[1, 3]
-        c, c_stride = plan[2, 0] + member * plan[2, 1], plan[2, 2]
+        c, c_stride = plan[2, 0] + member * plan[2, 1] + top * plan[2, 2], plan[2, 2]
         if paired:
             a_stride, a_step = _round(a, a_stride, a_step, rows, depth, partners, rounded)
             a = rounded
@@ -208,7 +216,7 @@ def _multiply_tile(
         with partial:
             for vector, pointer, first in stores:
                 mask = _first_lanes(builder, builder.sub(columns, I64(first)))
-                _call(builder, f"masked.store.v{LANES}f32.p0", VOID, vector, pointer, I32(WORD), mask)
+                call(builder, f"masked.store.v{LANES}f32.p0", VOID, vector, pointer, I32(WORD), mask)
 
 
 def _words(builder: Any, source: Any, count: Any, partner: Any, partners: Any) -> Any:
@@ -222,19 +230,19 @@ def _words(builder: Any, source: Any, count: Any, partner: Any, partners: Any) -
     result = cgutils.alloca_once_value(builder, floats)
     with builder.if_then(builder.icmp_signed("!=", partner, I64(0))):
         others = _load(builder, builder.add(source, partner), partners)
-        halves = _call(builder, "x86.avx512bf16.cvtne2ps2bf16.512", HALVES, others, floats)
+        halves = call(builder, "x86.avx512bf16.cvtne2ps2bf16.512", HALVES, others, floats)
         order = [lane + first for lane in range(LANES) for first in (0, LANES)]
         builder.store(builder.bitcast(shuffle(builder, halves, halves, order), FLOATS), result)
     return builder.load(result)
 
 
 def _add_products(builder: Any, left: Any, right: Any, total: Any) -> Any:
-    return _call(builder, f"fma.v{LANES}f32", FLOATS, left, right, total)
+    return call(builder, f"fma.v{LANES}f32", FLOATS, left, right, total)
 
 
 def _add_pair_products(builder: Any, left: Any, right: Any, total: Any) -> Any:
     pairs = (builder.bitcast(vector, INTEGERS) for vector in (left, right))
-    return _call(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
+    return call(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
 
 
 def _rows(builder: Any, first: Any, stride: Any, present: Any, wanted: int = LANES) -> list[Any]:
@@ -246,7 +254,7 @@ def _rows(builder: Any, first: Any, stride: Any, present: Any, wanted: int = LAN
 
 def _load(builder: Any, address: Any, count: Any) -> Any:
     arguments = _pointer(builder, address), I32(WORD), _first_lanes(builder, count), FLOATS(None)
-    return _call(builder, f"masked.load.v{LANES}f32.p0", FLOATS, *arguments)
+    return call(builder, f"masked.load.v{LANES}f32.p0", FLOATS, *arguments)
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
@@ -256,8 +264,3 @@ def _first_lanes(builder: Any, count: Any) -> Any:
 
 def _pointer(builder: Any, address: Any, words: int = 0) -> Any:
     return builder.inttoptr(builder.add(address, I64(words * WORD)), FLOATS.as_pointer())
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)

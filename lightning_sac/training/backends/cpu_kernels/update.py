@@ -16,10 +16,11 @@ from lightning_sac.core.observations import Arrays
 from lightning_sac.training.backends.cpu_kernels.choices import ChoicePass
 from lightning_sac.training.backends.cpu_kernels.compiling import Table, view
 from lightning_sac.training.backends.cpu_kernels.critics import critic_loss, followed_value, soft_target
+from lightning_sac.training.backends.cpu_kernels.helper import Helper
 from lightning_sac.training.backends.cpu_kernels.network import WIDE, MLPPass
 from lightning_sac.training.backends.cpu_kernels.optimizer import FlatOptimizerStep, polyak
 from lightning_sac.training.backends.cpu_kernels.policy import GaussianPass, fit_behavior
-from lightning_sac.training.backends.cpu_kernels.products import has_fast_bfloat16
+from lightning_sac.training.backends.cpu_kernels.products import has_fast_bfloat16, has_own_products
 from lightning_sac.training.backends.cpu_kernels.scaling import Scaling, copy_inputs, rows
 from lightning_sac.training.optimization import PHASES, OptimizerStep
 from lightning_sac.training.protocols import Metrics
@@ -37,12 +38,15 @@ class Kernels:
         self._cloning_term = next((t for t in step.model.loss_terms if isinstance(t, BehaviorCloning)), None)
         self._tensors = [*self.agent.parameters(), *self.agent.buffers()]
         self._all_critics = np.arange(self.settings.critic.num_critics)
+        self.helper, self._tau = Helper(), np.zeros(1, float32)
         self._bind()
 
     @np.errstate(all="ignore")  # The guard reports what is not finite.
     def update(self, batch: Batch, draws: Draws) -> Metrics:
         if self._addresses() != self._bound:
             self._bind()
+        if self.step.model.has_spare_core and has_own_products():
+            self.helper.start_if_idle()
         next_noise, actor_noise = draws.noise.numpy()
         if len(actor_noise) != self._size:
             self._plan(len(actor_noise))
@@ -57,7 +61,8 @@ class Kernels:
             named = self._actor_gradient(batch, actor_noise)
             metrics |= named | self._actor_step({n: v for n, v in named.items() if n.endswith("_loss")})
         if not self.step.guard.tripped:
-            polyak(self._polyak.cells, float32(self.settings.critic.tau))
+            self._tau[0] = self.settings.critic.tau
+            self._polyak()
         return metrics
 
     def explore(self, observation: Arrays, noise: ndarray) -> ndarray:
@@ -65,7 +70,7 @@ class Kernels:
             self._bind()  # `share_memory()` frees the memory that the views point to.
         if len(noise) not in self._acting:
             self._acting[len(noise)] = self._policy(
-                MLPPass(self.agent.actor.mlp, len(noise), {}, training=False)
+                MLPPass(self.agent.actor.mlp, len(noise), {}, self.helper, training=False)
             )
         sampler = self._acting[len(noise)]
         self._scaling.features(observation, sampler.features)
@@ -162,14 +167,15 @@ class Kernels:
     def _bind(self) -> None:
         """Make the views of the model's and the optimizers' memory."""
         agent = self.agent
-        self._critic_step, self._actor_step = (FlatOptimizerStep(self.step, phase) for phase in PHASES)
+        self._critic_step, self._actor_step = (FlatOptimizerStep(self.step, p, self.helper) for p in PHASES)
         self._scaling, self._reward_scale = Scaling(agent), view(agent.reward_scale.value)
         self._atoms = view(getattr(agent.critic.head, "atoms", torch.zeros(1)))
         log_temperature = agent.temperature.log_value
         self._log_temperature = view(log_temperature)
         self._temperature_gradient = view(self._actor_step.slots.get(log_temperature, torch.zeros(1)))
         pairs = ([*critic.parameters(), *critic.buffers()] for critic in (agent.target_critic, agent.critic))
-        self._polyak = Table((view(target), view(source)) for target, source in zip(*pairs, strict=True))
+        self._targets = Table((view(old), view(new), self._tau) for old, new in zip(*pairs, strict=True))
+        self._polyak = self.helper.plan(polyak, self._targets.cells)
         self._acting: dict[int, GaussianPass | ChoicePass] = {}
         self._size, self._bound = 0, self._addresses()
 
@@ -180,7 +186,7 @@ class Kernels:
         rows, first, last = 2 * size, slice(size), slice(size, None)
         if settings.critic.norm != "batch":
             rows, first, last = size, slice(None), slice(None)
-        new_pass = partial(MLPPass, bfloat16=self.bfloat16)
+        new_pass = partial(MLPPass, helper=self.helper, bfloat16=self.bfloat16)
         shared: dict[Any, Tensor] = {}
         self._target = new_pass(target, rows, shared, training=True, kept=last)
         self._critic = new_pass(
