@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from lightning_sac.module import SAC as SAC
     from lightning_sac.policy import Policy as Policy
     from lightning_sac.ranking import rank as rank
+    from lightning_sac.reporting import report as report
 
 __version__ = "0.1.0"
 # Names resolve on first use, so that running a policy or reading a data set does not import Lightning.

@@ -1,5 +1,6 @@
 """`ReplayDataModule`: batches from a data set, from environments or from both."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable
@@ -32,11 +33,25 @@ from lightning_sac.data.replay import segments
 from lightning_sac.data.replay.buffer import ReplayBuffer
 from lightning_sac.data.replay.samplers import ClientSampler, Sampler
 from lightning_sac.data.replay.transforms import BatchTransform
-from lightning_sac.data.settings import BufferSettings, GoalSettings, RealtimeSettings, SamplingSettings
-from lightning_sac.defaults import BATCH_SIZE, UPDATES_PER_EPOCH, Task, resolve_data
+from lightning_sac.data.settings import (
+    BufferSettings,
+    GoalSettings,
+    PlantSettings,
+    RealtimeSettings,
+    SamplingSettings,
+)
+from lightning_sac.defaults import (
+    BATCH_SIZE,
+    PLANT_ENVS,
+    PLANT_HISTORY,
+    UPDATES_PER_EPOCH,
+    Task,
+    resolve_data,
+)
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import read_checkpoint
+from lightning_sac.settings import Settings
 from lightning_sac.training import build
 from lightning_sac.training.environments import Opener
 from lightning_sac.training.loaders import Loader, TrainingStream, episode_waves, mixed_share
@@ -49,6 +64,8 @@ from lightning_sac.training.stored_data import TYPES, as_stored, stored_data, wi
 from lightning_sac.training.trainers import ranks_of, suited_to, within_limits
 from lightning_sac.utils import remote
 from lightning_sac.utils.remembered import note_folders_above, remember
+
+log = logging.getLogger(__name__)
 
 SIZES = {"batch_size": BATCH_SIZE, "updates_per_epoch": UPDATES_PER_EPOCH}
 """What these two attributes hold until a task is known."""
@@ -96,6 +113,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         transforms: `BatchTransform`s for each training batch, given in the same ways.
         collector: A subclass of `Collector`, or its `class_path` and `init_args`.
         realtime: Step `env` in a process of its own at a fixed rate, or listen for actors elsewhere.
+        plant: Learn a model of the plant from `dataset`, and train in that.
     """
 
     def __init__(
@@ -130,6 +148,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         transforms: list[dict[str, Any] | str | type | BatchTransform] | None = None,
         collector: dict[str, Any] | str | type | None = None,
         realtime: RealtimeSettings = RealtimeSettings(),
+        plant: PlantSettings = PlantSettings(),
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
@@ -151,7 +170,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.buffer = as_group(BufferSettings, buffer, "buffer")
         self.gym = as_group(GymSettings, gym, "gym")
         self.realtime = as_group(RealtimeSettings, realtime, "realtime")
+        self.plant = as_group(PlantSettings, plant, "plant")
         self.extras = [extras] if isinstance(extras, str) else list(extras or self.read.extras or ())
+        self.extras += [name for name in self.read.costs or () if name not in self.extras]
         unused = {} if self.collects_steps or self.eval_env is not None else {"gym": None}
         require_given(arguments | unused | {"dataset": dataset if may_be_several(dataset) else None}, "data")
         self.sampler: Sampler = build_part(sampler or ClientSampler, Sampler)
@@ -159,7 +180,18 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self.collector = collector
         self._refuse_contradictions()
 
-        converted = ("index_dir", "goals", "read", "sampling", "buffer", "gym", "realtime", "extras", *SIZES)
+        converted = (
+            "index_dir",
+            "goals",
+            "read",
+            "sampling",
+            "buffer",
+            "gym",
+            "realtime",
+            "plant",
+            "extras",
+            *SIZES,
+        )
         stored = {name: getattr(self, name) for name in converted} | {"dataset": stored_form(self.dataset)}
         stored |= {n: describe_part(arguments[n]) for n in ("sampler", "collector") if arguments[n]}
         stored["transforms"] = [describe_part(part) for part in transforms or ()]
@@ -180,6 +212,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
         self._training: OnlineSource | None = None
         self._evaluation: OnlineSource | None = None
         self._stream: TrainingStream | None = None
+        self._plant: Any = None
         self._online: OnlineSource | None = None  # That of the latest fit, even once it is closed.
 
     @classmethod
@@ -205,9 +238,16 @@ class ReplayDataModule(LightningDataModule, DataSource):
         require(self._online is not None, "There is no online buffer before `fit` with an env.")
         return ReplayBuffer._around(cast(OnlineSource, self._online).replay.writer.ring)
 
+    def plant_env(self, num_envs: int = PLANT_ENVS, held_out: bool = False) -> Any:
+        """The model of the plant as a Gymnasium vector environment, on the training or the held-out logs."""
+        require(self.plant.enabled, "There is no model of the plant. Set plant.enabled.")
+        if self._plant is None:
+            self.setup("fit")
+        return build.plant_env(self._plant, self.spec, num_envs, held_out)
+
     @property
     def collects_steps(self) -> bool:
-        return self.env is not None or self.realtime.wanted
+        return self.env is not None or self.realtime.wanted or self.plant.enabled
 
     @property
     def client_ids(self) -> list[int | str]:
@@ -270,6 +310,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
             "sampling.recency is for online rows: give env, or set it to 0.",
         )
         self.teardown()
+        self._meet_needs()
         if stage != "predict":
             self._open_environments(stage)
         source = self._training or self._evaluation
@@ -288,6 +329,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if logs is not None:
             traits = stage == "fit" and mode == "offline" and build.needs_traits(self._learner)
             self.spec = logs.described(self.spec, traits)
+        if self.plant.enabled and logs is not None and stage != "predict":
+            self._open_plant(stage, logs)
         if self._evaluation is not None:  # This raises now if the two environments differ.
             ObservationAdapter(self._evaluation.envs.features, self.spec)
         if stage == "fit":
@@ -297,8 +340,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
         elif logs is not None:
             if spaces is None and self.ranks.rank == 0:
                 announce_bounds(self.spec, logs.recording, actions)
-            self._offline = logs.to_sample(self.spec, self.sampling, self.buffer.on_device)
-            self._loaded, self.ranks = logs.loaded, replace(self.ranks, share=self._share(self._offline))
+            offline = logs.to_sample(self.spec, self.sampling, self.buffer.on_device)
+            if not self.plant.enabled:
+                self._offline, self.ranks = offline, replace(self.ranks, share=self._share(offline))
+            self._loaded = logs.loaded
 
     def match_model(self, model: DataSpec) -> None:
         if self._question or (model.names and self.spec.names and model.names != self.spec.names):
@@ -319,6 +364,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def train_dataloader(self) -> Loader:
         trainer, learner = self._attached()
         require(not self._question, self._question or "")
+        self._act_as(learner)
         if self._loaded is not None:
             on_all_ranks(self.ranks, partial(self._loaded.begin_training, learner, bool(self._saved)))
         if self._saved or self._stream is None or self._stream.learner is not learner:
@@ -334,7 +380,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         relabeller = goal_task and build.relabeller(goal_task, goals, settings.discount, rng)
         offline = self._offline if spec.rewarded or self._training is None else None
         if self._training is not None:
-            steps = values["random_steps"], self.max_env_steps, self.updates_per_epoch
+            is_settled = spec.controller and not any(spec.controller.free)  # There is nothing to learn.
+            limit = values["random_steps"] + 1 if is_settled else self.max_env_steps
+            steps = values["random_steps"], limit, self.updates_per_epoch
             guiding = self.handover, offline.pool(sample_window(spec)) if offline else None
             storing = self.buffer, self.collector, values["sampling.recency"]
             run = OnlineRun(learner, spec, self.ranks, rng, *storing, *steps, *guiding)
@@ -396,6 +444,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         assert self._stream is not None
         self._stream.report(td_errors.cpu().numpy())
 
+    def recent_extras(self) -> dict[str, torch.Tensor]:
+        return {} if self._online is None else self._online.recent_extras()
+
     def updates_left(self) -> int | None:
         return None if self._online is None else self._online.updates_left()
 
@@ -435,6 +486,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     def _refuse_contradictions(self) -> None:
         online, gym, has_dataset = self.collects_steps, self.gym, self.dataset is not None
+        alone = has_dataset and self.env is None and not self.realtime.wanted
+        require(alone or not self.plant.enabled, "plant needs dataset, and takes the place of env.")
         require(has_dataset or not self.index_dir, "index_dir names rows of a data set: give dataset too.")
         require(self.index_dir or self.clients is None or may_be_several(self.dataset), NEEDS_INDEX_DIR)
         require(online or self.max_env_steps is None, "max_env_steps needs env. Offline, use max_steps.")
@@ -485,6 +538,37 @@ class ReplayDataModule(LightningDataModule, DataSource):
                 "Evaluation would reset the training environment, which is the same object. Make a new one "
                 "on each call, or turn validation off with limit_val_batches=0.",
             )
+
+    def _meet_needs(self) -> None:
+        """Take the history and the extras that the model's settings need."""
+        settings = getattr(self._learner, "settings", Settings())
+        least = settings.least_history
+        if self.plant.enabled:
+            least = PLANT_HISTORY if self.history == 1 else 3
+        self.history = max(self.history, least)
+        self.extras += [name for name in settings.limits if name not in self.extras]
+        self.hparams.update(history=self.history, extras=list(self.extras))
+
+    def _act_as(self, learner: Learner) -> None:
+        """Take from the model what its players must know. By now, a checkpoint has brought its settings."""
+        resting, most = learner.agent.spec.resting_action, learner.settings.max_change
+        self.spec = replace(self.spec, resting_action=resting, max_change=most)
+
+    def _open_plant(self, stage: str, logs: DatasetSource) -> None:
+        """The model is learned once, and has no randomness, so a later run finds the same."""
+        require(self.ranks.count == 1, "A model of the plant trains on one device.")
+        if self._plant is None:
+            self._plant = build.learn_plant(logs, self.spec, self.plant.setpoints)
+            log.info("\n".join(self._plant.findings()))
+        self.spec = self._plant.described(self.spec)
+        open_env = partial(
+            self._opener.open, count=1, settings=GymSettings(), training=True, extras=self.extras
+        )
+        if stage == "fit":
+            count = PLANT_ENVS if self.num_envs == 1 else self.num_envs
+            self._training = open_env(partial(self.plant_env, count))
+        if self._evaluation is None:
+            self._evaluation = open_env(partial(self.plant_env, self.eval_episodes, held_out=True))
 
     def _open_dataset(self, stage: str, actions: GivenActions | None) -> DatasetSource:
         clients, frames = (self.index_dir, self.clients, self.personal), max(self.frame_stack, self.history)
@@ -547,6 +631,7 @@ class ReplayDataModule(LightningDataModule, DataSource):
 
     def _evaluation_loader(self, split: str) -> Loader:
         (trainer, learner), source, offline = self._attached(), self._evaluation, self._offline
+        self._act_as(learner)
         require(
             source or (offline and offline.counts[split]) or trainer.state.fn == "fit",
             f"There is nothing to evaluate: no eval_env and no {split} indices.",

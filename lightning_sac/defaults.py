@@ -35,6 +35,7 @@ RANDOM_STEPS_PER_DIMENSION, MOST_RANDOM_STEPS = 1000, 5000
 RANDOM_STEPS_WITH_GOALS = 10_000
 """Hindsight needs some episodes in which the object moved, and a random arm seldom touches it."""
 RANDOM_STEPS_PER_ENV, MOST_BATCHED_RANDOM_STEPS = 50, 250_000
+PLANT_ENVS, PLANT_HISTORY = 64, 8
 
 
 class Task(NamedTuple):
@@ -192,7 +193,7 @@ def _n_step(base: BaseSettings, task: Task) -> int:
     """Later actions of a window are not the policy's. Online they are close, and under a base closer."""
     if task.spec.mode != "online":
         return 1
-    if base.is_used:
+    if base.is_used and not task.spec.controller:
         return 8
     is_short = task.time_limit is not None and task.time_limit <= SHORT_EPISODE
     return 1 if is_short and not task.spec.goals else 3
@@ -201,7 +202,7 @@ def _n_step(base: BaseSettings, task: Task) -> int:
 def _offline(offline: OfflineSettings, base: BaseSettings, spec: DataSpec) -> OfflineSettings:
     unconstrained = offline.cloning is None and not offline.cql and not base.is_used
     offline = _filled(offline, adaptive=spec.mode == "offline" and unconstrained)
-    under_base = BASE_CLONING if base.is_used and spec.continuous_size else 0.0
+    under_base = BASE_CLONING if base.is_used and spec.continuous_size and not spec.controller else 0.0
     cloning = ADAPTIVE_CLONING if offline.adaptive else under_base
     return _filled(offline, cloning=cloning, fade_steps=None if base.is_used else FADE_STEPS)
 
@@ -212,12 +213,16 @@ def _base(settings: Settings, spec: DataSpec) -> BaseSettings:
         base = _fitted_base(base, spec)
     if not base.is_used:
         return base
-    scale = 0.2 if base.policy else 0.04 if base.kind == "flow" else 1.0
+    if spec.controller:  # Trying things in a model does no harm.
+        return _filled(base, scale=0.5, ramp_steps=1)
+    scale = 0.2 if base.policy or base.kind == "pid" else 0.04 if base.kind == "flow" else 1.0
     return _filled(base, scale=scale, ramp_steps=max(round(100_000 * (base.scale or scale)), 40_000))
 
 
 def _base_kind(settings: Settings, spec: DataSpec) -> str:
     offline = settings.offline
+    if settings.base.pid or (spec.controller and not settings.base.policy):
+        return "pid"
     has_loss = offline.cloning is not None or offline.adaptive is not None or offline.cql
     if spec.mode != "offline" or settings.base.policy or has_loss or not settings.actor.squash:
         return "none"

@@ -83,6 +83,9 @@ class SAC(Learner, HubMixin):
             Without it they are those of a short run.
         backend: How the update is run. `auto` takes `cpu_kernels` or `cuda_graph` where they apply.
         privileged: Observation keys that only the critics see. The policy does not ask for them.
+        limits: For each of these `info` keys or columns, the most that its mean over the steps may be.
+        max_change: The most that an action moves in one step, in its own units: one number, or one for each.
+        smoothness: The weight of a loss on the action's squared changes.
         spec: The task. With it the networks exist at once, and any DataLoader can supply the batches.
     """
 
@@ -111,6 +114,9 @@ class SAC(Learner, HubMixin):
         grow: bool = True,
         backend: BackendName = "auto",
         privileged: list[str] | None = None,
+        limits: dict[str, float] | None = None,
+        max_change: float | list[float] | None = None,
+        smoothness: float = 0.0,
         spec: Any = None,
     ) -> None:
         super().__init__()
@@ -237,7 +243,7 @@ class SAC(Learner, HubMixin):
 
     def explore(self, observation: Arrays, noise: np.ndarray) -> np.ndarray:
         """Actions in the environment's units, for raw observations and standard normal noise."""
-        if self._run is not None and self._run.backend is not None and not self.agent.output_map.is_prior:
+        if self._run is not None and self._run.backend is not None and not self.agent.output_map.remaps:
             return self._run.backend.explore(observation, noise)
         return self.agent.act(observation, torch.as_tensor(noise))
 

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -35,7 +36,7 @@ from lightning_sac.utils.display import html_table
 from lightning_sac.utils.files import atomic_write, refuse_existing
 from lightning_sac.utils.profiling import count_parameters, measure_latency, size_in_mb
 
-SUFFIXES = {".onnx": "onnx", ".pt2": "pt2", "": "safetensors"}
+SUFFIXES = {".onnx": "onnx", ".pt2": "pt2", ".c": "c", "": "safetensors"}
 FORMATS = tuple(SUFFIXES.values())
 
 
@@ -87,9 +88,20 @@ class Policy(HubMixin):
         stored = SavedModel(self._header, _weights(self._network), self.metadata | {"client": str(client)})
         return type(self)(stored, self._device, network=self._network)
 
-    def reset(self) -> None:
-        """Call this as an episode begins. It forgets the earlier steps, and any actions yet to play."""
-        self._player = new_player(self.spec, self._network.played)
+    def reset(self, action: Any = None) -> None:
+        """Call this as an episode begins. It forgets the earlier steps, and any actions yet to play.
+
+        To take over from another controller without a jump, give the one `action` that it left.
+        """
+        spec = self.spec
+        if action is not None:
+            resting = np.ravel(np.asarray(action, float))
+            fits = len(resting) == len(spec.action_low) and np.isfinite(resting).all()
+            require(
+                fits, f"The action to go on from must be {len(spec.action_low)} finite numbers: {action}."
+            )
+            spec = replace(spec, resting_action=resting.tolist())
+        self._player = new_player(spec, self._network.played)
 
     def select_action(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one observation, or actions for a batch of them. Calling the policy does this.
@@ -134,16 +146,19 @@ class Policy(HubMixin):
     def export(
         self,
         path: str | os.PathLike[str],
-        format: Literal["onnx", "pt2", "safetensors"] | None = None,
+        format: Literal["onnx", "pt2", "c", "safetensors"] | None = None,
         overwrite: bool = False,
     ) -> None:
-        """Write a file for ONNX or `torch.export`, or a safetensors folder. By default the suffix decides."""
+        """Write a file for ONNX, `torch.export` or C, or a safetensors folder. By default the suffix decides.
+
+        A C file gets a header and a test beside it.
+        """
         target = Path(path).expanduser()
         chosen = format or SUFFIXES.get(target.suffix.lower())
         require(
             chosen in FORMATS,
             f"Cannot export {target} as {format or target.suffix}. The formats are {', '.join(FORMATS)}: "
-            "name one, or end the path in .onnx or .pt2.",
+            "name one, or end the path in .onnx, .pt2 or .c.",
         )
         refuse_existing(target, overwrite)
         if chosen == "safetensors":
@@ -155,10 +170,24 @@ class Policy(HubMixin):
         )
         self._require_one_client()
         require(not target.is_dir(), f"An export to {chosen} is a file, and {target} is a folder.")
-        write = graphs.write_onnx if chosen == "onnx" else graphs.write_pt2
         shipped = self._to_ship()
-        with atomic_write(target, overwrite) as partial:
-            write(shipped._network, shipped._to_saved().config(), partial)
+        if chosen == "c":
+            shipped._write_c(target, overwrite)
+            return
+        write = graphs.write_onnx if chosen == "onnx" else graphs.write_pt2
+        with atomic_write(target, overwrite) as unfinished:
+            write(shipped._network, shipped._to_saved().config(), unfinished)
+
+    def _write_c(self, target: Path, overwrite: bool) -> None:
+        from lightning_sac.export.c import c_files
+
+        player = new_player(self.spec, self._network.played)
+        files = c_files(self._network, partial(player.act, self._network.act), target)
+        for path in files:
+            refuse_existing(path, overwrite)
+        for path, text in files.items():
+            with atomic_write(path, overwrite) as unfinished:
+                unfinished.write_text(text)
 
     def profile(self, batch_size: int = 256, seconds: float = 1.0) -> dict[str, float]:
         """Its size, the latency of one action, and its throughput in batches, each timed for `seconds`."""

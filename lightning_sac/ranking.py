@@ -1,7 +1,7 @@
-"""Ordering trained policies by logs alone."""
+"""Ordering trained policies, by trials in an environment or by logs alone."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +11,18 @@ from torch import Tensor
 from lightning_sac.algorithm.fitted_q import FittedQ, Logs, surprise
 from lightning_sac.core.batch import Batch, Observation
 from lightning_sac.data.build import sample_window
+from lightning_sac.data.formats.options import names_function
 from lightning_sac.datamodule import ReplayDataModule
-from lightning_sac.errors import UsageError, require
-from lightning_sac.export.checkpoint import refuse_other_task
+from lightning_sac.errors import require
 from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.policy import Policy
-from lightning_sac.training.stored_data import stacking
+from lightning_sac.training import judging
+from lightning_sac.training.trials import Trial, episodes_of, import_controller, run_trials
 
 MEMBERS, STUDENT_T = 3, 2.92
 """The Q-functions of each policy, and the factor of a 90% interval for the mean of so many."""
 MOST_ROWS, ROWS_AT_ONCE, HELD_OUT = 200_000, 256, 5
+EPISODES = 30
 RISK = 0.01
 """The chance of the worst outcome after a step, for each unit of its action's surprise."""
 
@@ -42,22 +44,31 @@ class Estimate(NamedTuple):
 
 def rank(
     models: Sequence[str | os.PathLike[str] | Policy],
-    dataset: Any,
+    dataset: Any = None,
     *,
+    env: Any = None,
+    episodes: int | None = None,
+    controller: Any = None,
+    gym: Mapping[str, Any] | None = None,
     discount: float | None = None,
     updates: int = 2000,
     seed: int = 0,
     trust: bool = False,
     **data: Any,
-) -> list[Estimate]:
-    """Estimate each policy's value by fitted Q evaluation, and return the best first.
+) -> list[Any]:
+    """The best first: a `Trial` for each policy with `env`, and with `dataset` an `Estimate`.
 
     Args:
         models: Checkpoints, model folders or `Policy` objects, all for one task.
-        dataset: Logs with rewards, as `ReplayDataModule` takes them.
+        dataset: Logs with rewards, as `ReplayDataModule` takes them, for fitted Q evaluation. They are
+            read as those of the first checkpoint's run were.
+        env: An environment to try the policies in.
+        episodes: How many there may be in all. By default 30, or two for each policy if that is more.
+        controller: The present one, for the winner to meet: a callable, its "module:name", or a model.
+        gym: How `env` is made.
         discount: By default, that of the first model.
         updates: Those of the Q-functions.
-        seed: For their first weights and their batches.
+        seed: For their first weights and their batches, or for the episodes.
         trust: Allow importing the classes that the models name.
         data: Further arguments of `ReplayDataModule`. With `index_dir`, its validation rows are held out, and
             else every fifth episode is.
@@ -65,16 +76,21 @@ def rank(
     require(not isinstance(models, str | os.PathLike) and len(models), "Give a list of one or more models.")
     require(updates >= 1, f"updates must be at least 1, not {updates}.")
     policies = [model if isinstance(model, Policy) else Policy.load(model, trust=trust) for model in models]
+    require((dataset is None) != (env is None), "Give env for trials, or dataset to rank by logs alone.")
+    if env is not None:
+        require(discount is None and not data, "Trials take no discount, and no options of a data set.")
+        return _by_trials(models, policies, env, episodes, controller, gym, seed, trust)
+    require(episodes is None and controller is None and not gym, "episodes, controller and gym need env.")
     discount = policies[0]._header.settings["discount"] if discount is None else discount
     require(0 <= discount <= 1, f"discount must be in [0, 1], not {discount}.")
-    module = ReplayDataModule(dataset, **stacking(policies[0].spec) | data)
+    longest = {name: max(getattr(p.spec, name) for p in policies) for name in ("history", "frame_stack")}
+    module = ReplayDataModule(
+        dataset, **judging.log_options(models[0], policies[0].spec, longest | data, trust)
+    )
     module.setup("fit")
     require(module.spec.rewarded, "rank needs rewards, and the data set has none. Set read.reward.")
     for model, policy in zip(models, policies, strict=True):
-        try:
-            refuse_other_task(policy.spec, module.spec)
-        except UsageError as error:
-            raise UsageError(f"{model}: {error}") from None
+        judging.refuse_unfit(model, policy, module.spec)
     networks = [policy._network for policy in policies]
     logs, actions, next_actions, held_out = _read(module, networks)
     known = Logs(*(column[~held_out] for column in logs))
@@ -90,18 +106,55 @@ def rank(
     return sorted(estimates, key=lambda estimate: -estimate.value)
 
 
+def _by_trials(
+    models: Sequence[Any],
+    policies: list[Policy],
+    env: Any,
+    episodes: int | None,
+    controller: Any,
+    gym: Mapping[str, Any] | None,
+    seed: int,
+    trust: bool,
+) -> list[Trial]:
+    names, players = list(models), list[Any](policies)
+    if isinstance(controller, str | os.PathLike):
+        is_code = names_function(controller)
+        players.append(
+            import_controller(str(controller)) if is_code else Policy.load(controller, trust=trust)
+        )
+    elif controller is not None:
+        players.append(controller)
+    names += [] if controller is None else [controller]
+    with judging.open_env(env, models[0], gym, trust) as envs:
+        spec = judging.spec_of(envs)
+        for name, player in zip(names, players, strict=True):
+            if isinstance(player, Policy):
+                judging.refuse_unfit(name, player, spec)
+        budget = max(EPISODES, 2 * len(players)) if episodes is None else episodes
+        return run_trials(
+            names, [episodes_of(p, envs, spec) for p in players], budget, controller is not None, seed
+        )
+
+
 @torch.no_grad()
 def _read(module: ReplayDataModule, networks: list[PolicyNetwork]) -> tuple[Logs, Tensor, Tensor, Tensor]:
     """The logs, each policy's actions before and after each step, and which rows are held out."""
-    offline, window, first = module._offline, sample_window(module.spec), networks[0]
+    offline, window = module._offline, sample_window(module.spec)
+    first = max(networks, key=lambda network: (network.spec.history, network.spec.frame_stack))
     assert offline is not None
     pool = offline.pool(window)
     rows = np.sort(np.random.default_rng(0).permutation(len(pool.rows))[:MOST_ROWS])
 
     def columns(batch: Batch) -> list[Tensor]:
         sides = batch.observation, batch.next_observation
-        features, next_features = (first.trained_features(side).float() for side in sides)
-        chosen = (torch.stack([_action(network, first, side) for network in networks], 1) for side in sides)
+        seen = [[judging.as_seen(side, module.spec, network.spec) for network in networks] for side in sides]
+        features, next_features = (
+            first.trained_features(side[networks.index(first)]).float() for side in seen
+        )
+        chosen = (
+            torch.stack([_action(n, first, x) for n, x in zip(networks, side, strict=True)], 1)
+            for side in seen
+        )
         action, ends = first.action_scaler.to_unit(batch.action).float(), batch.terminated | batch.truncated
         return [features, action, batch.reward.float(), next_features, batch.terminated, ends, *chosen]
 

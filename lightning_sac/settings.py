@@ -1,5 +1,6 @@
 """The learner's settings. Wherever a group is expected, a dict of some of its fields will do."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, is_dataclass
@@ -268,6 +269,27 @@ class OfflineSettings(SettingsGroup):
 
 
 @dataclass(frozen=True)
+class PidLoop(SettingsGroup):
+    """One action's PID controller, with gains for one step. Its error is `setpoint + offset - reading`.
+
+    Args:
+        reading: The name or the place of a value in the observation.
+        setpoint: Likewise, unless the set-point is the constant `offset`.
+        offset: See above.
+        kp: The gain of the error.
+        ki: That of the sum of the errors.
+        kd: That of the reading's fall since the step before.
+    """
+
+    reading: int | str = 0
+    setpoint: int | str | None = None
+    offset: float = 0.0
+    kp: float = 0.0
+    ki: float = 0.0
+    kd: float = 0.0
+
+
+@dataclass(frozen=True)
 class BaseSettings(SettingsGroup):
     """A policy that SAC only corrects: your own, or a model of whoever made the logs.
 
@@ -276,9 +298,10 @@ class BaseSettings(SettingsGroup):
             `Policy`, or the path of a saved model.
         kind: The model to fit, if there is no `policy`. With a data set alone, `auto` is `flow` for logs that
             follow a plan, fork or have no rewards, and else `gaussian`. It is `none` if `offline` has a loss,
-            or if the actor does not squash.
+            or if the actor does not squash. It is `pid` with `pid`, and with a model of the plant.
         scale: How far a correction may go with an environment or with `policy`, as a part of half the
-            action's range. None is 0.2 for `policy`, 0.04 for a flow, and 1 for a Gaussian.
+            action's range. None is 0.2 for `policy` and `pid`, 0.5 in a model of the plant, 0.04 for a
+            flow, and 1 for a Gaussian.
         ramp_steps: The environment steps in which the bound grows to `scale`. None is 100,000 times `scale`,
             and at least 40,000.
         deviations: How far it may go by the logs, in their standard deviations. None is 2, 0.1 for
@@ -294,10 +317,11 @@ class BaseSettings(SettingsGroup):
             the number of logged rows, and at least 2,000, since it would else learn their noise by heart.
         batched: Call `policy` once with a whole batch, and not for each observation.
         saved: The description of a saved `policy`. It is filled in, so that loading needs no second file.
+        pid: A `PidLoop` for each action, as a dict.
     """
 
     policy: dict[str, Any] | str | Callable[..., Any] | None = setting(None, changeable=True)
-    kind: Literal["auto", "none", "gaussian", "flow"] = setting("auto", resolved=True)
+    kind: Literal["auto", "none", "gaussian", "flow", "pid"] = setting("auto", resolved=True)
     scale: float | None = setting(None, NOT_NEGATIVE, changeable=True, resolved=True)
     ramp_steps: int | None = setting(None, COUNT, changeable=True, resolved=True)
     deviations: float | None = setting(None, NOT_NEGATIVE, resolved=True)
@@ -310,6 +334,7 @@ class BaseSettings(SettingsGroup):
     updates: int | None = setting(None, NOT_NEGATIVE, changeable=True, resolved=True)
     batched: bool = setting(False, changeable=True)
     saved: dict[str, Any] = field(default_factory=dict)
+    pid: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -320,6 +345,8 @@ class BaseSettings(SettingsGroup):
         ):
             object.__setattr__(self, "policy", describe_part(policy))
         require(policy is None or not self.is_fitted, "Give a policy or a kind to fit, not both.")
+        is_pid = policy is None and self.kind in ("auto", "pid")
+        require(is_pid or not (self.pid or self.kind == "pid"), "A PID is the base, so give no other.")
         require((self.played or 1) <= (self.chunk or 1000), f"played cannot exceed chunk ({self.chunk}).")
 
     @property
@@ -328,7 +355,7 @@ class BaseSettings(SettingsGroup):
 
     @property
     def is_used(self) -> bool:
-        return self.is_fitted or self.policy is not None
+        return self.is_fitted or self.policy is not None or self.kind == "pid"
 
 
 @dataclass(frozen=True)
@@ -398,6 +425,9 @@ class Settings(SettingsGroup):
     privileged: list[str] = field(default_factory=list)
     base: BaseSettings = field(default_factory=BaseSettings)
     grow: bool = setting(True, changeable=True)
+    limits: dict[str, float] = field(default_factory=dict, metadata={"changeable": True})
+    max_change: float | list[float] | None = None
+    smoothness: float = setting(0.0, NOT_NEGATIVE, changeable=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -407,10 +437,26 @@ class Settings(SettingsGroup):
             not (self.privileged and self.encoder.shared),
             "A shared encoder would show the privileged keys to the actor. Leave encoder.shared out.",
         )
+        limits = self.limits.values() if isinstance(self.limits, Mapping) else [None]
+        require(
+            all(map(_is_finite, limits)), f"limits takes a number for each cost's name, not {self.limits}."
+        )
+        most = self.max_change if isinstance(self.max_change, list | tuple) else [self.max_change]
+        positive = all(isinstance(value, int | float) and value > 0 for value in most)
+        require(self.max_change is None or positive, f"max_change must be positive, not {self.max_change}.")
+
+    @property
+    def least_history(self) -> int:
+        """The steps that an observation must reach back."""
+        return 3 if self.base.pid else 1 if self.max_change is None else 2
 
     @property
     def allows_graphs(self) -> bool:
         return self.backend in ("auto", "cuda_graph")
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _marked(mark: str) -> dict[str, Any]:

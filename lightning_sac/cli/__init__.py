@@ -13,8 +13,10 @@ from lightning_sac.core.options import suggestion
 from lightning_sac.errors import TrainingError, UsageError
 
 MODULES = dict.fromkeys(["inspect", "convert", "classifier"], "datasets")
-MODULES |= dict.fromkeys(["export", "profile", "rank"], "models")
+MODULES |= dict.fromkeys(["export", "profile", "rank", "report"], "models")
 """Each of the other commands is a function of its name. Its module has that name too, or is given here."""
+SWITCHES = ("--trust", "--overwrite")
+TRUTH_VALUES = {"true": True, "yes": True, "false": False, "no": False}
 FILE_ERRORS = (
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
     *(errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG),
@@ -37,10 +39,10 @@ def main(argv: list[str] | None = None) -> None:
         elif command in TRAINER_COMMANDS and {"-h", "--help"} & {*arguments} and arguments[-1] not in TOPICS:
             print_overview(command)
         elif command in TRAINER_COMMANDS:
-            import_quickly("lightning_sac.cli.trainer").main(command, arguments[1:])
+            import_quickly("lightning_sac.cli.trainer").main(command, _spelled(arguments[1:], bare=False))
         elif command in OTHER_COMMANDS:
             module = import_quickly(f"lightning_sac.cli.{MODULES.get(command, command)}")
-            getattr(module, command)(arguments[1:])
+            getattr(module, command)(_spelled(arguments[1:], bare=True))
         else:
             known = TRAINER_COMMANDS | OTHER_COMMANDS
             raise UsageError(f"There is no command {command}.{suggestion(command, known)}\n\n{usage()}")
@@ -50,6 +52,20 @@ def main(argv: list[str] | None = None) -> None:
             raise
         print(f"error: {message}", file=sys.stderr)
         raise SystemExit(1) from None
+
+
+def _spelled(arguments: list[str], bare: bool) -> list[str]:
+    """Every command takes a switch alone, and with true or false. Its parser takes one of the two."""
+    spelled, rest = [], list(arguments)
+    while rest:
+        name, _, value = (argument := rest.pop(0)).partition("=")
+        if name in SWITCHES and not value:
+            value = rest.pop(0) if rest and rest[0].lower() in TRUTH_VALUES else "true"
+        if name not in SWITCHES or value.lower() not in TRUTH_VALUES:
+            spelled.append(argument)
+        elif not bare or TRUTH_VALUES[value.lower()]:
+            spelled.append(name if bare else f"{name}={value}")
+    return spelled
 
 
 def _message(error: BaseException) -> str | None:

@@ -65,7 +65,9 @@ def collect(argv: list[str]) -> None:
         frames, history = stored.get("frame_stack", 1), stored.get("history", 1)
         spec = make_spec(envs.spaces, None, np.zeros(0), actions, frames, size, history)
         spec = replace(spec, action_repeat=gym.action_repeat)
-        _roll_out(envs, spec, _network(checkpoint, spec, options) if checkpoint else None, options)
+        network = _network(checkpoint, spec, options) if checkpoint else None
+        resting = None if network is None else network.spec.resting_action
+        _roll_out(envs, replace(spec, resting_action=resting), network, options)
     if (repeat := gym.action_repeat) > 1:
         print(f"Each spans {repeat} steps: train with --data.gym.action_repeat {repeat}")
 

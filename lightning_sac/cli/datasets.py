@@ -103,7 +103,8 @@ def parse_with_read_flags(parser: CommandParser, argv: list[str]) -> argparse.Na
             flag["nargs"] = "+"
         if name in TRUTH_VALUES:
             flag |= {"action": "store", "nargs": "?", "const": "true", "choices": ("true", "false")}
-        group.add_argument(f"--{name}", **flag)
+        if f"--{name}" not in parser._option_string_actions:  # The command may give it a further meaning.
+            group.add_argument(f"--{name}", **flag)
         group.add_argument(f"--data.read.{name}", dest=name, **flag).help = argparse.SUPPRESS
     options = parser.parse_args(argv)
     given = given_fields(options, ReadOptions)
@@ -126,7 +127,7 @@ def _read_option(name: str, value: Any) -> Any:
         if all(re.fullmatch(r"-?\d+", word) for word in words):
             return [int(word) for word in words]
         return one_or_several(words)  # The name of a split, or a mistake that `ReadOptions` reports.
-    if name in (*NAME_LISTS, *NAME_OR_LIST) and text.startswith(("[", "{")):
+    if name in (*NAME_LISTS, *NAME_OR_LIST, "costs") and text.startswith(("[", "{")):
         try:
             return yaml.load(text, yaml.BaseLoader)  # Every name stays text.
         except yaml.YAMLError:

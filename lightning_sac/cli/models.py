@@ -4,12 +4,15 @@ import argparse
 import json
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import lightning_sac
 from lightning_sac.cli.parser import CommandParser
+from lightning_sac.core.config_text import read_options, untyped
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import find_checkpoint
 from lightning_sac.policy import FORMATS, Policy
@@ -23,7 +26,7 @@ def export(argv: list[str]) -> None:
     """
     parser = CommandParser("export", export.__doc__)
     _add_model(parser)
-    parser.add("output", "the file (onnx, pt2) or folder (safetensors) to write")
+    parser.add("output", "the file (onnx, pt2, c) or folder (safetensors) to write")
     parser.add("--format", "default: by the suffix; safetensors without one", choices=FORMATS)
     parser.switch("--overwrite", "replace an export that is there")
     options = parser.parse_args(argv)
@@ -67,33 +70,82 @@ def profile(argv: list[str]) -> None:
 
 
 def rank(argv: list[str]) -> None:
-    """Order models without an environment, by fitted Q evaluation on logs with rewards."""
-    from lightning_sac.cli.datasets import DATASET, parse_with_read_flags  # The others here read no data set.
-
+    """Order models by trials in an environment, or by fitted Q evaluation on logs with rewards."""
     parser = CommandParser("rank", rank.__doc__)
     parser.add("models", "checkpoints, last, best, safetensors folders or Hub ids", nargs="+")
-    parser.add("--dataset", DATASET, required=True)
-    parser.add("--index_dir", "hold out its validation rows, not every fifth episode", alias="--index-dir")
+    parser.add(
+        "--episodes", "with --env, the most in all (default: 30); with --dataset, those to read", nargs="+"
+    )
+    parser.add("--controller", "the present one, for the winner to meet: module:name, or a model")
     parser.add("--discount", "default: that of the first model", type=float)
     parser.add("--updates", "of the Q-functions", 2000)
-    parser.add("--seed", "for their first weights and their batches", 0)
-    _add_loading_flags(parser)
+    parser.add("--seed", "for their first weights and their batches, or for the episodes", 0)
     parser.switch("--json", "print one JSON list")
-    options = parse_with_read_flags(parser, argv)
+    options, arguments = _parse_to_judge(parser, argv)
 
     models = [_find_model(name, options.root) for name in options.models]
-    names = ("dataset", "read", "index_dir", "discount", "updates", "seed", "trust")
+    arguments |= {name: getattr(options, name) for name in ("controller", "discount", "updates", "seed")}
     with redirect_stdout(sys.stderr):  # Only the result goes to a pipe.
-        estimates = lightning_sac.rank(models, **{name: getattr(options, name) for name in names})
+        found = lightning_sac.rank(models, **arguments)
     given = dict(zip(models, options.models, strict=True))  # "last" stays so, and shows no folder.
-    estimates = [estimate._replace(model=given[estimate.model]) for estimate in estimates]
+    found = [row._replace(model=given.get(row.model, row.model)) for row in found]
     if options.json:
-        print(json.dumps([estimate._asdict() for estimate in estimates], indent=2))
-        return
+        print(json.dumps([row._asdict() for row in found], indent=2))
+    elif options.env:
+        _print_trials(found, options.controller)
+    else:
+        rows = [
+            (e.model, f"{e.value:.4g}", f"{e.low:.4g} to {e.high:.4g}", f"{e.covered:.0%}") for e in found
+        ]
+        print_table(("Model", "Value", "90% interval", "Actions covered"), rows)
+
+
+def report(argv: list[str]) -> None:
+    """Write an HTML page on a policy, beside the controller that made the logs."""
+    parser = CommandParser("report", report.__doc__)
+    parser.add("model", "a checkpoint, last, best, a safetensors folder or a Hub id")
+    parser.add("--output", "the file to write", "report.html")
+    parser.add("--episodes", "with --env, those to play (default: 10); else those to read", nargs="+")
+    parser.switch("--overwrite", "replace a file that is there")
+    options, arguments = _parse_to_judge(parser, argv)
+
+    require(options.dataset, "A report needs the logs. Give --dataset.")
+    model = _find_model(options.model, options.root)
+    lightning_sac.report(model, output=options.output, overwrite=options.overwrite, **arguments)
+    print(f"Wrote {options.output}")
+
+
+def _parse_to_judge(parser: CommandParser, argv: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The options, and the arguments that say where a model is judged."""
+    from lightning_sac.cli.datasets import DATASET, parse_with_read_flags  # The others here read no data set.
+
+    parser.add("--dataset", DATASET)
+    parser.add("--index_dir", "the clients' index pickles", alias="--index-dir")
+    parser.add("--env", 'a Gymnasium id, "module:Class" or "module:function"')
+    parser.add("--gym", "as --data.gym, such as '{max_episode_steps: 50}'", "{}")
+    _add_loading_flags(parser)
+    options = parse_with_read_flags(parser, argv)
+    arguments = {name: getattr(options, name) for name in ("dataset", "env", "trust")}
+    arguments["gym"], read = untyped(read_options(options.gym, "--gym")), options.read
+    if options.env and read.episodes is not None:
+        require(
+            isinstance(read.episodes, list) and len(read.episodes) == 1, "With --env, --episodes is a number."
+        )
+        arguments["episodes"], read = read.episodes[0], replace(read, episodes=None)
+    data = {"read": read if read != type(read)() else None, "index_dir": options.index_dir}
+    return options, arguments | {name: value for name, value in data.items() if value is not None}
+
+
+def _print_trials(trials: list[Any], controller: str | None) -> None:
     rows = [
-        (e.model, f"{e.value:.4g}", f"{e.low:.4g} to {e.high:.4g}", f"{e.covered:.0%}") for e in estimates
+        (t.model, f"{t.value:.5g}", str(t.episodes), f"{t.lead:.3g}", "yes" if t.beaten else "no")
+        for t in trials
     ]
-    print_table(("Model", "Value", "90% interval", "Actions covered"), rows)
+    print_table(("Model", "Mean return", "Episodes", "The best model's lead", "Beyond noise"), rows)
+    winner, *others = [trial for trial in trials if trial.model != controller]
+    for rival in [trial for trial in trials if trial.model == controller] or others[:1]:
+        verdict = "beats" if rival.beaten else "did worse than" if rival.lead < 0 else "is within noise of"
+        print(f"{winner.model} {verdict} {rival.model}.")
 
 
 def _add_model(parser: CommandParser) -> None:
@@ -104,7 +156,7 @@ def _add_model(parser: CommandParser) -> None:
 
 def _add_loading_flags(parser: CommandParser) -> None:
     parser.add("--root", "where last and best are looked for (default: lightning_logs)")
-    parser.switch("--trust", "import the classes that the model names")
+    parser.switch("--trust", "import the classes and functions that the model names")
 
 
 def _find_model(name: str, root: str | None) -> str:

@@ -30,7 +30,8 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
 
 def callback(function: Callable[..., Any], signature: Any, **options: Any) -> Any:
     """Compile a function now, for kernels to call by its `address`."""
-    decorator = functools.partial(numba.cfunc, signature, **_OPTIONS | options | {"no_cfunc_wrapper": False})
+    options = _OPTIONS | options | {"no_cfunc_wrapper": False}
+    decorator = functools.partial(numba.cfunc, signature, **options)
     with contextlib.suppress(RuntimeError):
         return decorator(cache=True)(function)
     return decorator()(function)

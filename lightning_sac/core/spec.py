@@ -66,6 +66,24 @@ class Feature:
 
 
 @dataclass(frozen=True)
+class Controller:
+    """A linear controller: `change of the action = gains @ terms + bias`.
+
+    The terms are the newest state less `center`, its last two changes, and the action's last change.
+
+    Attributes:
+        free: For each action, whether a policy may depart from the controller.
+        setpoints: The places in the state of each reading and its set-point.
+    """
+
+    center: list[float]
+    gains: list[list[float]]
+    bias: list[float]
+    free: list[bool]
+    setpoints: list[list[int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class DataSpec:
     """The observations and actions of a task.
 
@@ -91,6 +109,9 @@ class DataSpec:
         forks: Whether they go one of two distinct and equally good ways in some states.
         clients: Those for which a personal model has a policy.
         names: For each key that has them, and for `ACTION_KEY`: the name of each value in the logs.
+        max_change: The most that an action may move in one step, whoever chooses it.
+        controller: With a model of the plant, the one that made the logs.
+        resting_action: What counts as the action before an episode, if not 0.
     """
 
     observations: dict[str, Feature]
@@ -113,6 +134,9 @@ class DataSpec:
     forks: bool = False
     clients: list[str] = field(default_factory=list)
     names: dict[str, list[str]] = field(default_factory=dict)
+    max_change: float | list[float] | None = None
+    controller: Controller | None = None
+    resting_action: list[float] | None = None
 
     @property
     def choices(self) -> list[int]:
@@ -130,8 +154,21 @@ class DataSpec:
 
     @property
     def blank_action(self) -> np.ndarray:
-        """What `previous_actions` holds for steps before an episode: 0, or the nearest bound."""
-        return self.clip(np.zeros((1, len(self.action_low)))).ravel()
+        """What `previous_actions` holds for steps before an episode, within the bounds."""
+        return self.clip(np.array([self.resting_action or [0.0] * len(self.action_low)])).ravel()
+
+    def allowed_change(self, most: Any) -> list[float]:
+        """`most` for each element of the action, less what rounding to float32 may add."""
+        size, whole = len(self.action_low), self.discrete_actions or integer_indices(self.action_parts)
+        is_float = np.dtype(self.action_dtype).kind == "f"
+        require(is_float and not whole, "max_change needs actions that are all continuous.")
+        require(
+            np.size(most) in (1, size), f"max_change has {np.size(most)} values, and an action has {size}."
+        )
+        ends = np.abs([self.action_low, self.action_high])
+        allowed = np.minimum(most, 4 * ends.max(0) + 1) - 8 * np.finfo(np.float32).eps * ends.max(0)
+        require((allowed > 0).all(), f"max_change is {most}, which is lost in the rounding of such actions.")
+        return allowed.tolist()
 
     @property
     def image_keys(self) -> list[str]:
@@ -159,6 +196,12 @@ class DataSpec:
         achieved, desired = (keys[name] for name in GOAL_KEYS)
         alike = self.observations[achieved].shape == self.observations[desired].shape
         return (achieved, desired) if alike else None
+
+    def value_names(self, key: str, column: str | None = None) -> list[str]:
+        """Those of one step, under a key or `ACTION_KEY`: as in the logs, or after their `column`."""
+        size = len(self.action_low) if key == ACTION_KEY else self.unstacked()[key].size
+        stem = column or key.strip("()")
+        return self.names.get(key) or ([stem] if size == 1 else [f"{stem}[{i}]" for i in range(size)])
 
     def learning_from(self, data: "DataSpec") -> "DataSpec":
         """With the mode of `data`, and all that is known of its logs."""

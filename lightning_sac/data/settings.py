@@ -76,6 +76,23 @@ class GoalSettings(SettingsGroup):
 
 
 @dataclass(frozen=True)
+class PlantSettings(SettingsGroup):
+    """Training in a model of the plant, which is learned from the data set.
+
+    Args:
+        enabled: Whether to do so.
+        setpoints: Each controlled reading's name, with that of its set-point. By default, a set-point is a
+            column of steps and ramps that a reading keeps close to.
+    """
+
+    enabled: bool = False
+    setpoints: dict[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        require(self.enabled or self.setpoints is None, "setpoints are for a model of the plant: enable it.")
+
+
+@dataclass(frozen=True)
 class RealtimeSettings(SettingsGroup):
     """Acting in another process, which never waits for the learner.
 

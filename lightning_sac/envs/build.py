@@ -21,6 +21,10 @@ def new_player(spec: DataSpec, played: int = 1) -> Player:
         from lightning_sac.extensions.history.envs import HistoryPlayer
 
         player = HistoryPlayer(spec, player)
+    if spec.max_change is not None:
+        from lightning_sac.extensions.limits.envs import LimitedPlayer
+
+        player = LimitedPlayer(spec, player)
     return player
 
 

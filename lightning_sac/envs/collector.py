@@ -151,7 +151,7 @@ class Collector:
         actions = player.clip(self.choose_actions(stacked, act and partial(player.choose, act)))
         step = self.envs.step(actions)
         for env, taken in step.overrides.items():
-            actions[env] = beside(actions, player.clip(taken[None]))[0]
+            actions[env] = beside(actions, self.spec.clip(taken[None]))[0]
         player.record(actions, list(step.overrides))
         self._observation = after = self._adapt(step.next_observation)
         if step.observation is not step.next_observation:

@@ -73,6 +73,7 @@ class Environments:
         self.name = source if isinstance(source, str) else getattr(source, "__name__", "from the callable")
         self.env, self.original = made or make_vector(source, count, settings, training, extras)
         self.count, self.extras, self.time_limit = self.env.num_envs, extras, time_limit(self.original)
+        self.action_repeat = settings.action_repeat
         self._prechecked = self.env is not self.original  # Each member is then a `Checked`.
         space = self.original.observation_space if self._prechecked else self.env.single_observation_space
         self._check = checks.ObservationCheck(space, settings.max_points)

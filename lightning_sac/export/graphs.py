@@ -41,7 +41,7 @@ class _Positional(nn.Module):
             if isinstance(module, Affine):
                 module.register_forward_pre_hook(_mean_for_nan)
                 module.register_forward_hook(lambda module, inputs, output: output.float())
-        self.low, self.high = _bounds(spec, double)
+        self.low, self.high = float32_bounds(spec, double)
         self.blank = torch.tensor(spec.blank_action).to(self.low)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -50,8 +50,9 @@ class _Positional(nn.Module):
         observation = dict(zip(spec.observations, inputs, strict=True))
         observation |= {key: observation[key].float().nan_to_num() for key in spec.mask_keys}
         steps = [self.network.played] if self.network.played > 1 else []
-        flat = self.network(observation).reshape(-1, *steps, len(self.low)).to(self.low.dtype)
-        flat = self.blank.where(flat.isnan(), flat).maximum(self.low).minimum(self.high)
+        flat = self.network(observation).reshape(-1, len(self.low)).to(self.low.dtype)
+        flat = self.blank.where(flat.isnan(), flat).reshape(-1, self.network.played, len(self.low))
+        flat = self.network.limited(observation, flat).maximum(self.low).minimum(self.high)
         parts, arrays = spec.action_parts or [ActionPart((), spec.action_shape, spec.action_dtype)], []
         for part, columns in zip(parts, slices(parts), strict=True):
             array, dtype = flat[..., columns].reshape(-1, *steps, *part.shape), torch_dtype(part.dtype)
@@ -65,7 +66,7 @@ def _mean_for_nan(normalizer: Affine, inputs: tuple[Tensor]) -> Tensor:
     return normalizer.center.where(x.isnan(), x) if x.is_floating_point() else x
 
 
-def _bounds(spec: DataSpec, double: bool) -> tuple[Tensor, Tensor]:
+def float32_bounds(spec: DataSpec, double: bool = False) -> tuple[Tensor, Tensor]:
     """The action's, rounded inwards to float32. They stay float64 if float32 has no number between them."""
     low, high = torch.tensor([spec.action_low, spec.action_high], dtype=torch.float64)
     first, last = low.float(), high.float()

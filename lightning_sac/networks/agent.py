@@ -153,7 +153,16 @@ class PolicyNetwork(nn.Module):
         """From the actor's `[B, A]` to `[B, played, ...]` in the environment's units."""
         for action_map in self.action_maps:
             output = action_map.to_action(self.inputs(observation), output)
-        return self.action_scaler.to_environment(output).reshape(-1, self.played, *self.spec.action_shape)
+        actions = self.action_scaler.to_environment(output).reshape(
+            -1, self.played, len(self.spec.action_low)
+        )
+        return self.limited(observation, actions).reshape(-1, self.played, *self.spec.action_shape)
+
+    def limited(self, observation: Observation, actions: Tensor) -> Tensor:
+        """See `ActionMap.limit`."""
+        for action_map in self.action_maps:
+            actions = action_map.limit(observation, actions)
+        return actions
 
     def trained_features(self, observation: Observation) -> Tensor:
         """`[B, F]`, from an action map's encoder if there is one. Without rewards, only that learns."""

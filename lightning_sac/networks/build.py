@@ -14,7 +14,7 @@ from lightning_sac.settings import CameraSettings, EncoderSettings, Settings
 
 def input_steps(spec: DataSpec, settings: Settings) -> dict[str, InputStep | None]:
     """In their order, under the names that their weights have."""
-    steps: dict[str, InputStep | None] = dict.fromkeys(["cameras", "goal_offset"])
+    steps: dict[str, InputStep | None] = dict.fromkeys(["cameras", "goal_offset", "differences"])
     if settings.camera.backbone and settings.camera.frozen and spec.image_keys:
         from lightning_sac.extensions.cameras.networks.backbone import FrozenCameras
 
@@ -23,6 +23,10 @@ def input_steps(spec: DataSpec, settings: Settings) -> dict[str, InputStep | Non
         from lightning_sac.extensions.goals.networks import GoalOffset
 
         steps["goal_offset"] = GoalOffset(spec, spec.goal_keys)
+    if spec.controller and not settings.encoder.class_path:
+        from lightning_sac.extensions.plant.networks import Differences
+
+        steps["differences"] = Differences(spec)
     return steps
 
 
@@ -54,7 +58,11 @@ def action_maps(
     spec: DataSpec, settings: Settings, network: Any, new_policy: Callable[[DataSpec, Settings], Any]
 ) -> dict[str, ActionMap | None]:
     """Those of a `PolicyNetwork` in their order, under the names that their weights have."""
-    maps = {"action_mask": action_mask(spec), "base": None}
+    maps = {"action_mask": action_mask(spec), "change_limit": None, "base": None}
+    if settings.max_change is not None:
+        from lightning_sac.extensions.limits.networks import ChangeLimit
+
+        maps["change_limit"] = ChangeLimit(spec, settings.max_change, remaps=not settings.base.is_used)
     if settings.base.is_used:
         from lightning_sac.extensions.bases.networks import build_base
 

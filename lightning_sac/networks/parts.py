@@ -34,12 +34,13 @@ class ActionMap(nn.Module):
         played: The steps for which it acts at once.
         logged_steps: The actions that it needs from each row of a batch on.
         rates_episodes: Whether it needs to know which logged episodes were above the average.
-        is_prior: Whether its actions are sensible before the actor has learned, and differ from its output.
+        is_prior: Whether its actions are sensible before the actor has learned.
+        remaps: Whether its actions differ from the actor's output.
         controller: The user's function that it calls, which no file can hold.
     """
 
     played = logged_steps = 1
-    rates_episodes = is_prior = False
+    rates_episodes = is_prior = remaps = False
     controller: Callable[..., Any] | None = None
 
     def restrict(self, inputs: Observation, allowed: Tensor | None) -> Tensor | None:
@@ -53,6 +54,10 @@ class ActionMap(nn.Module):
     def to_output(self, inputs: Observation, action: Tensor) -> Tensor:
         """From single actions `[B, A]` to the output that comes closest."""
         return action
+
+    def limit(self, observation: Observation, actions: Tensor) -> Tensor:
+        """The last word on flat actions `[B, played, A]` in the environment's units, after all maps."""
+        return actions
 
     def extras(
         self, inputs: Observation, batch: Batch, scaler: Any, env_steps: float | None

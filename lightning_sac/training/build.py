@@ -21,6 +21,7 @@ from lightning_sac.training.protocols import Learner, UpdateHook
 
 if TYPE_CHECKING:  # They import Gymnasium, which the learner does without.
     from lightning_sac.training.loaders import Relabeller
+    from lightning_sac.training.logs import DatasetSource
     from lightning_sac.training.online import OnlineSource
 
 SHARED_HOOKS = ("base",)
@@ -36,11 +37,16 @@ def check_run(model: Learner, chosen: Mapping[str, Any]) -> None:
 
 
 def loss_terms(settings: Settings) -> list[LossTerm]:
-    if not settings.federation.proximal:
-        return []
-    from lightning_sac.extensions.federation.algorithm import Proximal
+    terms: list[LossTerm] = []
+    if settings.federation.proximal:
+        from lightning_sac.extensions.federation.algorithm import Proximal
 
-    return [Proximal(settings.federation.proximal)]
+        terms.append(Proximal(settings.federation.proximal))
+    if settings.smoothness:
+        from lightning_sac.extensions.limits.algorithm import Smoothness
+
+        terms.append(Smoothness(settings.smoothness))
+    return terms
 
 
 def augmentations(settings: Settings) -> list[BatchTransform]:
@@ -59,6 +65,14 @@ def update_hooks(step: OptimizerStep, augment: Callable[[Batch], Batch]) -> dict
         from lightning_sac.extensions.bases.training.fitting import BaseTraining
 
         hooks["base"] = BaseTraining(step.model, step.ranks, augment)
+    elif settings.max_change is not None:
+        from lightning_sac.extensions.limits.training import Changes
+
+        hooks["changes"] = Changes(step.model)
+    if settings.limits:
+        from lightning_sac.extensions.limits.training import Limits
+
+        hooks["limits"] = Limits(step.model)
     if settings.federation.every:
         from lightning_sac.extensions.federation.training import Federation
 
@@ -82,6 +96,19 @@ def actor_source(*arguments: Any) -> "OnlineSource":
     from lightning_sac.extensions.realtime.training.source import ActorSource
 
     return ActorSource(*arguments)
+
+
+def learn_plant(logs: "DatasetSource", spec: DataSpec, setpoints: Mapping[str, str] | None) -> Any:
+    from lightning_sac.extensions.plant.data.plant import Plant
+
+    return Plant(logs.recording, logs.splits, spec, logs.options, setpoints)
+
+
+def plant_env(*arguments: Any, **options: Any) -> Any:
+    """See `PlantEnv`."""
+    from lightning_sac.extensions.plant.envs import PlantEnv
+
+    return PlantEnv(*arguments, **options)
 
 
 def goal_task(envs: Any, spec: DataSpec, settings: GoalSettings) -> Any:

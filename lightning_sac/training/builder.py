@@ -97,7 +97,7 @@ class ModelBuilder:
 
     def __init__(self, model: Learner, call: inspect.BoundArguments) -> None:
         given = _by_name(call)
-        for name in ("losses", "discount", "privileged"):  # `Settings` has no place for their None.
+        for name in ("losses", "discount", "privileged", "limits"):  # `Settings` has no place for their None.
             if given.get(name) is None:
                 given.pop(name, None)
         self.model, self._spec, self._terms = model, given.pop("spec", None), list(given.get("losses") or ())

@@ -66,9 +66,9 @@ class DatasetSource:
         read = partial(read_dataset, extras=extras, image_size=image_size, rewarded=not predicts)
         if isinstance(found, fleet.Fleet) and self.ranks.count > 1 and not predicts:
             assigned = read_assigned(found, self.ranks, lambda member: read(member.source, member.options)[0])
-            (self.recording, self._sharing), self._holders, self._options = assigned, self.ranks, options
+            (self.recording, self._sharing), self._holders, self.options = assigned, self.ranks, options
         else:
-            self.recording, self._options = read(found, options)
+            self.recording, self.options = read(found, options)
 
     def prepare(self, actions: GivenActions | None, model: DataSpec | None) -> None:
         """Split the rows. `actions` is None if an environment describes those. `model` is a trained one's."""
@@ -80,12 +80,12 @@ class DatasetSource:
             self.recording, self.question = replace(self.recording, metadata=metadata), None
         require(self.trainer is not None or not self.question, self.question or "")
         if self.ranks.rank == 0:
-            fleet.announce_columns(self.recording, self._options)
+            fleet.announce_columns(self.recording, self.options)
         self.splits = on_all_ranks(self._holders, self._split)
         self.rows = np.unique(np.concatenate([self.splits.joined("train"), self.splits.public]))
         self.loaded = None
         if self.stage != "predict":
-            describe = partial(LoadedData.of, self.recording, self._options, self.splits, self.index_dir)
+            describe = partial(LoadedData.of, self.recording, self.options, self.splits, self.index_dir)
             loaded = on_all_ranks(self._holders, describe)
             self.loaded = replace(loaded, training=reduce(or_, self._holders.gather(loaded.training)))
 

@@ -5,6 +5,8 @@ import os
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lightning_sac.core.batch import Episodes
 from lightning_sac.core.devices import beside
@@ -27,6 +29,8 @@ from lightning_sac.training.evaluation import scoring_policy
 from lightning_sac.training.protocols import Learner
 from lightning_sac.training.replay import OnlineReplay
 from lightning_sac.utils import remote
+
+RECENT_STEPS, RECENT_EPISODES = 2000, 2
 
 
 class OnlineRun(NamedTuple):
@@ -154,6 +158,14 @@ class OnlineSource:
 
     def finish(self) -> None:
         """Training has ended, and the last checkpoint is yet to be written."""
+
+    def recent_extras(self) -> dict[str, Tensor]:
+        ring, episode = self.replay.writer.ring, self.envs.time_limit or 0
+        steps = max(RECENT_STEPS, episode * max(self.envs.count, RECENT_EPISODES))
+        rows = (
+            torch.arange(ring.count - min(steps, ring.size), ring.count, device=ring.device) % ring.capacity
+        )
+        return {name: column[rows] for name, column in ring.storage.extras.items()}
 
     def metrics(self) -> dict[str, float]:
         return {}

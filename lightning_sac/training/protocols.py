@@ -133,6 +133,10 @@ class DataSource:
         """That of this rank's environment, while the run goes on to a point where all ranks can save."""
         return None
 
+    def recent_extras(self) -> dict[str, Tensor]:
+        """Those of this rank's latest environment steps, which span some episodes."""
+        return {}
+
     def report_td_errors(self, td_errors: Tensor) -> None:
         """Hear how far the critics were from their target in each row of the latest batch."""
 

@@ -12,7 +12,13 @@ from lightning_sac.core.options import NOT_STORED, PRIVATE, as_group, dotted, to
 from lightning_sac.core.spec import DataSpec, height_axis
 from lightning_sac.data.formats import ReadOptions
 from lightning_sac.data.formats.options import names_function
-from lightning_sac.data.settings import BufferSettings, GoalSettings, RealtimeSettings, SamplingSettings
+from lightning_sac.data.settings import (
+    BufferSettings,
+    GoalSettings,
+    PlantSettings,
+    RealtimeSettings,
+    SamplingSettings,
+)
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.errors import UsageError, require
 from lightning_sac.settings import Settings
@@ -30,7 +36,7 @@ TYPES: dict[str, Any] = {
     **dict.fromkeys(["action_low", "action_high"], float | list[float] | list[list[float]] | None),
     **dict.fromkeys(["sampler", "collector"], dict[str, Any] | None),
     **{"read": ReadOptions, "sampling": SamplingSettings, "buffer": BufferSettings, "gym": GymSettings},
-    **{"goals": GoalSettings, "realtime": RealtimeSettings},
+    **{"goals": GoalSettings, "realtime": RealtimeSettings, "plant": PlantSettings},
     "discrete_actions": list[int] | None,
     "dataset": str | list[str | dict[str, Any]] | dict[str, str | dict[str, Any]] | None,
     "clients": list[int | str] | None,
@@ -101,7 +107,9 @@ def without_code(data: dict[str, Any], given: Mapping[str, Any]) -> dict[str, An
     dataset = None if any(name.partition(".")[0] == "dataset" for name in named) else data.get("dataset")
     clients = list(dataset.values()) if isinstance(dataset, dict) else dataset
     for entry in clients if isinstance(clients, list) else ():
-        if isinstance(entry, dict) and (names_function(entry.get("reward")) or "cache_dir" in entry):
+        if isinstance(entry, dict) and (
+            names_function(entry.get("reward")) or entry.keys() & {"costs", "cache_dir"}
+        ):
             raise UsageError(
                 f"The checkpoint's options for {entry.get('path')} name a function or a folder to write to. "
                 "If you trust it, pass --trust true, or give the data set yourself."
@@ -110,7 +118,7 @@ def without_code(data: dict[str, Any], given: Mapping[str, Any]) -> dict[str, An
         if name in ("env", "eval_env"):
             imports = ":" in str(value) and not remembered("environment", value)
         else:
-            imports = name == "read.reward" and names_function(value)
+            imports = name.startswith(("read.reward", "read.costs")) and names_function(value)
         require(
             name in named or not imports,
             f"The checkpoint's {name} is {value}, and importing that runs its code. If you trust it, pass "

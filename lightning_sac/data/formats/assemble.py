@@ -1,9 +1,11 @@
 """From an open data set and the user's options to a recording. The rules here hold for every format."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from lightning_sac.data.formats.columns import Column, Columns
 from lightning_sac.data.formats.ends import end_flags, settled, without_reset_steps
 from lightning_sac.data.formats.names import find_named, match, match_all
 from lightning_sac.data.formats.observations import with_observations
-from lightning_sac.data.formats.options import ReadOptions, as_list, import_reward, names_function, option
+from lightning_sac.data.formats.options import ReadOptions, as_list, names_function, option
 from lightning_sac.data.formats.parsing import listing
 from lightning_sac.data.formats.source import Link, OpenDataset, links_at_ends, read_scalars
 from lightning_sac.errors import UsageError, require
@@ -31,7 +33,12 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
     wanted = as_list(options.action or source.action)
     action = [name for item in wanted for name in find_named(item, columns, where, "action")]
     reward = _reward_column(source, options)
-    extras = {name: _extra_column(source, name) for name in options.extras or ()}
+    extras = {
+        name: _extra_column(source, name)
+        for name in options.extras or ()
+        if name not in (options.costs or ())
+    }
+    episode = partial(_Episode, columns, source.next_observations, source.link, {})
     keys = _keys(source, options)
     metadata = _metadata(source, keys, action, [reward, *extras.values()])
     source = _observing(source, keys)
@@ -43,11 +50,15 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
     terminated, truncated = (flag[rows] for flag in end_flags(source, options))
     parts = [columns[name] for name in action]
     actions = (parts[0] if len(parts) == 1 else Column.side_by_side(parts)).read(rows)
+    functions = (options if reward is None else replace(options, reward=None)).functions()
+    computed: Any = {name: _computed(name, f, episode, source, rows) for name, f in functions.items()}
     # The cheap columns are checked first, so that a mistake does not wait for the images.
     recording = EpisodeTable(
         observations={},
         actions=actions[:, None] if actions.ndim == 1 else actions,
-        rewards=_rewards(source, columns, reward, rows, options),
+        rewards=computed.pop(None, None)
+        if reward is None
+        else _as_floats(read_scalars(columns, reward, where, rows)),
         terminated=terminated,
         truncated=truncated,
         successor=np.broadcast_to(NO_SUCCESSOR, len(rows)),
@@ -55,7 +66,7 @@ def assemble(source: OpenDataset, options: ReadOptions, keep: bool) -> EpisodeTa
         index=rows if source.index is None else source.index[rows],
         task=None if source.task is None else source.task[rows],
         metadata=metadata,
-        extras={name: _as_floats(columns[stored].read(rows)) for name, stored in extras.items()},
+        extras={name: _as_floats(columns[stored].read(rows)) for name, stored in extras.items()} | computed,
     )
     for name, values in recording.extras.items():
         exhaust(finite([values], name, recording))
@@ -197,23 +208,22 @@ def _chosen_rows(source: OpenDataset, options: ReadOptions) -> np.ndarray:
     return rows
 
 
-def _rewards(
-    source: OpenDataset, columns: Columns, name: str | None, rows: np.ndarray, options: ReadOptions
-) -> np.ndarray | None:
-    if name is not None:
-        return _as_floats(read_scalars(columns, name, source.metadata.source, rows))
-    if options.reward is None:
-        return None
-    function = options.reward if callable(options.reward) else import_reward(options.reward)
-    loaded: dict[str, np.ndarray] = {}
+def _computed(
+    name: str | None,
+    function: Callable[..., Any],
+    episode: Callable[..., Any],
+    source: OpenDataset,
+    rows: np.ndarray,
+) -> np.ndarray:
+    """The cost of this name, or the rewards."""
     rewards = []
     for steps in np.split(rows, np.flatnonzero(np.diff(source.episode[rows])) + 1):
-        values = np.asarray(function(_Episode(columns, loaded, steps)))
+        values = np.asarray(function(episode(steps)))
         if values.shape not in ((len(steps),), (len(steps), 1)) or values.dtype.kind not in "biuf":
             raise UsageError(
                 f"{source.metadata.source}, episode {source.episode[steps[0]]}: the function in "
-                f"{option('reward')} returned {values.dtype} of shape {values.shape}. Return one number for "
-                f"each of the {len(steps)} rows."
+                f"{option('costs' if name else 'reward')} returned {values.dtype} of shape {values.shape}. "
+                f"Return one number for each of the {len(steps)} rows."
             )
         rewards.append(values.reshape(-1).astype(np.float32))
     return np.concatenate(rewards)
@@ -228,12 +238,39 @@ class _Episode(Mapping[str, np.ndarray]):
 
     SMALL_ROW_BYTES = 1024
 
-    def __init__(self, columns: Columns, loaded: dict[str, np.ndarray], rows: np.ndarray) -> None:
-        self._columns, self._loaded, self._rows = columns, loaded, rows
+    def __init__(
+        self,
+        columns: Columns,
+        finals: Columns,
+        link: np.ndarray,
+        loaded: dict[str, np.ndarray],
+        rows: np.ndarray,
+    ) -> None:
+        self._columns, self._finals, self._link, self._loaded, self._rows = (
+            columns,
+            finals,
+            link,
+            loaded,
+            rows,
+        )
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._columns:
+        """Where a row has no `next_` or `previous_` one, it stands for that itself."""
+        if name in self._columns:
+            return self._read(name)
+        side, _, stem = name.partition("_")
+        if side not in ("next", "previous") or stem not in self._columns:
             raise KeyError(f"{name} is not among the columns {listing(self._columns)}")
+        values, link, places = self._read(stem), self._link[self._rows], np.arange(len(self._rows))
+        followed = (link != Link.UNKNOWN) & (places < places[-1])
+        if side == "previous":
+            return values[places - np.roll(followed, 1)]
+        values = values[places + followed]
+        if stem in self._finals and (stored := link == Link.STORED).any():
+            values[stored] = self._finals[stem].read(self._rows[stored])
+        return values
+
+    def _read(self, name: str) -> np.ndarray:
         column = self._columns[name]
         if column.row_bytes > self.SMALL_ROW_BYTES:
             return column.read(self._rows)

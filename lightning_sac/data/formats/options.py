@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from lightning_sac.core.options import NOT_STORED
 from lightning_sac.errors import UsageError
 
 RewardFunction = Callable[[Mapping[str, np.ndarray]], Any]
@@ -58,7 +59,7 @@ def import_reward(name: str) -> RewardFunction:
         function = resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(
-            f"The reward function {name} cannot be imported ({error}). Put its folder on PYTHONPATH."
+            f"The function {name} cannot be imported ({error}). Put its folder on PYTHONPATH."
         ) from None
     _require(callable(function), "reward", "a column or a function", name)
     return function
@@ -77,7 +78,8 @@ class ReadOptions:
         done: What the data's done flag means: "terminated", "truncated", or "success" (terminated where
             the success flag is set, else truncated). "auto" tells time limits by the episodes' lengths.
         reward: Where rewards come from: a column, a success flag (1 where it is set), or a function
-            from one episode's columns to that episode's rewards, as such or as "module:function".
+            from one episode's columns to that episode's rewards, as such or as "module:function". It
+            also gets `next_NAME` and `previous_NAME` for each column.
         action: The column that holds the actions, if it is not the format's usual one, or several to join.
         out_of_bounds: What to do with actions outside the declared bounds: "error", "clip" them, or
             "keep" them and forget the bounds.
@@ -98,6 +100,7 @@ class ReadOptions:
         sheet: The sheet of a workbook. By default, the one with actions.
         max_gap: The longest advance of a table's time that is one step, in seconds or in the column's unit.
         time_format: How a table spells its times, in the codes of strptime.
+        costs: Extras that functions compute, each under its name. They are given as for `reward`.
     """
 
     keys: str | list[str] | dict[str, list[str] | str] | None = None
@@ -122,6 +125,7 @@ class ReadOptions:
     sheet: str | None = None
     max_gap: float | None = None
     time_format: str | None = None
+    costs: dict[str, str | RewardFunction] | None = None
 
     def __post_init__(self) -> None:
         # Ranges, arrays and paths become plain values, which a checkpoint can hold.
@@ -154,6 +158,21 @@ class ReadOptions:
             _require(value in choices, name, f"one of {', '.join(choices)}", value)
         for name in ("time_limit", "max_gap"):
             _require((value := getattr(self, name)) is None or value > 0, name, "above 0", value)
+        functions = (
+            self.costs.values() if isinstance(self.costs, Mapping) else [self.costs] if self.costs else []
+        )
+        valid = isinstance(self.costs, Mapping | None) and all(
+            callable(f) or f == NOT_STORED or names_function(f) for f in functions
+        )
+        _require(valid, "costs", 'a function or "module:function" for each name', self.costs)
+
+    def functions(self) -> dict[str | None, RewardFunction]:
+        """Those of the costs, and under `None` that of the reward. It imports them."""
+        given: dict[Any, Any] = {None: self.reward, **(self.costs or {})}
+        named = {
+            name: import_reward(f) for name, f in given.items() if isinstance(f, str) and names_function(f)
+        }
+        return named | {name: function for name, function in given.items() if callable(function)}
 
     @property
     def key_columns(self) -> list[str]:

@@ -47,11 +47,12 @@ NO_PART = r"\b(next|prev|previous|last|mask|log ?p|log ?probs?|probs?|dist|logit
 """A column with one of these words is about a role, and no part of it."""
 HINTS = {
     "action": r"(a|u|act|action|cmd|command|ctrl|control|torque|throttle)([\W_\d].*)?"
-    r"|steer.*|.*[\W_](cmd|action)",
+    r"|steer.*|.*[\W_](cmd|command|action|op|mv|co)",
     "reward": r"r|.*reward.*",
     "step": r"frame|(step|time)[\W_].*",
     "episode": r".*(episode|session|trial).*",
 }
+ACTUATORS = r".*\b(valve|heater|heating|cooling|coolant|pump|fan|damper|duty|pwm|output)\b(?!.*\b(temp(erature)?|pv|sp)\b).*"
 """Names from which options are suggested. Nothing is read by them."""
 
 
@@ -167,6 +168,8 @@ class Roles:
             for role, pattern in HINTS.items()
             if not known[role]
         }
+        if hinted.get("action") == []:
+            hinted["action"] = _named([ACTUATORS], free)
         rest = [name for name in free if not any(name in names for names in hinted.values())]
         found = {"keys": [] if options.keys or self.observations else rest} | hinted
         return {role: hit if role in ("keys", "action") else hit[0] for role, hit in found.items() if hit}

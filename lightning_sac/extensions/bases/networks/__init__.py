@@ -9,6 +9,7 @@ from lightning_sac.errors import require
 from lightning_sac.extensions.bases.networks.base import Base
 from lightning_sac.extensions.bases.networks.fitted import FittedBase
 from lightning_sac.extensions.bases.networks.given import ControllerBase, SavedBase
+from lightning_sac.extensions.bases.networks.pid import PidBase
 from lightning_sac.settings import Settings
 
 
@@ -18,9 +19,12 @@ def build_base(
     """That of the `PolicyNetwork` `network`. `new_policy` makes another such network."""
     base = settings.base
     require(
-        not spec.discrete_actions or not (base.policy or base.kind == "flow" or (base.chunk or 1) > 1),
-        "base.policy, a flow and chunks need actions that are all continuous, and these have choices.",
+        not spec.discrete_actions
+        or not (base.policy or base.kind in ("flow", "pid") or (base.chunk or 1) > 1),
+        "base.policy, a PID, a flow and chunks need actions that are all continuous, and these have choices.",
     )
+    if base.kind == "pid":
+        return PidBase(spec, base.pid)
     if base.is_fitted:
         can_sample = base.kind == "flow" and state_keys(spec.observations)
         require(can_sample or not base.noise, "base.noise needs a flow, and states in the observation.")

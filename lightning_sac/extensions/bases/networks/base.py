@@ -95,7 +95,7 @@ class Base(ActionMap, ABC):
     """
 
     least_room: Tensor
-    is_prior = True
+    is_prior = remaps = True
 
     def __init__(self, played: int = 1, logged_steps: int = 1) -> None:
         super().__init__()

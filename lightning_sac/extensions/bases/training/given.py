@@ -63,7 +63,7 @@ class GivenBase:
             refuse_other_task(self.policy.spec, spec)
         except UsageError as error:
             raise UsageError(f"base.policy does not fit the task. {error}") from None
-        acting = ("encoder", "camera", "normalization", "privileged", "base")
+        acting = ("encoder", "camera", "normalization", "privileged", "base", "max_change")
         needed = {name: header.settings[name] for name in acting}
         needed["actor"] = header.settings["actor"] | {"optimizer": None}
         return {"spec": to_plain(header.spec), "settings": needed}

@@ -227,7 +227,7 @@ class Actor:
             interval = self.limiter.wait()
             step = self.envs.step(action)
             if step.overrides:
-                action = player.clip(step.overrides[0][None])
+                action = self.spec.clip(step.overrides[0][None])
             player.record(action, list(step.overrides))
             before, observation = observation, self._adapt(step.next_observation)
             if self.link.orders.collecting:

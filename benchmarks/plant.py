@@ -1,0 +1,137 @@
+"""From a week of a PI controller's logs to a better controller, and limits that hold.
+
+python benchmarks/plant.py control --cores 0
+python benchmarks/plant.py control --seeds 1 --options '{model: {discount: 0.9}}' --output my.csv
+python benchmarks/plant.py limits --report
+"""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import lightning
+import numpy as np
+import yaml
+from harness import plants
+from harness.command import Bench, main
+from harness.fitting import QUIET
+from harness.plants import PI, PLANTS, true_cost
+from harness.records import every_row
+from harness.suite import SEEDS
+
+from lightning_sac import SAC, Policy, ReplayDataModule, presets
+
+LIMITS = {
+    "slant": ("Pendulum-v1", 0.1, 25_000),
+    "speed": ("HalfCheetah-v5", 1.5, 40_000),
+    "heat": ("", 0.1, 0),
+    "logs": ("Pendulum-v1", 0.4, 10_000),
+}
+"""The environment, the limit and the updates."""
+
+
+def control(
+    bench: Bench,
+    plants: Sequence[str] = tuple(PLANTS),
+    seeds: Sequence[int] = tuple(SEEDS),
+    setpoints: Sequence[str] = ("changing", "constant"),
+    options: str = "{}",
+) -> None:
+    """The true cost of `--config plant`, as a share of the PI controller's that made the logs.
+
+    No default was chosen by a score on the tanks. `retuned` is the best of 30 other PI tunings, found by
+    trials in the true plant, which the learner never sees.
+    """
+    for kind, seed, plant in product(setpoints, seeds, plants):
+        labels = {"plant": plant, "setpoints": kind, "options": options, "seed": seed}
+        bench.run(labels, learn, labels)
+
+
+def fit_in_model(
+    kind: type[plants.Plant], seed: int, given: dict[str, Any], setpoint_changes: bool = True, **read: Any
+) -> Policy:
+    with tempfile.TemporaryDirectory() as folder:
+        plants.write_logs(kind, path := Path(folder, "logs.csv"), seed, setpoint_changes=setpoint_changes)
+        lightning.seed_everything(seed)
+        read |= {"keys": kind.keys(), "action": list(kind.commands), "reward": kind.reward}
+        bounds = dict(zip(("action_low", "action_high"), kind.bounds, strict=True))
+        changes = {"model": given.get("model"), **bounds, **given.get("data", {})}
+        model, data = presets.load("plant", dataset=path, read=read, **changes)
+        trainer = lightning.Trainer(**QUIET | presets.trainer_options("plant") | given.get("trainer", {}))
+        trainer.fit(model, datamodule=data)
+    return model.to_policy()
+
+
+def learn(plant: str, setpoints: str, options: str, seed: int) -> dict[str, Any]:
+    kind, task = PLANTS[plant], {"setpoint_changes": setpoints == "changing"}
+    policy = fit_in_model(kind, seed, yaml.safe_load(options), **task)
+    seconds, present = round(time.process_time()), true_cost(kind, PI(kind), **task)
+    tunings = product((0.7, 1, 1.4, 2, 2.8, 4), (0.35, 0.5, 0.7, 1, 1.4))
+    retuned = min(true_cost(kind, PI(kind, *tuning), **task) for tuning in tunings)
+    shares = {"ours": true_cost(kind, policy, **task) / present, "retuned": retuned / present}
+    return {name: round(share, 3) for name, share in shares.items()} | {"seconds": seconds}
+
+
+class Costly(gym.Wrapper):
+    """Puts the cost of one of the `LIMITS` into `info`."""
+
+    def __init__(self, task: str) -> None:
+        super().__init__(gym.make(LIMITS[task][0]))
+        self.task = task
+
+    def step(self, action: np.ndarray) -> tuple[Any, ...]:
+        observation, *outcome, info = super().step(action)
+        if self.task == "speed":
+            return observation, *outcome, {"cost": abs(info["x_velocity"])}
+        return observation, *outcome, {"cost": float(observation[0] > np.cos(0.2))}
+
+
+def limits(bench: Bench, tasks: Sequence[str] = tuple(LIMITS), seeds: Sequence[int] = tuple(SEEDS)) -> None:
+    """The final policy's mean cost in the true task, beside its limit.
+
+    `slant` is the share of Pendulum's steps within 0.2 radians of the top, and `speed` is HalfCheetah's.
+    `heat` is how far the reactor is above 320 K, learned in a model of it. `logs` is `slant` from the replay
+    of a run that had no limit.
+    """
+    for seed, task in product(seeds, tasks):
+        bench.run(
+            {"task": task, "limit": LIMITS[task][1], "seed": seed}, keep_limit, {"task": task, "seed": seed}
+        )
+
+
+def overheat(log: Any) -> np.ndarray:
+    return np.maximum(log["next_temp"] - 320, 0)
+
+
+def keep_limit(task: str, seed: int) -> dict[str, float]:
+    _, limit, updates = LIMITS[task]
+    if task == "heat":
+        kind = PLANTS["reactor"]
+        policy = fit_in_model(kind, seed, {"model": {"limits": {"cost": limit}}}, costs={"cost": overheat})
+        seen, _, costs = map(np.array, zip(*plants.run(kind(50, 10**6), policy, 1440), strict=True))
+        return {
+            "cost": round(overheat({"next_temp": seen[..., 0]}).mean(), 4),
+            "reward": round(-costs.mean(), 3),
+        }
+    lightning.seed_everything(seed)
+    model, data = SAC(limits={"cost": limit}), ReplayDataModule(env=partial(Costly, task), extras=["cost"])
+    if task == "logs":
+        lightning.Trainer(max_steps=updates, **QUIET).fit(SAC(), datamodule=data)
+        data = ReplayDataModule(data.replay)
+    lightning.Trainer(max_steps=updates, **QUIET).fit(model, datamodule=data)
+    env, policy, steps = Costly(task), model.to_policy(), []
+    for episode in range(10 if task == "speed" else 100):
+        (observation, _), ended = env.reset(seed=10**6 + episode), False
+        while not ended:
+            observation, reward, _, ended, info = env.step(policy(observation))
+            steps.append((info["cost"], reward))
+    return dict(zip(("cost", "reward"), np.mean(steps, axis=0).round(4).tolist(), strict=True))
+
+
+if __name__ == "__main__":
+    main(__doc__, {control: every_row, limits: every_row}, resumes=True)

@@ -1,0 +1,1 @@
+"""Limits on costs and on how fast actions change, and a loss for smoothness."""

@@ -1,0 +1,30 @@
+"""A loss on the changes of the action (Mysore et al., 2021)."""
+
+from lightning_sac.algorithm.terms import LossTerm
+from lightning_sac.algorithm.update import Losses, Update
+from lightning_sac.core.batch import Batch
+from lightning_sac.errors import require
+
+
+class Smoothness(LossTerm):
+    """The squared change of the deterministic action in one step, where its bounds are -1 and 1."""
+
+    static = True
+
+    def __init__(self, weight: float) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def actor_losses(self, batch: Batch, update: Update) -> Losses:
+        agent = update.agent
+        require(not agent.spec.discrete_actions, "smoothness needs actions that are all continuous.")
+        now, later = (
+            agent.action_scaler.to_unit(agent.to_actions(raw, update.mode_at(ready))[:, 0])
+            for raw, ready in [
+                (batch.observation, update.observation),
+                (batch.next_observation, update.next_observation),
+            ]
+        )
+        steps = 1 if batch.steps is None else batch.steps
+        change = (later - now).square().mean(1) * ~batch.terminated.reshape(-1) / steps
+        return {"smoothness_loss": self.weight * change.mean()}

@@ -1,0 +1,1 @@
+"""A model of a plant, learned from its logs, to train in."""

@@ -1,0 +1,1 @@
+"""Identifying a plant and its controller from logs."""

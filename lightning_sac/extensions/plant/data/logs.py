@@ -1,0 +1,209 @@
+"""A plant's logs as arrays, and what their columns are. `N` counts rows, `S` states and `A` actions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy import ndarray
+
+from lightning_sac.core.options import suggestion
+from lightning_sac.core.spec import ACTION_KEY, Controller, DataSpec
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.errors import require
+
+BLOCKS, HELD_OUT = 25, 5
+"""The rows are cut into so many blocks, and each fifth is held out."""
+LONGEST_WINDOW, EPISODE = 32, 200
+MOST_FITTED = 50_000
+HORIZONS, SIGNIFICANT, LEAST_EXCITATION = (1, 2, 4, 8, 16, 32), 5.0, 1e-3
+"""An action's effect shows if it is so many standard errors after one of these numbers of steps. The part of
+its changes that readings do not explain must also have this share of their variance."""
+
+
+@dataclass
+class Logs:
+    """Row `i + 1` follows row `i` wherever a row of `rows` needs that.
+
+    Attributes:
+        states: `[N, S]`, with their `names`.
+        actions: `[N, A]`, with their `action_names`.
+        outcomes: `[N]` each: the reward under `None`, and the extras.
+        behind: `[N]`: the usable steps just before each row.
+        ahead: `[N]`: those from it on.
+        held_out: `[N]` bool.
+    """
+
+    states: ndarray
+    actions: ndarray
+    outcomes: dict[str | None, ndarray]
+    names: list[str]
+    action_names: list[str]
+    behind: ndarray
+    ahead: ndarray
+    held_out: ndarray
+
+    @classmethod
+    def of(cls, table: EpisodeTable, rows: ndarray, spec: DataSpec, command: str) -> Self:
+        """Only the steps of `rows` are usable. `command` is the action's column, if the user chose one."""
+        (key, states), *others = table.observations.items()
+        count, where = table.num_rows, table.metadata.source
+        require(
+            not others and states.ndim == 2,
+            f"A model of the plant takes one vector of readings, and {where} has {list(table.observations)}. "
+            "Join columns into one key with read.keys.",
+        )
+        require(not spec.discrete_actions, "A model of the plant needs actions that are all continuous.")
+        require(table.rewards is not None, f"{where} has no rewards. Say what is good with read.reward.")
+        require(not table.terminated.any(), f"Episodes of {where} terminate, which no model of a plant does.")
+        index = np.arange(count)
+        usable = np.isin(index, rows) & table.followed
+        ahead = np.minimum.accumulate(np.where(usable, count, index)[::-1])[::-1] - index
+        behind = index - 1 - np.maximum.accumulate(np.where(np.roll(usable, 1), -1, index - 1))
+        actions = table.actions.reshape(count, -1).astype(float)
+        outcomes: dict[Any, Any] = {None: table.rewards, **table.extras}
+        logs = cls(
+            np.asarray(states[:count], float),
+            actions,
+            {name: np.ravel(values).astype(float) for name, values in outcomes.items()},
+            spec.value_names(key),
+            spec.value_names(ACTION_KEY, command),
+            behind,
+            ahead,
+            index * BLOCKS // count % HELD_OUT == HELD_OUT // 2,
+        )
+        require(all(len(x) == count for x in logs.outcomes.values()), "Each extra must be one number a step.")
+        require(
+            len(logs.rows(max(HORIZONS), held_out=True)) >= EPISODE,
+            f"{where} is too short for a model of the plant, which needs about 2,000 steps in unbroken "
+            "runs of 100 or more.",
+        )
+        return logs
+
+    def rows(self, steps: int = 1, held_out: bool | None = None) -> ndarray:
+        """Those with a whole window before them, and so many steps from them on."""
+        rows = np.flatnonzero((self.behind >= LONGEST_WINDOW) & (self.ahead >= steps))
+        if held_out is None:
+            return rows
+        return rows[(self.held_out[rows] == held_out) & (self.held_out[rows + steps] == held_out)]
+
+    def sample(self, steps: int = 1, held_out: bool | None = None) -> ndarray:
+        """The same, but no more than a fit needs."""
+        rows = self.rows(steps, held_out)
+        return rows[:: -(-len(rows) // MOST_FITTED) or 1]
+
+    def window(self, rows: ndarray, length: int = LONGEST_WINDOW) -> tuple[ndarray, ndarray]:
+        """The states `[B, length, S]` and actions `[B, length, A]` up to these rows."""
+        steps = rows[:, None] + np.arange(1 - length, 1)
+        return self.states[steps], self.actions[steps]
+
+    def place(self, name: str) -> int:
+        require(name in self.names, f"plant: the observation has no {name}.{suggestion(name, self.names)}")
+        return self.names.index(name)
+
+
+def least_squares(
+    inputs: ndarray, targets: ndarray, weights: ndarray | None = None, ridge: Any = 1e-9
+) -> ndarray:
+    """The coefficients. A slight ridge settles those of inputs that repeat each other."""
+    weighted = inputs.T if weights is None else inputs.T * weights
+    gram = weighted @ inputs
+    return np.linalg.solve(gram + np.diag(ridge * np.diag(gram) + 1e-300), weighted @ targets)
+
+
+def lagged(values: ndarray) -> ndarray:
+    """From `[B, steps, X]` to the newest values and all changes, side by side."""
+    return np.concatenate([values[:, -1:], np.diff(values, axis=1)], axis=1).reshape(len(values), -1)
+
+
+def with_ones(*columns: ndarray) -> ndarray:
+    return np.column_stack([*columns, np.ones(len(columns[0]))])
+
+
+def find_setpoints(logs: Logs, given: Mapping[str, str] | None) -> list[list[int]]:
+    """Pairs of a reading and its set-point: a column of steps and ramps that the reading keeps close to."""
+    if given is not None:
+        return [[logs.place(reading), logs.place(setpoint)] for reading, setpoint in given.items()]
+    states = logs.window(logs.sample(), 3)[0]
+    now = states[:, -1]
+    spread = now.std(0)
+    rounding = 1e-6 * np.abs(now).max(0)
+    straight = (np.abs(np.diff(states, 2, axis=1)[:, 0]) <= rounding).mean(0)
+    pairs = []
+    for setpoint in np.flatnonzero(straight > 0.8):
+        distance = np.median(np.abs(now - now[:, [setpoint]]), axis=0) / np.maximum(spread, 1e-300)
+        distance[straight >= straight[setpoint]] = np.inf
+        if distance.min() < (0.5 if spread[setpoint] > rounding[setpoint] else 1.0):
+            pairs.append([int(distance.argmin()), int(setpoint)])
+    return pairs
+
+
+def find_sums(logs: Logs, setpoints: list[list[int]]) -> dict[int, ndarray]:
+    """Columns that hold a tracking error, each with its weights on the others. They would give away the
+    set-point."""
+    states, identity, sums = logs.states[logs.sample()], np.eye(len(logs.names)), dict[int, ndarray]()
+    for reading, setpoint in setpoints:
+        error = identity[setpoint] - identity[reading]
+        for weights in (error, -error):
+            apart = np.abs(states - (states @ weights)[:, None]).mean(0)
+            found = np.flatnonzero((apart < 0.1 * np.abs(states @ weights).mean()) & (weights == 0))
+            sums |= dict.fromkeys(found.tolist(), weights)
+    return sums
+
+
+def find_effects(logs: Logs, readings: list[int]) -> ndarray:
+    """`[A, readings]` bool: whether the logs show that an action moves a reading.
+
+    In a closed loop, an action that follows from the readings says nothing of its effect. Only the part that
+    something else caused does: a set-point, a test signal or a saturation (Gustavsson et al., 1977).
+    """
+    rows = logs.sample(max(HORIZONS))
+    states, actions = logs.window(rows)
+    past = with_ones(lagged(states[..., readings] - logs.states.mean(0)[readings]), lagged(actions[:, :-1]))
+    change = actions[:, -1] - actions[:, -2]
+    later = np.hstack([logs.states[rows + steps] - logs.states[rows] for steps in HORIZONS])
+    later = later.reshape(len(rows), len(HORIZONS), -1)[..., readings].reshape(len(rows), -1)
+    shown, blocks = [], np.arange(0, len(rows), 2 * max(HORIZONS))
+    for action in range(change.shape[1]):
+        known = np.hstack([past, np.delete(change, action, axis=1)])
+        both = np.column_stack([change[:, action], later])
+        cause, effects = np.split(both - known @ least_squares(known, both), [1], axis=1)
+        rest = effects - cause @ least_squares(cause, effects)
+        error = np.sqrt(np.square(np.add.reduceat(cause * rest, blocks)).sum(0))  # Horizons overlap.
+        clear = np.abs(cause.T @ effects)[0] > SIGNIFICANT * error
+        excited = cause.var() > LEAST_EXCITATION * change[:, action].var()
+        shown.append(clear.reshape(len(HORIZONS), -1).any(0) & excited)
+    return np.array(shown)
+
+
+def fit_controller(logs: Logs, setpoints: list[list[int]], free: list[bool]) -> tuple[Controller, ndarray]:
+    """The linear controller that comes closest, and the share `[A]` of the actions' changes that it explains.
+
+    Steps at a bound do not count, and those that fit badly, as in manual mode, count little.
+    """
+    states, actions = logs.window(logs.sample(), 3)
+    center, identity = states[:, -1].mean(0), np.eye(states.shape[2])
+    errors = np.array([identity[setpoint] - identity[reading] for reading, setpoint in setpoints])
+    if setpoints:  # It comes to rest only at an error of 0.
+        levels, offsets = errors, errors @ center
+    else:
+        levels, offsets = np.vstack([identity, 0 * center]), np.append(0 * center, 1)
+    changes, moves = np.diff(states, axis=1), np.diff(actions, axis=1)
+    terms = (states[:, -1] - center) @ levels.T + offsets, changes[:, 1], changes[:, 0], moves[:, 0]
+    inputs, inside = (
+        np.hstack(terms),
+        ((actions > actions.min((0, 1))) & (actions < actions.max((0, 1)))).all(1),
+    )
+    gains, biases, explained = [], [], []
+    # Only a filter needs the last move. Else its gain would be arbitrary, and might be unstable.
+    ridge = np.where(np.arange(inputs.shape[1]) < inputs.shape[1] - moves.shape[2], 1e-9, 1e-4)
+    for move, counted in zip(moves[:, 1].T, inside.T, strict=True):
+        weights = counted.astype(float)
+        for _ in range(5):
+            missed = np.abs(move - inputs @ (found := least_squares(inputs, move, weights, ridge)))
+            weights = counted / np.maximum(missed, np.mean(missed * counted) + 1e-12)
+        gains.append([*found[: len(levels)] @ levels, *found[len(levels) :]])
+        biases.append(found[: len(levels)] @ offsets)
+        explained.append(1 - (missed * counted).sum() / max((np.abs(move) * counted).sum(), 1e-300))
+    numbers = (np.array(values).tolist() for values in (center, gains, biases))
+    return Controller(*numbers, free, setpoints), np.array(explained)  # type: ignore[call-arg]

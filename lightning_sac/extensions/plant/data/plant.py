@@ -1,0 +1,164 @@
+"""`Plant`: what logs say about a plant and its controller."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from lightning_sac.core.spec import DataSpec
+from lightning_sac.data.clients.splits import Splits
+from lightning_sac.data.episodes import EpisodeTable
+from lightning_sac.data.formats.options import ReadOptions, as_list
+from lightning_sac.errors import require
+from lightning_sac.extensions.plant.data import logs as reading
+from lightning_sac.extensions.plant.data.logs import Logs
+from lightning_sac.extensions.plant.data.models import Dynamics, Outcome
+
+SHOWN_STEPS, SHOWN_STARTS = (1, 10, 30), 500
+LINEAR = 0.8
+"""The share of the actions' changes that a linear controller must explain to stand for the logs' own."""
+TOLERATED = 3.0
+"""The members may disagree so many times as much as they did in all but one in 1,000 logged steps."""
+
+
+class Step(NamedTuple):
+    """`states` is `[B, S]`, and the others are `[B]`."""
+
+    states: ndarray
+    outcomes: dict[str | None, ndarray]
+    agreed: ndarray
+
+
+class Plant:
+    """It answers: what would have happened at this point of the logs, had the actions been others?
+
+    So it replays all that no action moves: set-points, disturbances, and whatever a member's prediction of
+    the logged step missed, which holds the noise and the disturbances that nobody measured.
+
+    Attributes:
+        clients: The rows of each.
+        controller: The linear one that comes closest to the logs' own.
+        dynamics: None if the logs show the effect of no action.
+    """
+
+    def __init__(
+        self,
+        table: EpisodeTable,
+        splits: Splits,
+        spec: DataSpec,
+        options: ReadOptions,
+        setpoints: Mapping[str, str] | None,
+    ) -> None:
+        """`options` are those that the table was read with. It learns from the training rows alone."""
+        self.clients, rows = splits.rows["train"], np.append(splits.joined("train"), splits.public)
+        self.logs = logs = Logs.of(table, rows, spec, "".join(as_list(options.action)))
+        functions = options.functions()
+        pairs = reading.find_setpoints(logs, setpoints)
+        self.sums, varies = reading.find_sums(logs, pairs), np.ptp(logs.states[logs.sample()], axis=0) > 0
+        readings = sorted({*np.flatnonzero(varies).tolist()} - {*self.sums, *(pair[1] for pair in pairs)})
+        require(readings, f"No reading of {table.metadata.source} ever changes.")
+        effects: Any = reading.find_effects(logs, readings)
+        self.moved = [column for column, shown in zip(readings, effects.any(0), strict=True) if shown]
+        controller, self.explained = reading.fit_controller(logs, pairs, effects.any(1).tolist())
+        is_linear = self.explained >= LINEAR
+        gains, bias = np.array(controller.gains) * is_linear[:, None], controller.bias * is_linear
+        self.controller = replace(controller, gains=gains.tolist(), bias=bias.tolist())  # Or it holds still.
+        require(
+            (is_linear | effects.any(1)).all(),
+            f"{self._lack()} Nor does a PID explain the logged actions, to fall back on.",
+        )
+        self.dynamics = Dynamics(logs, readings, self.moved) if self.moved else None
+        identity = np.eye(len(logs.names))
+        errors = np.array([identity[b] - identity[a] for a, b in pairs]).reshape(-1, len(identity)).T
+        self.outcomes = {n: Outcome(logs, x, functions.get(n), errors) for n, x in logs.outcomes.items()}
+        if self.dynamics is not None:
+            spread = self.dynamics(*logs.window(logs.sample())).std(0)
+            self._tolerance = TOLERATED * np.quantile(spread, 0.999, axis=0)
+
+    def described(self, spec: DataSpec) -> DataSpec:
+        """With the controller, and with the logs' usual action before an episode's first."""
+        usual = self.logs.actions[self.logs.sample()].mean(0).tolist()
+        return replace(spec, mode="online", controller=self.controller, resting_action=usual)
+
+    def step(self, rows: ndarray, members: ndarray, states: ndarray, actions: ndarray) -> Step:
+        """From windows that end at these `rows` of the logs, with each one's member."""
+        logs, count = self.logs, len(rows)
+        following, agreed = logs.states[rows + 1], np.ones(count, bool)
+        if self.dynamics is not None:
+            logged, moved = logs.window(rows), self.moved
+            both = self.dynamics(*map(np.concatenate, zip((states, actions), logged, strict=True)))
+            effect = (both[:, :count] - both[:, count:])[members, np.arange(count)]
+            following[:, moved] += (states[:, -1] - logs.states[rows])[:, moved] + effect
+            agreed = (both[:, :count].std(0) <= self._tolerance).all(1)
+            for column, weights in self.sums.items():
+                following[:, column] = following @ weights
+        around = np.concatenate([states[:, -2:], following[:, None]], axis=1), actions[:, -2:]
+        outcomes = {name: outcome(*around) for name, outcome in self.outcomes.items()}
+        for name, outcome in self.outcomes.items():
+            if outcome.function is None:  # What is learned may be no better than the best logged step.
+                outcomes[name] = outcomes[name].clip(
+                    *((None, outcome.high) if name is None else (outcome.low, None))
+                )
+        return Step(following, outcomes, agreed)
+
+    def errors(self) -> dict[str, dict[int, tuple[float, float]]]:
+        """For each moved reading and number of steps: the model's held-out error, and that of no change.
+
+        Both are root mean squares. The model gets the logged actions and disturbances, and none of the noise.
+        """
+        logs, moved = self.logs, self.moved
+        if self.dynamics is None:
+            return {}
+        rows = logs.rows(max(SHOWN_STEPS), held_out=True)
+        rows, found = rows[:: len(rows) // SHOWN_STARTS + 1], {}
+        states = logs.window(rows)[0]
+        for step in range(1, max(SHOWN_STEPS) + 1):
+            predicted, truth = logs.states[rows + step], logs.states[rows + step][:, moved]
+            change = self.dynamics(states, logs.window(rows + step - 1)[1]).mean(0)
+            predicted[:, moved] = states[:, -1, moved] + change
+            states = np.concatenate([states[:, 1:], predicted[:, None]], axis=1)
+            found[step] = np.sqrt(
+                np.square([predicted[:, moved], logs.states[rows][:, moved]] - truth).mean(1)
+            )
+        return {
+            logs.names[column]: {step: tuple(found[step][:, i].tolist()) for step in SHOWN_STEPS}
+            for i, column in enumerate(moved)
+        }
+
+    def findings(self) -> list[str]:
+        """In sentences."""
+        logs, pairs = self.logs, self.controller.setpoints
+        lines = [f"{logs.names[b]} is the set-point of {logs.names[a]}." for a, b in pairs]
+        lines = lines or ["No column is a set-point. If one is, name it in plant.setpoints."]
+        for name, share in zip(logs.action_names, self.explained, strict=True):
+            start = "that PID" if share >= LINEAR else "holding it still"
+            lines.append(
+                f"A PID explains {max(share, 0):.0%} of the changes of {name}. SAC corrects {start}."
+            )
+        if self.dynamics is not None:
+            others = [name for i, name in enumerate(logs.names) if i not in {*self.moved, *self.sums}]
+            replayed = ", ".join([*others, "the noise"])
+            lines.append(f"The model looks back {self.dynamics.length} steps. It replays {replayed}.")
+        for name, errors in self.errors().items():
+            parts = (f"{ours:.3g} ({still:.3g}) after {step}" for step, (ours, still) in errors.items())
+            lines.append(f"Held-out error of {name} (and of predicting no change): {', '.join(parts)} steps.")
+        if not all(self.controller.free):
+            lines.append(f"{self._lack()} Until then, the policy leaves that to the PID.")
+        return lines
+
+    def _lack(self) -> str:
+        logs, free = self.logs, self.controller.free
+        sizes = logs.actions.std(0)  # No more than it moves anyway.
+        lacking = [
+            (name, size)
+            for name, size, shown in zip(logs.action_names, sizes, free, strict=True)
+            if not shown
+        ]
+        signals = " and ".join(f"±{size:.2g} to {name}" for name, size in lacking)
+        return (
+            f"The logs cannot tell what {' or '.join(name for name, _ in lacking)} does: it only ever "
+            "follows the readings, or they do not respond. Log 20 or more changes of the set-point, or add "
+            f"{signals} for 2,000 steps, with a sign that is drawn anew every 10 to 30 steps."
+        )

@@ -1,0 +1,173 @@
+"""A page on a policy, beside the controller that made the logs."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_sac.core.observations import ObservationAdapter
+from lightning_sac.core.spec import ACTION_KEY, DataSpec, state_keys
+from lightning_sac.data.build import sample_window
+from lightning_sac.data.formats.options import as_list
+from lightning_sac.datamodule import ReplayDataModule
+from lightning_sac.envs.build import new_player
+from lightning_sac.envs.rollout import refuse_endless
+from lightning_sac.envs.vector import Environments
+from lightning_sac.errors import UsageError, require
+from lightning_sac.plots.report import Comparison, Findings, Stretch, page
+from lightning_sac.policy import Policy
+from lightning_sac.training import judging
+from lightning_sac.training.trials import FIRST_SEED
+from lightning_sac.utils.files import atomic_write, refuse_existing
+
+MOST_STRETCHES, STRETCH, FEWEST_STRETCHES = 100, 200, 10
+"""For each client. A mean's interval treats stretches of the logs as independent."""
+REWARD = "reward"
+
+
+def report(
+    model: str | os.PathLike[str] | Policy,
+    dataset: Any,
+    output: str | os.PathLike[str] = "report.html",
+    *,
+    env: Any = None,
+    episodes: int = 10,
+    gym: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    overwrite: bool = False,
+    **data: Any,
+) -> None:
+    """Write one HTML file that needs no other.
+
+    Args:
+        model: A checkpoint, a model folder or a `Policy`.
+        dataset: Logs, as `ReplayDataModule` takes them. They are read as those of a checkpoint's run were.
+        output: The file.
+        env: An environment to try the policy in. A model of the plant is tried with or without one.
+        episodes: Those in `env`.
+        gym: How `env` is made.
+        trust: Allow importing the classes and functions that the model names.
+        overwrite: Replace a file that is there.
+        data: Further arguments of `ReplayDataModule`.
+    """
+    refuse_existing(output, overwrite)
+    require(episodes >= 1, f"episodes must be at least 1, not {episodes}.")
+    policy = model if isinstance(model, Policy) else Policy.load(model, trust=trust)
+    limits, spec = policy._header.settings["limits"], policy.spec
+    options = judging.log_options(model, spec, {"extras": list(limits) or None} | data, trust)
+    plant = (
+        judging.stored_options(model).get("plant", {}) | dict(options.pop("plant", {})) | {"enabled": True}
+    )
+    logs = ReplayDataModule(dataset, **options)
+    logs.setup("fit")
+    judging.refuse_unfit(model, policy, logs.spec)
+    logged = _logged(logs, policy)
+    comparisons = [Comparison("In the logs", client, own, []) for client, (own, _) in logged.items()]
+    try:
+        comparisons, notes = _in_model(ReplayDataModule(dataset, **options, plant=plant), policy)
+    except UsageError as error:
+        notes = [f"The logs give no estimate of the policy's reward. {error}"]
+    everything = [stretch for own, _ in logged.values() for stretch in own]
+    if env is not None:
+        with judging.open_env(env, model, gym, trust, list(limits)) as envs:
+            judging.refuse_unfit(model, policy, judging.spec_of(envs))
+            played = [_episode(envs, policy, FIRST_SEED + number) for number in range(episodes)]
+        comparisons.insert(0, Comparison("In the environment", "All clients", everything, played))
+    chosen = np.concatenate([actions for _, actions in logged.values()])
+    title = "A policy" if isinstance(model, Policy) else Path(model).name
+    states = [name for key in state_keys(logs.spec.unstacked()) for name in logs.spec.value_names(key)]
+    actions = logs.spec.value_names(ACTION_KEY, "".join(as_list(logs.read.action)))
+    with atomic_write(output, overwrite) as unfinished:
+        findings = Findings(title, states, actions, limits, comparisons, notes, everything, chosen)
+        unfinished.write_text(page(findings), encoding="utf-8")
+
+
+@torch.no_grad()
+def _logged(logs: ReplayDataModule, policy: Policy) -> dict[str, tuple[list[Stretch], np.ndarray]]:
+    """Stretches of each client's training rows, and the policy's action in each of their steps."""
+    offline, network, found = logs._offline, policy._network, {}
+    assert offline is not None
+    pool, start = offline.pool(sample_window(logs.spec)), 0
+    for client, count in offline.counts["train"].items():
+        length, stretches, chosen = min(STRETCH, max(count // FEWEST_STRETCHES, 1)), [], []
+        for first in _spread(np.arange(start, start + count - length + 1, length)):
+            batch = pool.read(np.arange(first, first + length))
+            newest = judging.as_seen(batch.observation, logs.spec, DataSpec({}, (), [], []))
+            outcomes = ({REWARD: batch.reward} if logs.spec.rewarded else {}) | dict(batch.extras)
+            ends = (batch.terminated | batch.truncated).numpy()
+            arrays = {name: values.reshape(length, -1).mean(1).numpy() for name, values in outcomes.items()}
+            stretches.append(
+                Stretch(_states(newest, logs.spec), batch.action.reshape(length, -1).numpy(), arrays, ends)
+            )
+            actions = network(judging.as_seen(batch.observation, logs.spec, network.spec))
+            chosen.append(actions.reshape(length, network.played, -1)[:, 0].numpy())
+        if stretches:
+            found[str(client)] = stretches, np.concatenate(chosen)
+        start += count
+    return found
+
+
+def _in_model(data: ReplayDataModule, policy: Policy) -> tuple[list[Comparison], list[str]]:
+    """The policy takes over at the start of each stretch, and meets the same set-points and disturbances."""
+    require(not policy.spec.clients, "A model of the plant is one for all clients, and this policy is not.")
+    length, plant, comparisons = data.plant_env(1).max_episode_length, data._plant, []
+    logs, spec, network = plant.logs, policy.spec, policy._network
+    require(plant.dynamics is not None, " ".join(plant.findings()))
+    for client, rows in plant.clients.items():
+        if not len(starts := _spread(np.intersect1d(rows, logs.rows(length))[::length])):
+            continue
+        env, player, steps = data.plant_env(len(starts)), new_player(spec, network.played), []
+        for row in starts + np.arange(1 - spec.history, 0)[:, None].clip(-logs.behind[starts]):
+            player.observe({env.key: logs.states[row].astype(np.float32)})
+            player.record(logs.actions[row])
+        observation, kept = env.reset(seed=0, options={"rows": starts})[0], np.ones(len(starts), bool)
+        for _ in range(length):
+            actions = player.act(network.act, observation)
+            following, reward, _, _, info = env.step(actions)
+            outcomes = {REWARD: reward} | {name: info[name] for name in data.extras}
+            steps.append((observation[env.key], actions.reshape(len(starts), -1), outcomes))
+            observation, kept = following, kept & ~info["disagreed"]
+        tried, logged = list(_stretches(steps)), []
+        for stretch in starts[:, None] + np.arange(length):
+            outcomes = {name or REWARD: values[stretch] for name, values in logs.outcomes.items()}
+            logged.append(Stretch(logs.states[stretch], logs.actions[stretch], outcomes))
+        logged, tried = ([side[i] for i in np.flatnonzero(kept)] for side in (logged, tried))
+        lost = len(starts) - len(tried)
+        comparisons.append(Comparison("In a model of the plant", str(client), logged, tried, True, lost))
+    return comparisons, plant.findings()
+
+
+def _episode(envs: Environments, policy: Policy, seed: int) -> Stretch:
+    spec, network, steps = policy.spec, policy._network, list[Any]()
+    adapt, player = ObservationAdapter(envs.features, spec), new_player(spec, network.played)
+    observation = adapt(envs.reset(seed))
+    while True:
+        step = envs.step(actions := player.act(network.act, observation))
+        steps.append(
+            (_states(observation, spec), actions.reshape(1, -1), {REWARD: step.reward} | step.extras)
+        )
+        if step.terminated[0] or step.truncated[0]:
+            return next(_stretches(steps))
+        observation = adapt(step.observation)
+        refuse_endless(envs, len(steps), "gym.max_episode_steps")
+
+
+def _stretches(steps: list[Any]) -> Iterator[Stretch]:
+    """One for each environment, from the states, actions and outcomes of each step."""
+    states, actions, outcomes = zip(*steps, strict=True)
+    columns = {name: np.stack([np.ravel(step[name]) for step in outcomes], 1) for name in outcomes[0]}
+    for env, arrays in enumerate(zip(np.stack(states, 1), np.stack(actions, 1), strict=True)):
+        yield Stretch(arrays[0], arrays[1], {name: column[env] for name, column in columns.items()})
+
+
+def _spread(starts: np.ndarray) -> np.ndarray:
+    return starts[:: -(-len(starts) // MOST_STRETCHES) or 1]
+
+
+def _states(observation: Mapping[str, Any], spec: DataSpec) -> np.ndarray:
+    count = len(next(iter(observation.values())))
+    columns = [np.asarray(observation[key], float).reshape(count, -1) for key in state_keys(spec.unstacked())]
+    return np.hstack([np.zeros((count, 0)), *columns])
