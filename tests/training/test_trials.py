@@ -102,7 +102,7 @@ def test_a_stored_cost_function_is_imported_only_with_trust(tmp_path):
     room_logs(100).assign(reward=1.5).to_csv("room.csv", index=False)
     read = READ | {"reward": None, "costs": {"hot": "tests.heated:too_hot"}}
     path = last(fit(tiny(base={"kind": "none"}), ReplayDataModule("room.csv", read=read), tmp_path, 1))
-    with pytest.raises(UsageError, match="read.costs.hot is tests.heated:too_hot"):
+    with pytest.raises(UsageError, match=r"read\.costs\.hot is tests\.heated:too_hot"):
         ReplayDataModule.load_from_checkpoint(path)
 
 

@@ -146,7 +146,7 @@ def test_a_pid_of_the_users_is_the_base_with_its_memory():
     policy = model.to_policy()
     policy.reset(50 + KP * (21 - table.temp[0]))
     np.testing.assert_allclose([policy(x)[0] for x in table[READ["keys"]].to_numpy()], table.valve, atol=0.01)
-    with pytest.raises(UsageError, match="no column tmp. Did you mean temp"):
+    with pytest.raises(UsageError, match=r"no column tmp\. Did you mean temp"):
         fit(tiny(base={"pid": [loop | {"reading": "tmp"}]}), data, steps=1)
 
 

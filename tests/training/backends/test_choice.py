@@ -110,7 +110,7 @@ def test_every_setting_has_been_considered():
         "temperature.": "initial learn target_entropy entropy_per_dim lr choice_entropy",
         "federation.": "every proximal",
         "offline.": "cloning adaptive cql cql_actions fade_steps online_rate",
-        "": "discount n_step updates_per_step grow backend losses privileged",
+        "": "discount n_step updates_per_step grow backend losses privileged limits max_change smoothness",
     }
     outside_the_update = ("encoder.", "camera.", "normalization.", "schedule.", "base.")
     present = {name for name in dotted(to_plain(Settings())) if not name.startswith(outside_the_update)}
@@ -123,7 +123,7 @@ def test_each_kernel_compiles_once_and_a_new_process_finds_it_on_disk():
     modules = (critics, optimizer, network, policy, scaling)
     compiled = [value for module in modules for value in vars(module).values() if hasattr(value, "stats")]
     kernels = [kernel for kernel in compiled if not kernel.targetoptions.get("no_cpython_wrapper")]
-    assert len(kernels) == 15
+    assert len(kernels) == 12
     assert all(len(kernel.signatures) <= 1 for kernel in kernels)
     script = (
         "import numpy as np; from lightning_sac.training.backends.cpu_kernels.optimizer import _norm\n"

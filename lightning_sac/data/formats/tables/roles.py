@@ -52,7 +52,10 @@ HINTS = {
     "step": r"frame|(step|time)[\W_].*",
     "episode": r".*(episode|session|trial).*",
 }
-ACTUATORS = r".*\b(valve|heater|heating|cooling|coolant|pump|fan|damper|duty|pwm|output)\b(?!.*\b(temp(erature)?|pv|sp)\b).*"
+ACTUATORS = (
+    r".*\b(valve|heater|heating|cooling|coolant|pump|fan|damper|duty|pwm|output)\b"
+    r"(?!.*\b(temp|temperature|pv|sp)\b).*"
+)
 """Names from which options are suggested. Nothing is read by them."""
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from lightning_sac.core.spec import DataSpec
+from lightning_sac.core.spec import ACTION_KEY, DataSpec
 from lightning_sac.data.clients.splits import Splits
 from lightning_sac.data.episodes import EpisodeTable
 from lightning_sac.data.formats.options import ReadOptions, as_list
@@ -54,7 +54,7 @@ class Plant:
         """`options` are those that the table was read with. It learns from the training rows alone."""
         self.clients, rows = splits.rows["train"], np.append(splits.joined("train"), splits.public)
         self.logs = logs = Logs.of(table, rows, spec, "".join(as_list(options.action)))
-        functions = options.functions()
+        functions, self._named = options.functions(), options.action is not None
         pairs = reading.find_setpoints(logs, setpoints)
         self.sums, varies = reading.find_sums(logs, pairs), np.ptp(logs.states[logs.sample()], axis=0) > 0
         readings = sorted({*np.flatnonzero(varies).tolist()} - {*self.sums, *(pair[1] for pair in pairs)})
@@ -80,7 +80,8 @@ class Plant:
     def described(self, spec: DataSpec) -> DataSpec:
         """With the controller, and with the logs' usual action before an episode's first."""
         usual = self.logs.actions[self.logs.sample()].mean(0).tolist()
-        return replace(spec, mode="online", controller=self.controller, resting_action=usual)
+        names = spec.names | ({ACTION_KEY: self.logs.action_names} if self._named else {})
+        return replace(spec, mode="online", controller=self.controller, resting_action=usual, names=names)
 
     def step(self, rows: ndarray, members: ndarray, states: ndarray, actions: ndarray) -> Step:
         """From windows that end at these `rows` of the logs, with each one's member."""
