@@ -12,8 +12,8 @@ several cores, start the same command on each: the copies share the runs out. Ru
 share a file, but all learners must have the same CPU for one task and seed.
 
 A learner is `default`, a preset, a YAML file with `model` and `data`, a git revision, `random`, `sb3-zoo`,
-`sb3-small`, `sbx-small`, `sbx-nstep`, `sbx-grouped`, `sbx-1step` or `sbx-crossq`. harness/learners.py has
-their settings.
+`sb3-small`, `rltools-small`, `sbx-small`, `sbx-nstep`, `sbx-grouped`, `sbx-1step` or `sbx-crossq`.
+harness/learners.py has their settings.
 """
 
 import argparse

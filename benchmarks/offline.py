@@ -3,6 +3,7 @@
     python benchmarks/offline.py logs FOLDER
     python benchmarks/offline.py compare FOLDER --d3rlpy-python PATH
     python benchmarks/offline.py rank FOLDER
+    python benchmarks/offline.py trials FOLDER
     python benchmarks/offline.py online FOLDER
 
 A run that is in the part's file in results/ is not made again: to measure anew, delete the file or give
@@ -188,6 +189,33 @@ def agreement(rows: Rows) -> str:
     return table(["Task", "Logs", "Returns", "Spearman", "First choice", "Last checkpoint"], lines)
 
 
+def trials(
+    bench: Bench,
+    folder: Path,
+    envs: Sequence[str] = ENVS,
+    kinds: Sequence[str] = KINDS,
+    seeds: Sequence[int] = NEW_SEEDS,
+) -> None:
+    """`rank` with 30 episodes for the 15 checkpoints that `compare` left, three times with other episodes.
+
+    The returns are those of the test episodes, which no trial plays. `last` is the runs' mean at their end.
+    """
+    for env, kind in product(envs, kinds):
+        job = {"env": env, "path": folder / f"{env}-{kind}.h5", "seeds": seeds}
+        bench.run({"env": env, "kind": kind}, try_checkpoints, job)
+
+
+def try_checkpoints(env: str, path: str, seeds: list[int]) -> list[dict[str, Any]]:
+    policies = {key: Policy.load(checkpoint(path, *key)) for key in product(seeds, SAVED_AT)}
+    returns = {policy: tested(policy, env)["return"] for policy in policies.values()}
+    last = round(statistics.mean(returns[policies[seed, 1]] for seed in seeds), 1)
+    choices = (lightning_sac.rank([*returns], env=env, episodes=30, seed=turn)[0].model for turn in range(3))
+    return [
+        {"turn": turn, "choice": returns[choice], "best": max(returns.values()), "last": last}
+        for turn, choice in enumerate(choices)
+    ]
+
+
 def over_seeds(rows: Rows) -> str:
     """The columns before `seed` name a line of the table."""
     labels, lines = list(rows[0])[: list(rows[0]).index("seed")], []
@@ -284,6 +312,7 @@ if __name__ == "__main__":
         logs: every_row,
         compare: by_learner,
         rank: agreement,
+        trials: every_row,
         online: curve_ends,
         demonstrations: curve_ends,
         federated: over_seeds,

@@ -5,8 +5,11 @@ python benchmarks/plant.py control --seeds 1 --options '{model: {discount: 0.9}}
 python benchmarks/plant.py limits --report
 """
 
+import ctypes
+import subprocess
 import tempfile
 import time
+import timeit
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
@@ -33,6 +36,16 @@ LIMITS = {
     "logs": ("Pendulum-v1", 0.4, 10_000),
 }
 """The environment, the limit and the updates."""
+STRICT = "-std=c99 -Wall -Wextra -pedantic -Werror"
+CORTEX_M4 = "-Os -mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"
+MANY = """#include "policy.h"
+void many(const float *observations, float *actions) {
+    static policy_state state;
+    policy_reset(&state);
+    for (int i = 0; i < 1000; i++)
+        policy_act(&state, observations + i * POLICY_OBSERVATION_SIZE, actions + i * POLICY_ACTION_SIZE);
+}
+"""
 
 
 def control(
@@ -133,5 +146,43 @@ def keep_limit(task: str, seed: int) -> dict[str, float]:
     return dict(zip(("cost", "reward"), np.mean(steps, axis=0).round(4).tolist(), strict=True))
 
 
+def c(bench: Bench, envs: Sequence[str] = ("HalfCheetah-v5", "room")) -> None:
+    """The C export of a 64x64 policy: its time with `gcc -O2`, its size for a Cortex-M4 with `-Os`, and its
+    largest distance from `Policy` over 1,000 steps, as a share of the largest action.
+
+    It needs gcc-arm-none-eabi and libnewlib-arm-none-eabi.
+    """
+    for env in envs:
+        bench.run({"env": env}, compile_policy, {"env": env})
+
+
+def compile_policy(env: str) -> dict[str, Any]:
+    lightning.seed_everything(101)
+    if env in PLANTS:
+        policy = fit_in_model(PLANTS[env], 101, {"trainer": {"max_steps": 3000}})
+        states = np.float32([seen[0] for seen, _, _ in plants.run(PLANTS[env](1, 0), policy, 1000)])
+    else:
+        lightning.Trainer(max_steps=3000, **QUIET).fit(model := SAC(), data := ReplayDataModule(env=env))
+        policy, states = model.to_policy(), data.replay.recording().observations["observation"][-1000:]
+    with tempfile.TemporaryDirectory() as folder:
+        policy.export(Path(folder, "policy.c"))
+        Path(folder, "many.c").write_text(MANY)
+        shell = partial(subprocess.check_output, shell=True, cwd=folder, text=True)
+        shell(f"gcc {STRICT} -O2 -shared -fPIC policy.c many.c -lm -o many.so")
+        sizes = shell(f"arm-none-eabi-gcc {STRICT} {CORTEX_M4} -c policy.c many.c && arm-none-eabi-size *.o")
+        many = ctypes.CDLL(f"{folder}/many.so").many
+    policy.reset()
+    expected, states = (
+        np.float32([policy(state) for state in states]),
+        np.ascontiguousarray(states, np.float32),
+    )
+    actions = np.zeros_like(expected)
+    seconds = min(timeit.repeat(partial(many, states.ctypes, actions.ctypes), number=1, repeat=200))
+    of_state, of_policy = (line.split() for line in sizes.splitlines()[1:])
+    distance = np.abs(actions - expected).max() / np.abs(policy.spec.action_high).max()
+    found = {"microseconds": round(1000 * seconds, 2), "distance": f"{distance:.1e}"}
+    return found | {"flash_bytes": of_policy[0], "state_bytes": of_state[2]}
+
+
 if __name__ == "__main__":
-    main(__doc__, {control: every_row, limits: every_row}, resumes=True)
+    main(__doc__, {control: every_row, limits: every_row, c: every_row}, resumes=True)

@@ -329,6 +329,9 @@ class ReplayDataModule(LightningDataModule, DataSource):
         if logs is not None:
             traits = stage == "fit" and mode == "offline" and build.needs_traits(self._learner)
             self.spec = logs.described(self.spec, traits)
+        limited = getattr(self._learner, "settings", Settings()).max_change
+        if logs is not None and (self.plant.enabled or (limited and mode == "offline")):
+            self.spec = logs.with_usual_action(self.spec)
         if self.plant.enabled and logs is not None and stage != "predict":
             self._open_plant(stage, logs)
         if self._evaluation is not None:  # This raises now if the two environments differ.
@@ -380,8 +383,14 @@ class ReplayDataModule(LightningDataModule, DataSource):
         relabeller = goal_task and build.relabeller(goal_task, goals, settings.discount, rng)
         offline = self._offline if spec.rewarded or self._training is None else None
         if self._training is not None:
-            is_settled = spec.controller and not any(spec.controller.free)  # There is nothing to learn.
-            limit = values["random_steps"] + 1 if is_settled else self.max_env_steps
+            free = spec.controller.free if spec.controller else [True]
+            keeps = all(free) or settings.base.kind == "pid"
+            require(
+                keeps, "Only a PID can take the actions whose effect the logs do not show. Leave out base."
+            )
+            limit = (
+                self.max_env_steps if any(free) else values["random_steps"] + 1
+            )  # Nothing is to be learned.
             steps = values["random_steps"], limit, self.updates_per_epoch
             guiding = self.handover, offline.pool(sample_window(spec)) if offline else None
             storing = self.buffer, self.collector, values["sampling.recency"]
@@ -488,6 +497,11 @@ class ReplayDataModule(LightningDataModule, DataSource):
         online, gym, has_dataset = self.collects_steps, self.gym, self.dataset is not None
         alone = has_dataset and self.env is None and not self.realtime.wanted
         require(alone or not self.plant.enabled, "plant needs dataset, and takes the place of env.")
+        require(
+            not self.plant.enabled or (gym.action_repeat == 1 and (self.eval_env or gym == GymSettings())),
+            "A model of the plant steps as its logs do. It takes gym only for an eval_env, and no "
+            "action_repeat.",
+        )
         require(has_dataset or not self.index_dir, "index_dir names rows of a data set: give dataset too.")
         require(self.index_dir or self.clients is None or may_be_several(self.dataset), NEEDS_INDEX_DIR)
         require(online or self.max_env_steps is None, "max_env_steps needs env. Offline, use max_steps.")
@@ -542,8 +556,10 @@ class ReplayDataModule(LightningDataModule, DataSource):
     def _meet_needs(self) -> None:
         """Take the history and the extras that the model's settings need."""
         settings = getattr(self._learner, "settings", Settings())
-        least = settings.least_history
-        if self.plant.enabled:
+        least, agent = settings.least_history, getattr(self._learner, "agent", None)
+        if agent is not None and agent.spec.controller and self.history == 1:  # Nobody chose its history.
+            least = agent.spec.history
+        elif self.plant.enabled:
             least = PLANT_HISTORY if self.history == 1 else 3
         self.history = max(self.history, least)
         self.extras += [name for name in settings.limits if name not in self.extras]

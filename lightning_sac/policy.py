@@ -1,6 +1,7 @@
 """A trained actor, for use outside training. Nothing here imports Lightning."""
 
 import copy
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -101,7 +102,7 @@ class Policy(HubMixin):
                 fits, f"The action to go on from must be {len(spec.action_low)} finite numbers: {action}."
             )
             spec = replace(spec, resting_action=resting.tolist())
-        self._player = new_player(spec, self._network.played)
+        self._player, self._taken = new_player(spec, self._network.played), spec.blank_action[None]
 
     def select_action(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one observation, or actions for a batch of them. Calling the policy does this.
@@ -125,9 +126,12 @@ class Policy(HubMixin):
         try:
             actions = self._player.act(policy, batch)
         except NaNAction:
-            self.reset()  # The reading that is to blame may be an earlier one in the history.
+            self._player = new_player(spec, self._network.played)  # An earlier reading may be to blame.
+            if self._header.settings["max_change"] is not None:
+                self._player.record(self._taken + np.zeros((math.prod(leading), 1)))
             cause = "a reading is far too large, or the weights are damaged"
             raise UsageError(f"The networks gave NaN: {cause}.") from None
+        self._taken = actions.reshape(len(actions), -1).copy()
         return spec.as_in_space(actions.reshape((*leading, *spec.action_shape)))
 
     def __call__(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
@@ -194,14 +198,14 @@ class Policy(HubMixin):
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
         batch = example_batch(self._features, batch_size)
         one = {key: array[0] for key, array in batch.items()}
-        player = self._player
+        episode = self._player, self._taken
         try:
             self.reset()
             single = measure_latency(lambda: self(one), self._device, seconds)
             self.reset()
             batched = measure_latency(lambda: self(batch), self._device, seconds)
         finally:
-            self._player = player
+            self._player, self._taken = episode
         return {
             "parameters": count_parameters(self._network),
             "size_mb": size_in_mb(self._network),

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -77,11 +77,12 @@ def report(
             played = [_episode(envs, policy, FIRST_SEED + number) for number in range(episodes)]
         comparisons.insert(0, Comparison("In the environment", "All clients", everything, played))
     chosen = np.concatenate([actions for _, actions in logged.values()])
+    covered = _states(cast(Any, logs._offline).storage.observations, logs.spec)
     title = "A policy" if isinstance(model, Policy) else Path(model).name
     states = [name for key in state_keys(logs.spec.unstacked()) for name in logs.spec.value_names(key)]
     actions = logs.spec.value_names(ACTION_KEY, "".join(as_list(logs.read.action)))
     with atomic_write(output, overwrite) as unfinished:
-        findings = Findings(title, states, actions, limits, comparisons, notes, everything, chosen)
+        findings = Findings(title, states, actions, limits, comparisons, notes, everything, chosen, covered)
         unfinished.write_text(page(findings), encoding="utf-8")
 
 
@@ -123,20 +124,18 @@ def _in_model(data: ReplayDataModule, policy: Policy) -> tuple[list[Comparison],
         for row in starts + np.arange(1 - spec.history, 0)[:, None].clip(-logs.behind[starts]):
             player.observe({env.key: logs.states[row].astype(np.float32)})
             player.record(logs.actions[row])
-        observation, kept = env.reset(seed=0, options={"rows": starts})[0], np.ones(len(starts), bool)
-        for _ in range(length):
+        observation, lengths = env.reset(seed=0, options={"rows": starts})[0], np.full(len(starts), length)
+        for step in range(length):
             actions = player.act(network.act, observation)
             following, reward, _, _, info = env.step(actions)
             outcomes = {REWARD: reward} | {name: info[name] for name in data.extras}
             steps.append((observation[env.key], actions.reshape(len(starts), -1), outcomes))
-            observation, kept = following, kept & ~info["disagreed"]
-        tried, logged = list(_stretches(steps)), []
-        for stretch in starts[:, None] + np.arange(length):
-            outcomes = {name or REWARD: values[stretch] for name, values in logs.outcomes.items()}
-            logged.append(Stretch(logs.states[stretch], logs.actions[stretch], outcomes))
-        logged, tried = ([side[i] for i in np.flatnonzero(kept)] for side in (logged, tried))
-        lost = len(starts) - len(tried)
-        comparisons.append(Comparison("In a model of the plant", str(client), logged, tried, True, lost))
+            observation, lengths = following, np.where(info["disagreed"], lengths.clip(max=step + 1), lengths)
+        whole = Stretch(logs.states, logs.actions, {name or REWARD: x for name, x in logs.outcomes.items()})
+        logged = [whole.part(start, start + n) for start, n in zip(starts, lengths, strict=True)]
+        tried = [stretch.part(0, n) for stretch, n in zip(_stretches(steps), lengths, strict=True)]
+        cut = int((lengths < length).sum())
+        comparisons.append(Comparison("In a model of the plant", str(client), logged, tried, True, cut))
     return comparisons, plant.findings()
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import lightning_sac
 import lightning_sac.envs.tasks  # It registers environments, which `short_episodes` must find.
 from lightning_sac import ReplayBuffer, ReplayDataModule
 from lightning_sac.cli import main
+from tests.heated import room_logs
 from tests.toys import fit, last, tiny, write_indices
 
 ROOT = Path(__file__).parents[1]
@@ -136,6 +138,10 @@ def test_the_examples_run(page, names, monkeypatch):
     if page.name == "checkpoints.md":  # It begins with no run to resume.
         shutil.rmtree("lightning_logs")
         Path("plant.py").write_text("import gymnasium\nLine = lambda api_key: gymnasium.make('Pendulum-v1')")
+    if page.name == "plants.md":  # It shows the files that its commands take.
+        room_logs().to_csv("room.csv", index=False)
+        for name, language in {"goals.py": "python", "room.yaml": "yaml"}.items():
+            Path(name).write_text(re.search(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)[1])
     for example in examples(page):
         if isinstance(example, str):
             exec(example, names)
@@ -147,6 +153,8 @@ def test_the_examples_run(page, names, monkeypatch):
                 example = [*example, "--public=0.1"]
             main(example + SHORT * (example[0] == "fit"))
     assert all(updates)
+    for line in re.findall(r"^cc .*", page.read_text(), re.MULTILINE) if shutil.which("cc") else ():
+        subprocess.run(line, shell=True, check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

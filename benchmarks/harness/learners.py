@@ -24,6 +24,14 @@ PEERS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "sbx-crossq": ("sbx", "CrossQ", CROSSQ),
 }
 """Each also gets our warm-up, and a discount that suits the task."""
+RLTOOLS = {
+    "ACTOR_HIDDEN_DIM": 64,
+    "CRITIC_HIDDEN_DIM": 128,
+    "ACTOR_BATCH_SIZE": 128,
+    "CRITIC_BATCH_SIZE": 128,
+}
+RLTOOLS |= {"OPTIMIZER_ALPHA": 2e-3, "CRITIC_POLYAK": 0.98, "ALPHA": 0.1, "ACTOR_TRAINING_INTERVAL": 2}
+"""`SMALL` in its words, with the actor's delay that served SBX best."""
 BEST_SBX = "sbx-1step"
 """The best in results/sbx_settings.csv."""
 TITLES = {
@@ -35,6 +43,7 @@ TITLES = {
     "sbx-1step": "SBX, our sizes and rates, updates in groups",
     "sbx-crossq": "SBX's CrossQ, our sizes",
     "sb3-small": "SB3, our sizes and rates",
+    "rltools-small": "RLtools, our sizes and rates",
     "sb3-zoo": "SB3, Zoo settings",
     "random": "Random actions",
 }
@@ -46,6 +55,11 @@ def describe(name: str, env: str) -> dict[str, Any]:
         return {"library": "random"}
     if name == "sb3-zoo":
         return {"library": "stable_baselines3", "algorithm": "SAC"} | zoo(env)
+    if name == "rltools-small":
+        task = from_task(env)
+        settings = RLTOOLS | {"GAMMA": task["gamma"], "N_WARMUP_STEPS": task["learning_starts"]}
+        settings["EPISODE_STEP_LIMIT"] = gym.spec(env).max_episode_steps
+        return {"library": "rltools", "algorithm": "SAC", "settings": settings}
     if name in PEERS:
         library, algorithm, settings = PEERS[name]
         return {"library": library, "algorithm": algorithm, "settings": settings | from_task(env)}

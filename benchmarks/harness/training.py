@@ -69,5 +69,9 @@ def train_rltools(learner: dict[str, Any], env: str, seed: int, goes_on: GoesOn)
         partial(gym.make, env), enable_evaluation=False, STEP_LIMIT=10**6, **learner["settings"]
     )
     state, steps = module.State(seed), 1
-    while not state.step() and goes_on(steps, state.action):
+
+    def act(observations: np.ndarray) -> np.ndarray:
+        return np.array([state.action(np.float32(observation)) for observation in observations])
+
+    while not state.step() and goes_on(steps, act):
         steps += 1

@@ -84,15 +84,19 @@ def rank(argv: list[str]) -> None:
     options, arguments = _parse_to_judge(parser, argv)
 
     models = [_find_model(name, options.root) for name in options.models]
-    arguments |= {name: getattr(options, name) for name in ("controller", "discount", "updates", "seed")}
+    arguments |= {name: getattr(options, name) for name in ("discount", "updates", "seed")}
+    controller = arguments["controller"] = options.controller and _find_model(
+        options.controller, options.root
+    )
     with redirect_stdout(sys.stderr):  # Only the result goes to a pipe.
         found = lightning_sac.rank(models, **arguments)
-    given = dict(zip(models, options.models, strict=True))  # "last" stays so, and shows no folder.
+    given = dict(zip([controller, *models], [options.controller, *options.models], strict=True))
+    # "last" stays so, and shows no folder.
     found = [row._replace(model=given.get(row.model, row.model)) for row in found]
     if options.json:
         print(json.dumps([row._asdict() for row in found], indent=2))
     elif options.env:
-        _print_trials(found, options.controller)
+        _print_trials(found)
     else:
         rows = [
             (e.model, f"{e.value:.4g}", f"{e.low:.4g} to {e.high:.4g}", f"{e.covered:.0%}") for e in found
@@ -136,14 +140,14 @@ def _parse_to_judge(parser: CommandParser, argv: list[str]) -> tuple[argparse.Na
     return options, arguments | {name: value for name, value in data.items() if value is not None}
 
 
-def _print_trials(trials: list[Any], controller: str | None) -> None:
+def _print_trials(trials: list[Any]) -> None:
     rows = [
         (t.model, f"{t.value:.5g}", str(t.episodes), f"{t.lead:.3g}", "yes" if t.beaten else "no")
         for t in trials
     ]
     print_table(("Model", "Mean return", "Episodes", "The best model's lead", "Beyond noise"), rows)
-    winner, *others = [trial for trial in trials if trial.model != controller]
-    for rival in [trial for trial in trials if trial.model == controller] or others[:1]:
+    winner, *others = [trial for trial in trials if not trial.present]
+    for rival in [trial for trial in trials if trial.present] or others[:1]:
         verdict = "beats" if rival.beaten else "did worse than" if rival.lead < 0 else "is within noise of"
         print(f"{winner.model} {verdict} {rival.model}.")
 

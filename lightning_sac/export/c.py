@@ -70,6 +70,8 @@ def c_files(network: PolicyNetwork, act: Callable[[Any], Any], path: Path) -> di
             definition("int", n, np.array(x)) for n, x in {"later": sources, "first": blank}.items()
         ),
         "resting": definition("float", "resting", spec.blank_action),
+        "lowest": definition("float", "lowest", low.numpy()),
+        "highest": definition("float", "highest", high.numpy()),
         "tables": "\n".join(program.tables),
         "statements": "\n".join(f"    {line}" for line in program.lines),
         "steps": TESTED_STEPS,

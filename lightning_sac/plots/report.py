@@ -31,20 +31,24 @@ class Stretch(NamedTuple):
     outcomes: dict[str, ndarray]
     ends: ndarray | None = None
 
+    def part(self, start: int, stop: int) -> "Stretch":
+        outcomes = {name: values[start:stop] for name, values in self.outcomes.items()}
+        return Stretch(self.states[start:stop], self.actions[start:stop], outcomes)
+
 
 class Comparison(NamedTuple):
-    """If it is `paired`, both played the same stretches, less those `lost` where the model could not tell."""
+    """If it is `paired`, both played the same stretches. So many were `cut` where the model failed."""
 
     where: str
     client: str
     logs: list[Stretch]
     policy: list[Stretch]
     paired: bool = False
-    lost: int = 0
+    cut: int = 0
 
 
 class Findings(NamedTuple):
-    """`chosen` is the policy's action in each step of the `logs`."""
+    """`chosen` is the policy's action in each step of the `logs`, and `covered` has all logged states."""
 
     title: str
     states: list[str]
@@ -54,6 +58,7 @@ class Findings(NamedTuple):
     notes: list[str]
     logs: list[Stretch]
     chosen: ndarray
+    covered: ndarray
 
 
 def page(findings: Findings) -> str:
@@ -71,8 +76,8 @@ def _results(findings: Findings) -> Iterator[str]:
         yield _tag(
             "p",
             "In a model of the plant, the policy meets the set-points and disturbances of the logs. The "
-            "intervals do not cover the model's own error, and a policy that was trained in it may gain less "
-            "in the plant. Try it there before you rely on these figures.",
+            "intervals do not cover the model's own error, and a policy that was trained on these stretches "
+            "may gain less in the plant. Try it there before you rely on these figures.",
         )
     for found in findings.comparisons:
         yield _tag("h3", f"{found.where}: {found.client}" if len(findings.comparisons) > 1 else found.where)
@@ -90,11 +95,11 @@ def _results(findings: Findings) -> Iterator[str]:
                 ]
             )
         yield _table(["", "Logs", "Policy", "Difference"][: 2 + bool(policy) + found.paired], rows)
-        if found.lost:
-            total = found.lost + len(found.policy)
+        if found.cut:
             yield _tag(
                 "p",
-                f"{found.lost} of {total} stretches are left out, as the model could not tell.",
+                f"In {found.cut} of {len(found.policy)} stretches, the policy went where the model cannot "
+                "tell what happens. They count only up to there, so the policy may well be worse than shown.",
             )
     if paired:
         yield from _example(paired[0], findings)
@@ -145,7 +150,7 @@ def _departures(findings: Findings) -> Iterator[str]:
     )
     apart = findings.chosen - actions
     yield _tag("h2", "Where it acts unlike the logs")
-    yield _tag("p", "In each logged step, the policy's action is compared with the one that was taken.")
+    yield _tag("p", f"In {len(apart):,} logged steps, the policy's action is compared with the one taken.")
     figures = zip(
         findings.actions,
         apart.mean(0),
@@ -171,7 +176,7 @@ def _departures(findings: Findings) -> Iterator[str]:
 
 
 def _coverage(findings: Findings) -> Iterator[str]:
-    logged = np.concatenate([stretch.states for stretch in findings.logs])
+    logged = findings.covered
     visited = np.concatenate(
         [logged[:0], *(s.states for found in findings.comparisons for s in found.policy)]
     )

@@ -97,6 +97,12 @@ class DatasetSource:
             spec = pool_specs({f"rank {rank}": part for rank, part in self._once_each(spec).items()})
         return build.with_clients(spec, self._client_names) if self.per_client else spec
 
+    def with_usual_action(self, spec: DataSpec) -> DataSpec:
+        """For an episode's first action to move from. The logs may never come near 0."""
+        actions = self.recording.actions[self.rows].reshape(len(self.rows), len(spec.action_low))
+        totals, counts = zip(*self._holders.gather((actions.sum(0, float), len(actions))), strict=True)
+        return replace(spec, resting_action=(np.sum(totals, axis=0) / max(sum(counts), 1)).tolist())
+
     def conformed(self, spec: DataSpec) -> EpisodeTable:
         """The rows with the spec's keys and shapes."""
         recording = conform(self.recording, spec)

@@ -33,6 +33,7 @@ class Trial(NamedTuple):
         value: Its mean return. Policies that were dropped earlier have played fewer of the seeds.
         lead: How much more the winner got, on the seeds that both played.
         beaten: Whether that is beyond noise. Between equal policies, this is true at most one time in 20.
+        present: Whether it is the present controller.
     """
 
     model: Any
@@ -40,6 +41,7 @@ class Trial(NamedTuple):
     episodes: int
     lead: float
     beaten: bool
+    present: bool
 
 
 def run_trials(
@@ -77,7 +79,8 @@ def run_trials(
             RISK if player == candidates else RISK / max(candidates * (candidates - 1), 1),
         )
         lead = mean_interval([returns[winner][number] - own[number] for number in own], 1 - 2 * risk)
-        return Trial(names[player], float(np.mean([*own.values()])), len(own), lead.mean, lead.low > 0)
+        value = float(np.mean([*own.values()]))
+        return Trial(names[player], value, len(own), lead.mean, lead.low > 0, player == candidates)
 
     trials = [trial(player) for player in [*order, *range(candidates, len(players))]]
     if has_controller and trials[-1].lead < 0:  # The present controller stays, unless something does better.

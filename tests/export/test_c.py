@@ -133,12 +133,12 @@ def test_a_bad_reading_is_an_error_that_leaves_the_last_action_and_the_history(l
 
 
 def test_it_takes_over_from_another_controller_as_the_policy_does(limited, tmp_path):
-    compiled, present = Compiled(limited, tmp_path), np.float32([70, 55])
+    compiled, present = Compiled(limited, tmp_path), np.float32([70, 555])
     assert compiled.library.policy_take_over(compiled.state, present.ctypes) == 0
     limited.reset(present)
     action = compiled([300, 310, 320])
     np.testing.assert_allclose(action, limited([300, 310, 320]), atol=1e-4)
-    assert np.abs(action - present).max() <= 2
+    assert np.abs(action - [70, 100]).max() <= 2
     with pytest.raises(UsageError, match="must be 2 finite numbers"):
         limited.reset([1.0])
 

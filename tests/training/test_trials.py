@@ -72,6 +72,8 @@ def test_the_commands_try_models_in_the_environment_of_their_run(tmp_path, capsy
     assert all(-50 < trial["value"] < 0 for trial in trials.values())
     main(command)
     assert capsys.readouterr().out.endswith("present:Idle.\n")
+    main(["rank", paths[0], "--env=Pendulum-v1", "--episodes=6", f"--controller={paths[0]}"])
+    assert capsys.readouterr().out.endswith(f"{paths[0]} is within noise of {paths[0]}.\n")
     main(["collect", "logs.h5", "--env=Pendulum-v1", "--steps=100"])
     main(["report", paths[1], "--dataset=logs.h5", "--env=Pendulum-v1", "--episodes=3"])
     page = Path("report.html").read_text(encoding="utf-8")

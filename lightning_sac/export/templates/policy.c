@@ -14,6 +14,8 @@
 /* Where each input of the networks comes from: the observation, the last action or the last inputs. */
 $sources
 $resting
+$lowest
+$highest
 $tables
 
 static void run_networks(float *w)
@@ -65,7 +67,8 @@ int ${name}_take_over(${name}_state *state, const float *action)
 {
     ${name}_reset(state);
     if (!all_finite(action, ACTIONS)) return ${NAME}_BAD_INPUT;
-    copy(state->action, action, ACTIONS);
+    for (int i = 0; i < ACTIONS; i++)
+        state->action[i] = action[i] < lowest[i] ? lowest[i] : action[i] > highest[i] ? highest[i] : action[i];
     return ${NAME}_OK;
 }
 

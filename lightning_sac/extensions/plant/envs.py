@@ -12,12 +12,15 @@ from lightning_sac.extensions.plant.data.logs import EPISODE, LONGEST_WINDOW
 from lightning_sac.extensions.plant.data.models import MEMBERS
 from lightning_sac.extensions.plant.data.plant import Plant
 
+NEARBY = 2000
+
 
 class PlantEnv(VectorEnv[Any, Any, Any]):
     """Each episode follows one stretch of the logs, with one member of the ensemble.
 
-    Where the members disagree, the episode is cut, and its last reward is at most the worst of the logs.
-    `info` has the extras, and `disagreed`.
+    In training, the set-points change as in another stretch nearby. Else a policy would learn by heart when
+    the next change comes. Where the members disagree, the episode is cut, and its last reward is at most the
+    worst of the logs. `info` has the extras, and `disagreed`.
 
     Attributes:
         rows: Where in the logs each environment is.
@@ -35,7 +38,7 @@ class PlantEnv(VectorEnv[Any, Any, Any]):
         self.max_episode_length = int(min(EPISODE, np.median(logs.ahead[logs.rows(held_out=held_out)])))
         starts = logs.rows(self.max_episode_length)
         self.starts = starts[logs.held_out[starts] == held_out]
-        self.rows, self._members, self._left = np.zeros((3, num_envs), np.int64)
+        self.rows, self._shift, self._members, self._left = np.zeros((4, num_envs), np.int64)
         self._states, self._actions = logs.window(self.rows + LONGEST_WINDOW)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -48,7 +51,9 @@ class PlantEnv(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: ndarray) -> tuple[Any, ...]:
         self._actions = _pushed(self._actions, actions.reshape(self.num_envs, -1))
-        states, outcomes, agreed = self.plant.step(self.rows, self._members, self._states, self._actions)
+        states, outcomes, agreed = self.plant.step(
+            self.rows, self.rows + self._shift, self._members, self._states, self._actions
+        )
         self._states, self.rows, self._left = _pushed(self._states, states), self.rows + 1, self._left - 1
         reward, ended = outcomes.pop(None), ~agreed | (self._left == 0)
         reward = np.where(agreed, reward, np.minimum(reward, self.plant.outcomes[None].low))
@@ -60,7 +65,14 @@ class PlantEnv(VectorEnv[Any, Any, Any]):
 
     def _begin(self, envs: ndarray, rows: ndarray | None = None) -> None:
         logs, rng = self.plant.logs, self.np_random
-        self.rows[envs] = rows = rng.choice(self.starts, len(envs)) if rows is None else rows
+        self._shift[envs] = 0
+        if rows is None:
+            places = rng.integers(len(self.starts), size=len(envs))
+            rows = self.starts[places]
+            if not self.held_out:
+                others = abs(places + rng.integers(-NEARBY, NEARBY, len(envs))) % len(self.starts)
+                self._shift[envs] = self.starts[others] - rows
+        self.rows[envs] = rows
         self._members[envs], self._left[envs] = rng.integers(MEMBERS, size=len(envs)), self.max_episode_length
         self._states[envs], self._actions[envs] = logs.window(rows)[0], logs.window(rows - 1)[1]
 

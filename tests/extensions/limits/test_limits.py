@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from lightning_sac import SAC, Policy, ReplayDataModule, UsageError
 from lightning_sac.extensions.limits import training
 from tests.export.test_c import Compiled, shaken
+from tests.heated import READ, room_logs
 from tests.toys import Sampled, differing, fit, last, online, seeded_fit, tiny, unit_box, weights
 
 MOST, ACTIONS = np.array([0.3, 7.0]), gym.spaces.Box(np.float32([-1, 270]), np.float32([1, 330]))
@@ -116,6 +117,23 @@ def test_a_graph_keeps_the_bound_on_a_bad_reading(exports, bad):
         act = exports[name]()
         actions = np.array([act(np.float32([x, -x, x])) for x in (*[-1] * 9, bad, bad, -bad, 1)], float)
         assert (np.abs(np.diff(actions, axis=0)) <= MOST).all()
+
+
+def test_a_policy_keeps_the_bound_across_a_reading_that_overflows():
+    fit(model := tiny(max_change=1.0, normalization={"default": "none"}), online(jumpy), steps=1)
+    policy = shaken(model)
+    policy._network.actor.mlp.layers[0].linear.weight.fill_(1e3)
+    policy.reset([0, 320])
+    before = policy([0, 0, 0])
+    with pytest.raises(UsageError, match="gave NaN"):
+        policy([3e38, -3e38, 3e38])
+    assert np.abs(policy([0, 0, 0]) - before).max() <= 1
+
+
+def test_on_logs_the_first_action_moves_from_their_mean():
+    table = room_logs(200)
+    fit(model := tiny(max_change=2.0, base={"kind": "none"}), ReplayDataModule(table, read=READ), steps=1)
+    assert model.to_policy()([21, 21, 11]) == pytest.approx(table.valve.mean(), abs=2.1)
 
 
 @pytest.fixture

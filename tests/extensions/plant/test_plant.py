@@ -6,12 +6,25 @@ import logging
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from lightning_sac import SAC, Policy, ReplayBuffer, ReplayDataModule, UsageError, report
 from lightning_sac.cli import main
 from lightning_sac.extensions.plant.data import models
 from tests.heated import DEAD_TIME, GAIN, KI, KP, LAG, READ, room_logs, too_hot
-from tests.toys import differing, fit, last, logs, seeded_fit, tiny, trainer, weights, write_indices
+from tests.toys import (
+    Sampled,
+    differing,
+    fit,
+    last,
+    logs,
+    online,
+    seeded_fit,
+    tiny,
+    trainer,
+    weights,
+    write_indices,
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -92,6 +105,40 @@ def test_logs_that_show_no_effect_give_the_pid_and_say_why(caplog):
     np.testing.assert_allclose(np.diff(actions)[2:], np.diff(table.valve[102:400]), atol=0.01)
 
 
+@pytest.mark.parametrize("changes", [False, True])
+@pytest.mark.parametrize("digits", [{"temp": 1}, {"valve": 0}])
+def test_rounding_is_no_test_signal_and_does_not_hide_the_pid(digits, changes):
+    table = room_logs(10_000, changes).round(digits)
+    controller = plant(table, discrete_actions=[]).spec.controller
+    assert controller.free == [changes]
+    gains = -np.array(controller.gains[0])
+    assert (gains[0], gains[3] + gains[6]) == pytest.approx((KI, KP), rel=0.25)
+
+
+def test_neither_a_coarse_sensor_nor_a_threshold_is_a_setpoint():
+    table = room_logs()
+    wall = table.temp + np.random.default_rng(0).normal(0, 0.1, len(table))
+    table = table.assign(wall=wall, temp=(2 * table.temp).round() / 2, alarm=21.8)
+    data = plant(table, {"keys": [*READ["keys"], "wall", "alarm"]})
+    assert [setpoint for _, setpoint in data.spec.controller.setpoints] == [1]
+    assert 0 in data._plant.moved
+
+
+def test_a_column_whose_name_has_a_colon_is_no_function():
+    table = room_logs()
+    table["FIC101:PV"] = -((table.temp - table.setpoint) ** 2)
+    assert "It learns the reward too" in plant(table, {"reward": "FIC101:PV"})._plant.findings()[-1]
+
+
+def test_it_goes_on_in_an_environment_with_its_history_and_a_warning():
+    fit(model := tiny(), plant(random_steps=100), steps=1, limit_val_batches=0)
+    data = online(lambda: Sampled(spaces.Box(19, 23, (3,)), spaces.Box(0, 100, (1,))))
+    with pytest.warns(UserWarning, match="explores as boldly here"):
+        fit(model, data, steps=1)
+    assert data.spec.history == 8
+    assert data.spec.blank_action == pytest.approx(room_logs().valve.mean(), abs=0.1)
+
+
 def test_the_test_signal_that_it_asks_for_shows_the_effect():
     size = room_logs(changes=False).valve.std()
     assert f"±{size:.2g} to valve for 2,000 steps" in plant(room_logs(changes=False))._plant.findings()[-1]
@@ -131,6 +178,9 @@ def test_a_seed_reproduces():
         (lambda: plant(plant={"enabled": True, "setpoints": {"temp": "set"}}), "has no set"),
         (lambda: plant(plant={"setpoints": {}}), "enable it"),
         (lambda: plant(read={"keys": {"a": "temp", "b": "setpoint"}}), "one vector"),
+        (lambda: plant(room_logs().assign(hot=0.0), extras=["hot"]), "hot never changes"),
+        (lambda: plant(gym={"max_episode_steps": 20}), "steps as its logs do"),
+        (lambda: fit(tiny(base={"kind": "none"}), plant(room_logs(changes=False))), "Only a PID"),
         (lambda: ReplayDataModule(logs()).plant_env(), "no model of the plant"),
     ],
 )

@@ -71,4 +71,6 @@ def _from_loops(spec: DataSpec, key: str, loops: Sequence[Mapping[str, Any]]) ->
         terms = loop.ki * error, loop.kp * error - loop.kd * reading, loop.kd * reading, np.zeros(actions)
         gains.append(np.concatenate(terms).tolist())
         biases.append(loop.ki * loop.offset)
-    return Controller([0.0] * size, gains, biases, [True] * actions)
+    return Controller(
+        [0.0] * size, gains, biases, spec.controller.free if spec.controller else [True] * actions
+    )

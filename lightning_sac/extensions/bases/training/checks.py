@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 
 from lightning_sac.errors import require
 from lightning_sac.training.checks import warn_if_changed
@@ -62,6 +62,12 @@ def _announce(model: Learner, kind_is_default: bool) -> None:
         log.info(
             "The logged actions depend on more than the observation, so the policy's will vary as they do. "
             "If a controller with memory made the logs, give data.history."
+        )
+    if model.agent.spec.controller and not model.data_source.spec.controller:
+        rank_zero_warn(
+            "This policy was trained in a model of the plant, and explores as boldly here: in each step, its "
+            f"action may move by {(settings.base.scale or 0) / 2:.0%} of the range beyond the PID's. If that "
+            "could do harm, stop, and train it with max_change."
         )
     has_code = settings.losses or settings.actor.head or any(overrides(model, name) for name in ALGORITHM)
     if settings.base.is_used and has_code:

@@ -19,6 +19,9 @@ MOST_FITTED = 50_000
 HORIZONS, SIGNIFICANT, LEAST_EXCITATION = (1, 2, 4, 8, 16, 32), 5.0, 1e-3
 """An action's effect shows if it is so many standard errors after one of these numbers of steps. The part of
 its changes that readings do not explain must also have this share of their variance."""
+ROUNDING_MARGIN = 4.0
+EXACT, SPAN = 0.95, 16
+"""A controller that explains less of single steps' changes is fitted to those over so many."""
 
 
 @dataclass
@@ -125,17 +128,23 @@ def find_setpoints(logs: Logs, given: Mapping[str, str] | None) -> list[list[int
     if given is not None:
         return [[logs.place(reading), logs.place(setpoint)] for reading, setpoint in given.items()]
     states = logs.window(logs.sample(), 3)[0]
-    now = states[:, -1]
-    spread = now.std(0)
-    rounding = 1e-6 * np.abs(now).max(0)
+    before, now = states[:, 1], states[:, 2]
+    spread, rounding = np.maximum(now.std(0), 1e-300), 1e-6 * np.abs(now).max(0)
     straight = (np.abs(np.diff(states, 2, axis=1)[:, 0]) <= rounding).mean(0)
-    pairs = []
-    for setpoint in np.flatnonzero(straight > 0.8):
-        distance = np.median(np.abs(now - now[:, [setpoint]]), axis=0) / np.maximum(spread, 1e-300)
-        distance[straight >= straight[setpoint]] = np.inf
-        if distance.min() < (0.5 if spread[setpoint] > rounding[setpoint] else 1.0):
-            pairs.append([int(distance.argmin()), int(setpoint)])
-    return pairs
+    pairs: dict[int, int] = {}
+    for setpoint in sorted(np.flatnonzero(straight > 0.8).tolist(), key=lambda column: -spread[column]):
+        new, old = now[:, [setpoint]], before[:, [setpoint]]
+        if (jumps := np.abs(new - old)[:, 0] > rounding[setpoint]).any():
+            # A set-point leaves its reading behind. A coarse sensor only follows what another one shows.
+            gained = (np.abs(now - new) - np.abs(now - old))[jumps] / np.abs(new - old)[jumps]
+            distance = np.where(gained.mean(0) > 0.5, 2 * np.median(np.abs(now - new), axis=0), np.inf)
+        else:  # Integral action leaves no mean error, which tells it from an alarm's threshold.
+            distance = 10 * np.abs((now - new).mean(0))
+        distance = np.where(spread > rounding, distance / spread, np.inf)
+        distance[[setpoint, *pairs, *pairs.values()]] = np.inf
+        if distance.min() < 1 and setpoint not in pairs:
+            pairs[int(distance.argmin())] = setpoint
+    return sorted(map(list, pairs.items()))
 
 
 def find_sums(logs: Logs, setpoints: list[list[int]]) -> dict[int, ndarray]:
@@ -151,37 +160,50 @@ def find_sums(logs: Logs, setpoints: list[list[int]]) -> dict[int, ndarray]:
     return sums
 
 
-def find_effects(logs: Logs, readings: list[int]) -> ndarray:
+def find_effects(logs: Logs, readings: list[int], controller: Controller) -> ndarray:
     """`[A, readings]` bool: whether the logs show that an action moves a reading.
 
     In a closed loop, an action that follows from the readings says nothing of its effect. Only the part that
-    something else caused does: a set-point, a test signal or a saturation (Gustavsson et al., 1977).
+    something else caused does: a set-point or a test signal (Gustavsson et al., 1977). The controller saw
+    finer readings than the logs hold, so the part that their rounding may have caused does not count.
     """
-    rows = logs.sample(max(HORIZONS))
+    rows, size = logs.sample(max(HORIZONS)), len(logs.names)
     states, actions = logs.window(rows)
-    past = with_ones(lagged(states[..., readings] - logs.states.mean(0)[readings]), lagged(actions[:, :-1]))
-    change = actions[:, -1] - actions[:, -2]
-    later = np.hstack([logs.states[rows + steps] - logs.states[rows] for steps in HORIZONS])
-    later = later.reshape(len(rows), len(HORIZONS), -1)[..., readings].reshape(len(rows), -1)
+    states, change = states - controller.center, actions[:, -1] - actions[:, -2]
+    past = with_ones(lagged(states[..., readings]), lagged(actions[:, :-1]))
+    setpoints = lagged(states[:, -4:, [pair[1] for pair in controller.setpoints]])
+    later = np.hstack([(logs.states[rows + steps] - logs.states[rows])[:, readings] for steps in HORIZONS])
+    gains = np.abs(controller.gains)[:, : 3 * size].reshape(-1, 3, size).sum(1)[:, readings]
+    rounding = ((gains * _resolution(states[:, -1, readings])) ** 2).sum(1) + _resolution(actions[:, -1]) ** 2
     shown, blocks = [], np.arange(0, len(rows), 2 * max(HORIZONS))
-    for action in range(change.shape[1]):
+    for action, own in enumerate(change.T):
         known = np.hstack([past, np.delete(change, action, axis=1)])
-        both = np.column_stack([change[:, action], later])
-        cause, effects = np.split(both - known @ least_squares(known, both), [1], axis=1)
-        rest = effects - cause @ least_squares(cause, effects)
-        error = np.sqrt(np.square(np.add.reduceat(cause * rest, blocks)).sum(0))  # Horizons overlap.
-        clear = np.abs(cause.T @ effects)[0] > SIGNIFICANT * error
-        excited = cause.var() > LEAST_EXCITATION * change[:, action].var()
-        shown.append(clear.reshape(len(HORIZONS), -1).any(0) & excited)
+        unexplained, effects = np.split(_rest(known, np.column_stack([own, later])), [1], axis=1)
+        signal = _rest(np.hstack([known, setpoints]), own[:, None])
+        clear = np.zeros(effects.shape[1], bool)
+        for cause, floor in ((unexplained - signal, 0), (signal, ROUNDING_MARGIN * rounding[action] / 12)):
+            if cause.var() > max(floor, LEAST_EXCITATION * own.var()):
+                terms = np.add.reduceat(cause * _rest(cause, effects), blocks)  # Horizons overlap.
+                clear |= np.abs(cause.T @ effects)[0] > SIGNIFICANT * np.sqrt(np.square(terms).sum(0))
+        shown.append(clear.reshape(len(HORIZONS), -1).any(0))
     return np.array(shown)
 
 
-def fit_controller(logs: Logs, setpoints: list[list[int]], free: list[bool]) -> tuple[Controller, ndarray]:
+def _rest(inputs: ndarray, targets: ndarray) -> ndarray:
+    return targets - inputs @ least_squares(inputs, targets)
+
+
+def _resolution(values: ndarray) -> ndarray:
+    """Of each column: the usual distance between neighbouring values."""
+    return np.array([np.median(np.diff(np.unique(column))) if np.ptp(column) else 0 for column in values.T])
+
+
+def fit_controller(logs: Logs, setpoints: list[list[int]]) -> tuple[Controller, ndarray]:
     """The linear controller that comes closest, and the share `[A]` of the actions' changes that it explains.
 
-    Steps at a bound do not count, and those that fit badly, as in manual mode, count little.
+    Where rounding hides the change in one step, it is fitted to those over several.
     """
-    states, actions = logs.window(logs.sample(), 3)
+    states, actions = logs.window(logs.sample(), SPAN + 2)
     center, identity = states[:, -1].mean(0), np.eye(states.shape[2])
     errors = np.array([identity[setpoint] - identity[reading] for reading, setpoint in setpoints])
     if setpoints:  # It comes to rest only at an error of 0.
@@ -189,21 +211,31 @@ def fit_controller(logs: Logs, setpoints: list[list[int]], free: list[bool]) -> 
     else:
         levels, offsets = np.vstack([identity, 0 * center]), np.append(0 * center, 1)
     changes, moves = np.diff(states, axis=1), np.diff(actions, axis=1)
-    terms = (states[:, -1] - center) @ levels.T + offsets, changes[:, 1], changes[:, 0], moves[:, 0]
+    terms = (states[:, 2:] - center) @ levels.T + offsets, changes[:, 1:], changes[:, :-1], moves[:, :-1]
     inputs, inside = (
-        np.hstack(terms),
-        ((actions > actions.min((0, 1))) & (actions < actions.max((0, 1)))).all(1),
+        np.concatenate(terms, axis=2),
+        (actions > actions.min((0, 1))) & (actions < actions.max((0, 1))),
     )
+    is_move = np.arange(inputs.shape[2]) >= inputs.shape[2] - moves.shape[2]
     gains, biases, explained = [], [], []
-    # Only a filter needs the last move. Else its gain would be arbitrary, and might be unstable.
-    ridge = np.where(np.arange(inputs.shape[1]) < inputs.shape[1] - moves.shape[2], 1e-9, 1e-4)
-    for move, counted in zip(moves[:, 1].T, inside.T, strict=True):
-        weights = counted.astype(float)
-        for _ in range(5):
-            missed = np.abs(move - inputs @ (found := least_squares(inputs, move, weights, ridge)))
-            weights = counted / np.maximum(missed, np.mean(missed * counted) + 1e-12)
+    for action in range(moves.shape[2]):
+        # Only a filter needs the last move. Else its gain would be arbitrary, and might be unstable.
+        one = inputs[:, -1], moves[:, -1, action], inside[:, -3:, action].all(1)
+        found, share = _robust_fit(*one, ridge=np.where(is_move, 1e-4, 1e-9))
+        if share < EXACT:
+            several = inputs.sum(1) * ~is_move, moves[:, 1:, action].sum(1), inside[..., action].all(1)
+            found, share = _robust_fit(*several, ridge=1e-6)
         gains.append([*found[: len(levels)] @ levels, *found[len(levels) :]])
         biases.append(found[: len(levels)] @ offsets)
-        explained.append(1 - (missed * counted).sum() / max((np.abs(move) * counted).sum(), 1e-300))
-    numbers = (np.array(values).tolist() for values in (center, gains, biases))
-    return Controller(*numbers, free, setpoints), np.array(explained)  # type: ignore[call-arg]
+        explained.append(share)
+    center, *law = (np.array(values).tolist() for values in (center, gains, biases))
+    return Controller(center, law[0], law[1], [], setpoints), np.array(explained)
+
+
+def _robust_fit(inputs: ndarray, moves: ndarray, counted: ndarray, ridge: Any) -> tuple[ndarray, float]:
+    """With the share that it explains. Rows that fit badly, as in manual mode, count little."""
+    weights = counted.astype(float)
+    for _ in range(5):
+        missed = np.abs(moves - inputs @ (found := least_squares(inputs, moves, weights, ridge)))
+        weights = counted / np.maximum(missed, np.mean(missed * counted) + 1e-12)
+    return found, 1 - (missed * counted).sum() / total if (total := (np.abs(moves) * counted).sum()) else 0

@@ -17,10 +17,11 @@ from lightning_sac.extensions.plant.data.logs import Logs
 from lightning_sac.extensions.plant.data.models import Dynamics, Outcome
 
 SHOWN_STEPS, SHOWN_STARTS = (1, 10, 30), 500
-LINEAR = 0.8
+LINEAR = 0.5
 """The share of the actions' changes that a linear controller must explain to stand for the logs' own."""
 TOLERATED = 3.0
-"""The members may disagree so many times as much as they did in all but one in 1,000 logged steps."""
+"""The members may disagree so many times as much as they did in all but one in 1,000 logged steps, or as
+the noise of one step."""
 
 
 class Step(NamedTuple):
@@ -54,17 +55,20 @@ class Plant:
         """`options` are those that the table was read with. It learns from the training rows alone."""
         self.clients, rows = splits.rows["train"], np.append(splits.joined("train"), splits.public)
         self.logs = logs = Logs.of(table, rows, spec, "".join(as_list(options.action)))
-        functions, self._named = options.functions(), options.action is not None
+        is_column = options.reward in table.metadata.columns
+        functions = (replace(options, reward=None) if is_column else options).functions()
+        self._named = options.action is not None
         pairs = reading.find_setpoints(logs, setpoints)
         self.sums, varies = reading.find_sums(logs, pairs), np.ptp(logs.states[logs.sample()], axis=0) > 0
         readings = sorted({*np.flatnonzero(varies).tolist()} - {*self.sums, *(pair[1] for pair in pairs)})
         require(readings, f"No reading of {table.metadata.source} ever changes.")
-        effects: Any = reading.find_effects(logs, readings)
-        self.moved = [column for column, shown in zip(readings, effects.any(0), strict=True) if shown]
-        controller, self.explained = reading.fit_controller(logs, pairs, effects.any(1).tolist())
+        controller, self.explained = reading.fit_controller(logs, pairs)
         is_linear = self.explained >= LINEAR
         gains, bias = np.array(controller.gains) * is_linear[:, None], controller.bias * is_linear
-        self.controller = replace(controller, gains=gains.tolist(), bias=bias.tolist())  # Or it holds still.
+        controller = replace(controller, gains=gains.tolist(), bias=bias.tolist())  # Or it holds still.
+        effects: Any = reading.find_effects(logs, readings, controller)
+        self.moved = [column for column, shown in zip(readings, effects.any(0), strict=True) if shown]
+        self.controller = replace(controller, free=effects.any(1).tolist())
         require(
             (is_linear | effects.any(1)).all(),
             f"{self._lack()} Nor does a PID explain the logged actions, to fall back on.",
@@ -73,28 +77,39 @@ class Plant:
         identity = np.eye(len(logs.names))
         errors = np.array([identity[b] - identity[a] for a, b in pairs]).reshape(-1, len(identity)).T
         self.outcomes = {n: Outcome(logs, x, functions.get(n), errors) for n, x in logs.outcomes.items()}
+        for name, outcome in self.outcomes.items():
+            require(
+                outcome.function or outcome.low < outcome.high,
+                f"{name or 'The reward'} never changes in the logs, so no model can learn what causes it. "
+                f"Give it as a function of the readings, in read.{'costs' if name else 'reward'}.",
+            )
         if self.dynamics is not None:
             spread = self.dynamics(*logs.window(logs.sample())).std(0)
-            self._tolerance = TOLERATED * np.quantile(spread, 0.999, axis=0)
+            noise = self.dynamics.regression.unit
+            self._tolerance = TOLERATED * np.maximum(np.quantile(spread, 0.999, axis=0), noise)
 
     def described(self, spec: DataSpec) -> DataSpec:
-        """With the controller, and with the logs' usual action before an episode's first."""
-        usual = self.logs.actions[self.logs.sample()].mean(0).tolist()
+        """With the controller, and with the command's name."""
         names = spec.names | ({ACTION_KEY: self.logs.action_names} if self._named else {})
-        return replace(spec, mode="online", controller=self.controller, resting_action=usual, names=names)
+        return replace(spec, mode="online", controller=self.controller, names=names)
 
-    def step(self, rows: ndarray, members: ndarray, states: ndarray, actions: ndarray) -> Step:
-        """From windows that end at these `rows` of the logs, with each one's member."""
+    def step(
+        self, rows: ndarray, schedule: ndarray, members: ndarray, states: ndarray, actions: ndarray
+    ) -> Step:
+        """From windows that end at these `rows` of the logs. Set-points change as at the rows `schedule`."""
         logs, count = self.logs, len(rows)
         following, agreed = logs.states[rows + 1], np.ones(count, bool)
+        for _, column in self.controller.setpoints:
+            old, new = logs.states[schedule, column], logs.states[schedule + 1, column]
+            following[:, column] = np.where(new == old, states[:, -1, column], new)
         if self.dynamics is not None:
             logged, moved = logs.window(rows), self.moved
             both = self.dynamics(*map(np.concatenate, zip((states, actions), logged, strict=True)))
             effect = (both[:, :count] - both[:, count:])[members, np.arange(count)]
             following[:, moved] += (states[:, -1] - logs.states[rows])[:, moved] + effect
             agreed = (both[:, :count].std(0) <= self._tolerance).all(1)
-            for column, weights in self.sums.items():
-                following[:, column] = following @ weights
+        for column, weights in self.sums.items():
+            following[:, column] = following @ weights
         around = np.concatenate([states[:, -2:], following[:, None]], axis=1), actions[:, -2:]
         outcomes = {name: outcome(*around) for name, outcome in self.outcomes.items()}
         for name, outcome in self.outcomes.items():
@@ -145,6 +160,8 @@ class Plant:
         for name, errors in self.errors().items():
             parts = (f"{ours:.3g} ({still:.3g}) after {step}" for step, (ours, still) in errors.items())
             lines.append(f"Held-out error of {name} (and of predicting no change): {', '.join(parts)} steps.")
+        if learned := [name or "the reward" for name, found in self.outcomes.items() if not found.function]:
+            lines.append(f"It learns {', '.join(learned)} too, which it knows only where the logs have been.")
         if not all(self.controller.free):
             lines.append(f"{self._lack()} Until then, the policy leaves that to the PID.")
         return lines
