@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,12 @@ from torch import Tensor
 from lightning_sac.algorithm.fitted_q import FittedQ, Logs, surprise
 from lightning_sac.core.batch import Batch, Observation
 from lightning_sac.data.build import sample_window
-from lightning_sac.data.formats.options import names_function
 from lightning_sac.datamodule import ReplayDataModule
 from lightning_sac.errors import require
 from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.policy import Policy
 from lightning_sac.training import judging
-from lightning_sac.training.trials import Trial, episodes_of, import_controller, run_trials
+from lightning_sac.training.trials import episodes_of, load_controller, run_trials
 
 MEMBERS, STUDENT_T = 3, 2.92
 """The Q-functions of each policy, and the factor of a 90% interval for the mean of so many."""
@@ -50,6 +50,7 @@ def rank(
     episodes: int | None = None,
     controller: Any = None,
     gym: Mapping[str, Any] | None = None,
+    realtime: Mapping[str, Any] | None = None,
     discount: float | None = None,
     updates: int = 2000,
     seed: int = 0,
@@ -66,6 +67,7 @@ def rank(
         episodes: How many there may be in all. By default 30, or two for each policy if that is more.
         controller: The present one, for the winner to meet: a callable, its "module:name", or a model.
         gym: How `env` is made.
+        realtime: An actor plays the episodes, as for `ReplayDataModule`: `env` at a `rate`, or one elsewhere.
         discount: By default, that of the first model.
         updates: Those of the Q-functions.
         seed: For their first weights and their batches, or for the episodes.
@@ -76,10 +78,24 @@ def rank(
     require(not isinstance(models, str | os.PathLike) and len(models), "Give a list of one or more models.")
     require(updates >= 1, f"updates must be at least 1, not {updates}.")
     policies = [model if isinstance(model, Policy) else Policy.load(model, trust=trust) for model in models]
-    require((dataset is None) != (env is None), "Give env for trials, or dataset to rank by logs alone.")
-    if env is not None:
+    tries = env is not None or bool(realtime)
+    require(
+        tries != (dataset is not None), "Give env or realtime for trials, or dataset to rank by logs alone."
+    )
+    if tries:
         require(discount is None and not data, "Trials take no discount, and no options of a data set.")
-        return _by_trials(models, policies, env, episodes, controller, gym, seed, trust)
+        names = [*models, *([] if controller is None else [controller])]
+        players = policies + [load_controller(name, trust) for name in names[len(models) :]]
+        settings = judging.gym_settings(env, models[0], gym, trust)
+        opened = (
+            judging.open_actor(env, settings, realtime, players)
+            if realtime
+            else judging.open_env(env, settings)
+        )
+        with closing(opened) as envs:
+            tried = [episodes_of(name, player, envs) for name, player in zip(names, players, strict=True)]
+            budget = max(EPISODES, 2 * len(players)) if episodes is None else episodes
+            return run_trials(names, tried, budget, controller is not None, seed)
     require(episodes is None and controller is None and not gym, "episodes, controller and gym need env.")
     discount = policies[0]._header.settings["discount"] if discount is None else discount
     require(0 <= discount <= 1, f"discount must be in [0, 1], not {discount}.")
@@ -104,36 +120,6 @@ def rank(
     columns = torch.stack([means, means - margins, means + margins, (surprises == 0).float().mean(1)], 1)
     estimates = [Estimate(model, *row) for model, row in zip(models, columns.tolist(), strict=True)]
     return sorted(estimates, key=lambda estimate: -estimate.value)
-
-
-def _by_trials(
-    models: Sequence[Any],
-    policies: list[Policy],
-    env: Any,
-    episodes: int | None,
-    controller: Any,
-    gym: Mapping[str, Any] | None,
-    seed: int,
-    trust: bool,
-) -> list[Trial]:
-    names, players = list(models), list[Any](policies)
-    if isinstance(controller, str | os.PathLike):
-        is_code = names_function(controller)
-        players.append(
-            import_controller(str(controller)) if is_code else Policy.load(controller, trust=trust)
-        )
-    elif controller is not None:
-        players.append(controller)
-    names += [] if controller is None else [controller]
-    with judging.open_env(env, models[0], gym, trust) as envs:
-        spec = judging.spec_of(envs)
-        for name, player in zip(names, players, strict=True):
-            if isinstance(player, Policy):
-                judging.refuse_unfit(name, player, spec)
-        budget = max(EPISODES, 2 * len(players)) if episodes is None else episodes
-        return run_trials(
-            names, [episodes_of(p, envs, spec) for p in players], budget, controller is not None, seed
-        )
 
 
 @torch.no_grad()

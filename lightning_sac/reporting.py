@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
@@ -72,7 +73,9 @@ def report(
         notes = [f"The logs give no estimate of the policy's reward. {error}"]
     everything = [stretch for own, _ in logged.values() for stretch in own]
     if env is not None:
-        with judging.open_env(env, model, gym, trust, list(limits)) as envs:
+        with closing(
+            judging.open_env(env, judging.gym_settings(env, model, gym, trust), list(limits))
+        ) as envs:
             judging.refuse_unfit(model, policy, judging.spec_of(envs))
             played = [_episode(envs, policy, FIRST_SEED + number) for number in range(episodes)]
         comparisons.insert(0, Comparison("In the environment", "All clients", everything, played))

@@ -77,6 +77,7 @@ def rank(argv: list[str]) -> None:
         "--episodes", "with --env, the most in all (default: 30); with --dataset, those to read", nargs="+"
     )
     parser.add("--controller", "the present one, for the winner to meet: module:name, or a model")
+    parser.add("--realtime", "an actor plays, as with --data.realtime: '{rate: 10}' or '{listen: 7400}'")
     parser.add("--discount", "default: that of the first model", type=float)
     parser.add("--updates", "of the Q-functions", 2000)
     parser.add("--seed", "for their first weights and their batches, or for the episodes", 0)
@@ -88,6 +89,7 @@ def rank(argv: list[str]) -> None:
     controller = arguments["controller"] = options.controller and _find_model(
         options.controller, options.root
     )
+    arguments["realtime"] = options.realtime and untyped(read_options(options.realtime, "--realtime"))
     with redirect_stdout(sys.stderr):  # Only the result goes to a pipe.
         found = lightning_sac.rank(models, **arguments)
     given = dict(zip([controller, *models], [options.controller, *options.models], strict=True))
@@ -95,7 +97,7 @@ def rank(argv: list[str]) -> None:
     found = [row._replace(model=given.get(row.model, row.model)) for row in found]
     if options.json:
         print(json.dumps([row._asdict() for row in found], indent=2))
-    elif options.env:
+    elif not options.dataset:
         _print_trials(found)
     else:
         rows = [
@@ -131,7 +133,7 @@ def _parse_to_judge(parser: CommandParser, argv: list[str]) -> tuple[argparse.Na
     options = parse_with_read_flags(parser, argv)
     arguments = {name: getattr(options, name) for name in ("dataset", "env", "trust")}
     arguments["gym"], read = untyped(read_options(options.gym, "--gym")), options.read
-    if options.env and read.episodes is not None:
+    if (options.env or not options.dataset) and read.episodes is not None:
         require(
             isinstance(read.episodes, list) and len(read.episodes) == 1, "With --env, --episodes is a number."
         )

@@ -2,23 +2,25 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning_sac.core.batch import Observation
+from lightning_sac.core.distributed import DistributedContext
 from lightning_sac.core.options import NOT_STORED, as_group, fields_of, merge, require_given, to_plain
 from lightning_sac.core.spec import PREVIOUS_ACTIONS, DataSpec
 from lightning_sac.data.action_spec import GivenActions
 from lightning_sac.data.describe import make_spec
 from lightning_sac.data.episodes import NO_ROWS
 from lightning_sac.data.formats import ReadOptions
+from lightning_sac.data.settings import RealtimeSettings
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import UsageError, require
 from lightning_sac.export.checkpoint import read_checkpoint, refuse_other_task
 from lightning_sac.policy import Policy
+from lightning_sac.training import build
 from lightning_sac.training.stored_data import stacking, stored_data, without_code
 
 ACTIONS = ("action_low", "action_high", "discrete_actions")
@@ -43,20 +45,36 @@ def log_options(model: Any, spec: DataSpec, given: Mapping[str, Any], trust: boo
     return options | stacking(spec) | dict(given) | {"read": read | chosen}
 
 
-def open_env(
-    env: Any, model: Any, gym: Mapping[str, Any] | None, trust: bool, extras: Any = ()
-) -> closing[Environments]:
-    """One copy. In the environment of its own run, the model's gym settings apply."""
+def gym_settings(env: Any, model: Any, gym: Mapping[str, Any] | None, trust: bool) -> GymSettings:
+    """In the environment of its own run, the model's apply."""
     stored, name = stored_options(model), env if isinstance(env, str) else NOT_STORED
     settings = {"gym": stored.get("gym", {}) if name in (stored.get("env"), stored.get("eval_env")) else {}}
     settings = settings if trust else without_code(settings, {"gym": to_plain(gym or {})})
     chosen = as_group(GymSettings, merge(settings["gym"], gym or {}), "gym")
     require_given(chosen, "gym")
-    envs = Environments(env, 1, replace(chosen, asynchronous=False), training=bool(extras), extras=extras)
+    return replace(chosen, asynchronous=False)
+
+
+def open_env(env: Any, gym: GymSettings, extras: Any = ()) -> Environments:
+    envs = Environments(env, 1, gym, training=bool(extras), extras=extras)
     if envs.count != 1:
         envs.close()
         raise UsageError(f"Episodes are played one at a time, and {envs.name} has {envs.count} environments.")
-    return closing(envs)
+    return envs
+
+
+def open_actor(env: Any, gym: GymSettings, realtime: Mapping[str, Any], players: list[Any]) -> Any:
+    """It stands where `Environments` would, and has `try_out`."""
+    settings = as_group(RealtimeSettings, realtime, "realtime")
+    require((env is None) == (settings.rate is None), "realtime.rate runs env on this machine, so give both.")
+    require(
+        all(isinstance(player, Policy) for player in players), "An actor plays models, and no Python code."
+    )
+    begins = {(p.spec.history, p.spec.frame_stack, *p.spec.blank_action.round(3)) for p in players}
+    require(
+        len(begins) == 1, "An actor's models must all have one history, and one action before an episode."
+    )
+    return build.actor_source(settings, env, gym, (), DistributedContext(), None).robots
 
 
 def spec_of(envs: Environments) -> DataSpec:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count, islice
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -10,11 +11,13 @@ import numpy as np
 
 from lightning_sac.core.actions import pack
 from lightning_sac.core.observations import Arrays, as_array
-from lightning_sac.core.spec import BARE_KEY, DataSpec
+from lightning_sac.core.spec import BARE_KEY
+from lightning_sac.data.formats.options import names_function
 from lightning_sac.envs.rollout import play
 from lightning_sac.envs.vector import Environments
 from lightning_sac.errors import UsageError, require
 from lightning_sac.policy import Policy
+from lightning_sac.training.judging import refuse_unfit, spec_of
 from lightning_sac.utils.intervals import mean_interval
 
 FIRST_SEED = 3_000_000
@@ -88,9 +91,13 @@ def run_trials(
     return trials
 
 
-def episodes_of(player: Any, envs: Environments, spec: DataSpec) -> Episode:
-    """For a `Policy`, or a controller for the environment's `spec`. Its `reset` begins each episode."""
+def episodes_of(name: Any, player: Any, envs: Any) -> Episode:
+    """For a `Policy` or a controller, whose `reset` begins each episode. `envs` may be an actor's."""
+    spec = spec_of(envs)
     if isinstance(player, Policy):
+        refuse_unfit(name, player, spec)
+        if not isinstance(envs, Environments):
+            return partial(envs.try_out, player)
         network = player._network
         return lambda seed: float(
             play(envs, player.spec, network.act, range(seed, seed + 1), network.played).returns
@@ -108,8 +115,10 @@ def episodes_of(player: Any, envs: Environments, spec: DataSpec) -> Episode:
     return episode
 
 
-def import_controller(name: str) -> Any:
-    """A function, or an object of a class, by its "module:name"."""
+def load_controller(name: Any, trust: bool) -> Any:
+    """A callable as it is, a model by its path, or a function or a new object by its "module:name"."""
+    if not names_function(name):
+        return name if callable(name) else Policy.load(name, trust=trust)
     try:
         found = resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -15,6 +15,7 @@ from lightning_sac.cli import main
 from lightning_sac.core.configs import PRESETS
 from lightning_sac.core.options import merge, nested
 from tests.forkserver import PYTHON
+from tests.heated import READ, room_logs
 from tests.toys import Counter, differing, fit, last, logs, tiny, weights
 
 # Python hides these from users, and Lightning's use of jsonargparse causes some. pygame warns of setuptools.
@@ -110,6 +111,10 @@ def test_every_preset_runs_through_the_command_and_changes_the_weights(command, 
     options += ["--trainer.log_every_n_steps=1", "--model.actor.delay=2"]
     if preset == "gym_hil":  # That package pins MuJoCo, so the tests do not have it.
         options.append("--data.env=tests.toys:TwoCameras")
+    if preset == "plant":
+        room_logs().to_csv("room.csv", index=False)
+        read = json.dumps(READ | {"reward": "tests.heated:reward"})
+        options += ["--data.dataset=room.csv", f"--data.read={read}"]
     path = checkpoint_in(
         call("fit", "--config", preset, *options, f"--trainer.callbacks+={json.dumps(saves)}")
     )

@@ -134,10 +134,18 @@ def test_a_lightning_cli_of_your_own_fits_and_tests(subclass_mode, monkeypatch, 
 def test_a_preset_in_python_has_the_settings_that_it_has_on_the_command_line(name, monkeypatch):
     made = []
     monkeypatch.setattr("lightning.Trainer.fit", lambda _, **given: made.append(given))
+    source, value = ("dataset", "owner/logs") if name == "plant" else ("env", "Hopper-v5")
     main(
-        ["fit", "--config", name, "--data.env=Hopper-v5", "--data.batch_size=9", "--trainer.accelerator=cpu"]
+        [
+            "fit",
+            "--config",
+            name,
+            f"--data.{source}={value}",
+            "--data.batch_size=9",
+            "--trainer.accelerator=cpu",
+        ]
     )
-    model, data = presets.load(name, env="Hopper-v5", batch_size=9)
+    model, data = presets.load(name, **{source: value}, batch_size=9)
     assert (model.hparams, data.hparams) == (made[0]["model"].hparams, made[0]["datamodule"].hparams)
 
 

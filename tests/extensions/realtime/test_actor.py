@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_sac import ReplayDataModule, TrainingError, UsageError
+from lightning_sac import ReplayDataModule, TrainingError, UsageError, rank
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.settings import RealtimeSettings
 from lightning_sac.envs.settings import GymSettings
@@ -74,7 +74,7 @@ def train(port, *arguments, dataset=None, **options):
 
 @pytest.mark.parametrize("mode", ["random", "policy"])
 def test_without_its_learner_an_actor_does_nothing_at_random_and_then_closes_the_robot(mode):
-    model = tiny(spec=SPEC, actor={"output_init": 0.0})
+    model = tiny(spec=SPEC, actor={"output_init": 0.0, "warm_up_hold": 1})
     ends = pytest.raises(TrainingError, match="not answered")
     patience = np.array(600.0)  # An array, so that it can run out when the test is ready.
     with acting(arm := Arm(), port := free_port(), patience=patience, ends=ends):
@@ -89,6 +89,22 @@ def test_without_its_learner_an_actor_does_nothing_at_random_and_then_closes_the
     assert np.std(arm.flows[:20]) > 5
     assert set(arm.flows[noticed:]) == (set() if mode == "random" else {0})
     assert arm.closed == 1
+
+
+def test_rank_has_an_actor_play_each_model_in_turn():
+    class Paid(Arm):
+        def step(self, action):
+            self.reward = float(action["flow"][0])
+            return super().step(action)
+
+    policies = [tiny(spec=SPEC, actor={"output_init": 0.0}).to_policy() for _ in range(3)]
+    for policy, bias in zip(policies, (0.1, 0.5, -0.2), strict=True):
+        policy._network.actor.mlp.output.bias.fill_(bias)
+    with acting(arm := Paid(), port := free_port()):
+        trials = rank(policies, realtime={"listen": port}, episodes=5)
+    assert [trial.model for trial in trials] == [policies[1], policies[0], policies[2]]
+    assert [trial.value for trial in trials] == pytest.approx(100 * np.tanh([0.5, 0.1, -0.2]), abs=1e-3)
+    assert (len(arm.flows), arm.closed) == (5, 1)
 
 
 def test_actors_with_one_name_keep_near_the_demonstrations_and_are_closed_if_the_learner_raises():

@@ -4,15 +4,16 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from safetensors.torch import save
 
-from lightning_sac.core.batch import Episodes
+from lightning_sac.core.batch import Episodes, no_episodes
 from lightning_sac.core.options import to_plain
 from lightning_sac.core.spec import DataSpec
 from lightning_sac.data.settings import RealtimeSettings, split_address
@@ -22,16 +23,18 @@ from lightning_sac.errors import require
 from lightning_sac.export.checkpoint import Header
 from lightning_sac.export.folder import SavedModel
 from lightning_sac.extensions.realtime.envs.link import Address
-from lightning_sac.extensions.realtime.envs.messages import Evaluation, Setup, encode
+from lightning_sac.extensions.realtime.envs.messages import Evaluation, Scores, Setup, encode
 from lightning_sac.extensions.realtime.envs.tokens import token_for
 from lightning_sac.extensions.realtime.policy import local
 from lightning_sac.extensions.realtime.training.server import SILENCE, Server
+from lightning_sac.policy import Policy
 
 log = logging.getLogger(__name__)
 
 PUBLISH_SECONDS, WAIT_SECONDS, PATIENT_SECONDS, FAREWELL_SECONDS = 0.2, 0.1, 20.0, 15.0
 FROZEN = ("cameras.", "base.model.", "base.network.")
 """The weights that no online update changes. An actor gets them once."""
+OWN_POLICY = "An actor cannot repeat build_agent's change to the policy. Give it by actor.class_path."
 
 
 class Robots:
@@ -50,6 +53,7 @@ class Robots:
     ) -> None:
         """`options` go to the actor on this machine, if `env` asks for one."""
         self.extras, self._local = extras, None
+        self.action_repeat = gym.action_repeat
         self._listens, self._evaluations = settings.listen is not None, 0
         self._learner: Any = None
         host, port = split_address(settings.listen or 0)
@@ -81,10 +85,7 @@ class Robots:
         if learner is self._learner:
             return
         policy = learner.to_policy()
-        require(
-            not policy.metadata.get("own_policy"),
-            "An actor cannot repeat build_agent's change to the policy. Give it by actor.class_path.",
-        )
+        require(not policy.metadata.get("own_policy"), OWN_POLICY)
         saved = policy._to_saved()
         self._learner, self._step, self._whole = learner, None, saved.state_dict()
         names = (name.removeprefix("agent.") for name in saved.weights)
@@ -128,17 +129,32 @@ class Robots:
 
     def evaluate(self, seeds: range) -> Episodes:
         """One actor plays an episode for each seed, once its current one has ended."""
+        if not seeds:
+            return no_episodes()
+        self.publish(now=True)
+        return self._play(seeds)
+
+    def try_out(self, policy: Policy, seed: int) -> float:
+        """The return of one episode, with no learner. An actor fetches all weights for a new session."""
+        require(not policy.metadata.get("own_policy"), OWN_POLICY)
+        server, setup = self.server, Setup(to_plain(replace(policy.spec, max_change=None)), [], 1, 1)
+        with server.changed:
+            server.blobs |= {
+                "setup": partial(encode, setup),
+                "model": partial(save, policy._to_saved().state_dict()),
+            }
+            server.session, server.version = secrets.token_hex(16), 1
+        return float(self._play(range(seed, seed + 1)).returns)
+
+    def _play(self, seeds: range) -> Episodes:
         server = self.server
-        if len(seeds):
-            self.publish(now=True)
-            with server.changed:
-                self._evaluations += 1
-                server.evaluation, server.scores = Evaluation(self._evaluations, list(seeds)), None
-                server.mode = "pause" if server.mode == "wait" else server.mode
-            self.wait_until(lambda: server.scores)
-            server.evaluation = None
-        episodes = server.scores.episodes if len(seeds) and server.scores else []
-        return Episodes(*torch.tensor(episodes, dtype=torch.float32).reshape(-1, 4).T)
+        with server.changed:
+            self._evaluations += 1
+            server.evaluation, server.scores = Evaluation(self._evaluations, list(seeds)), None
+            server.mode = "pause" if server.mode == "wait" else server.mode
+        self.wait_until(lambda: server.scores)
+        server.evaluation = None
+        return Episodes(*torch.tensor(cast(Scores, server.scores).episodes, dtype=torch.float32).T)
 
     def wait_until(self, condition: Callable[[], Any], meanwhile: Callable[[], None] | None = None) -> None:
         """It raises if the only actor that could bring that about has ended."""
