@@ -1,6 +1,6 @@
 # DroQ (arXiv:2110.02034): 20 updates a step on 2 critics with dropout and LayerNorm.
 # Departures: observations are normalised, the target entropy is -|A|/2 on every task, and the warm-up is
-# 1,000 steps.
+# 1,000 steps for each element of the action, and at most 5,000.
 model:
   actor:
     hidden: [256, 256]

@@ -1,6 +1,6 @@
 # REDQ (arXiv:2101.05982): 20 updates a step, each with a target from a random 2 of 10 critics.
 # Departures: observations are normalised, the target entropy is -|A|/2 on every task, and the warm-up is
-# 1,000 steps.
+# 1,000 steps for each element of the action, and at most 5,000.
 model:
   actor:
     hidden: [256, 256]

@@ -14,8 +14,8 @@ LONG_RUNS = (50_000, 500_000)
 """Each of these numbers of updates that a run has doubles the width of its networks."""
 FAR_SIGHTED_RUN = 250_000
 """A higher discount is slower to learn, and pays only with so many updates."""
-UPDATES_PER_SECOND = 50
-"""What a time limit counts as. It is a constant, so that a seed gives the same model on any machine."""
+UPDATES_PER_SECOND = 100
+"""What a time limit counts as. It is a constant, so that a seed gives the same model on any CPU."""
 ACCELERATOR_GAIN = 10
 """Width costs little on an accelerator, so its updates count so many times."""
 WANTED_UPDATES, MOST_UPDATES_PER_STEP = 200_000, 2

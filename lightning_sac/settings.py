@@ -288,6 +288,9 @@ class PidLoop(SettingsGroup):
     ki: float = 0.0
     kd: float = 0.0
 
+    def __post_init__(self) -> None:
+        require(self.ki, "ki cannot be 0. Give a controller without integral action as base.policy.")
+
 
 @dataclass(frozen=True)
 class BaseSettings(SettingsGroup):

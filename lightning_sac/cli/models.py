@@ -144,13 +144,13 @@ def _parse_to_judge(parser: CommandParser, argv: list[str]) -> tuple[argparse.Na
 
 def _print_trials(trials: list[Any]) -> None:
     rows = [
-        (t.model, f"{t.value:.5g}", str(t.episodes), f"{t.lead:.3g}", "yes" if t.beaten else "no")
+        (t.model, f"{t.value:.5g}", str(t.episodes), f"{t.lead:.3g}", "yes" if t.clear else "no")
         for t in trials
     ]
     print_table(("Model", "Mean return", "Episodes", "The best model's lead", "Beyond noise"), rows)
     winner, *others = [trial for trial in trials if not trial.present]
     for rival in [trial for trial in trials if trial.present] or others[:1]:
-        verdict = "beats" if rival.beaten else "did worse than" if rival.lead < 0 else "is within noise of"
+        verdict = "is within noise of" if not rival.clear else "beats" if rival.lead > 0 else "loses to"
         print(f"{winner.model} {verdict} {rival.model}.")
 
 

@@ -74,7 +74,7 @@ def open_actor(env: Any, gym: GymSettings, realtime: Mapping[str, Any], players:
     require(
         len(begins) == 1, "An actor's models must all have one history, and one action before an episode."
     )
-    return build.actor_source(settings, env, gym, (), DistributedContext(), None).robots
+    return build.actor_source(settings, env, gym, (), DistributedContext(), None).envs
 
 
 def spec_of(envs: Environments) -> DataSpec:

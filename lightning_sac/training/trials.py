@@ -34,8 +34,8 @@ class Trial(NamedTuple):
     Attributes:
         model: As it was given.
         value: Its mean return. Policies that were dropped earlier have played fewer of the seeds.
-        lead: How much more the winner got, on the seeds that both played.
-        beaten: Whether that is beyond noise. Between equal policies, this is true at most one time in 20.
+        lead: How much more the best model got, on the seeds that both played.
+        clear: Whether that is beyond noise. Between equal policies, this is true at most one time in 20.
         present: Whether it is the present controller.
     """
 
@@ -43,7 +43,7 @@ class Trial(NamedTuple):
     value: float
     episodes: int
     lead: float
-    beaten: bool
+    clear: bool
     present: bool
 
 
@@ -79,14 +79,15 @@ def run_trials(
     def trial(player: int) -> Trial:
         own, risk = (
             returns[player],
-            RISK if player == candidates else RISK / max(candidates * (candidates - 1), 1),
+            RISK / 2 if player == candidates else RISK / max(candidates * (candidates - 1), 1),
         )
         lead = mean_interval([returns[winner][number] - own[number] for number in own], 1 - 2 * risk)
+        decided = lead.low > 0 or (player == candidates and lead.high < 0)
         value = float(np.mean([*own.values()]))
-        return Trial(names[player], value, len(own), lead.mean, lead.low > 0, player == candidates)
+        return Trial(names[player], value, len(own), lead.mean, decided, player == candidates)
 
     trials = [trial(player) for player in [*order, *range(candidates, len(players))]]
-    if has_controller and trials[-1].lead < 0:  # The present controller stays, unless something does better.
+    if has_controller and trials[-1].lead <= 0:  # The present controller stays, unless something does better.
         return [trials[-1], *trials[:-1]]
     return trials
 

@@ -36,6 +36,7 @@ def widths(model):
         ({"max_epochs": 500}, {}, 512),
         ({"max_epochs": 500}, {"updates_per_epoch": 10}, 128),
         ({"max_time": {"minutes": 3}}, {}, 128),
+        ({"max_time": {"minutes": 10}}, {"max_env_steps": 10**5}, 256),
         ({"max_time": {"hours": 1}}, {}, 256),
         ({"max_time": {"minutes": 3}}, {"max_env_steps": 10**6}, 128),
         ({}, {"max_env_steps": 10**5}, 256),

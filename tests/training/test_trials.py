@@ -45,16 +45,18 @@ def test_equal_policies_are_seldom_told_apart_and_a_clear_lead_is(has_controller
         means = [lead] + [0] * (3 + has_controller)
         found = (run_trials(range(5), noisy(means, rng), 30, has_controller) for _ in range(150))
         return np.mean(
-            [any(t.beaten for t in trials if t.model == 4 or not has_controller) for trials in found]
+            [any(t.clear for t in trials if t.model == 4 or not has_controller) for trials in found]
         )
 
     assert share(0) < 0.09
-    assert share(8) > 0.9
+    assert share(8) > 0.85
 
 
 def test_the_present_controller_comes_first_if_it_does_better_and_a_small_budget_is_refused():
     players = noisy([0, 1, 9], np.random.default_rng(0), 0.1)
-    assert [trial.model for trial in run_trials("abc", players, 12, True)] == ["c", "b", "a"]
+    trials = run_trials("abc", players, 12, True)
+    assert [trial.model for trial in trials] == ["c", "b", "a"]
+    assert trials[0].clear
     with pytest.raises(UsageError, match="at least 8 episodes, not 7"):
         run_trials("abc", players, 7, True)
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
 from numpy import ndarray
 
 from lightning_sac.core.spec import DataSpec
@@ -34,6 +35,8 @@ class PlantEnv(VectorEnv[Any, Any, Any]):
         self.single_observation_space = spaces.Dict({self.key: spaces.Box(-np.inf, np.inf, feature.shape)})
         bounds = np.array([spec.action_low, spec.action_high], np.float32).reshape(2, *spec.action_shape)
         self.single_action_space = spaces.Box(*bounds)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
         # Half of the rows that it may start from have a whole episode ahead.
         self.max_episode_length = int(min(EPISODE, np.median(logs.ahead[logs.rows(held_out=held_out)])))
         starts = logs.rows(self.max_episode_length)
