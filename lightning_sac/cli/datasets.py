@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -90,10 +91,13 @@ def add_write_flags(parser: CommandParser) -> None:
     parser.switch("--overwrite", "replace a data set that is there")
 
 
-def parse_with_read_flags(parser: CommandParser, argv: list[str]) -> argparse.Namespace:
+def parse_with_read_flags(
+    parser: CommandParser, argv: list[str], declared: Collection[str] = ()
+) -> argparse.Namespace:
     """The parser's options, and the `ReadOptions` as `read`.
 
-    Each of those also goes by its name in `fit`, so that a remedy in a message can be pasted.
+    Each of those also goes by its name in `fit`, so that a remedy in a message can be pasted. The parser
+    has flags of its own for those that are `declared`.
     """
     group = parser.add_argument_group(
         "reading", "Write lists as 0 1 2, as 0,1,2 or as [0,1,2], and a reward function as module:function."
@@ -103,7 +107,7 @@ def parse_with_read_flags(parser: CommandParser, argv: list[str]) -> argparse.Na
             flag["nargs"] = "+"
         if name in TRUTH_VALUES:
             flag |= {"action": "store", "nargs": "?", "const": "true", "choices": ("true", "false")}
-        if f"--{name}" not in parser._option_string_actions:  # The command may give it a further meaning.
+        if name not in declared:
             group.add_argument(f"--{name}", **flag)
         group.add_argument(f"--data.read.{name}", dest=name, **flag).help = argparse.SUPPRESS
     options = parser.parse_args(argv)

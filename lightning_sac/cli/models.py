@@ -130,7 +130,7 @@ def _parse_to_judge(parser: CommandParser, argv: list[str]) -> tuple[argparse.Na
     parser.add("--env", 'a Gymnasium id, "module:Class" or "module:function"')
     parser.add("--gym", "as --data.gym, such as '{max_episode_steps: 50}'", "{}")
     _add_loading_flags(parser)
-    options = parse_with_read_flags(parser, argv)
+    options = parse_with_read_flags(parser, argv, declared=["episodes"])
     arguments = {name: getattr(options, name) for name in ("dataset", "env", "trust")}
     arguments["gym"], read = untyped(read_options(options.gym, "--gym")), options.read
     if (options.env or not options.dataset) and read.episodes is not None:

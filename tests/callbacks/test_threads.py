@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sac import SAC, DataSpec
 from lightning_sac.callbacks import threads
+from lightning_sac.networks import mlp
 from tests.toys import At, Counter, Sampled, Spot, fit, logs, online, tiny, trainer, unit_box
 
 CORES = 4
@@ -27,6 +28,8 @@ def count(monkeypatch):
     monkeypatch.setattr(threads, "usable_cpus", lambda: 2 * CORES)
     monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    # The orthogonal one sets the count and puts it back, which is not the callback's doing.
+    monkeypatch.setattr(mlp, "orthogonal_init", lambda layer: mlp.activation_init(layer, "relu"))
     return counts
 
 

@@ -46,7 +46,9 @@ def test_only_compat_touches_private_names_of_lightning_and_torch():
     }
     ours = {name for path, nodes in files.items() if path not in COMPAT for name in defined_names(nodes)}
     foreign = {path: private_names(nodes) - ours - OF_OTHER_LIBRARIES for path, nodes in files.items()}
-    assert foreign.pop("algorithm/update.py") == {"_version"}  # Its layer cannot import compat.py.
+    # Their layers cannot import compat.py.
+    assert foreign.pop("algorithm/update.py") == {"_version"}
+    assert foreign.pop("export/c_graph.py") == {"_native_batch_norm_legit_no_training"}
     assert {path for path, found in foreign.items() if found} == COMPAT
 
 

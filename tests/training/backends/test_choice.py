@@ -110,7 +110,7 @@ def test_every_setting_has_been_considered():
         "temperature.": "initial learn target_entropy entropy_per_dim lr choice_entropy",
         "federation.": "every proximal",
         "offline.": "cloning adaptive cql cql_actions fade_steps online_rate",
-        "": "discount n_step updates_per_step grow backend losses privileged limits max_change smoothness",
+        "": "discount n_step updates_per_step grow backend losses privileged max_change smoothness",
     }
     outside_the_update = ("encoder.", "camera.", "normalization.", "schedule.", "base.")
     present = {name for name in dotted(to_plain(Settings())) if not name.startswith(outside_the_update)}
