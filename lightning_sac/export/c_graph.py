@@ -17,6 +17,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from lightning_sac.errors import UsageError
 
 WORK = "w"
+AT_ONCE = 4
+"""The products that are added to a sum before it is stored again."""
 REARRANGING = {
     *("view", "_unsafe_view", "reshape", "expand", "permute", "t", "transpose", "slice", "select", "squeeze"),
     *("unsqueeze", "split", "split_with_sizes", "unbind", "cat", "stack", "index", "index_select", "flip"),
@@ -174,17 +176,24 @@ class Program:
     def _multiply(self, left: Places, right: Tensor) -> Places:
         """Row by row. The inner loop runs over the outputs, so a compiler may vectorise it as it stands."""
         (depth, width), left = right.shape[-2:], self._in_order(left)
+        whole = depth - depth % AT_ONCE
         start, result = self.size, self._new((*left.of.shape[:-1], width))
         for matrix, rows in zip(
             right.reshape(-1, depth, width), left.of.reshape(-1, *left.of.shape[-2:]), strict=True
         ):
             for row in rows:
-                element = f"{WORK}[{row[0]} + j] * {self.table('float', matrix)}[j * {width} + i]"
-                self.lines += [
-                    f"for (int i = 0; i < {width}; i++) {WORK}[{start} + i] = 0;",
-                    f"for (int j = 0; j < {depth}; j++)",
-                    f"    for (int i = 0; i < {width}; i++) {WORK}[{start} + i] += {element};",
+                table, each = (
+                    self.table("float", matrix),
+                    f"for (int i = 0; i < {width}; i++) {WORK}[{start} + i]",
+                )
+                terms = [
+                    f"{WORK}[{row[0] + k} + j] * {table}[(j + {k}) * {width} + i]" for k in range(AT_ONCE)
                 ]
+                self.lines.append(f"{each} = 0;")
+                for first, end, step in ((0, whole, AT_ONCE), (whole, depth, 1)):
+                    if first < end:
+                        self.lines.append(f"for (int j = {first}; j < {end}; j += {step})")
+                        self.lines.append(f"    {each} += {' + '.join(terms[:step])};")
                 start += width
         return result
 
