@@ -5,6 +5,7 @@ import signal
 import subprocess
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import gymnasium as gym
 import lightning
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 from lightning_sac import SAC, ReplayDataModule, UsageError
+from lightning_sac.core.class_paths import given_classes
 from lightning_sac.envs import SuccessReward
 from lightning_sac.envs.settings import GymSettings
 from lightning_sac.envs.vector import Environments
@@ -52,6 +54,7 @@ def event_names():
     return [words[0] for words in events()]
 
 
+@patch.dict(given_classes, clear=True)  # The actor would import the modules of earlier tests' classes.
 def test_one_robot_trains_and_is_evaluated_and_every_step_is_stored(tmp_path):
     def second_run():
         with pytest.raises(UsageError, match="Another run's actor"):
