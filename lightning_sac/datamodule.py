@@ -388,9 +388,8 @@ class ReplayDataModule(LightningDataModule, DataSource):
             require(
                 keeps, "Only a PID can take the actions whose effect the logs do not show. Leave out base."
             )
-            limit = (
-                self.max_env_steps if any(free) else values["random_steps"] + 1
-            )  # Nothing is to be learned.
+            # With no action free, there is nothing to learn.
+            limit = self.max_env_steps if any(free) else values["random_steps"] + 1
             steps = values["random_steps"], limit, self.updates_per_epoch
             guiding = self.handover, offline.pool(sample_window(spec)) if offline else None
             storing = self.buffer, self.collector, values["sampling.recency"]

@@ -18,9 +18,10 @@ from lightning_sac.networks.agent import PolicyNetwork
 from lightning_sac.policy import Policy
 from lightning_sac.training import judging
 from lightning_sac.training.trials import episodes_of, load_controller, run_trials
+from lightning_sac.utils.intervals import student_t
 
-MEMBERS, STUDENT_T = 3, 2.92
-"""The Q-functions of each policy, and the factor of a 90% interval for the mean of so many."""
+MEMBERS = 3
+"""The Q-functions of each policy."""
 MOST_ROWS, ROWS_AT_ONCE, HELD_OUT = 200_000, 256, 5
 EPISODES = 30
 RISK = 0.01
@@ -116,7 +117,7 @@ def rank(
         evaluation = FittedQ(known, len(models), MEMBERS, discount)
         evaluation.fit(next_actions[:, ~held_out], (RISK * surprises).clamp(max=1), updates)
     values = evaluation.values(logs.features[held_out], actions[:, held_out])
-    means, margins = values.mean(1), STUDENT_T * values.std(1) / MEMBERS**0.5
+    means, margins = values.mean(1), student_t(0.95, MEMBERS - 1) * values.std(1) / MEMBERS**0.5
     columns = torch.stack([means, means - margins, means + margins, (surprises == 0).float().mean(1)], 1)
     estimates = [Estimate(model, *row) for model, row in zip(models, columns.tolist(), strict=True)]
     return sorted(estimates, key=lambda estimate: -estimate.value)

@@ -119,7 +119,8 @@ def _in_model(data: ReplayDataModule, policy: Policy) -> tuple[list[Comparison],
     require(not policy.spec.clients, "A model of the plant is one for all clients, and this policy is not.")
     length, plant, comparisons = data.plant_env(1).max_episode_length, data._plant, []
     logs, spec, network = plant.logs, policy.spec, policy._network
-    require(plant.dynamics is not None, " ".join(plant.findings()))
+    notes = plant.findings()
+    require(plant.dynamics is not None, " ".join(notes))
     for client, rows in plant.clients.items():
         if not len(starts := _spread(np.intersect1d(rows, logs.rows(length))[::length])):
             continue
@@ -139,7 +140,7 @@ def _in_model(data: ReplayDataModule, policy: Policy) -> tuple[list[Comparison],
         tried = [stretch.part(0, n) for stretch, n in zip(_stretches(steps), lengths, strict=True)]
         cut = int((lengths < length).sum())
         comparisons.append(Comparison("In a model of the plant", str(client), logged, tried, True, cut))
-    return comparisons, plant.findings()
+    return comparisons, notes
 
 
 def _episode(envs: Environments, policy: Policy, seed: int) -> Stretch:

@@ -77,10 +77,8 @@ def run_trials(
     compete([winner, candidates], finals)
 
     def trial(player: int) -> Trial:
-        own, risk = (
-            returns[player],
-            RISK / 2 if player == candidates else RISK / max(candidates * (candidates - 1), 1),
-        )
+        own, pairs = returns[player], max(candidates * (candidates - 1), 1)
+        risk = RISK / 2 if player == candidates else RISK / pairs
         lead = mean_interval([returns[winner][number] - own[number] for number in own], 1 - 2 * risk)
         decided = lead.low > 0 or (player == candidates and lead.high < 0)
         value = float(np.mean([*own.values()]))

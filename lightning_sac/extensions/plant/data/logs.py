@@ -147,16 +147,22 @@ def find_setpoints(logs: Logs, given: Mapping[str, str] | None) -> list[list[int
     return sorted(map(list, pairs.items()))
 
 
+def error_weights(logs: Logs, setpoints: list[list[int]]) -> ndarray:
+    """`[loops, S]`: each row makes a tracking error of a state."""
+    identity = np.eye(len(logs.names))
+    return identity[[pair[1] for pair in setpoints]] - identity[[pair[0] for pair in setpoints]]
+
+
 def find_sums(logs: Logs, setpoints: list[list[int]]) -> dict[int, ndarray]:
     """Columns that hold a tracking error, each with its weights on the others. They would give away the
     set-point."""
-    states, identity, sums = logs.states[logs.sample()], np.eye(len(logs.names)), dict[int, ndarray]()
-    for reading, setpoint in setpoints:
-        error = identity[setpoint] - identity[reading]
+    states, sums = logs.states[logs.sample()], dict[int, ndarray]()
+    for error in error_weights(logs, setpoints):
         for weights in (error, -error):
             apart = np.abs(states - (states @ weights)[:, None]).mean(0)
             found = np.flatnonzero((apart < 0.1 * np.abs(states @ weights).mean()) & (weights == 0))
-            sums |= dict.fromkeys(found.tolist(), weights)
+            for column in found.tolist():
+                sums[column] = weights
     return sums
 
 
@@ -205,7 +211,7 @@ def fit_controller(logs: Logs, setpoints: list[list[int]]) -> tuple[Controller, 
     """
     states, actions = logs.window(logs.sample(), SPAN + 2)
     center, identity = states[:, -1].mean(0), np.eye(states.shape[2])
-    errors = np.array([identity[setpoint] - identity[reading] for reading, setpoint in setpoints])
+    errors = error_weights(logs, setpoints)
     if setpoints:  # It comes to rest only at an error of 0.
         levels, offsets = errors, errors @ center
     else:

@@ -74,8 +74,7 @@ class Plant:
             f"{self._lack()} Nor does a PID explain the logged actions, to fall back on.",
         )
         self.dynamics = Dynamics(logs, readings, self.moved) if self.moved else None
-        identity = np.eye(len(logs.names))
-        errors = np.array([identity[b] - identity[a] for a, b in pairs]).reshape(-1, len(identity)).T
+        errors = reading.error_weights(logs, pairs).T
         self.outcomes = {n: Outcome(logs, x, functions.get(n), errors) for n, x in logs.outcomes.items()}
         for name, outcome in self.outcomes.items():
             require(
